@@ -13,10 +13,10 @@ from joulebook.core.feedback import (
     SchedulerSetup,
 )
 from joulebook.core.hostlist import expand_hosts, fold_hosts
-from joulebook.core.jobs import Job, JobKey, JobQuery, Listing, Period, Skipped, Step
+from joulebook.core.jobs import Job, JobKey, JobQuery, Listing, Period, Request, Skipped, Step, StepSummary
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.parts import Breakdown, Part, PartUse
-from joulebook.core.results import Energy, Explanation, Finding, JobReport, Severity, Suggestion
+from joulebook.core.results import Ending, Energy, Explanation, Finding, JobReport, Severity, Suggestion
 from joulebook.core.samples import GpuReading, MeterDomain, MeterReading
 from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
@@ -44,6 +44,7 @@ __all__ = [
     "Association",
     "Breakdown",
     "CpuActivity",
+    "Ending",
     "Energy",
     "Events",
     "Explanation",
@@ -76,6 +77,7 @@ __all__ = [
     "Positive",
     "PositiveInt",
     "Ratio",
+    "Request",
     "Runs",
     "SchedulerSetup",
     "Settings",
@@ -83,6 +85,7 @@ __all__ = [
     "Severity",
     "Skipped",
     "Step",
+    "StepSummary",
     "Suggestion",
     "SystemTime",
     "UsageError",

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.core.jobs import Job
-from joulebook.core.results import JobReport, Suggestion
+from joulebook.core.results import JobReport
 from joulebook.core.settings.alerts import AlertKind, Alerts
 from joulebook.core.usage import JobUsage, Runs
 
@@ -25,7 +25,6 @@ class Idleness(Struct, frozen=True, kw_only=True):
     held: float | None
     nodes: tuple[str, ...]
     whole: bool  # everything of this kind that the job holds was read, and is idle
-    suggestion: Suggestion | None = None
 
     @property
     def job(self) -> Job:
@@ -110,8 +109,6 @@ def _idle_gpus(report: JobReport, usage: JobUsage, settings: Alerts, now_s: floa
         return None
     # A slice's activity is inferred from its processes, which is too little to cancel on.
     all_idle = len(idle) == len(devices) == job.gpus and all(gpu.share >= 1 for _, gpu, _ in idle)
-    needed = len(devices) - sum(gpu.unused for _, gpu, _ in idle)
-    can_shrink = job.nodes == 1 and 0 < needed < len(devices) == job.gpus
     since_s, seen_s = _common_span_s([runs for _, _, runs in idle])
     return Idleness(
         report=report,
@@ -122,7 +119,6 @@ def _idle_gpus(report: JobReport, usage: JobUsage, settings: Alerts, now_s: floa
         held=max(job.gpus, len(devices)) if job.gpus else None,
         nodes=tuple(dict.fromkeys(node for node, _, _ in idle)),
         whole=all_idle and _every_node_was_seen(job, usage),
-        suggestion=Suggestion(gpus=needed) if can_shrink else None,
     )
 
 
@@ -146,7 +142,6 @@ def _idle_cores(report: JobReport, usage: JobUsage, settings: Alerts, now_s: flo
         held=job.cpus and job.cpus / threads,
         nodes=tuple(name for name, _, _ in idle),
         whole=len(idle) == usage.node_count == job.nodes,
-        suggestion=Suggestion(cpus=threads) if job.nodes == 1 and idle[0][2].throughout else None,
     )
 
 

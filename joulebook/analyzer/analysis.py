@@ -1,7 +1,8 @@
 """The one way from records to a report, for listings, recordings and `run` alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from joulebook.analyzer.breakdown import inner_report, with_breakdowns
 from joulebook.analyzer.estimate import estimate_energy
 from joulebook.analyzer.facility import Facilities
 from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.gpu_readings import readable_gpus, with_gpu_reading
 from joulebook.analyzer.nesting import Nesting
 from joulebook.analyzer.report import build_report
 from joulebook.core.blocks import Block
@@ -27,6 +29,7 @@ from joulebook.core.jobs import Job, JobKey, JobQuery, Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Energy, Flags, Report, Suggestion
 from joulebook.core.settings import Settings
+from joulebook.core.steps import with_step_summary
 
 _ALL_JOBS = JobQuery()
 
@@ -43,7 +46,9 @@ def analyse(
     nodes: Iterable[NodeInfo] = (),
     query: JobQuery = _ALL_JOBS,
     flags: Flags = no_flags,
+    earlier: Sequence[Job] = (),
 ) -> Report:
+    """`earlier` are more runs of the listing's families, for the advice alone."""
     assumptions = Assumptions()
     facilities = Facilities(settings, assumptions)
     recorded = Recorded(blocks)
@@ -51,9 +56,18 @@ def analyse(
     tallies = tally_books(recorded.books(listing.jobs, fleet), assumptions) if recorded else {}
     nesting = Nesting(listing.jobs)
     charged = [job for job in listing.jobs if not nesting.is_inner(job)] if nesting else listing.jobs
-    jobs, energies = settle(charged, tallies, fleet)
+    readable = readable_gpus(chain(charged, earlier))
+    earlier = [with_gpu_reading(job, readable) for job in earlier]
+    jobs, energies = settle(charged, tallies, fleet, readable=readable)
     report_on = partial(
-        build_report, replace(listing, jobs=jobs), energies, fleet, settings, facilities=facilities, flags=flags
+        build_report,
+        replace(listing, jobs=jobs),
+        energies,
+        fleet,
+        settings,
+        facilities=facilities,
+        flags=flags,
+        earlier=earlier,
     )
     report = report_on(query=query)
     if not nesting and not tallies:
@@ -91,9 +105,17 @@ def tally_books(books: Iterable[SlotBook], assumptions: Assumptions) -> dict[Job
 
 
 def settle(
-    jobs: list[Job], tallies: Mapping[JobKey, Tally], fleet: Fleet, several_users: bool = False
+    jobs: list[Job],
+    tallies: Mapping[JobKey, Tally],
+    fleet: Fleet,
+    several_users: bool = False,
+    readable: Container[str] = (),
 ) -> tuple[list[Job], list[Energy | None]]:
-    """Every job with its energy: from its charges where it has any, else from accounting."""
+    """Every job with its energy: from its charges where it has any, else from accounting.
+
+    `readable` has the kinds of GPU whose use the manager is known to read.
+    """
+    jobs = [with_gpu_reading(with_step_summary(job), readable) for job in jobs]
     if not tallies:
         return jobs, estimate_energy(jobs, fleet, several_users)
     several_users = several_users or len({job.user for job in jobs} - {None}) > 1

@@ -1,6 +1,8 @@
 """How much of what it held a job used. A value that cannot be true is unknown."""
 
+from joulebook.analyzer.node_model import NodeModel
 from joulebook.core.jobs import Job
+from joulebook.core.steps import MAX_UNSEEN_SHARE
 
 # Elapsed is cut to whole seconds, and processes outlive it a little.
 _CPU_TOLERANCE = 1.05
@@ -38,10 +40,31 @@ def cpu_efficiency(job: Job, threads_per_core: int) -> float | None:
 
 def used_cpu_share(job: Job, allocated_s: float | None, threads_per_core: int) -> float | None:
     """The same, where `allocated_cpu_s` is at hand."""
+    least, most = cpu_share_bounds(job, allocated_s, threads_per_core)
+    return least if most - least <= MAX_UNSEEN_SHARE and not job.unseen_nodes else None
+
+
+def cpu_share_bounds(job: Job, allocated_s: float | None, threads_per_core: int) -> tuple[float, float]:
+    """The least and the most of its cores' time that it can have used."""
     if job.cpu_time_s is None or not allocated_s or cpu_time_is_impossible(job, allocated_s):
-        return None
-    share = job.cpu_time_s * threads_per_core / allocated_s
-    return share if share < 1 else 1.0
+        return 0.0, 1.0
+    least = job.cpu_time_s * threads_per_core / allocated_s
+    if least >= 1:
+        return 1.0, 1.0
+    return least, min(least + job.unseen_cpu_s * threads_per_core / allocated_s, 1.0) if job.unseen_cpu_s else least
+
+
+def job_threads_per_core(job: Job, model: NodeModel) -> int:
+    """Where nobody has said, a job that was given twice the CPUs it asked for got both threads of each core."""
+    request = job.request
+    if request and not model.threads_known and not request.exclusive and 2 * (request.cpus or 0) == job.cpus:
+        return 2
+    return model.threads_per_core
+
+
+def cores_blocked(needed_bytes: float, model: NodeModel, node_held_bytes: float) -> float:
+    """The cores whose share of a node this much memory takes. A node is no smaller than what a job held of it."""
+    return model.cores * needed_bytes / max(model.memory_bytes, node_held_bytes, 1)
 
 
 def memory_efficiency(job: Job) -> float | None:

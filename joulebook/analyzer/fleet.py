@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import count
 from math import ceil, inf
 
@@ -42,6 +42,13 @@ class NodeSet(Struct, frozen=True, gc=False):
     def gpu_groups(self) -> tuple[tuple[NodeModel, int], ...]:
         """Those that are known to have GPUs, or all where none is."""
         return tuple(group for group in self.groups if group[0].gpus) or self.groups
+
+
+class Partition(Struct, frozen=True):
+    """The most that a job can get there, as its manager lists it."""
+
+    node_memory_bytes: int | None = None
+    time_limit_s: int | None = None
 
 
 class _Selector(Struct, frozen=True):
@@ -106,6 +113,15 @@ class Fleet:
         kind = self._kind(node, None, partition, self._era(at_s))
         index, info = self._kinds[kind]
         return self._model(kind, gpu_type, bool(gpu_type or info.gpus or self._entries[index].gpus), 0)
+
+    @cached_property
+    def partitions(self) -> dict[str, Partition]:
+        found: dict[str, Partition] = {}
+        for info in self._nodes:
+            for name in info.partitions:
+                most_bytes = max(found.get(name, Partition()).node_memory_bytes or 0, info.memory_bytes or 0)
+                found[name] = Partition(most_bytes or None, dict(info.time_limits_s).get(name))
+        return found
 
     def job_model(self, job: Job) -> NodeModel:
         """The commonest kind of node among the job's."""
@@ -180,7 +196,7 @@ class Fleet:
             info = _UNDETECTED
         name, at_s = node or info.name, self._era_starts_s[era]
         index = next(i for i, s in enumerate(self._selectors) if s.matches(name, partitions or info.partitions, at_s))
-        kind = (index, replace(info, name="", partitions=()))
+        kind = (index, replace(info, name="", partitions=(), time_limits_s=()))
         number = self._kind_numbers.setdefault(kind, next(self._numbers))
         self._kinds[number] = kind
         return number

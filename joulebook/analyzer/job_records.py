@@ -10,6 +10,8 @@ LOST = "The manager no longer has this job and recorded no end, so it is taken t
 _REQUEUED_STATES = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
 # What is true of a job at one moment says nothing about a later one.
 _LASTING = ("raw_id", "sluid", "cluster", "parent", "array_id", "user", "account", "partition", "name", "submit_s")
+# These hold only beside the rest of their own record.
+_NEVER_MIXED = ("notes", "periods", "comment", "step_summary", "peak_node_memory_bytes")
 
 
 def better_record(stored: Job, listed: Job) -> Job:
@@ -21,7 +23,7 @@ def better_record(stored: Job, listed: Job) -> Job:
         return whole if whole.finished and LOST not in whole.notes else better_record(whole, _completed(rest, whole))
     if _progress(listed) == _progress(stored):
         best, other = (listed, stored) if _detail(listed) > _detail(stored) or not listed.finished else (stored, listed)
-        fields = [name for name in Job.__struct_fields__ if name not in ("notes", "periods", "comment")]
+        fields = [name for name in Job.__struct_fields__ if name not in _NEVER_MIXED]
     else:
         best, other = (listed, stored) if _progress(listed) > _progress(stored) else (stored, listed)
         fields = list(_LASTING)

@@ -55,6 +55,8 @@ def make_model(
         threads_per_core=threads_per_core,
         memory_bytes=memory_bytes,
         size_known=known_cores is not None,
+        threads_known=bool(entry.threads_per_core or info.threads_per_core),
+        memory_known=bool(known_bytes),
         curve_watts=curve_watts,
         gpus=info.gpus if entry.gpus is None else entry.gpus,
         gpu_idle_watts=GPU_IDLE_SHARE * gpu_max_watts if entry.gpu_idle_watts is None else entry.gpu_idle_watts,

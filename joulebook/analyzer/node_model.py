@@ -16,6 +16,8 @@ class NodeModel(Struct, frozen=True, kw_only=True):
     threads_per_core: int
     memory_bytes: int
     size_known: bool  # False where `cores` is a default
+    threads_known: bool = False
+    memory_known: bool = False
     curve_watts: tuple[float, ...]  # the node without its GPUs, at evenly spaced loads from 0 to 1
     gpus: int | None  # None where nobody said how many
     gpu_idle_watts: float  # for one device

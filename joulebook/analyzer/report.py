@@ -1,12 +1,21 @@
 """Puts jobs, their energy, their carbon and the advice together."""
 
 from collections.abc import Sequence
+from itertools import chain
 
-from joulebook.analyzer.advice import advise
+from joulebook.analyzer.advice import Advisor, jobs_by_user
 from joulebook.analyzer.carbon.embodied import embodied_g
-from joulebook.analyzer.efficiency import allocated_cpu_s, cpu_time_is_impossible, memory_efficiency, used_cpu_share
+from joulebook.analyzer.efficiency import (
+    allocated_cpu_s,
+    cpu_efficiency,
+    cpu_time_is_impossible,
+    job_threads_per_core,
+    memory_efficiency,
+    used_cpu_share,
+)
 from joulebook.analyzer.facility import Facilities, Facility
 from joulebook.analyzer.fleet import Fleet
+from joulebook.core.families import name_key
 from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.results import Energy, Flags, JobReport, Report
 from joulebook.core.settings import Settings
@@ -24,22 +33,37 @@ def build_report(
     facilities: Facilities,
     query: JobQuery,
     flags: Flags,
+    earlier: Sequence[Job] = (),
 ) -> Report:
-    """`energies` belong to all the listing's jobs, in order. The report holds those that match the query."""
-    reports = [
-        job_report(job, energy, fleet, facilities.of(job.cluster))
-        for job, energy in zip(listing.jobs, energies, strict=True)
-        if query.matches(job)
-    ]
-    reports, explanations = advise(reports, settings, flags, fleet)
+    """`energies` belong to all the listing's jobs, in order. The report holds those that match the query.
+
+    The others, and the `earlier` ones, still count for the advice.
+    """
+    reports, others = [], [*earlier]
+    for job, energy in zip(listing.jobs, energies, strict=True):
+        if query.matches(job):
+            reports.append(job_report(job, energy, fleet, facilities.of(job.cluster)))
+        else:
+            others.append(job)
+    sentences = fleet.assumptions.sentences()  # before the advice looks at other jobs' nodes
+    groups = {name_key(report.job) for report in reports} if others else set()
+    known = [use_report(job, fleet) for job in others if name_key(job) in groups]
+    advisor = Advisor(settings, flags, fleet, jobs_by_user(chain(listing.jobs, earlier)))
+    reports, explanations = advisor.advise(reports, known)
     return Report(
         jobs=reports,
         skipped=listing.skipped,
-        assumptions=list(dict.fromkeys([*listing.notes, *fleet.assumptions.sentences()])),
+        assumptions=list(dict.fromkeys([*listing.notes, *sentences])),
         explanations=explanations,
         carbon_source=facilities.carbon_source() or None,
         currency=settings.cost.currency,
     )
+
+
+def use_report(job: Job, fleet: Fleet) -> JobReport:
+    """All that advice needs of a run that is not shown."""
+    threads = job_threads_per_core(job, fleet.job_model(job)) if job.elapsed_s else 1
+    return JobReport(job=job, energy=None, threads_per_core=threads, cpu_efficiency=cpu_efficiency(job, threads))
 
 
 def job_report(job: Job, energy: Energy | None, fleet: Fleet, facility: Facility) -> JobReport:
@@ -51,7 +75,7 @@ def job_report(job: Job, energy: Energy | None, fleet: Fleet, facility: Facility
             fleet.assumptions.add_about(_IMPOSSIBLE_CPU_TIME, job.id)
         for period in job.periods or (job,):
             nodes = fleet.node_set(job, period)
-            threads_per_core = nodes.groups[0][0].threads_per_core
+            threads_per_core = job_threads_per_core(job, nodes.groups[0][0])
             embodied = (embodied or 0.0) + embodied_g(job, period, nodes, fleet.assumptions)
     facility_j, co2e_g, cost = (None, None, None) if energy is None else facility.footprint(job, energy)
     return JobReport(

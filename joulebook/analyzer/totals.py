@@ -139,7 +139,7 @@ def _total(parts: Iterable[_Part]) -> Totals:
     for entry, drawn, held in parts:
         job, energy = entry.job, entry.energy
         jobs += 1
-        has_failed = job.state in FAILED_STATES
+        has_failed = job.state in FAILED_STATES and entry.ending not in ("continued", "closed")
         failed += has_failed
         if job.elapsed_s == 0 and not (energy and energy.total_j):
             continue

@@ -67,4 +67,4 @@ def watcher_report(arguments: Namespace, settings: Settings, query: "JobQuery") 
     from joulebook.cli.remote_report import read_report
 
     with closing(watcher_client(arguments, settings)) as client:
-        return read_report(client, settings, query)
+        return read_report(client, query)

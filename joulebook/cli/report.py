@@ -30,12 +30,13 @@ from joulebook.cli.sources import (
 from joulebook.cli.stored import add_database_argument, database_files, open_database, stored_source
 from joulebook.core.blocks import Block
 from joulebook.core.errors import JoulebookError, UsageError
-from joulebook.core.jobs import JobQuery
+from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
 from joulebook.managers.flag_writer import flag_writer
 from joulebook.managers.lookup import export_commands, local_manager
+from joulebook.managers.protocol import Manager, ReadOptions
 
 DEFAULT_DAYS = 30
 
@@ -97,6 +98,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 def _gather(arguments: Namespace, settings: Settings, query: JobQuery, progress: Progress) -> tuple[Report, View]:
     options = read_options(arguments, settings, progress, keep_steps=bool(query.ids))
     blocks: Iterable[Block] = ()
+    earlier: list[Job] = []
     scope, settings = None, settings.filtered_to(query.only_cluster)
     if arguments.files:
         listing, blocks = read_files(arguments.files, options, settings)
@@ -112,23 +114,45 @@ def _gather(arguments: Namespace, settings: Settings, query: JobQuery, progress:
             query, scope = _default_window(query, settings)
         progress.stage("Asking the workload manager")
         listing = manager.jobs(query, options, all_users=arguments.all_users)
+        earlier = _other_runs(manager, listing, query, options, is_default=scope is not None)
         nodes = manager_nodes(manager) if listing.jobs else []
         advice = _advice_for_manager(query, arguments.all_users)
     progress.stage("Working out the energy")
-    report = analyse(listing, settings, blocks=blocks, nodes=nodes, query=query, flags=flag_writer(settings))
+    report = analyse(
+        listing, settings, blocks=blocks, nodes=nodes, query=query, flags=flag_writer(settings), earlier=earlier
+    )
     return report, View(scope=scope, empty_advice=advice)
+
+
+def _other_runs(
+    manager: Manager, listing: Listing, query: JobQuery, options: ReadOptions, *, is_default: bool
+) -> list[Job]:
+    """What the listing's users ran in the default window, where a filter has kept that from the manager's answer."""
+    since_s = time.time() - DEFAULT_DAYS * DAY_S
+    covers = query.until_s is None and (is_default or (query.since_s or 0) <= since_s)
+    users = tuple(sorted({job.user for job in listing.jobs if job.user}))
+    if not users or (covers and not query.ids and not query.accounts):
+        return []
+    found = manager.jobs(JobQuery(users=users, since_s=since_s), replace(options, keep_steps=False, progress=None))
+    listed = {job.key for job in listing.jobs}
+    return [job for job in found.jobs if job.key not in listed and job.parent is None]
 
 
 def _from_database(arguments: Namespace, settings: Settings, query: JobQuery) -> tuple[Report, View]:
     with open_database(arguments, settings) as database, database.read() as connection:
         from joulebook.store.summaries import read_reports
         from joulebook.watcher.site import Site
-        from joulebook.watcher.stored_reports import holder_sentences, stored_report, warn_if_behind, without_steps
+        from joulebook.watcher.stored_reports import (
+            holder_sentences,
+            stored_advisor,
+            stored_report,
+            warn_if_behind,
+            without_steps,
+        )
 
         stored = read_reports(connection, query)
-        report = stored_report(
-            connection, stored if query.ids else map(without_steps, stored), settings, flag_writer(settings)
-        )
+        advisor = stored_advisor(connection, settings)
+        report = stored_report(connection, stored if query.ids else map(without_steps, stored), advisor)
         warn_if_behind(connection)
         scope = None
         if query == JobQuery(since_s=query.since_s, until_s=query.until_s):

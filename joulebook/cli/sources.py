@@ -116,14 +116,16 @@ def manager_nodes(manager: Manager) -> list[NodeInfo]:
 
 def nodes_of_listing(listing: Listing, manager: Manager) -> list[NodeInfo]:
     """The local nodes, if the listing's jobs ran on them. A saved listing may well come from another cluster."""
-    return _nodes_used(listing, _nodes_to_match(listing, manager))
+    local = _nodes_to_match(listing, manager)
+    ours, theirs = _nodes_used(listing, local)
+    return [node for node in local if node.name not in theirs] if ours else []
 
 
 def cluster_of_listing(listing: Listing, settings: Settings) -> list[NodeInfo]:
     """All the local nodes, if the listing's jobs ran on any of them."""
     manager = optional_manager(settings)
     nodes = _nodes_to_match(listing, manager) if manager else []
-    return nodes if _nodes_used(listing, nodes) else []
+    return nodes if _nodes_used(listing, nodes)[0] else []
 
 
 def _nodes_to_match(listing: Listing, manager: Manager) -> list[NodeInfo]:
@@ -133,9 +135,10 @@ def _nodes_to_match(listing: Listing, manager: Manager) -> list[NodeInfo]:
         return []
 
 
-def _nodes_used(listing: Listing, local: Sequence[NodeInfo]) -> list[NodeInfo]:
+def _nodes_used(listing: Listing, local: Sequence[NodeInfo]) -> tuple[set[str], set[str]]:
+    """The names of the local nodes that its jobs ran on, and of those that only share a name with theirs."""
     if not local:
-        return []
+        return set(), set()
     nodes = {node.name: node for node in local}
     placed = {(job.cluster, job.node_list) for job in listing.jobs if job.node_list}
     ours: set[str] = set()
@@ -150,7 +153,7 @@ def _nodes_used(listing: Listing, local: Sequence[NodeInfo]) -> list[NodeInfo]:
             if node is not None:
                 elsewhere = cluster and node.cluster and cluster.lower() != node.cluster.lower()
                 (theirs if elsewhere else ours).add(host)
-    return [nodes[host] for host in sorted(ours - theirs)]
+    return ours - theirs, theirs
 
 
 def _blocks(recordings: list[Source], streams: ExitStack) -> Iterator[Block]:

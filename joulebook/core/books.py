@@ -69,6 +69,7 @@ class Use(Struct, gc=False, array_like=True):
     programs: tuple[str, ...] = ()
     activity: Activity | None = None
     parts: tuple[PartUse, ...] = ()
+    outside_cpu_ms: int | None = None  # the node's, outside all jobs, while this one was idle there
 
 
 class Entry(Struct, frozen=True, gc=False):

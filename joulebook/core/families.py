@@ -1,14 +1,13 @@
 """A family is a user's jobs with one name and one script. Energy is before PUE, and unknown is None."""
 
-from typing import Literal, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from joulebook.core.jobs import Job
-from joulebook.core.results import Basis, Severity, Suggestion
-
-# Why a family has no suggestion.
-Silence = Literal["too-few-runs", "unlike-runs", "unnamed", "nothing-to-change"]
+from joulebook.core.results import Basis, JobReport, Severity, Suggestion
 
 
 class FamilyKey(NamedTuple):
@@ -20,6 +19,41 @@ class FamilyKey(NamedTuple):
 
 def family_key(job: Job) -> FamilyKey:
     return FamilyKey(job.cluster, job.user, job.name, job.script)
+
+
+NameKey = tuple[str | None, str | None, str | None]
+
+
+def name_key(job: Job) -> NameKey:
+    """Equal for all the runs that can be of one family."""
+    return job.cluster, job.user, job.name
+
+
+def in_families(reports: Iterable[JobReport]) -> Iterator[list[JobReport]]:
+    """Each family's runs, in the order of their submission."""
+    named: defaultdict[NameKey, list[JobReport]] = defaultdict(list)
+    for report in reports:
+        named[name_key(report.job)].append(report)
+    for (_, _, name), runs in named.items():
+        if len(runs) == 1:
+            yield runs
+            continue
+        runs.sort(key=in_order_of_submission)
+        scripts = {run.job.script for run in runs}
+        # A queue shows no scripts, so a running job belongs to the only one that goes by its name.
+        if name is not None and len(scripts - {None}) < 2:
+            yield runs
+            continue
+        parted: defaultdict[object, list[JobReport]] = defaultdict(list)
+        for run in runs:
+            job = run.job
+            parted[job.script or name or job.array_id or job.key].append(run)
+        yield from parted.values()
+
+
+def in_order_of_submission(report: JobReport) -> tuple[float, float, int, str]:
+    job = report.job
+    return job.submit_s or job.start_s or job.end_s or 0, job.start_s or 0, len(job.id), job.id
 
 
 class Tally(Struct, frozen=True, gc=False, kw_only=True):
@@ -58,21 +92,18 @@ class Problem(Struct, frozen=True, gc=False, kw_only=True):
     at_stake_j: float | None  # over the runs that had it
 
 
-class Sizing(Struct, frozen=True, gc=False, kw_only=True):
-    """What a family should ask for, and what that would have saved over its runs."""
-
-    suggestion: Suggestion
-    saving_j: float | None
-    saving_co2e_g: float | None
-    similar_runs: int = 0  # how many the time limit rests on, if the family has too few runs of its own
-
-
 class Family(Struct, frozen=True, kw_only=True):
     key: FamilyKey
-    latest: Job  # the run that was submitted last, whose request the flags replace
+    runs: Sequence[JobReport]  # in the order of their submission
     total: Tally
     history: tuple[Tally, ...]  # a few stretches of consecutive runs, the oldest first
     problems: tuple[Problem, ...]  # those that stand first, then by the energy at stake
-    sizing: Sizing | None
-    silence: Silence | None  # why sizing is None
-    at_stake_j: float | None  # the largest among the problems that stand and the saving of the flags
+
+    @property
+    def latest(self) -> Job:
+        return self.runs[-1].job
+
+    @property
+    def suggestion(self) -> Suggestion | None:
+        """All its runs have the same, but one with no finding has it only if it changes the request."""
+        return next((run.suggestion for run in self.runs if run.suggestion), None)

@@ -12,6 +12,11 @@ from joulebook.core.parts import PartUse
 from joulebook.core.usage import JobUsage
 
 UNFINISHED_STATES = frozenset({"PENDING", "RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING", "RESIZING"})
+# Samples take this off a job again.
+PAGE_CACHE_NOTE = (
+    "Its peak memory may be mostly page cache, which Slurm counts on cgroup v2: it read or wrote about as much. "
+    "Samples from a collector or `joulebook run` tell the two apart."
+)
 
 
 class JobKey(NamedTuple):
@@ -35,7 +40,7 @@ class Period(Struct, frozen=True, gc=False):
     gpus: float | None
 
 
-class Step(Struct, frozen=True, gc=False, array_like=True):
+class Step(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
     """Stored without its fields' names, which would be half of it. So a new field goes last."""
 
     id: str  # within its job: "batch", "extern", "0"
@@ -50,6 +55,41 @@ class Step(Struct, frozen=True, gc=False, array_like=True):
     cpu_time_s: float | None = None
     peak_memory_bytes: int | None = None
     energy_j: float | None = None  # its share of the job's, where the job was sampled
+    nodes: int | None = None
+    memory_bytes: int | None = None  # what it held, on all its nodes
+    task_peak_bytes: int | None = None  # of its largest task
+    polled: bool = False  # Its CPU time was read while it ran, and so is whole even if it was killed.
+
+
+class StepSummary(Struct, frozen=True, gc=False, array_like=True):
+    """What a job's steps show together. "Launched" steps are those beside the script. A new field goes last."""
+
+    launched: int
+    median_s: float | None  # of the launched ones
+    ranks: int | None  # the most tasks at once; None where the script may have started ranks by itself
+    peak_cores: float  # the most in use at once, by each step's mean
+    uneven_cpu_s: float  # the CPU time that may have fallen on one task
+    fixed_cpus: int  # held at once by steps that take only a part of the job's
+    largest_bytes: int | None  # the highest peak of one step
+    cpu_bytes: int  # the highest peak for each CPU, among steps that take only a part
+    fixed_bytes: int  # as fixed_cpus
+    divides_memory: bool  # Steps ran side by side, each in a part of the job's memory.
+    has_unmeasured: bool  # A step has no peak on record.
+    killed_share: float  # of the job's work, in steps that ran out of memory
+    interactive: bool
+
+
+class Request(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
+    """The form in which a job asked for its resources. None is unknown."""
+
+    cpus: int | None = None  # in all; in a job's record, only where it was given more
+    tasks: int | None = None  # the ranks that it has to keep
+    node_tasks: int | None = None  # ranks on each node, where that is pinned
+    memory_per: Literal["node", "cpu", "gpu"] | None = None
+    exclusive: bool | None = None
+    # Numbers that its script fixes by itself.
+    least_cpus: int | None = None  # in all
+    least_memory_bytes: int | None = None  # on each node
 
 
 class Job(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
@@ -90,15 +130,20 @@ class Job(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     exclusive: bool | None = None
     periods: tuple[Period, ...] = ()  # empty where there is one; read them through held_periods()
     steps: tuple[Step, ...] = ()
+    step_summary: StepSummary | None = None  # None for a script alone on one node; see `core.steps`
+    request: Request | None = None
 
     cpu_time_s: float | None = None
     system_time_s: float | None = None  # part of cpu_time_s
-    peak_memory_bytes: int | None = None
+    peak_memory_bytes: int | None = None  # Steps that overlap add up.
+    peak_node_memory_bytes: int | None = None  # the most that one node can have held, where more than the peak says it
     gpu_utilization: float | None = None  # 0 to 1, the mean over its GPUs
     peak_task_memory_bytes: int | None = None  # of its largest task, where it has several nodes
     peak_gpu_memory_bytes: int | None = None
     node_energy_j: float | None = None  # what its nodes drew from start to end, neighbours included
     unseen_nodes: int = 0  # nodes that were idle or unmeasured: no use was recorded there
+    unseen_cpu_s: float = 0  # how much more than cpu_time_s it may have used, there or in steps that were killed
+    idle_gpus: bool = False  # Accounting gives its GPUs no use, and is known to be able to read such cards.
 
     # Known from samples only.
     peak_cores: float | None = None  # the most cores in use over one interval

@@ -16,6 +16,7 @@ class NodeInfo(Struct, frozen=True, omit_defaults=True):
     gpus: int | None = None
     gpu_type: str | None = None
     partitions: tuple[str, ...] = ()
+    time_limits_s: tuple[tuple[str, int], ...] = ()  # the longest that a job may ask for, in those that have one
 
     @property
     def kind(self) -> str:

@@ -22,6 +22,13 @@ Severity = Literal["hint", "warning", "error"]
 Effort = Literal["request", "script", "program"]
 EASIEST_FIRST: tuple[Effort, ...] = ("request", "script", "program")
 
+# What became of a run that was stopped, where its use or its family's other runs tell.
+#   continued: it reached its time limit as one of a chain of runs, each of which goes on from a checkpoint.
+#   repeated:  a later run did its work again, so that was lost.
+#   idled:     it did next to nothing until it was stopped.
+#   closed:    it was an interactive session, which has no other end.
+Ending = Literal["continued", "repeated", "idled", "closed"]
+
 
 # (start_s, end_s, amount): an amount that is spread evenly between two times.
 Spread = tuple[float, float, float]
@@ -55,10 +62,16 @@ class Finding(Struct, frozen=True, gc=False):
     rule: str
     severity: Severity
     message: str
-    saving_j: float | None = None  # what following the advice would have saved, before PUE
+    saving_j: float | None = None  # what following the advice would have taken off the job's energy, before PUE
     at_stake_j: float | None = None  # the energy that it concerns, for ranking. Findings overlap, so never add these.
     nodes: tuple[str, ...] = ()  # the offending ones, among those in the job's `usage`
     devices: tuple[str, ...] = ()  # the same for GPUs, by UUID
+    remedy: str | None = None  # for this job, where its rule's own does not fit it
+    # What following the advice would have done for the site. A job's findings add up.
+    saved_j: float | None = None  # energy that would not have been drawn
+    freed_j: float | None = None  # the baseline of the hardware that it frees, which is drawn until others use it
+    cpu_hours_freed: float | None = None
+    gpu_hours_freed: float | None = None
 
 
 class Explanation(Struct, frozen=True):
@@ -70,13 +83,23 @@ class Explanation(Struct, frozen=True):
 
 
 class Suggestion(Struct, frozen=True, gc=False):
-    """What to ask for next time, as totals over the job. None means "leave as it is"."""
+    """What a job's family should ask for next time, as totals over one job. None means "leave as it is"."""
 
     cpus: int | None = None
     memory_bytes: int | None = None
     time_limit_s: int | None = None
     gpus: int | None = None
     flags: str | None = None  # the same, in the manager's own words
+    runs: int | None = None  # how many it rests on
+    note: str | None = None  # sentences: what it rests on, what the flags cannot say, and what would allow more
+    nodes: int | None = None
+    tasks: int | None = None  # the ranks that these totals are for; None where they cannot be told from threads
+    exclusive: bool | None = None  # False: stop asking for whole nodes
+
+    @property
+    def changes_request(self) -> bool:
+        changes = self.cpus, self.memory_bytes, self.time_limit_s, self.gpus, self.nodes, self.exclusive
+        return changes.count(None) < len(changes)
 
 
 # Puts a suggestion for a job in its manager's own words.
@@ -97,6 +120,7 @@ class JobReport(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True)
     findings: tuple[Finding, ...] = ()  # the easiest to fix first
     suggestion: Suggestion | None = None
     breakdowns: tuple[Breakdown, ...] = ()  # one for each manager that ran inside it
+    ending: Ending | None = None
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,9 @@ They outlive the samples. `analyzer.usage.adding` adds them up. A gap in the sam
 
 from msgspec import Struct
 
+# A job that keeps no more than this busy on a node does nothing there.
+IDLE_CORES = 0.05
+
 # (how many were in use, for how many milliseconds), in rising order.
 Histogram = tuple[tuple[int, int], ...]
 

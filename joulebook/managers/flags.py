@@ -3,6 +3,7 @@
 from math import ceil
 
 from joulebook.core.jobs import Job
+from joulebook.core.results import Suggestion
 from joulebook.core.units import MIB
 
 
@@ -17,12 +18,7 @@ def whole_memory(size_bytes: float, mebi: str, gibi: str) -> str:
     return f"{mebibytes}{mebi}" if mebibytes % 1024 else f"{mebibytes // 1024}{gibi}"
 
 
-def task_layout(job: Job, cpus: int) -> tuple[int, int]:
-    """Tasks, and CPUs for each: the same tasks where the CPUs divide among them, else fewer of the same width."""
-    tasks = max(job.tasks or 1, job.nodes or 1)
-    if cpus % tasks == 0:
-        return tasks, cpus // tasks
-    task_cpus = int((job.cpus or 0) // tasks)
-    if not job.tasks or not task_cpus or cpus % task_cpus:
-        task_cpus = 1
-    return cpus // task_cpus, task_cpus
+def task_layout(job: Job, suggestion: Suggestion, cpus: int) -> tuple[int, int]:
+    """Tasks, and CPUs for each. A job keeps its tasks, since its input may depend on their number."""
+    tasks = suggestion.tasks or max(job.tasks or 1, suggestion.nodes or job.nodes or 1)
+    return tasks, ceil(cpus / tasks)

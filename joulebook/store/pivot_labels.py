@@ -18,6 +18,7 @@ from joulebook.store.sql import in_groups, insert_new, longest_run, select_each
 # How far back failures in a row are followed.
 _STREAK_S = 7 * DAY_S
 _STREAK_JOBS = 50
+_CHAIN_S = 14 * DAY_S
 
 
 def charged_by_node(connection: Connection, row_ids: Iterable[int]) -> dict[int, Counter[str]]:
@@ -47,7 +48,7 @@ def node_shares(label: str | None) -> dict[str | None, float]:
 
 
 def judged_together(connection: Connection, given: Mapping[int, Job]) -> set[int]:
-    """The other rows of these jobs' arrays, and of the failures that led up to theirs."""
+    """The other rows of these jobs' arrays, and of the failures and the timeouts that led up to them."""
     at_hand = longest_run(given)
     others = select(jobs.c.id).where(~jobs.c.id.between(at_hand[0], at_hand[-1])) if at_hand else select(jobs.c.id)
     found: set[int] = set()
@@ -79,7 +80,23 @@ def judged_together(connection: Connection, given: Mapping[int, Job]) -> set[int
     for rows in select_each(connection, earlier, wanted):
         streak = takewhile(lambda row: row[1] != "COMPLETED", rows)
         found.update(row_id for row_id, state in streak if state == "FAILED")
-    return found - given.keys()
+    return (found | _chains_before(connection, given)) - given.keys()
+
+
+def _chains_before(connection: Connection, given: Mapping[int, Job]) -> set[int]:
+    """A timeout turns out to be part of a chain only when the next run has come."""
+    starts_s = [int(job.start_s) for job in given.values() if job.start_s is not None and job.name]
+    if not starts_s:
+        return set()
+    during = jobs.c.last_s.between(min(starts_s) - _CHAIN_S, max(starts_s) + _CHAIN_S)
+    query = select(jobs.c.id, jobs.c.user, jobs.c.name).where(jobs.c.state == "TIMEOUT", during)
+    names = {(job.user, job.name) for job in given.values() if job.name}
+    return {
+        row_id
+        for users in in_groups({user for user, _ in names if user})
+        for row_id, *name in connection.execute(query.where(jobs.c.user.in_(users)))
+        if tuple(name) in names
+    }
 
 
 def changed_findings(connection: Connection, findings: Mapping[int, str | None]) -> dict[int, str | None]:

@@ -2,29 +2,59 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import chain
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from joulebook.analyzer.advice import advise
+from joulebook.analyzer.advice import Advisor, jobs_by_user
+from joulebook.analyzer.assumptions import Assumptions
+from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.render import quantities as show
-from joulebook.core.results import Flags, Report
+from joulebook.core import steps
+from joulebook.core.families import name_key
+from joulebook.core.results import Report
 from joulebook.core.settings import Settings
+from joulebook.managers.flag_writer import flag_writer
 from joulebook.store import summaries
+from joulebook.store.families import family_rows, user_jobs
+from joulebook.store.nodes import known_hardware
 from joulebook.store.overview import jobs_waiting, read_overview
 from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.summaries import StoredReport
+from joulebook.store.visibility import EVERYTHING, Visibility
 from joulebook.watcher.site import Site
 from joulebook.watcher.stored_nesting import with_inner_jobs
 
 log = logging.getLogger(__name__)
 
 
-def stored_report(connection: Connection, stored: Iterable[StoredReport], settings: Settings, flags: Flags) -> Report:
-    """The figures are those that were stored, from `summaries.read_reports`. The advice is by today's rules."""
+def stored_advisor(connection: Connection, settings: Settings) -> Advisor:
+    """One can serve all the parts of a long report, and then reads each family once."""
+    return Advisor(settings, flag_writer(settings), Fleet(settings, known_hardware(connection), Assumptions()))
+
+
+def stored_report(
+    connection: Connection, stored: Iterable[StoredReport], advisor: Advisor, visibility: Visibility = EVERYTHING
+) -> Report:
+    """The figures are those that were stored, from `summaries.read_reports`. The advice is by today's rules.
+
+    It rests on all of each family's runs. One who may not see them all gets none of its suggestion.
+    """
     found = sorted(stored, key=lambda one: (one.report.job.key.submit_s or 0, one.row_id))
     grounds = summaries.read_grounds(connection, (one.grounds_id for one in found))
-    reports, explanations = advise([one.report for one in found], settings, flags)
+    at_hand = {one.row_id: one.report for one in found}
+    rows = family_rows(connection, (one.report.job for one in found if not advisor.remembers(one.report.job)))
+    others, withheld = [], set()
+    for one in map(without_steps, summaries.reports_by_row(connection, sorted(rows - at_hand.keys()))):
+        job = one.report.job
+        if visibility.allows(job.user, job.account):
+            others.append(one.report)
+        else:
+            withheld.add(name_key(job))
+    shown = jobs_by_user(report.job for report in at_hand.values())
+    advisor.user_jobs = lambda job: chain(shown(job), user_jobs(connection, job.cluster, job.user, at_hand))
+    reports, explanations = advisor.advise(list(at_hand.values()), others, withheld)
     return Report(
         jobs=with_inner_jobs(connection, {one.row_id: report for one, report in zip(found, reports)}),
         assumptions=list(dict.fromkeys(sentence for one in grounds for sentence in one.assumptions)),
@@ -43,9 +73,8 @@ def warn_if_behind(connection: Connection) -> None:
 
 
 def without_steps(stored: StoredReport) -> StoredReport:
-    """Steps are shown only for jobs that were asked for by id, and take as much memory as the rest."""
     job = stored.report.job
-    return stored._replace(report=replace(stored.report, job=replace(job, steps=()))) if job.steps else stored
+    return stored._replace(report=replace(stored.report, job=steps.without_steps(job))) if job.steps else stored
 
 
 def holder_sentences(

@@ -10,12 +10,13 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.tally import Tally, uncovered_share
 from joulebook.analyzer.facility import Facility, unlisted_cluster
 from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.gpu_readings import gpu_kind, readable_gpus, reads_zero
 from joulebook.analyzer.job_days import split_by_day
 from joulebook.analyzer.report import job_report
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.results import Energy, JobReport
 from joulebook.core.text import printable
-from joulebook.store import jobs, neighbours, nesting, node_days, pivot_labels, summaries
+from joulebook.store import families, jobs, neighbours, nesting, node_days, pivot_labels, summaries
 from joulebook.store.database import Database
 from joulebook.store.job_versions import Written
 from joulebook.store.sql import in_groups
@@ -78,9 +79,21 @@ def _summarise_and_save(database: Database, site: Site, stale: dict[int, JobKey 
         summaries.save_summaries(connection, done, grounds)
         pivot_labels.save_findings(connection, rejudged)
         jobs.drop_jobs(connection, emptied)
+        jobs.mark_jobs_stale(connection, _note_gpu_readings(connection, done))
         site.keep_days(connection)
 
     database.write(save)
+
+
+def _note_gpu_readings(connection: Connection, done: list[Summary]) -> list[int]:
+    """Returns the earlier jobs whose reading of 0 has turned out to be true."""
+    records = {one.row_id: one.record for one in done if one.record and one.record.gpus}
+    at_zero: dict[str, list[int]] = {}
+    for row_id, job in records.items():
+        if reads_zero(job):
+            at_zero.setdefault(gpu_kind(job), []).append(row_id)
+    woken = families.note_gpu_readings(connection, readable_gpus(records.values()), at_zero)
+    return [row_id for row_id, _ in jobs.jobs_by_row(connection, woken)]
 
 
 def _summarise(connection: Connection, site: Site, stale: dict[int, JobKey | Job]) -> tuple[list[Summary], Grounds]:
@@ -100,7 +113,9 @@ def _summarise(connection: Connection, site: Site, stale: dict[int, JobKey | Job
     keys = {row_id: job.key for row_id, job in records.items() if row_id in tallies}
     unlisted = {row_id: key for row_id, key in stale.items() if row_id not in records and row_id in tallies}
     by_key = {key: tallies[row_id] for row_id, key in (keys | unlisted).items() if isinstance(key, JobKey)}
-    settled, energies = settle(list(records.values()), by_key, fleet, summaries.has_several_users(connection))
+    readable = readable_gpus(records.values())
+    readable |= families.readable_kinds(connection, {gpu_kind(job) for job in records.values() if reads_zero(job)})
+    settled, energies = settle(list(records.values()), by_key, fleet, summaries.has_several_users(connection), readable)
 
     charged_mj = pivot_labels.charged_by_node(connection, [id_ for id_, one in tallies.items() if len(one.uses) > 1])
 

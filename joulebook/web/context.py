@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from fastapi import Depends, Request
 from fastapi.security import APIKeyCookie, HTTPBearer
 
+from joulebook.analyzer.advice import Advisor
 from joulebook.core.seldom import Seldom
 from joulebook.core.wire import Role
 from joulebook.watcher.books import Books
@@ -48,6 +49,8 @@ class Context:
         self.callers = Callers(books.database)
         self.identities = Identities(books.database, books.site.settings, self.callers)
         self.streams = Streams(books.database, books.site.settings.web.max_streams)
+        # By the page that each report goes on with, and with when it was last used.
+        self.pagings: dict[object, tuple[Advisor, float]] = {}
         self.refused_batches: Counter[int] = Counter()  # by status
         self.refusal_warnings = Seldom(600, most=20)
         self._reporting = asyncio.Semaphore(_REPORTS_AT_A_TIME)

@@ -2,6 +2,7 @@
 
 from sqlalchemy import select
 
+from joulebook.analyzer.advice import Advisor
 from joulebook.analyzer.analysis import no_flags
 from joulebook.core.codec import encode_block
 from joulebook.core.jobs import JobQuery
@@ -25,7 +26,7 @@ def stored_blocks(connection, node):
 def report_of(books, **query):
     with books.database.read() as connection:
         stored = summaries.read_reports(connection, JobQuery(**query))
-        return stored_report(connection, stored, books.site.settings, no_flags)
+        return stored_report(connection, stored, Advisor(books.site.settings, no_flags))
 
 
 def rows_of(books, table):

@@ -1,5 +1,6 @@
-"""From the rules' verdicts to each job's findings and suggestion."""
+"""From a family's runs to each one's findings, and to one suggestion for them all."""
 
-from joulebook.analyzer.advice.advising import advise, freed_j, rules_found
+from joulebook.analyzer.advice.advising import Advisor, advise, jobs_by_user, rules_found, suggest
+from joulebook.analyzer.advice.sizing import latest_run
 
-__all__ = ["advise", "freed_j", "rules_found"]
+__all__ = ["Advisor", "advise", "jobs_by_user", "latest_run", "rules_found", "suggest"]

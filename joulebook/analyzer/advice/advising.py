@@ -1,196 +1,282 @@
-"""Puts every job before the rules, and merges their verdicts into findings and one suggestion."""
+"""The one advisor: it sees each family whole, and gives all its runs the same suggestion."""
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from joulebook.analyzer.advice.endings import endings
 from joulebook.analyzer.advice.judging import Bench, Verdicts
 from joulebook.analyzer.advice.rulebook import load_rulebook
-from joulebook.analyzer.advice.siblings import Siblings
-from joulebook.analyzer.advice.stakes import Stakes, wasted_by_cpus_j
+from joulebook.analyzer.advice.savings import at_stake_j, gains
+from joulebook.analyzer.advice.sizing import Plan, Sizer, latest_run
+from joulebook.analyzer.advice.time_limits import Lengths, similarity
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.rules.evidence import Evidence, of_job, of_runs, use_is_recorded
-from joulebook.analyzer.rules.protocol import MIN_REPEATS
-from joulebook.core.jobs import Job
-from joulebook.core.results import Explanation, Finding, Flags, JobReport, Suggestion
+from joulebook.analyzer.needs import ran_out_of_memory
+from joulebook.analyzer.rules.evidence import of_job, of_runs, use_is_recorded
+from joulebook.analyzer.rules.protocol import MIN_REPEATS, Verdict
+from joulebook.core.families import NameKey, in_families, in_order_of_submission, name_key
+from joulebook.core.jobs import Job, JobKey, Request
+from joulebook.core.results import Ending, Explanation, Finding, Flags, JobReport, Suggestion
 from joulebook.core.settings import Settings
+from joulebook.core.steps import with_step_summary
+from joulebook.core.units import J_PER_KWH
+
+# All the jobs that are known of one job's user.
+UserJobs = Callable[[Job], Iterable[Job]]
+
+_NOT_YET = Suggestion(runs=0, note="Flags follow once a run has ended.")
+_NOTHING_WANTED = Verdict("")
+
+
+class _Family(Struct, gc=False):
+    """What takes all of a family's runs to know. It holds none of them."""
+
+    endings: dict[JobKey, Ending]
+    arrays: dict[str, Verdicts]  # by the array's id
+    repeats: dict[JobKey, Verdicts]  # on failures in a row
+    plan: Plan | None = None
+
+
+class Advisor:
+    """It remembers the families that it is asked to, so that a long report can come in parts."""
+
+    def __init__(
+        self, settings: Settings, flags: Flags, fleet: Fleet | None = None, user_jobs: UserJobs = lambda _: ()
+    ) -> None:
+        """Without a `fleet`, the nodes are as the settings describe them."""
+        self.user_jobs = user_jobs
+        self._rulebook = load_rulebook(settings)
+        self._bench = Bench(self._rulebook, settings.mail.floor_kwh * J_PER_KWH)
+        self._flags, self._fleet = flags, fleet or Fleet(settings, (), Assumptions())
+        self._similar: dict[tuple[str | None, str | None], dict[Hashable, Lengths]] = {}
+        self._remembered: dict[NameKey, dict[object, _Family]] = {}
+        # Equal messages and plans are kept once, which matters for a year of a cluster's jobs.
+        self._messages: dict[str, str] = {}
+        self._plans: dict[Plan, Plan] = {}
+
+    def remembers(self, job: Job) -> bool:
+        return _member(job) in self._remembered.get(name_key(job), ())
+
+    def advise(
+        self, reports: Sequence[JobReport], others: Iterable[JobReport] = (), withheld: Iterable[NameKey] = ()
+    ) -> tuple[list[JobReport], dict[str, Explanation]]:
+        """The reports with findings and suggestions, and the explanation of each rule that found something.
+
+        `others` are the rest of their families, which are then remembered. The `withheld` get no suggestion.
+        """
+        advised, explanations = list(reports), dict[str, Explanation]()
+        for at, run, family, verdicts in self._judged(reports, others, set(withheld), sizes=True):
+            explanations.update({judge.name: judge.explanation for judge, _ in verdicts})
+            advised[at] = self._advised(run, family.plan, verdicts)
+        return advised, explanations
+
+    def rules_found(self, reports: Sequence[JobReport]) -> list[list[str]]:
+        found: list[list[str]] = [[] for _ in reports]
+        for at, _, _, verdicts in self._judged(reports, (), set(), sizes=False):
+            found[at] = [judge.name for judge, _ in verdicts]
+        return found
+
+    def suggest(self, runs: Sequence[JobReport], script: Request | None) -> Suggestion:
+        runs = sorted(map(_with_summary, runs), key=in_order_of_submission)
+        family = self._study(runs)
+        return (self._plan(runs, family, {}, script) or Plan(_NOT_YET)).suggestion
+
+    def _judged(
+        self, reports: Sequence[JobReport], others: Iterable[JobReport], withheld: set[NameKey], *, sizes: bool
+    ) -> Iterator[tuple[int, JobReport, _Family, Verdicts]]:
+        """Each report's position, with its run as its family shows it."""
+        places: dict[int, int] = {}
+        unknown = []
+        for at, run in enumerate(map(_with_summary, reports)):
+            if self._remembered and self.remembers(run.job):
+                family = self._remembered[name_key(run.job)][_member(run.job)]
+                run = _with_ending(run, family)
+                yield at, run, family, self._verdicts(run, family)
+            else:
+                places[id(run)] = at
+                unknown.append(run)
+        for runs in in_families([*unknown, *map(_with_summary, others)]):
+            own = [places.get(id(run)) for run in runs]
+            if own.count(None) == len(own):
+                continue
+            family = self._study(runs)
+            verdicts = {id(run): self._verdicts(run, family) for run, at in zip(runs, own) if at is not None}
+            job = runs[0].job
+            # One run with nothing wrong needs no more thought.
+            is_open = len(runs) > 1 or any(verdicts.values()) or ran_out_of_memory(runs[0])
+            if sizes and is_open and not (withheld and name_key(job) in withheld):
+                family.plan = self._plan(runs, family, verdicts, None)
+            if None in own:
+                self._remembered.setdefault(name_key(job), {}).update((_member(run.job), family) for run in runs)
+            yield from ((at, run, family, verdicts[id(run)]) for run, at in zip(runs, own) if at is not None)
+
+    def _study(self, runs: list[JobReport]) -> _Family:
+        """It also gives each of `runs` its ending."""
+        family = _Family(endings(runs, self._rulebook), {}, {})
+        if family.endings:
+            runs[:] = [_with_ending(run, family) for run in runs]
+        if len(runs) == 1:
+            return family
+        for streak in _failures_in_a_row(runs):
+            if verdicts := self._bench.judge_repeats(of_runs(streak, all_ended=True)):
+                family.repeats.update((run.job.key, verdicts) for run in streak)
+        arrays: defaultdict[str, list[JobReport]] = defaultdict(list)
+        for run in runs:
+            if run.job.array_id is not None and _started(run.job):
+                arrays[run.job.array_id].append(run)
+        for array_id, started in arrays.items():
+            if len(started) > 1 and (tasks := [run for run in started if use_is_recorded(run.job)]):
+                all_ended = all(run.job.finished for run in started)
+                family.arrays[array_id] = self._bench.judge(of_runs(tasks, all_ended=all_ended))
+        return family
+
+    def _verdicts(self, run: JobReport, family: _Family) -> Verdicts:
+        job, bench = run.job, self._bench
+        if not _started(job) or not use_is_recorded(job):
+            return []
+        if job.array_id in family.arrays:
+            shared = family.arrays[job.array_id or ""]
+            verdicts = [pair for pair in shared if pair[1].concerns is None or pair[1].concerns(run)]
+        else:
+            verdicts = bench.judge(of_job(run)) if (job.elapsed_s or 0) >= bench.min_elapsed_s else []
+        if family.repeats and job.key in family.repeats:
+            verdicts = sorted(verdicts + family.repeats[job.key], key=lambda pair: pair[0].place)
+        return bench.with_waste_explained(run, verdicts)
+
+    def _plan(
+        self, runs: Sequence[JobReport], family: _Family, known: dict[int, Verdicts], script: Request | None
+    ) -> Plan | None:
+        """`known` has the verdicts on some of the runs already, by their id()."""
+        latest = latest_run(runs)
+        if latest is None:
+            return Plan(_NOT_YET)
+
+        def verdicts(run: JobReport) -> Verdicts:
+            return known[id(run)] if id(run) in known else self._verdicts(run, family)
+
+        sampled = [run for run in runs if run.job.usage and run.job.finished and run is not latest]
+        found = {judge.name for run in (latest, *sampled) for judge, _ in verdicts(run)}
+        sizer = Sizer(runs, latest, self._rulebook, self._fleet, script)
+        plan = sizer.plan(sorted(found), _wanted(verdicts(latest)), self._similar_runs, self._flags)
+        return self._plans.setdefault(plan, plan)
+
+    def _similar_runs(self, job: Job) -> Lengths | None:
+        user = job.cluster, job.user
+        if user not in self._similar:
+            lengths: defaultdict[Hashable, Lengths] = defaultdict(Lengths)
+            for other in self.user_jobs(job):
+                if other.finished and other.elapsed_s:
+                    lengths[similarity(other)].learn(other, self._rulebook.min_elapsed_s)
+            enough = self._rulebook.enough.similar_runs
+            self._similar[user] = {key: own for key, own in lengths.items() if own.completed >= enough}
+        return self._similar[user].get(similarity(job))
+
+    def _advised(self, report: JobReport, plan: Plan | None, verdicts: Verdicts) -> JobReport:
+        suggestion = plan.suggestion if plan else None
+        if suggestion and not suggestion.changes_request and not (verdicts and suggestion.note):
+            suggestion = None
+        if not verdicts and suggestion is report.suggestion and not report.findings:
+            return report
+        findings = []
+        for (judge, verdict), gain in zip(verdicts, gains(report, verdicts, plan, self._fleet)):
+            stake = "energy" if verdict.run_lost else judge.traits.stake
+            if stake_j := at_stake_j(report, stake, self._fleet) if stake else 0.0:
+                stake_j *= verdict.stake_share
+            findings.append(
+                Finding(
+                    judge.name,
+                    judge.severity,
+                    self._messages.setdefault(verdict.message, verdict.message),
+                    gain.saving_j,
+                    max(stake_j or 0, gain.saving_j) if gain.saving_j else stake_j,
+                    verdict.nodes,
+                    verdict.devices,
+                    verdict.remedy,
+                    gain.saved_j,
+                    gain.freed_j,
+                    gain.cpu_hours_freed,
+                    gain.gpu_hours_freed,
+                )
+            )
+        return replace(report, findings=tuple(findings), suggestion=suggestion)
 
 
 def advise(
-    reports: list[JobReport], settings: Settings, flags: Flags, fleet: Fleet | None = None
+    reports: Sequence[JobReport], settings: Settings, flags: Flags, fleet: Fleet | None = None
 ) -> tuple[list[JobReport], dict[str, Explanation]]:
-    """The same list with findings and suggestions filled in, and the explanation of each rule that found something.
-
-    Without a `fleet`, the nodes that unused memory blocks are as the settings describe them.
-    """
-    adviser = _Adviser(flags, Stakes(fleet or Fleet(settings, (), Assumptions())), reports)
-    for index, verdicts, evidence in _judged(reports, settings):
-        reports[index] = adviser.apply(reports[index], verdicts, evidence)
-    return reports, adviser.explanations
+    """For reports that hold all the runs that are known."""
+    return Advisor(settings, flags, fleet, jobs_by_user(report.job for report in reports)).advise(reports)
 
 
-def rules_found(reports: list[JobReport], settings: Settings) -> list[list[str]]:
+def rules_found(reports: Sequence[JobReport], settings: Settings) -> list[list[str]]:
     """The rule of each finding that `advise` would give each job, without the work of advising."""
-    found: list[list[str]] = [[] for _ in reports]
-    for index, verdicts, evidence in _judged(reports, settings):
-        found[index] = [judge.name for judge, _ in _concerning(reports[index], verdicts, evidence)]
-    return found
+    return Advisor(settings, lambda job, suggestion: None).rules_found(reports)
 
 
-def _judged(reports: list[JobReport], settings: Settings) -> Iterator[tuple[int, Verdicts, Evidence]]:
-    """The index of each job on which, or on whose array, there are verdicts."""
-    bench = Bench(load_rulebook(settings))
-    repeats: dict[int, Verdicts] = {}
-    for streak in _failures_in_a_row(reports):
-        if verdicts := bench.judge_repeats(of_runs([reports[index] for index in streak], all_ended=True)):
-            repeats.update(dict.fromkeys(streak, verdicts))
-    arrays: defaultdict[tuple[str | None, ...], list[int]] = defaultdict(list)
-    for index, report in enumerate(reports):
-        job = report.job
-        if job.elapsed_s is None or (not job.elapsed_s and job.start_s is None):
-            continue
-        if job.array_id is not None:
-            # Ids are reused, so an id alone could join two arrays.
-            arrays[job.cluster, job.array_id, job.user, job.name].append(index)
-        elif (job.elapsed_s >= bench.min_elapsed_s or index in repeats) and use_is_recorded(job):
-            evidence = of_job(report)
-            verdicts = bench.judge(evidence)
-            if index in repeats:
-                verdicts = sorted(verdicts + repeats[index], key=lambda pair: pair[0].place)
-            if verdicts:
-                yield index, verdicts, evidence
-    for started in arrays.values():
-        indexes = [index for index in started if use_is_recorded(reports[index].job)]
-        if not indexes:
-            continue
-        all_ended = all(reports[index].job.finished for index in started)
-        evidence = of_runs([reports[index] for index in indexes], all_ended=all_ended)
-        if verdicts := bench.judge(evidence):
-            for index in indexes:
-                yield index, verdicts, evidence
+def suggest(
+    runs: Sequence[JobReport],
+    settings: Settings,
+    flags: Flags,
+    fleet: Fleet | None = None,
+    request: Request | None = None,
+) -> Suggestion | None:
+    """For these runs as one family, whoever owns them. `request` is their form, as their script shows it."""
+    jobs = jobs_by_user(run.job for run in runs)
+    return Advisor(settings, flags, fleet, jobs).suggest(runs, request) if runs else None
 
 
-def _concerning(report: JobReport, verdicts: Verdicts, evidence: Evidence) -> Verdicts:
-    if len(evidence.runs) == 1:
-        return verdicts
-    return [entry for entry in verdicts if entry[1].concerns is None or entry[1].concerns(report)]
+def jobs_by_user(jobs: Iterable[Job]) -> UserJobs:
+    @cache
+    def sorted_out() -> dict[tuple[str | None, str | None], list[Job]]:
+        found = defaultdict(list)
+        for job in jobs:
+            found[job.cluster, job.user].append(job)
+        return found
+
+    return lambda job: sorted_out().get((job.cluster, job.user), ())
 
 
-def _failures_in_a_row(reports: list[JobReport]) -> Iterator[list[int]]:
-    """Of a user's jobs with one name, outside arrays: those that failed with no completed one between them."""
-    jobs = [report.job for report in reports]
-    failed = [index for index, job in enumerate(jobs) if job.state == "FAILED" and job.array_id is None and job.name]
-    alike: dict[tuple[str | None, ...], list[int]] = {}
-    for index in failed:
-        alike.setdefault((jobs[index].cluster, jobs[index].user, jobs[index].name), []).append(index)
-    successes_s: dict[tuple[str | None, ...], list[float]] = {
-        key: [] for key, own in alike.items() if len(own) >= MIN_REPEATS
-    }
-    for job in jobs if successes_s else ():
-        if job.state == "COMPLETED" and (starts_s := successes_s.get((job.cluster, job.user, job.name))) is not None:
-            starts_s.append(job.start_s or 0)
-    for key, starts_s in successes_s.items():
-        starts_s.sort()
-        streaks: dict[int, list[int]] = {}
-        for index in alike[key]:
-            streaks.setdefault(bisect_left(starts_s, jobs[index].start_s or 0), []).append(index)
-        yield from (streak for streak in streaks.values() if len(streak) >= MIN_REPEATS)
+def _member(job: Job) -> object:
+    """Tells apart the families that go by one name."""
+    return job.script or job.name or job.array_id or job.key
 
 
-class _Adviser:
-    def __init__(self, flags: Flags, stakes: Stakes, reports: list[JobReport]) -> None:
-        self._siblings = Siblings(reports)
-        self._flags = flags
-        self._stakes = stakes
-        # Equal messages and suggestions are kept once, which matters for a year of a cluster's jobs.
-        self._messages: dict[str, str] = {}
-        self._suggestions: dict[Suggestion, Suggestion] = {}
-        self.explanations: dict[str, Explanation] = {}
-
-    def apply(self, report: JobReport, verdicts: Verdicts, evidence: Evidence) -> JobReport:
-        if not (own := _concerning(report, verdicts, evidence)):
-            return report
-        suggestion = self._siblings.safe(report.job, _merged(report.job, verdicts, evidence))
-        findings = []
-        for (judge, verdict), saving_j in zip(own, _savings_j(report, own, suggestion)):
-            self.explanations[judge.name] = judge.explanation
-            stake = "energy" if verdict.run_lost else judge.traits.stake
-            if at_stake_j := self._stakes.joules(report, stake) if stake else 0.0:
-                at_stake_j *= verdict.stake_share
-            if saving_j and saving_j > (at_stake_j or 0):
-                at_stake_j = saving_j
-            message = self._messages.setdefault(verdict.message, verdict.message)
-            findings.append(
-                Finding(judge.name, judge.severity, message, saving_j, at_stake_j, verdict.nodes, verdict.devices)
-            )
-        if suggestion == _NO_CHANGE:
-            return replace(report, findings=tuple(findings))
-        flags = self._flags(report.job, suggestion)
-        suggestion = Suggestion(
-            suggestion.cpus, suggestion.memory_bytes, suggestion.time_limit_s, suggestion.gpus, flags
-        )
-        return replace(
-            report, findings=tuple(findings), suggestion=self._suggestions.setdefault(suggestion, suggestion)
-        )
+def _started(job: Job) -> bool:
+    return job.elapsed_s is not None and bool(job.elapsed_s or job.start_s is not None)
 
 
-_NO_CHANGE = Suggestion()
+def _with_summary(run: JobReport) -> JobReport:
+    job = with_step_summary(run.job) if run.job.steps else run.job
+    return run if job is run.job else replace(run, job=job)
 
 
-def _merged(job: Job, verdicts: Verdicts, evidence: Evidence) -> Suggestion:
-    """The largest request for each resource, less any cut that is unsafe, whichever rule proposed it."""
-    cpus = memory_bytes = time_limit_s = gpus = None
-    keeps_cpus = False
-    for judge, verdict in verdicts:
-        keeps_cpus |= judge.traits.keeps_cpus
-        if verdict.cpus is not None and (cpus is None or verdict.cpus > cpus):
-            cpus = verdict.cpus
-        if verdict.memory_bytes is not None and (memory_bytes is None or verdict.memory_bytes > memory_bytes):
-            memory_bytes = verdict.memory_bytes
-        if verdict.time_limit_s is not None and (time_limit_s is None or verdict.time_limit_s > time_limit_s):
-            time_limit_s = verdict.time_limit_s
-        if verdict.gpus is not None and (gpus is None or verdict.gpus > gpus):
-            gpus = verdict.gpus
-    if cpus is not None and cpus <= (job.cpus or 0):
-        unknown = evidence.cpu_efficiency is None or evidence.unseen_nodes
-        cpus = None if unknown or keeps_cpus or cpus == job.cpus else cpus
-    if memory_bytes is not None and evidence.out_of_memory and memory_bytes <= (job.memory_bytes or 0):
-        memory_bytes = None
-    if time_limit_s is not None and evidence.timed_out and time_limit_s <= (job.time_limit_s or evidence.longest_s):
-        time_limit_s = None
-    return Suggestion(cpus, memory_bytes, time_limit_s, gpus)
+def _with_ending(run: JobReport, family: _Family) -> JobReport:
+    ending = family.endings.get(run.job.key) if family.endings else None
+    return run if ending == run.ending else replace(run, ending=ending)
 
 
-def _savings_j(report: JobReport, verdicts: Verdicts, suggestion: Suggestion) -> list[float | None]:
-    """One for each verdict. A joule is promised once, to the first verdict that claims it, so savings add up."""
-    savings_j: list[float | None] = [None] * len(verdicts)
-    job, energy = report.job, report.energy
-    if energy is None:
-        return savings_j
-    cpus, gpus = suggestion.cpus, suggestion.gpus
-    left_j = energy.total_j
-    lost_at = None
-    for index, (_, verdict) in enumerate(verdicts):
-        saving_j = None
-        if verdict.run_lost and lost_at is None:
-            lost_at = index
-        elif verdict.cpus is not None and cpus is not None:
-            saving_j, cpus = freed_j(wasted_by_cpus_j(energy), job.cpus, report.cpu_efficiency, cpus), None
-        elif verdict.gpus is not None and gpus is not None:
-            saving_j, gpus = freed_j(energy.wasted_gpu_j, job.gpus, job.gpu_utilization, gpus), None
-        savings_j[index] = saving_j
-        left_j -= saving_j or 0
-    if lost_at is not None:
-        savings_j[lost_at] = max(left_j, 0)
-    return savings_j
+def _wanted(verdicts: Verdicts) -> Verdict:
+    """The largest request that any rule makes for each resource."""
+    wanted = _NOTHING_WANTED
+    for _, verdict in verdicts:
+        for name in ("cpus", "memory_bytes", "time_limit_s", "gpus"):
+            if (amount := getattr(verdict, name)) is not None and amount >= (getattr(wanted, name) or 0):
+                wanted = replace(wanted, **{name: amount})
+    return wanted
 
 
-def freed_j(wasted_j: float | None, held: float | None, used_share: float | None, kept: int) -> float | None:
-    """The part of the waste that falls on what the suggestion gives up."""
-    if wasted_j is None or held is None or used_share is None or kept >= held or used_share >= 1:
-        return None
-    share = (held - kept) / (held * (1 - used_share))
-    return wasted_j * share if share < 1 else wasted_j
+def _failures_in_a_row(runs: Sequence[JobReport]) -> Iterator[list[JobReport]]:
+    """Outside arrays: those that failed with no completed one between them."""
+    failed = [run for run in runs if run.job.state == "FAILED" and run.job.array_id is None and run.job.name]
+    if len(failed) < MIN_REPEATS:
+        return
+    successes_s = sorted(run.job.start_s or 0 for run in runs if run.job.state == "COMPLETED")
+    streaks: defaultdict[int, list[JobReport]] = defaultdict(list)
+    for run in failed:
+        streaks[bisect_left(successes_s, run.job.start_s or 0)].append(run)
+    yield from (streak for streak in streaks.values() if len(streak) >= MIN_REPEATS)

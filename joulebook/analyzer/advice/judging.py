@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.analyzer.advice.rulebook import Rulebook, traits_of
-from joulebook.analyzer.rules.evidence import MIN_KNOWN_SHARE, Evidence, of_job, sampled_usage
-from joulebook.analyzer.rules.protocol import MANY_STEPS, Rule, Traits, Verdict
+from joulebook.analyzer.needs import sampled_usage
+from joulebook.analyzer.rules.evidence import MIN_KNOWN_SHARE, Evidence, of_job
+from joulebook.analyzer.rules.protocol import MANY_STEPS, Needs, Rule, Traits, Verdict
 from joulebook.core.results import Explanation, JobReport, Severity
 
 logger = logging.getLogger(__name__)
@@ -27,13 +29,14 @@ class Judge(Struct, frozen=True):
 
 
 Verdicts = list[tuple[Judge, Verdict]]
-# A partition, and whether the runs have samples, GPUs, kills, many parts and repeats.
-_Case = tuple[str | None, bool, bool, bool, bool, bool]
+# A partition, and whether the runs have samples, GPUs, kills, many parts, repeats and unexplained waste.
+_Case = tuple[str | None, bool, bool, bool, bool, bool, bool]
 
 
 class Bench:
-    def __init__(self, rulebook: Rulebook) -> None:
-        self._rulebook = rulebook
+    def __init__(self, rulebook: Rulebook, floor_j: float) -> None:
+        """Waste above the floor always gets a finding."""
+        self._rulebook, self._floor_j = rulebook, floor_j
         self.min_elapsed_s = rulebook.min_elapsed_s
         self._failed: set[str] = set()
         self._judges: dict[_Case, list[Judge]] = {}
@@ -48,8 +51,9 @@ class Bench:
             several or job.usage is not None,
             bool(job.gpus),
             bool(evidence.out_of_memory or evidence.timed_out),
-            several or len(job.steps) > MANY_STEPS,
+            several or (job.step_summary is not None and job.step_summary.launched > MANY_STEPS),
             several,
+            False,
         )
         verdicts = self._ask(self._judges.get(case) or self._select(case), evidence)
         for judge, _ in verdicts:
@@ -61,9 +65,26 @@ class Bench:
         """For separate jobs that failed in a row, each of which is judged on its own as well."""
         if evidence.elapsed_s < self.min_elapsed_s:
             return []
-        case = (evidence.job.partition, False, False, False, False, True)
+        case = (evidence.job.partition, False, False, False, False, True, False)
         judges = self._judges.get(case) or self._select(case)
         return self._ask([judge for judge in judges if judge.traits.needs == "repeats"], evidence)
+
+    def with_waste_explained(self, run: JobReport, verdicts: Verdicts) -> Verdicts:
+        energy = run.energy
+        if energy is None or (energy.wasted_j or 0) <= self._floor_j:
+            return verdicts
+        stakes = {judge.traits.stake for judge, _ in verdicts}
+        of_gpus_j = energy.wasted_gpu_j or 0
+        left_j = (0 if "cpus" in stakes else (energy.wasted_j or 0) - of_gpus_j) + (
+            0 if "gpus" in stakes else of_gpus_j
+        )
+        if "waste" in stakes or left_j <= self._floor_j:
+            return verdicts
+        case = (run.job.partition, False, False, False, False, False, True)
+        judges = [judge for judge in self._judges.get(case) or self._select(case) if judge.traits.needs == "waste"]
+        share = left_j / (energy.wasted_j or 1)
+        more = [(judge, replace(verdict, stake_share=share)) for judge, verdict in self._ask(judges, of_job(run))]
+        return sorted(verdicts + more, key=lambda pair: pair[0].place)
 
     def _ask(self, judges: list[Judge], evidence: Evidence) -> Verdicts:
         verdicts: Verdicts = []
@@ -83,9 +104,11 @@ class Bench:
 
     def _select(self, case: _Case) -> list[Judge]:
         partition, *has = case
-        met = {None, *(need for need, given in zip(("samples", "gpus", "kills", "many", "repeats"), has) if given)}
+        met = {None, *(need for need, given in zip(get_args(Needs), has) if given)}
         rules = self._rulebook.rules_in(partition)
-        judges = [_judge(name, place, rule, run_by_run=has[-1]) for place, (name, rule) in enumerate(rules.items())]
+        judges = [
+            _judge(name, place, rule, run_by_run="repeats" in met) for place, (name, rule) in enumerate(rules.items())
+        ]
         self._judges[case] = [judge for judge in judges if judge.traits.needs in met and judge.name not in self._failed]
         return self._judges[case]
 
@@ -124,7 +147,7 @@ def _unhidden(verdicts: Verdicts) -> Verdicts:
     keeps_cpus = any(judge.traits.keeps_cpus for judge in hiding)
     kept = []
     for judge, verdict in verdicts:
-        if judge.name in hidden or (keeps_cpus and verdict.cpus is not None and judge.traits.stake == "cpus"):
+        if judge.name in hidden or (keeps_cpus and judge.traits.stake == "cpus" and judge.traits.needs is None):
             continue
         for name in judge.traits.replaces:
             if name in cuts:

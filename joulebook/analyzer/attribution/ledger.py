@@ -25,6 +25,7 @@ from joulebook.core.blocks import GPU, NODE, Block
 from joulebook.core.books import IDLE, SYSTEM, Entry, SlotBook, Use
 from joulebook.core.jobs import JobKey
 from joulebook.core.parts import PartUse
+from joulebook.core.usage import IDLE_CORES
 
 
 class NodeLedger:
@@ -115,7 +116,7 @@ class NodeLedger:
             unmetered_ms=unmetered_ms,
             metered_mj=metered_total_mj(metered, model.entry.meter_includes_gpus),
             modelled_mj=modelled_mj,
-            entries=self._entries(slot, holdings, devices, charges, inner, threads),
+            entries=self._entries(slot, holdings, devices, charges, inner, threads, system_ms if busy_ms else None),
         )
 
     def _powered(self, slot: Slot, holdings: list[Holding]) -> Sequence[float] | None:
@@ -138,6 +139,7 @@ class NodeLedger:
         charges: Charges,
         inner: dict[JobKey, list[PartUse]],
         threads: int,
+        outside_ms: Sequence[float] | None,
     ) -> tuple[Entry, ...]:
         by_job: dict[JobKey, list[Holding]] = {}
         for holding in holdings:
@@ -150,6 +152,8 @@ class NodeLedger:
             energy_mj = charge.energy_mj
             for_holding_mj = min(round(charges.for_holding_mj[key]), energy_mj)
             use = add_uses([self._uses.of(holding, slot, devices) for holding in own])
+            if outside_ms and (use.cpu_ms or 0) < IDLE_CORES * use.covered_ms:
+                use.outside_cpu_ms = round(sum(dot(holding.present, outside_ms) for holding in own))
             if parts := [*inner.get(key, ()), *self._uses.parts(sightings.values(), slot)]:
                 held_cpu_ms = round(sum(dot(holding.cores, slot.durations_ms) for holding in own) * threads)
                 use.parts = _divided(parts, key, use, held_cpu_ms, charges)

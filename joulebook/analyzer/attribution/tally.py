@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,17 +14,18 @@ from joulebook.analyzer.usage.summing import job_usage
 from joulebook.core.blocks import merged_programs
 from joulebook.core.books import Charge, Entry, StepUse, Use
 from joulebook.core.hostlist import fold_hosts
-from joulebook.core.jobs import Job, JobKey, Step, period_span_s
+from joulebook.core.jobs import PAGE_CACHE_NOTE, Job, JobKey, Step, period_span_s
 from joulebook.core.results import DOMAINS, Basis, Energy, weakest_basis
 from joulebook.core.units import SLOT_MS
 from joulebook.core.unknowns import highest, known_sum, whole_sum
-from joulebook.core.usage import NodeUsage
+from joulebook.core.usage import IDLE_CORES, NodeUsage
 
 # Managers keep whole seconds, so this much of a job can seem unsampled when none of it is.
 ROUNDING_S = 2.0
 # Use that was seen for at least this share of a job's time speaks for all of it.
 REPRESENTATIVE_SHARE = 0.9
 MAX_TASKS = 100  # of an inner manager, in a job's record
+_RANK_CORES = 0.5  # Less than this, outside all jobs, is the node's own daemons.
 
 
 class NodeTally(Struct, gc=False, array_like=True):
@@ -107,8 +109,21 @@ def job_with_samples(job: Job, tally: Tally) -> Job:
     up_to_date = whole or (not job.finished and any(use.still_there for use in uses))
     if counters_ms is not None and up_to_date and len(uses) >= (job.nodes or 1):
         # The manager misses orphans and running steps, and the samples miss the last interval.
-        job = replace(job, cpu_time_s=max(job.cpu_time_s or 0, counters_ms / 1000), unseen_nodes=0)
+        unseen = sum(_may_have_hidden_ranks(job, use) for use in uses) if len(uses) > 1 else 0
+        job = replace(
+            job,
+            cpu_time_s=max(job.cpu_time_s or 0, counters_ms / 1000),
+            unseen_nodes=unseen,
+            unseen_cpu_s=unseen and unseen / len(uses) * (job.cpus or 0) * (job.elapsed_s or 0),
+        )
     return _with_sampled_use(job, tally, whole=whole)
+
+
+def _may_have_hidden_ranks(job: Job, use: Use) -> bool:
+    """Ranks that are started over ssh run outside the job, which then looks idle on a node that is not."""
+    if (use.cpu_ms or 0) > IDLE_CORES * use.covered_ms:
+        return False
+    return bool(job.unseen_nodes) if use.outside_cpu_ms is None else use.outside_cpu_ms > _RANK_CORES * use.covered_ms
 
 
 def tallied_energy(job: Job, tally: Tally, estimate: Energy | None) -> Energy:
@@ -136,6 +151,7 @@ def tallied_energy(job: Job, tally: Tally, estimate: Energy | None) -> Energy:
         wasted_gpu_j = known_sum([wasted_gpu_j, estimate.wasted_gpu_j and estimate.wasted_gpu_j * missing])
         spans = [span for period in job.held_periods() if (span := period_span_s(job, period))]
         profile += [(spans[0][0], spans[-1][1], added_j)] if spans else []
+    is_use_known = job.cpu_time_s is not None and not job.unseen_nodes
     return Energy(
         total_j=total_j,
         basis=weakest_basis(bases_j),
@@ -143,8 +159,8 @@ def tallied_energy(job: Job, tally: Tally, estimate: Energy | None) -> Energy:
         memory_j=domains_j["memory"],
         gpu_j=domains_j["gpu"],
         other_j=domains_j["other"],
-        wasted_j=None if job.cpu_time_s is None else wasted_j,
-        wasted_gpu_j=None if job.cpu_time_s is None else wasted_gpu_j,
+        wasted_j=wasted_j if is_use_known else None,
+        wasted_gpu_j=wasted_gpu_j if is_use_known else None,
         profile=tuple(sorted(profile)),
     )
 
@@ -197,11 +213,21 @@ def _peak_memory_bytes(use: Use) -> int | None:
 
 def _with_likelier_peak(job: Job, sampled_bytes: int, uses: list[Use]) -> Job:
     """The manager's peak may be from after the last sample, or may be page cache."""
-    listed_bytes = (job.peak_memory_bytes or 0) - sum(use.peak_cache_bytes or 0 for use in uses)
+    cache_bytes = sum(use.peak_cache_bytes or 0 for use in uses)
+    resident_bytes = sum(use.peak_resident_bytes or 0 for use in uses)
+    summary, listed_bytes = job.step_summary, job.peak_memory_bytes or 0
+    node_bytes = max(_peak_memory_bytes(use) or 0 for use in uses)
+    # Only a peak that the cache accounts for is put down to it. Any other may be real, and bounds the need.
+    if cache_bytes < listed_bytes / 10 or abs(listed_bytes - resident_bytes - cache_bytes) > listed_bytes / 10:
+        node_bytes = max(node_bytes, job.peak_node_memory_bytes or listed_bytes)
+    notes = tuple(note for note in job.notes if note != PAGE_CACHE_NOTE)
+    job = replace(job, peak_node_memory_bytes=node_bytes, notes=notes)
+    # The samples show whether the peaks of steps that overlap really came together.
+    listed_bytes = min(listed_bytes, (summary and summary.largest_bytes) or listed_bytes) - cache_bytes
     if listed_bytes > sampled_bytes:
         return replace(job, peak_memory_bytes=listed_bytes)
-    was_seen = sampled_bytes == sum(use.peak_resident_bytes or 0 for use in uses)
-    return replace(job, peak_memory_bytes=sampled_bytes, peak_memory_source="samples" if was_seen else "kernel")
+    source: Literal["samples", "kernel"] = "samples" if sampled_bytes == resident_bytes else "kernel"
+    return replace(job, peak_memory_bytes=sampled_bytes, peak_memory_source=source)
 
 
 def _steps(job: Job, on_nodes: dict[str, list[StepUse]]) -> tuple[Step, ...]:

@@ -30,7 +30,7 @@ MIN_RATE_MS = 90
 _COMBINE: dict[str, Callable[[Any], Any]] = {
     "first_ms": min,
     **dict.fromkeys(("covered_ms", "frozen_ms", "sampled_ms", "cpu_ms", "system_ms"), sum),
-    **dict.fromkeys(("gpu_held_ms", "gpu_busy_ms", "energy_mj"), sum),
+    **dict.fromkeys(("gpu_held_ms", "gpu_busy_ms", "energy_mj", "outside_cpu_ms"), sum),
     **dict.fromkeys(("still_there", "user"), itemgetter(-1)),
     "programs": lambda lists: merged_programs((), tuple(set().union(*lists))),
     "activity": add_activities,

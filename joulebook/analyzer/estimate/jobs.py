@@ -22,7 +22,11 @@ _GPU_PEAK = (
     "Slurm's gres/gpuutil is a peak, and stands for a job's mean GPU use, so modelled GPU energy errs on the high side "
     "and waste on the low side. joulebook run samples the real use."
 )
-_UNSEEN_NODES = "Some nodes were idle or unmeasured in job {}. Energy and waste rest on the CPU time that was recorded."
+_UNSEEN_NODES = "Some nodes were idle or unmeasured in job {}, whose use and waste are therefore unknown."
+_KILLED = (
+    "The CPU time of a killed step can miss its children, so the use and waste of job {} are unknown. "
+    "Export TRESUsageInTot, which has them."
+)
 
 
 def estimate_energy(jobs: Sequence[Job], fleet: Fleet, several_users: bool = False) -> list[Energy | None]:
@@ -59,7 +63,9 @@ def _estimate(position: int, job: Job, fleet: Fleet, readings: Readings) -> Ener
         fleet.assumptions.add_about(_UNSEEN_NODES, job.id)
     if job.gpu_utilization and job.sampled_share is None:
         fleet.assumptions.add(_GPU_PEAK)
-    use = job_use(job, held[-1][1].groups[0][0].threads_per_core)
+    use = job_use(job, held[-1][1].groups[0][0])
+    if job.unseen_cpu_s and use.cpu_efficiency is None and not job.unseen_nodes:
+        fleet.assumptions.add_about(_KILLED, job.id)
     if job.node_energy_j and readings.take(position, job, held, use):
         return None
     draws = []

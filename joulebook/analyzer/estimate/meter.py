@@ -151,7 +151,7 @@ class Readings:
         if not shared or _span_s(job, period := job.held_periods()[0]) != span_s:
             return None
         nodes = self._fleet.node_set(job, period)
-        stay = self._stay(job, period, nodes, job_use(job, nodes.groups[0][0].threads_per_core), 0, span_s)
+        stay = self._stay(job, period, nodes, job_use(job, nodes.groups[0][0]), 0, span_s)
         holding = stay.holding
         holding.charged_j = energy.total_j if _meters_gpus(nodes) else energy.other_j
         holding.fixed_watts, holding.firm = holding.charged_j / nodes.nodes / holding.span_s, False

@@ -3,9 +3,16 @@
 from msgspec import Struct
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.efficiency import allocated_cpu_s, gpu_efficiency, memory_efficiency, used_cpu_share
+from joulebook.analyzer.efficiency import (
+    allocated_cpu_s,
+    cpu_share_bounds,
+    gpu_efficiency,
+    job_threads_per_core,
+    memory_efficiency,
+    used_cpu_share,
+)
 from joulebook.analyzer.fleet import Fleet, Held, NodeSet
-from joulebook.analyzer.node_model import TYPICAL_CPU_USE, TYPICAL_GPU_USE, watts_at
+from joulebook.analyzer.node_model import TYPICAL_CPU_USE, TYPICAL_GPU_USE, NodeModel, watts_at
 from joulebook.analyzer.power_curve import GREEN_ALGORITHMS_WATTS_PER_GB
 from joulebook.core.jobs import Job, Period
 from joulebook.core.results import Basis, Energy, Spread
@@ -50,9 +57,14 @@ class Draw(Struct, gc=False):
         return (self.other_j or 0) + (self.cpu_j or 0) + (self.memory_j or 0) + (self.gpu_j or 0)
 
 
-def job_use(job: Job, threads_per_core: int) -> Use:
-    cpu, gpu = used_cpu_share(job, allocated_cpu_s(job), threads_per_core), gpu_efficiency(job)
-    return Use(cpu, gpu, TYPICAL_CPU_USE if cpu is None else cpu, TYPICAL_GPU_USE if gpu is None else gpu)
+def job_use(job: Job, model: NodeModel) -> Use:
+    allocated_s, threads = allocated_cpu_s(job), job_threads_per_core(job, model)
+    cpu, gpu = used_cpu_share(job, allocated_s, threads), gpu_efficiency(job)
+    load = cpu
+    if load is None:
+        least, most = cpu_share_bounds(job, allocated_s, threads)
+        load = min(max(TYPICAL_CPU_USE, least), most)
+    return Use(cpu, gpu, load, TYPICAL_GPU_USE if gpu is None else gpu)
 
 
 def note_typical_use(use: Use, has_gpus: bool, assumptions: Assumptions) -> None:

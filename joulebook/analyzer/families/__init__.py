@@ -1,5 +1,5 @@
-"""Looks at each user's repeated work as a whole: its history, its problems and what it should ask for."""
+"""Looks at each user's repeated work as a whole: its history and its problems."""
 
-from joulebook.analyzer.families.gather import families, top_fixes, with_problems
+from joulebook.analyzer.families.gather import families
 
-__all__ = ["families", "top_fixes", "with_problems"]
+__all__ = ["families"]

@@ -6,7 +6,7 @@ from heapq import nlargest
 
 from msgspec import Struct
 
-from joulebook.analyzer.mail.fixes import active_families, period_problems, worthwhile_fixes
+from joulebook.analyzer.mail.fixes import active_families, best_fixes, period_problems, worthwhile_fixes
 from joulebook.analyzer.mail.names import clipped
 from joulebook.analyzer.mail.periods import Period, period_before
 from joulebook.analyzer.mail.records import Digest, Fix, PeriodProblem, Sheet, SheetRow, Sums
@@ -15,8 +15,7 @@ from joulebook.analyzer.mail.user_report import first_and_rest
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.usage.hot_gpus import HotGpu, hot_gpus
 from joulebook.core.accounts import Association
-from joulebook.core.families import FamilyKey, family_key
-from joulebook.core.results import Flags, JobReport, Report
+from joulebook.core.results import JobReport, Report
 from joulebook.core.settings import Settings
 from joulebook.core.unknowns import known_sum
 
@@ -38,17 +37,13 @@ class Part(Struct, frozen=True, kw_only=True):
     hot_gpus: list[HotGpu]
 
 
-def digest_parts(user: str | None, period: Period, report: Report, settings: Settings, flags: Flags) -> list[Part]:
+def digest_parts(user: str | None, period: Period, report: Report, settings: Settings) -> list[Part]:
     by_account: dict[Account, list[JobReport]] = defaultdict(list)
     for entry in report.jobs:
         by_account[entry.job.cluster, entry.job.account].append(entry)
     # A family is sized on all its runs. One that spans accounts is left out, since a coordinator may not see them all.
-    accounts: dict[FamilyKey, set[str | None]] = defaultdict(set)
-    for entry in report.jobs:
-        accounts[family_key(entry.job)].add(entry.job.account)
-    active = [
-        one for one in active_families(report.jobs, period, settings, flags) if len(accounts[one.family.key]) == 1
-    ]
+    every = active_families(report.jobs, period, settings)
+    active = [one for one in every if len({run.job.account for run in one.family.runs}) == 1]
     parts = []
     for account, jobs in by_account.items():
         runs = ran_in(jobs, period)
@@ -59,7 +54,7 @@ def digest_parts(user: str | None, period: Period, report: Report, settings: Set
                 account=account,
                 sums=sums_in(runs, period),
                 before=sums_in(jobs, period_before(period, settings.zone)),
-                fixes=worthwhile_fixes(own, user, report, settings, _FIXES),
+                fixes=worthwhile_fixes(own, report, settings, _FIXES),
                 problems=period_problems(runs, report.explanations),
                 hot_gpus=hot_gpus((run.job for run in runs), settings.mail.hot_gpu_c),
             )
@@ -98,7 +93,7 @@ def digest(
         user_count=len({part.user for part in active} - {None}),
         users=first_and_rest(users, _ROWS),
         by_account=first_and_rest(_ranked(active, lambda part: part.account[1]), _ROWS),
-        fixes=tuple(nlargest(_FIXES, (fix for part in own for fix in part.fixes), key=lambda fix: fix.at_stake_j)),
+        fixes=tuple(best_fixes((fix for part in own for fix in part.fixes), _FIXES)),
         sheets=tuple(sheet for sheet in sheets if sheet.rows),
         remarks=tuple(remarks),
     )

@@ -2,19 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from heapq import nlargest
 
 from msgspec import Struct
 
-from joulebook.analyzer.families import families, top_fixes, with_problems
-from joulebook.analyzer.families.time_limits import size_of
+from joulebook.analyzer.advice.time_limits import size_of
+from joulebook.analyzer.families import families
+from joulebook.analyzer.gains import add_gains
 from joulebook.analyzer.mail.names import MAX_SENTENCE_CHARACTERS, clipped, family_name, job_name
 from joulebook.analyzer.mail.periods import Period
 from joulebook.analyzer.mail.records import Fix, Fixed, PeriodProblem
 from joulebook.analyzer.mail.sums import ran_in
-from joulebook.analyzer.render import quantities as show
-from joulebook.core.families import Family, FamilyKey, Problem, Silence, family_key
+from joulebook.core.families import Family, Problem
 from joulebook.core.jobs import Job
-from joulebook.core.results import EASIEST_FIRST, Explanation, Finding, Flags, JobReport, Report
+from joulebook.core.results import EASIEST_FIRST, Explanation, Finding, JobReport, Report, Suggestion
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH
 from joulebook.core.unknowns import known_sum
@@ -31,11 +32,6 @@ _CUTS = {
     "gpu-underuse": "gpus",
     "gpu-unused": "gpus",
 }
-_WHY_NO_FLAGS: dict[Silence | None, str] = {
-    "too-few-runs": "Too few runs have completed to give flags that are safe.",
-    "unlike-runs": "Its runs differ in nodes, CPUs or GPUs, so no flags fit them all.",
-    "nothing-to-change": "No flags are known to be safe for all of its runs.",
-}
 
 
 class ActiveFamily(Struct, frozen=True):
@@ -43,19 +39,20 @@ class ActiveFamily(Struct, frozen=True):
     runs: list[JobReport]  # those of the period
 
 
-def active_families(jobs: Sequence[JobReport], period: Period, settings: Settings, flags: Flags) -> list[ActiveFamily]:
-    runs: dict[FamilyKey, list[JobReport]] = defaultdict(list)
-    for entry in ran_in(jobs, period):
-        runs[family_key(entry.job)].append(entry)
-    return [ActiveFamily(one, runs[one.key]) for one in families(jobs, settings, flags) if one.key in runs]
+def active_families(jobs: Sequence[JobReport], period: Period, settings: Settings) -> list[ActiveFamily]:
+    found = (ActiveFamily(family, ran_in(family.runs, period)) for family in families(jobs, settings))
+    return [one for one in found if one.runs]
 
 
-def worthwhile_fixes(
-    active: Iterable[ActiveFamily], user: str | None, report: Report, settings: Settings, count: int
-) -> list[Fix]:
-    current = [with_problems(one.family, standing) for one in active if (standing := _standing(one))]
-    top = top_fixes(current, user, floor_j=settings.mail.floor_kwh * J_PER_KWH, count=count)
-    return [_fix(family, report.explanations) for family in top]
+def worthwhile_fixes(active: Iterable[ActiveFamily], report: Report, settings: Settings, count: int) -> list[Fix]:
+    """Those that would gain most, leaving out any with less at stake than the floor."""
+    floor_j = settings.mail.floor_kwh * J_PER_KWH
+    fixes = (_fix(one.family, standing, report.explanations) for one in active if (standing := _standing(one)))
+    return best_fixes((fix for fix in fixes if fix.at_stake_j and fix.at_stake_j >= floor_j), count)
+
+
+def best_fixes(fixes: Iterable[Fix], count: int) -> list[Fix]:
+    return nlargest(count, fixes, key=lambda fix: fix.gains.rank)
 
 
 def fixed_problems(active: Iterable[ActiveFamily], report: Report, news_since_s: float) -> list[Fixed]:
@@ -111,16 +108,26 @@ def _request(job: Job) -> tuple[object, ...]:
     return size_of(job), job.memory_bytes, job.time_limit_s
 
 
-def _fix(family: Family, explanations: Mapping[str, Explanation]) -> Fix:
-    first, *others = family.problems
+def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str, Explanation]) -> Fix:
+    rules = {problem.rule for problem in standing}
+    hits = [(run, finding) for run in family.runs for finding in run.findings if finding.rule in rules]
+    ranks = {rule: add_gains(finding for _, finding in hits if finding.rule == rule).rank for rule in rules}
+    first, *others = sorted(standing, key=lambda problem: ranks[problem.rule], reverse=True)
     # A kill is always shown, since it is why the flags ask for more.
     shown = [first, *sorted(others, key=lambda problem: problem.rule not in _KILLS)][:_MAX_EVIDENCE]
-    sizing = family.sizing
-    paste = sizing.suggestion.flags if sizing else None
-    # A cut that the flags do not make is not safe, so it is put in words only where there is nothing else to say.
-    remedies = [explanations[one.rule].remedy for one in shown if one.rule not in _CUTS]
-    if not remedies and not (sizing and paste and getattr(sizing.suggestion, _CUTS[first.rule]) is not None):
-        remedies = [explanations[first.rule].remedy]
+    own_remedies = {finding.rule: finding.remedy for _, finding in hits}
+    suggestion = family.suggestion or Suggestion()
+    # A cut that the suggestion does not make is not safe, so it is put in words only if nothing else is said.
+    remedies = [own_remedies[one.rule] or explanations[one.rule].remedy for one in shown if one.rule not in _CUTS]
+    if not remedies and getattr(suggestion, _CUTS[first.rule]) is None:
+        remedies = [own_remedies[first.rule] or explanations[first.rule].remedy]
+    gains = add_gains(finding for _, finding in hits)
+    # Each run saves the same share of its CO₂e as of its energy, so its own PUE and hours count.
+    co2e_g = known_sum(
+        run.co2e_g * finding.saved_j / run.energy.total_j
+        for run, finding in hits
+        if finding.saved_j and run.co2e_g and run.energy
+    )
     return Fix(
         user=family.key.user,
         name=family_name(family.latest),
@@ -132,29 +139,13 @@ def _fix(family: Family, explanations: Mapping[str, Explanation]) -> Fix:
         cluster=family.key.cluster,
         evidence=tuple(_sentence(one.job_id, one.message) for one in shown),
         remedy=" ".join(remedies) or None,
-        flags=paste,
-        grounds=_grounds(family) if paste or explanations[first.rule].effort == "request" else None,
-        saving_j=sizing.saving_j if sizing else None,
-        saving_co2e_g=sizing.saving_co2e_g if sizing else None,
-        at_stake_j=family.at_stake_j or 0,
+        flags=suggestion.flags,
+        grounds=suggestion.note,
+        saving_j=gains.saved_j or None,
+        saving_co2e_g=co2e_g,
+        at_stake_j=max(gains.at_stake_j, gains.saved_j + gains.freed_j),
+        gains=gains,
     )
-
-
-def _grounds(family: Family) -> str | None:
-    """What the flags rest on, so that a reader who plans a larger run can tell; or why there are none."""
-    if family.sizing is None:
-        return _WHY_NO_FLAGS.get(family.silence)
-    suggestion, total = family.sizing.suggestion, family.total
-    sentences = []
-    if suggestion.time_limit_s and family.sizing.similar_runs:
-        sentences.append(f"The time limit rests on {family.sizing.similar_runs:,} runs with the same request.")
-    elif suggestion.time_limit_s and "timeout" not in total.rules:
-        sentences.append(f"The longest run took {show.duration(total.longest_s)}.")
-    if suggestion.memory_bytes and total.peak_memory_bytes and "out-of-memory" not in total.rules:
-        sentences.append(f"The highest peak was {show.size(total.peak_memory_bytes)}.")
-    if suggestion.gpus:
-        sentences.append("Check that the data fits the memory of fewer GPUs.")
-    return " ".join(sentences) or None
 
 
 def _sentence(job_id: str, message: str) -> str:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from joulebook.analyzer.gains import Gains
 from joulebook.analyzer.mail.periods import Period
 from joulebook.core.results import Basis, Explanation
 
@@ -56,9 +57,10 @@ class Fix(Struct, frozen=True, kw_only=True):
     remedy: str | None  # where the flags are not the whole answer
     flags: str | None
     grounds: str | None  # what the flags rest on, or why there are none
-    saving_j: float | None
+    saving_j: float | None  # energy that would not have been drawn
     saving_co2e_g: float | None
     at_stake_j: float
+    gains: Gains = Gains()
 
 
 class Fixed(Struct, frozen=True):
@@ -92,7 +94,7 @@ class UserReport(Struct, frozen=True, kw_only=True):
     period: Period
     sums: Sums
     before: Sums  # over as long a time, just before
-    fixes: tuple[Fix, ...]  # the most at stake first
+    fixes: tuple[Fix, ...]  # the most to gain first
     fixed: tuple[Fixed, ...]
     largest: tuple[tuple[str, Sums], ...]  # by job name
     analyses: tuple[Analysis, ...]

@@ -9,20 +9,18 @@ from joulebook.analyzer.mail.names import job_name
 from joulebook.analyzer.mail.periods import Period, period_before
 from joulebook.analyzer.mail.records import Sums, UserReport
 from joulebook.analyzer.mail.sums import add_sums, sums_in
-from joulebook.core.results import Flags, JobReport, Report
+from joulebook.core.results import JobReport, Report
 from joulebook.core.settings import Settings
 
 TOP_FIXES = 3
 _LARGEST_NAMES = 5
 
 
-def user_report(
-    user: str, period: Period, report: Report, settings: Settings, flags: Flags, news: Sequence[str] = ()
-) -> UserReport:
+def user_report(user: str, period: Period, report: Report, settings: Settings, news: Sequence[str] = ()) -> UserReport:
     """`report` has the user's advised jobs, back to `history_since_s`."""
     jobs = [entry for entry in report.jobs if entry.job.user == user]
     before = period_before(period, settings.zone)
-    active = active_families(jobs, period, settings, flags)
+    active = active_families(jobs, period, settings)
     by_name: dict[str, list[JobReport]] = defaultdict(list)
     for one in active:
         by_name[job_name(one.family.latest)] += one.runs
@@ -33,7 +31,7 @@ def user_report(
         period=period,
         sums=add_sums([sums for _, sums in named]),
         before=sums_in(jobs, before),
-        fixes=tuple(worthwhile_fixes(active, user, report, settings, TOP_FIXES)),
+        fixes=tuple(worthwhile_fixes(active, report, settings, TOP_FIXES)),
         # It takes a few clean runs to call a problem fixed, and the first may have been in the period before.
         fixed=tuple(fixed_problems(active, report, before.since_s)[:TOP_FIXES]),
         largest=first_and_rest(named, _LARGEST_NAMES),

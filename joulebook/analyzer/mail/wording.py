@@ -1,9 +1,9 @@
 """The sentences that a mail's HTML and its plain text share."""
 
-from collections.abc import Sequence
 from datetime import tzinfo
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from joulebook.analyzer.equivalents import equivalents
 from joulebook.analyzer.mail.periods import short_date
@@ -21,14 +21,6 @@ class Tile(Struct, frozen=True):
     value: str
     change: str  # since the period before; empty where that is unknown
     is_better: bool
-
-
-# By the flag that calls for it.
-_CAUTIONS = {
-    "--mem=": "--mem replaces --mem-per-cpu.",
-    "--ntasks=": "--ntasks replaces --ntasks-per-node and --exclusive. If mpirun starts the ranks on one node, swap "
-    "the numbers of --ntasks and --cpus-per-task.",
-}
 
 
 def tiles(sums: Sums, before: Sums) -> list[Tile]:
@@ -57,9 +49,8 @@ def summary(sums: Sums, before: Sums, noun: str) -> str:
 
 def gain(fix: Fix, zone: tzinfo) -> str:
     runs = "its one run" if fix.runs == 1 else f"its {fix.runs:,} runs since {short_date(fix.first_s, zone)}"
-    if fix.flags and fix.saving_j:
-        co2e = f" and {show.mass(fix.saving_co2e_g)} CO₂e" if fix.saving_co2e_g else ""
-        return f"This would have saved {show.energy(fix.saving_j)}{co2e} over {runs}."
+    if words := replace(fix.gains, saved_j=fix.saving_j or 0).words(fix.saving_co2e_g):
+        return f"Over {runs}, this would have {words}."
     return f"{show.energy(fix.at_stake_j)} was at stake over {runs}."
 
 
@@ -77,9 +68,8 @@ def scope(digest: Digest) -> str:
     return ", ".join(digest.accounts) if len(digest.accounts) <= 2 else f"your {len(digest.accounts):,} accounts"
 
 
-def glossary(sums: Sums, fixes: Sequence[Fix], carbon_source: str | None) -> list[tuple[str, str]]:
+def glossary(sums: Sums, carbon_source: str | None) -> list[tuple[str, str]]:
     basis = weakest_basis(sums.basis_j) if sums.basis_j else None
-    cautions = [text for flag, text in _CAUTIONS.items() if any(flag in (fix.flags or "") for fix in fixes)]
     return [
         (
             "Energy",
@@ -89,7 +79,8 @@ def glossary(sums: Sums, fixes: Sequence[Fix], carbon_source: str | None) -> lis
         ("Wasted", "is the part of it that kept CPUs and GPUs powered which a job held and did not use."),
         ("CO₂e", "counts cooling and other overhead too." + (f" Intensity: {carbon_source}." if carbon_source else "")),
         ("At stake", "is the energy that a problem concerns. Problems overlap, so these do not add up."),
-        ("Flags", " ".join(["replace the script's own, and suit work of the same size.", *cautions])),
+        ("Freed", "hardware goes to other jobs. It saves energy only if it would otherwise be switched off."),
+        ("Flags", "replace the script's own, and suit work of the same size."),
         ("A job that crosses the period's edge", "is split there in the totals, and shown whole in the tables."),
         ("?", "means unknown, which is not zero."),
     ]

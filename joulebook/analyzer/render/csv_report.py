@@ -12,7 +12,7 @@ from joulebook.analyzer.breakdown import walk
 from joulebook.analyzer.render.json_report import group_fields, job_fields
 from joulebook.analyzer.render.view import View
 from joulebook.analyzer.totals import Group, LeftOut, group
-from joulebook.core.results import DOMAINS, JobReport, Report, Suggestion
+from joulebook.core.results import DOMAINS, JobReport, Report
 from joulebook.core.text import printable
 from joulebook.core.zones import utc_text
 
@@ -29,6 +29,8 @@ _GROUP_COLUMNS = (
 )
 # A part of a job has a row with these, and none of the figures that people add up.
 PART_COLUMNS: dict[str, type] = {"part_of": str, "part_manager": str, "part_kind": str, "part_energy_j": float}
+_SUGGESTED = tuple(f"suggested_{name}" for name in ("cpus", "memory_bytes", "time_limit_s", "gpus", "flags"))
+_GROUNDS = ("suggested_runs", "suggested_note")
 _NO_PART = (None,) * len(PART_COLUMNS)
 _job_cells = attrgetter(*_JOB_COLUMNS)
 _TEXT_COLUMNS = ("id", "cluster", "user", "account", "partition", "name", "state", "array_id", "node_list", "gpu_type")
@@ -43,9 +45,8 @@ def write_csv(report: Report, view: View, stream: TextIO) -> None:
         write_csv_rows(header, map(_group_row, group(report.jobs, view.by, view.zone)), stream)
     else:
         domains = (f"{domain}_energy_j" for domain in DOMAINS)
-        suggested = (f"suggested_{name}" for name in Suggestion.__struct_fields__)
         writer = csv.writer(stream, lineterminator="\n")
-        header = (*_JOB_COLUMNS, *domains, "sampled_share", *suggested, *PART_COLUMNS)
+        header = (*_JOB_COLUMNS, *domains, "sampled_share", *_SUGGESTED, *PART_COLUMNS, *_GROUNDS)
         writer.writerow(header)
         for entry in report.jobs:
             writer.writerow(_job_row(entry))
@@ -86,14 +87,20 @@ def _inert(text: str) -> str:
 
 def _job_row(entry: JobReport) -> list[object]:
     fields, job = job_fields(entry), entry.job
-    row = [*_job_cells(fields), *fields.domains_j.values(), job.sampled_share, *astuple(fields.suggestion)]
+    row = [
+        *_job_cells(fields),
+        *fields.domains_j.values(),
+        job.sampled_share,
+        *astuple(fields.suggestion)[: len(_SUGGESTED)],
+    ]
     for name, time_s in (("start", job.start_s), ("end", job.end_s), ("submit", job.submit_s)):
         row[_AT[name]] = None if time_s is None else utc_text(time_s)
     row[_AT["findings"]] = " ".join([finding.rule for finding in entry.findings])
     row[_AT["notes"]] = " ".join(job.notes)
     for at in _TEXT_AT:
         row[at] = row[at] and _inert(row[at])
-    row += _NO_PART
+    note = fields.suggestion.note
+    row += (*_NO_PART, fields.suggestion.runs, note and _inert(note))
     return row
 
 

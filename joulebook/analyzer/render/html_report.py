@@ -43,7 +43,7 @@ def write_html(report: Report, view: View, stream: TextIO) -> None:
             version=__version__,
             headline=summary.headline(report, view.zone),
             figures=summary.figures(totals, report.currency),
-            changes=summary.best_changes(report.jobs, _MAX_CHANGES),
+            changes=summary.best_changes(report, _MAX_CHANGES),
             step=step,
             time_chart=Markup(charts.column_chart(columns, f"Energy per {step}")),
             use_chart=Markup(charts.column_chart(cpu_use, "Energy by CPU use") if totals.jobs > 1 else ""),

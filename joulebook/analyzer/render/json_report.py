@@ -8,13 +8,14 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from joulebook import __version__
+from joulebook.analyzer.needs import Needs, needs_of
 from joulebook.analyzer.render.table import Row, Table
 from joulebook.analyzer.render.view import View
 from joulebook.analyzer.totals import Group, group, total
-from joulebook.analyzer.usage.tables import INNER, usage_tables
+from joulebook.analyzer.usage.tables import INNER, NEEDS, usage_tables
 from joulebook.core.jobs import Step
 from joulebook.core.parts import Breakdown
-from joulebook.core.results import Basis, Energy, Finding, JobReport, Report, Suggestion
+from joulebook.core.results import Basis, Ending, Energy, Finding, JobReport, Report, Suggestion
 
 _JOBS_PER_WRITE = 100
 _NO_SUGGESTION = Suggestion()
@@ -70,6 +71,8 @@ class JobFields(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     usage: dict[str, list[dict[str, Any]]] | None = None
     parent: str | None = None
     breakdowns: tuple[Breakdown, ...] = ()
+    needs: Needs | None = None
+    ending: Ending | None = None
 
 
 def write_json(report: Report, view: View, stream: TextIO) -> None:
@@ -149,12 +152,15 @@ def job_fields(entry: JobReport) -> JobFields:
         cost=entry.cost,
         notes=job.notes,
     )
+    if entry.ending:
+        fields = replace(fields, ending=entry.ending)
     if job.parent or entry.breakdowns:
         fields = replace(fields, parent=job.parent.id if job.parent else None, breakdowns=entry.breakdowns)
     if job.usage is not None:
         fields = replace(fields, usage=usage_fields(entry))
     if job.steps or job.usage or job.sampled_share is not None:
         steps = tuple(map(_step_fields, job.steps))
+        fields = replace(fields, needs=needs_of(entry)) if job.elapsed_s else fields
         return replace(
             fields, steps=steps, sampled_share=job.sampled_share, peak_cores=job.peak_cores, programs=job.programs
         )
@@ -165,7 +171,7 @@ def usage_fields(entry: JobReport) -> dict[str, list[dict[str, Any]]]:
     return {
         table.key: [_row_fields(table, row) for row in table.rows]
         for table in usage_tables(entry)
-        if table.key != INNER
+        if table.key not in (INNER, NEEDS)
     }
 
 

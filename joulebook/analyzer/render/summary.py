@@ -8,9 +8,11 @@ from datetime import tzinfo
 from msgspec import Struct
 
 from joulebook.analyzer.equivalents import equivalents
+from joulebook.analyzer.gains import Gains, add_gains
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.totals import Group, Totals, fold_arrays, time_span_s, total
-from joulebook.core.results import Basis, JobReport, Report, Suggestion
+from joulebook.core.families import in_families
+from joulebook.core.results import Basis, Finding, JobReport, Report, Suggestion
 
 BASIS_MEANINGS: dict[Basis, str] = {
     "measured": "read from meters on hardware held alone",
@@ -26,11 +28,13 @@ class Figure(Struct, frozen=True):
 
 
 class Change(Struct, frozen=True):
-    """One piece of advice, for a user's jobs that have the same name, request and findings."""
+    """One family's advice."""
 
-    example: JobReport  # the one that needs most, so that its flags are the safest
+    example: JobReport  # the run that has the most to gain
+    finding: Finding  # of that run, the one with the most to gain
+    remedy: str | None  # where the suggestion does not answer it
     jobs: int
-    saving_j: float
+    gains: Gains
 
     @property
     def title(self) -> str:
@@ -39,8 +43,14 @@ class Change(Struct, frozen=True):
         return f"{job.name or 'Unnamed'} ({f'{job.user}, ' if job.user else ''}{which})"
 
     @property
-    def flags(self) -> str | None:
-        return self.example.suggestion.flags if self.example.suggestion else None
+    def suggestion(self) -> Suggestion:
+        return self.example.suggestion or Suggestion()
+
+    @property
+    def outcome(self) -> str | None:
+        if words := self.gains.words():
+            return f"would have {words}"
+        return f"{show.energy(self.gains.wasted_j)} at stake" if self.gains.wasted_j else None
 
 
 class Row(Struct, frozen=True):
@@ -54,6 +64,7 @@ class Row(Struct, frozen=True):
     cpus: float | None  # of an array's largest task
     rules: tuple[str, ...]
     flags: str | None
+    runs: int | None  # that the flags rest on
     totals: Totals
     sampled_share: float | None  # the least among its jobs that were sampled in part
     inner_jobs: int
@@ -110,21 +121,21 @@ def figures(totals: Totals, currency: str | None) -> list[Figure]:
     return found
 
 
-def best_changes(jobs: Sequence[JobReport], how_many: int) -> list[Change]:
-    """The changes that would have saved most, then those with the most at stake, then those for the most jobs."""
-    alike: dict[tuple[object, ...], list[JobReport]] = defaultdict(list)
-    for entry in jobs:
-        if entry.findings:
-            job = entry.job
-            rules = [finding.rule for finding in entry.findings]
-            alike[job.user, job.name or job.array_id or job.id, job.cpus, job.memory_bytes, job.gpus, *rules].append(
-                entry
-            )
-    savings = ((sum(map(_saving_j, entries)), entries) for entries in alike.values())
-    best = heapq.nlargest(
-        how_many, savings, key=lambda pair: (pair[0], pair[0] or sum(map(at_stake_j, pair[1])), len(pair[1]))
+def best_changes(report: Report, how_many: int) -> list[Change]:
+    """The families that have the most to gain, then those with the most at stake, then those with the most jobs."""
+    ranked = (
+        (add_gains([finding for entry in runs for finding in entry.findings]), runs)
+        for runs in in_families(entry for entry in report.jobs if entry.findings)
     )
-    return [Change(max(entries, key=_need), len(entries), saving_j) for saving_j, entries in best]
+    changes = []
+    for gains, runs in heapq.nlargest(how_many, ranked, key=lambda pair: (pair[0].rank, len(pair[1]))):
+        hits = ((entry, finding) for entry in runs for finding in entry.findings)
+        example, finding = max(hits, key=lambda hit: add_gains(hit[1:]).rank)
+        is_cut = finding.freed_j is not None and finding.saved_j is None and finding.rule != "interactive-idle"
+        explanation = report.explanations.get(finding.rule)
+        remedy = finding.remedy or (None if is_cut or explanation is None else explanation.remedy)
+        changes.append(Change(example, finding, remedy, len(runs), gains))
+    return changes
 
 
 def largest_rows(jobs: Sequence[JobReport], limit: int, *, fold: bool) -> tuple[list[Row], int]:
@@ -176,15 +187,6 @@ def at_stake_j(entry: JobReport) -> float:
     return max([finding.at_stake_j or 0.0 for finding in entry.findings], default=0.0)
 
 
-def _saving_j(entry: JobReport) -> float:
-    return sum([finding.saving_j or 0.0 for finding in entry.findings])
-
-
-def _need(entry: JobReport) -> tuple[int, ...]:
-    wanted = entry.suggestion or Suggestion()
-    return wanted.memory_bytes or 0, wanted.time_limit_s or 0, wanted.cpus or 0, wanted.gpus or 0
-
-
 def _energy_j(entries: list[JobReport]) -> float:
     return sum([entry.energy.total_j for entry in entries if entry.energy])
 
@@ -193,7 +195,7 @@ def _row(entries: list[JobReport]) -> Row:
     jobs = [entry.job for entry in entries]
     first = jobs[0]
     states = Counter(job.state or show.UNKNOWN for job in jobs)
-    neediest = max(entries, key=_need).suggestion
+    suggestion = entries[0].suggestion
     return Row(
         id=first.id + (f"#{first.attempt}" if first.attempt else "")
         if len(jobs) == 1
@@ -204,7 +206,8 @@ def _row(entries: list[JobReport]) -> Row:
         elapsed_s=max((job.elapsed_s for job in jobs if job.elapsed_s is not None), default=None),
         cpus=max((job.cpus for job in jobs if job.cpus is not None), default=None),
         rules=tuple(dict.fromkeys(finding.rule for entry in entries for finding in entry.findings)),
-        flags=neediest.flags if neediest else None,
+        flags=suggestion.flags if suggestion else None,
+        runs=suggestion.runs if suggestion else None,
         totals=total(entries),
         sampled_share=min((share for job in jobs if (share := job.sampled_share) and share < 0.995), default=None),
         inner_jobs=sum(part.kind == "job" for entry in entries for one in entry.breakdowns for part in one.parts),

@@ -4,12 +4,27 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from joulebook.analyzer.needs import cores_seen, ranks_of
 from joulebook.analyzer.rules.evidence import Evidence, has_cpu_use
 from joulebook.analyzer.rules.phrases import counted, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.sizing import ONE_CORE, ONE_CORE_AT_PEAK, Headroom, fewer_cpus, whole
+from joulebook.analyzer.rules.thresholds import Headroom
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import Ratio
+
+# A phase that keeps this share of the cores busy needs them all.
+_FULL = 0.8
+_WAITING = (
+    "Find what it waits for: a lock, a server, or many small files, which are quicker from the node's own disk. "
+    "If it only waits for other jobs, start it after them with a dependency."
+)
+_SPLIT = (
+    "Split it into a job for each phase, each with the CPUs that it uses, and join them. With Slurm: "
+    "first=$(sbatch --parsable first.sh); sbatch --dependency=afterok:$first second.sh"
+)
+_UNSEEN = (
+    "If the program runs on one node only, ask for one. If it spans them, start it with srun, which records its use."
+)
 
 
 class CpuUnderuse(Struct, frozen=True, kw_only=True):
@@ -23,35 +38,37 @@ class CpuUnderuse(Struct, frozen=True, kw_only=True):
         cause="The program runs fewer threads or ranks than the job has CPUs, or it waits for files, the network "
         "or a GPU.",
         impact="An idle core still draws its share of the node's baseline, and nobody else can use it.",
-        remedy="Ask for fewer CPUs, or tell the program how many it has (OMP_NUM_THREADS, or its own option). "
-        "In a batch script, replace any --mem-per-cpu with --mem.",
+        remedy="Hold as many CPUs as the program keeps busy, and tell it how many it has (OMP_NUM_THREADS, or its "
+        "own option).",
         effort="request",
     )
 
     def judge(self, evidence: Evidence) -> Verdict | None:
-        efficiency, mean_cores, cores = evidence.cpu_efficiency, evidence.mean_cores, evidence.cores
-        if efficiency is None or mean_cores is None or cores is None or efficiency >= self.below:
+        job, efficiency, mean_cores, cores = evidence.job, evidence.cpu_efficiency, evidence.mean_cores, evidence.cores
+        if cores is None:
+            return None
+        if efficiency is None or mean_cores is None:
+            return self._of_unseen_nodes(evidence, cores) if evidence.unseen_nodes else None
+        if efficiency >= self.below:
             return None
         held = counted(cores, "CPU" if evidence.threads_per_core == 1 else "core")
         message = f"{evidence.subject} used {percent(efficiency)} of {held}, {mean_cores:.1f} on average."
-        if evidence.unseen_nodes:
-            were = "was" if evidence.unseen_nodes == 1 else "were"
-            message += f" {counted(evidence.unseen_nodes, 'node')} {were} idle or unmeasured, so no cut is suggested."
-            return Verdict(message, concerns=has_cpu_use)
-        cpus = fewer_cpus(evidence, self._cores_needed(evidence))
-        if cpus is None and cores > 1:
-            message += " All were needed at times, or by some tasks or nodes, so no cut is suggested."
-        elif cpus is None:
-            message += " It cannot ask for fewer, so look for what it waited for."
-        return Verdict(message, cpus=cpus, concerns=has_cpu_use)
+        if cores <= 1:
+            return Verdict(f"{message} It cannot ask for fewer.", concerns=has_cpu_use, remedy=_WAITING)
+        if len(evidence.runs) == 1 and (cores_seen(evidence.runs[0]).most or 0) >= _FULL * cores:
+            return Verdict(f"{message} One phase, or one node, needed nearly all of them.", remedy=_SPLIT)
+        if (ranks_of(job) or 0) >= cores:
+            remedy = "Time a run with fewer tasks. If they all have work, find what they wait for."
+            return Verdict(f"{message} Each belongs to a task.", concerns=has_cpu_use, remedy=remedy)
+        return Verdict(message, concerns=has_cpu_use)
 
-    def _cores_needed(self, evidence: Evidence) -> int:
-        busiest_cores = evidence.busiest_cores or 0
-        if (nodes := evidence.job.nodes or 1) > 1:
-            # Each node gets the same, and the work may all be on one.
-            loads = (node.activity.cpu.mean_cores for node in evidence.sampled_nodes() if node.activity.cpu)
-            if (most := max(loads, default=0)) > ONE_CORE:
-                busiest_cores = max(busiest_cores, most * nodes)
-        for_mean = 1 if busiest_cores <= ONE_CORE else whole(busiest_cores * self.headroom)
-        peak_cores = evidence.peak_cores
-        return for_mean if peak_cores is None else max(for_mean, whole(peak_cores - (ONE_CORE_AT_PEAK - 1)))
+    def _of_unseen_nodes(self, evidence: Evidence, cores: float) -> Verdict | None:
+        recorded = sum(run.job.cpu_time_s or 0 for run in evidence.runs) / (cores * evidence.elapsed_s or 1)
+        if recorded >= self.below:
+            return None
+        were = "was" if evidence.unseen_nodes == 1 else "were"
+        return Verdict(
+            f"{evidence.subject} used at least {percent(recorded)} of {counted(cores, 'CPU')}. "
+            f"{counted(evidence.unseen_nodes, 'node')} {were} idle or unmeasured.",
+            remedy=_UNSEEN,
+        )

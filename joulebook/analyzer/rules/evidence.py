@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from joulebook.analyzer.attribution.tally import REPRESENTATIVE_SHARE
+from joulebook.analyzer.needs import ran_out_of_memory, sampled_usage
 from joulebook.core.jobs import Job
 from joulebook.core.results import JobReport
 from joulebook.core.usage import JobUsage, NodeUsage
@@ -56,22 +56,9 @@ def use_is_recorded(job: Job) -> bool:
     return job.finished or job.sampled_share is not None or job.usage is not None
 
 
-def sampled_usage(job: Job) -> JobUsage | None:
-    """None unless the samples cover enough of the job to speak for it."""
-    return job.usage if job.sampled_share is None or job.sampled_share >= REPRESENTATIVE_SHARE else None
-
-
-def ran_out_of_memory(report: JobReport) -> bool:
-    """A script can outlive a step that was killed, and then end in another state."""
-    job = report.job
-    for step in job.steps:
-        if step.state == "OUT_OF_MEMORY":
-            return True
-    return job.state == "OUT_OF_MEMORY"
-
-
 def timed_out(report: JobReport) -> bool:
-    return report.job.state == "TIMEOUT"
+    """A chain of checkpointed runs and an interactive session are meant to reach their limit."""
+    return report.job.state == "TIMEOUT" and report.ending not in ("continued", "closed")
 
 
 def has_cpu_use(report: JobReport) -> bool:
@@ -90,8 +77,8 @@ def of_job(report: JobReport) -> Evidence:
         elapsed_s,
         elapsed_s,
         job.state == "COMPLETED" and not job.attempt,  # a later attempt may have begun at a checkpoint
-        ran_out_of_memory(report) if job.steps else job.state == "OUT_OF_MEMORY",
-        job.state == "TIMEOUT",
+        ran_out_of_memory(report),
+        timed_out(report),
         job.unseen_nodes,
         report.threads_per_core,
         job.cpus / report.threads_per_core if job.cpus else None,

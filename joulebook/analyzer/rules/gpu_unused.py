@@ -1,6 +1,5 @@
 """GPUs at zero in every sample."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 from msgspec import Struct
@@ -10,7 +9,6 @@ from joulebook.analyzer.rules.phrases import hosts
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import PositiveInt
-from joulebook.core.usage import NodeLoad
 
 
 class GpuUnused(Struct, frozen=True, kw_only=True):
@@ -44,15 +42,7 @@ class GpuUnused(Struct, frozen=True, kw_only=True):
         idle_gpus = known * (1 - (evidence.gpu_utilization or 0))
         return Verdict(
             f"The job never used {which or f'{count:,} of its {known:,} GPUs'}, on {where}.",
-            gpus=_gpus_needed(evidence, usage.loads, known),
             stake_share=count / max(idle_gpus, count),
             nodes=nodes,
             devices=tuple(gpu.uuid for _, gpu in unused),
         )
-
-
-def _gpus_needed(evidence: Evidence, loads: Sequence[NodeLoad], known: int) -> int | None:
-    """As many on each node as the busiest used. Whether a job can do with none is for `gpu-underuse` to say."""
-    held = evidence.job.gpus or 0
-    needed = max((load.gpus_used for load in loads), default=0) * (evidence.job.nodes or 1)
-    return needed if evidence.complete and known == held and 0 < needed < held else None

@@ -11,11 +11,11 @@ from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.analyzer.usage.summing import node_load
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import NonNegative
-from joulebook.core.usage import NodeLoad
+from joulebook.core.usage import IDLE_CORES, NodeLoad
 
 
 class IdleNodes(Struct, frozen=True, kw_only=True):
-    max_mean_cores: NonNegative = 0.05
+    max_mean_cores: NonNegative = IDLE_CORES
 
     traits: ClassVar[Traits] = Traits(needs="samples", stake="cpus")
     severity: ClassVar[Severity] = "warning"
@@ -38,8 +38,9 @@ class IdleNodes(Struct, frozen=True, kw_only=True):
             return None
         count = sum(load.nodes for load in idle)
         names = tuple(node.name for node in usage.nodes if (load := node_load(node)) and self._is_idle(load))
+        doubt = " Work that it started there over ssh would look the same." if evidence.unseen_nodes else ""
         return Verdict(
-            f"The job left {count:,} of its {counted(usage.node_count, 'node')} idle: {hosts(names, count)}.",
+            f"The job left {count:,} of its {counted(usage.node_count, 'node')} idle: {hosts(names, count)}.{doubt}",
             stake_share=_unused_cpus(idle) / (_unused_cpus(usage.loads) or 1),
             nodes=names,
         )

@@ -51,7 +51,7 @@ class InteractiveIdle(Struct, frozen=True, kw_only=True):
         job, mean_cores = evidence.job, evidence.mean_cores
         if mean_cores is None or (evidence.busiest_cores or 0) > self.max_mean_cores:
             return None
-        if evidence.longest_s < self.min_elapsed_s or evidence.unseen_nodes or not self._is_interactive(job):
+        if evidence.longest_s < self.min_elapsed_s or evidence.unseen_nodes or not self.is_interactive(job):
             return None
         held = counted(job.cpus or 1, "CPU")
         if job.gpus:
@@ -63,11 +63,11 @@ class InteractiveIdle(Struct, frozen=True, kw_only=True):
             "in use on average."
         )
 
-    def _is_interactive(self, job: Job) -> bool:
+    def is_interactive(self, job: Job) -> bool:
         return (
             (job.name is not None and _matches(job.name, self.names))
             or any(_matches(program, self.programs) for program in job.programs)
-            or any(step.id == "interactive" for step in job.steps)
+            or (job.step_summary is not None and job.step_summary.interactive)
         )
 
 

@@ -4,10 +4,11 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from joulebook.analyzer.needs import ranks_of
 from joulebook.analyzer.rules.evidence import Evidence, has_cpu_use
 from joulebook.analyzer.rules.phrases import counted
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.sizing import ONE_CORE, ONE_CORE_AT_PEAK, fewer_cpus
+from joulebook.analyzer.rules.thresholds import ONE_CORE, ONE_CORE_AT_PEAK
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import NonNegative, Positive
 
@@ -37,6 +38,13 @@ class LowConcurrency(Struct, frozen=True, kw_only=True):
             return None
         if cores is None or cores < 2 or evidence.job.gpus or evidence.unseen_nodes:
             return None
+        if any(
+            ((run.job.step_summary and run.job.step_summary.peak_cores) or 0) > self.max_peak_cores
+            for run in evidence.runs
+        ):
+            return None
+        if any((ranks_of(run.job) or 1) > 1 for run in evidence.runs):
+            return None  # It runs several tasks, which wait.
         if peak_cores is None:
             seen = f"kept {mean_cores:.2f} busy on average, as a serial program does"
         elif peak_cores <= self.max_peak_cores:
@@ -44,4 +52,4 @@ class LowConcurrency(Struct, frozen=True, kw_only=True):
         else:
             return None
         message = f"{evidence.subject} held {counted(cores, 'core')} and {seen}."
-        return Verdict(message, cpus=fewer_cpus(evidence, 1), concerns=has_cpu_use)
+        return Verdict(message, concerns=has_cpu_use)

@@ -4,10 +4,11 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence, ran_out_of_memory
+from joulebook.analyzer.needs import ran_out_of_memory
+from joulebook.analyzer.rules.evidence import Evidence
 from joulebook.analyzer.rules.phrases import size
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.sizing import Headroom, memory_request
+from joulebook.analyzer.rules.thresholds import Headroom
 from joulebook.core.results import Explanation, Severity
 
 
@@ -28,14 +29,18 @@ class OutOfMemory(Struct, frozen=True, kw_only=True):
     def judge(self, evidence: Evidence) -> Verdict | None:
         if not evidence.out_of_memory:
             return None
-        held_bytes = max(run.job.memory_bytes or 0 for run in evidence.runs)
+        killed = [run.job for run in evidence.runs if ran_out_of_memory(run)]
+        held_bytes = max(job.memory_bytes or 0 for job in killed)
         who = "The job" if len(evidence.runs) == 1 else f"{evidence.out_of_memory:,} of {len(evidence.runs):,} tasks"
-        if not held_bytes:
-            return Verdict(f"{who} ran out of memory.", run_lost=True, concerns=ran_out_of_memory)
-        needed_bytes = max(held_bytes, evidence.peak_memory_bytes or 0) * self.growth
+        # A script that went on to complete has lost only the steps that were killed.
+        shares = [
+            job.step_summary.killed_share if job.state == "COMPLETED" and job.step_summary else 1 for job in killed
+        ]
+        if evidence.job.state == "COMPLETED" and len(evidence.runs) == 1:
+            who = "The job completed, but at least one of its steps"
         return Verdict(
-            f"{who} ran out of memory with {size(held_bytes)}.",
-            memory_bytes=memory_request(needed_bytes, evidence.job.nodes),
+            f"{who} ran out of memory{f' with {size(held_bytes)}' if held_bytes else ''}.",
             run_lost=True,
             concerns=ran_out_of_memory,
+            stake_share=sum(shares) / len(shares),
         )

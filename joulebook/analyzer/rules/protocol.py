@@ -16,7 +16,8 @@ __all__ = ["MANY_STEPS", "MIN_REPEATS", "Evidence", "Needs", "Rule", "Stake", "T
 #   kills:   a run was killed for memory or time.
 #   many:    several runs, or more than MANY_STEPS steps.
 #   repeats: several runs. It is also shown MIN_REPEATS or more jobs of one name that failed in a row.
-Needs = Literal["samples", "gpus", "kills", "many", "repeats"]
+#   waste:   a run wasted more than the mail's floor, and no other finding accounts for that. It is shown that run.
+Needs = Literal["samples", "gpus", "kills", "many", "repeats", "waste"]
 MANY_STEPS = 10
 MIN_REPEATS = 3
 
@@ -35,18 +36,21 @@ class Traits(Struct, frozen=True, kw_only=True):
 
 
 class Verdict(Struct, frozen=True, gc=False):
-    """What a rule found, and what to ask for instead, as totals over one job. None leaves a request as it is."""
+    """What a rule found. It may say what to ask for instead, as totals over one job, which the advisor holds to what
+    the job's family can have needed.
+    """
 
     message: str
     cpus: int | None = None
     memory_bytes: int | None = None
     time_limit_s: int | None = None
     gpus: int | None = None
-    run_lost: bool = False  # the job has to be run again, so all its energy is at stake
+    run_lost: bool = False  # the job has to be run again, so its energy is at stake
     concerns: Callable[[JobReport], bool] | None = None  # which of an array's tasks get the finding; None for all
     stake_share: float = 1  # how much of its rule's stake
     nodes: tuple[str, ...] = ()  # the offending ones
     devices: tuple[str, ...] = ()  # the offending GPUs, by UUID
+    remedy: str | None = None  # where the rule's own does not fit this job
 
 
 class Rule(Protocol):

@@ -34,16 +34,18 @@ class ShortTasks(Struct, frozen=True, kw_only=True):
     )
 
     def judge(self, evidence: Evidence) -> Verdict | None:
+        summary = evidence.job.step_summary
         if len(evidence.runs) > 1:
             # A task that failed at once says nothing of how long its work is.
             lengths_s = [run.job.elapsed_s or 0 for run in evidence.runs if run.job.state == "COMPLETED"]
+            count, median_s = len(lengths_s), median(lengths_s) if lengths_s else None
             noun, fewest, below_s, start_s = "task", self.min_tasks, self.task_below_s, self.task_start_s
         else:
-            lengths_s = [step.elapsed_s for step in evidence.job.steps if step.elapsed_s is not None]
+            count, median_s = (summary.launched, summary.median_s) if summary else (0, None)
             noun, fewest, below_s, start_s = "step", self.min_steps, self.step_below_s, self.step_start_s
-        if len(lengths_s) < fewest or (median_s := median(lengths_s)) >= below_s:
+        if count < fewest or median_s is None or median_s >= below_s:
             return None
         return Verdict(
-            f"Half of the {counted(len(lengths_s), noun)} took {duration(max(median_s, 1))} or less.",
-            stake_share=min(start_s * len(lengths_s) / (evidence.elapsed_s or 1), 1),
+            f"Half of the {counted(count, noun)} took {duration(max(median_s, 1))} or less.",
+            stake_share=min(start_s * count / (evidence.elapsed_s or 1), 1),
         )

@@ -7,7 +7,8 @@ from msgspec import Struct
 from joulebook.analyzer.rules.evidence import Evidence
 from joulebook.analyzer.rules.phrases import duration
 from joulebook.analyzer.rules.protocol import Verdict
-from joulebook.analyzer.rules.sizing import Headroom, time_request
+from joulebook.analyzer.rules.thresholds import Headroom
+from joulebook.core.jobs import Job
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import NonNegative, Ratio
 from joulebook.core.units import HOUR_S
@@ -27,15 +28,13 @@ class TimeLimitOverestimate(Struct, frozen=True, kw_only=True):
         effort="request",
     )
 
+    def is_far_below(self, elapsed_s: float, job: Job) -> bool:
+        limit_s = job.time_limit_s or 0
+        return elapsed_s < self.below * limit_s and limit_s - elapsed_s >= self.min_unused_s
+
     def judge(self, evidence: Evidence) -> Verdict | None:
-        limit_s, longest_s = evidence.job.time_limit_s, evidence.longest_s
-        if not limit_s or not evidence.complete or evidence.timed_out:
+        job, longest_s = evidence.job, evidence.longest_s
+        if not evidence.complete or evidence.timed_out or not self.is_far_below(longest_s, job):
             return None
-        if longest_s >= self.below * limit_s or limit_s - longest_s < self.min_unused_s:
-            return None
-        request_s = time_request(longest_s * self.headroom)
         took = "took" if len(evidence.runs) == 1 else "took at most"
-        return Verdict(
-            f"{evidence.subject} {took} {duration(longest_s)} of the {duration(limit_s)} allowed.",
-            time_limit_s=request_s if request_s < limit_s else None,
-        )
+        return Verdict(f"{evidence.subject} {took} {duration(longest_s)} of the {duration(job.time_limit_s)} allowed.")

@@ -7,12 +7,19 @@ from msgspec import Struct
 from joulebook.analyzer.rules.evidence import Evidence, timed_out
 from joulebook.analyzer.rules.phrases import duration
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.sizing import Headroom, time_request
+from joulebook.analyzer.rules.thresholds import Headroom
 from joulebook.core.results import Explanation, Severity
+from joulebook.core.settings.tables import Positive
+
+_HUNG = (
+    "Find in its output what it waited for, such as a prompt, a lock or a process that never ends. A longer limit "
+    "would only let it idle for longer."
+)
 
 
 class Timeout(Struct, frozen=True, kw_only=True):
     growth: Headroom = 1.5
+    max_limit_s: Positive | None = None  # where the manager does not say, or a QOS allows less
 
     traits: ClassVar[Traits] = Traits(needs="kills", stake="energy")
     severity: ClassVar[Severity] = "error"
@@ -20,7 +27,7 @@ class Timeout(Struct, frozen=True, kw_only=True):
         title="Killed at the time limit",
         cause="The work takes longer than the limit, or the program hung.",
         impact="The energy of the run is lost, unless it left a checkpoint.",
-        remedy="Ask for more time. At the partition's limit, write checkpoints and continue in a second job.",
+        remedy="If it was still at work, raise the limit, or write checkpoints and continue in a second job.",
         effort="request",
     )
 
@@ -29,9 +36,10 @@ class Timeout(Struct, frozen=True, kw_only=True):
             return None
         limit_s = max(run.job.time_limit_s or 0 for run in evidence.runs) or evidence.longest_s
         who = "The job" if len(evidence.runs) == 1 else f"{evidence.timed_out:,} of {len(evidence.runs):,} tasks"
-        return Verdict(
-            f"{who} hit the time limit of {duration(limit_s)}.",
-            time_limit_s=time_request(max(limit_s * self.growth, evidence.longest_s)),
-            run_lost=True,
-            concerns=timed_out,
-        )
+        message = f"{who} hit the time limit of {duration(limit_s)}."
+        endings = {run.ending for run in evidence.runs if timed_out(run)}
+        if endings == {"idled"}:
+            return Verdict(f"{message} It did next to nothing until then.", concerns=timed_out, remedy=_HUNG)
+        if endings == {"repeated"}:
+            return Verdict(f"{message} A later run did its work again.", run_lost=True, concerns=timed_out)
+        return Verdict(f"{message} Its work is lost unless it left a checkpoint.", concerns=timed_out)

@@ -1,9 +1,10 @@
 """A job's analyses as tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import ceil
 
 from joulebook.analyzer.breakdown import walk
+from joulebook.analyzer.needs import Bounds, needs_of
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render.table import Column, Row, Span, Table
 from joulebook.analyzer.rules.phrases import exact_percent
@@ -15,6 +16,7 @@ from joulebook.core.usage import Activity, Histogram, JobUsage, SystemTime
 
 MAX_STEP_ROWS = 12
 INNER = "inner"  # the key of a breakdown's tables
+NEEDS = "needs"
 _PART_LABELS = {"unnamed": "other tasks", "idle": "idle workers", "rest": "the rest"}
 _MAX_BINS = 7
 _MEMORY_SOURCES = {"samples": "samples", "kernel": "the kernel's mark", None: "accounting"}
@@ -34,7 +36,7 @@ def usage_tables(report: JobReport) -> list[Table]:
             _system_time(report, usage),
             _metrics(report, usage),
         ]
-    return [table for table in tables if table.rows]
+    return [table for table in (*tables, _needs(report)) if table.rows]
 
 
 def memory_source(job: Job) -> str | None:
@@ -74,6 +76,35 @@ def _requests(report: JobReport) -> Table:
         "count it."
     )
     return Table("requests", "Memory and time", explanation, columns, rows)
+
+
+def _needs(report: JobReport) -> Table:
+    job, needs = report.job, needs_of(report)
+    shown: list[tuple[str, Bounds, Callable[[float], str]]] = [
+        ("Cores", needs.cores, lambda cores: f"{cores:,.1f}"),
+        ("Memory" if (job.nodes or 1) == 1 else "Memory a node", needs.node_memory_bytes, show.size),
+        *([("GPUs", needs.gpus, show.number)] if job.gpus else []),
+        ("Time", needs.time_s, show.duration),
+    ]
+    columns = (
+        _label("id", "Resource"),
+        Column("least", "Least", str),
+        Column("most", "Most", str),
+        _label("why", "Because"),
+    )
+    rows = tuple(
+        Row(
+            (
+                name,
+                text(one.least) if one.least else show.UNKNOWN,
+                show.UNKNOWN if one.most is None else text(one.most),
+                one.why,
+            )
+        )
+        for name, one, text in shown
+    )
+    explanation = "Nothing is cut below the most that any run of the job's family can have needed."
+    return Table(NEEDS, "What it needed", explanation, columns, rows if job.elapsed_s and not job.parent else ())
 
 
 def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:

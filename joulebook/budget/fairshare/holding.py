@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from joulebook.analyzer.efficiency import gpu_efficiency
+from joulebook.analyzer.efficiency import cores_blocked, gpu_efficiency
 from joulebook.analyzer.estimate.model import held_share, holds_whole_nodes
 from joulebook.analyzer.fleet import Fleet, NodeSet
 from joulebook.analyzer.node_model import watts_at
-from joulebook.analyzer.rules.sizing import whole
+from joulebook.analyzer.rules.thresholds import whole
 from joulebook.budget.policies.protocol import Holding
 from joulebook.core.jobs import Job, Period
 from joulebook.core.results import JobReport
@@ -19,6 +19,7 @@ class Allowance(Struct, frozen=True, kw_only=True):
 
     cpu_headroom: float
     gpu_headroom: float
+    memory_headroom: float
     max_headroom: float
     forced: Forced
 
@@ -37,7 +38,7 @@ def job_holding(report: JobReport, fleet: Fleet, allowance: Allowance) -> Holdin
 def _watts(report: JobReport, period: Period, nodes: NodeSet, allowance: Allowance) -> list[tuple[float, float, float]]:
     """Held, used and unused, for the cores and for the GPUs if their use is known."""
     job, gpus, gpu_use = report.job, period.gpus or 0, gpu_efficiency(report.job)
-    # Nodes that were idle cannot be told from nodes that were not measured.
+    # GPUs on nodes that were idle cannot be told from those on nodes that were not measured.
     seen = 1 - min(job.unseen_nodes / nodes.nodes, 1)
     used_cores = (report.cpu_efficiency or 0) * min((period.cpus or 0) / nodes.cpus, 1) * nodes.cores
     used_gpus = (gpu_use or 0) * gpus
@@ -47,9 +48,14 @@ def _watts(report: JobReport, period: Period, nodes: NodeSet, allowance: Allowan
         job, period, nodes, allowance.forced, fair_cores, gpus if gpu_use is None else fair_gpus
     )
 
+    if job.peak_memory_bytes:
+        needed_bytes = job.peak_memory_bytes * min(allowance.memory_headroom, allowance.max_headroom)
+        node_bytes = (period.memory_bytes or 0) / nodes.nodes
+        forced_cores = max(forced_cores, cores_blocked(needed_bytes, nodes.groups[0][0], node_bytes))
+
     found = []
     if report.cpu_efficiency is not None:
-        held_load = held_share(job, period, nodes) * seen
+        held_load = held_share(job, period, nodes)
         loads = (held_load, used_cores / nodes.cores, max(fair_cores, forced_cores) / nodes.cores)
         curved = holds_whole_nodes(job, period, nodes)
         held, used, fair = (_above_idle_watts(nodes, min(load, held_load), curved) for load in loads)
@@ -65,7 +71,8 @@ def _watts(report: JobReport, period: Period, nodes: NodeSet, allowance: Allowan
 def _suggested_cores(job: Job, used_cores: float, headroom: float) -> float:
     """No fewer than `cpu-underuse` would suggest. What the job held plays no part, or holding more could pay."""
     tasks = job.tasks or 1
-    return tasks * whole(max(used_cores * headroom, job.peak_cores or 0) / tasks)
+    peak_cores = max(job.peak_cores or 0, job.step_summary.peak_cores if job.step_summary else 0)
+    return tasks * whole(max(used_cores * headroom, peak_cores) / tasks)
 
 
 def _forced(job: Job, period: Period, nodes: NodeSet, forced: Forced, cores: float, gpus: float) -> tuple[float, float]:

@@ -112,6 +112,7 @@ class Assessor:
             self._allowances[partition] = Allowance(
                 cpu_headroom=getattr(rules.get("cpu-underuse"), "headroom", most),
                 gpu_headroom=getattr(rules.get("gpu-underuse"), "headroom", most),
+                memory_headroom=getattr(rules.get("memory-underuse"), "headroom", most),
                 max_headroom=most,
                 forced=self._forced.get(partition or "", Forced()),
             )

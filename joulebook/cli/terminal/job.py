@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from datetime import tzinfo
 
+from msgspec.structs import replace
 from rich.cells import cell_len
 
+from joulebook.analyzer.gains import add_gains
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render.json_report import domains_j
 from joulebook.analyzer.render.summary import Figure, figures
@@ -13,7 +15,7 @@ from joulebook.analyzer.totals import total
 from joulebook.analyzer.usage.tables import memory_source, usage_tables
 from joulebook.cli.terminal.screen import Column, Screen
 from joulebook.core.jobs import Job
-from joulebook.core.results import Explanation, JobReport, Report
+from joulebook.core.results import Explanation, JobReport, Report, Suggestion
 
 _SPAN_CELLS = 10
 _MAX_NAME_CHARACTERS = 120
@@ -40,18 +42,25 @@ def write_job(screen: Screen, entry: JobReport, report: Report, zone: tzinfo) ->
         style = f"bold {_SEVERITY_STYLES[finding.severity]}"
         screen.paragraph(title, lead=f"{finding.severity.capitalize()}: ", style="bold", lead_style=style)
         screen.paragraph(finding.message, lead="  ")
-        write_explanation(screen, explanation)
-        if finding.saving_j:
-            screen.paragraph(f"about {show.energy(finding.saving_j)}", lead="  Saves   ", lead_style="dim")
+        write_explanation(screen, explanation and replace(explanation, remedy=finding.remedy or explanation.remedy))
+        if words := add_gains([finding]).words():
+            screen.paragraph(f"The change would have {words}.", lead="  Gain    ", lead_style="dim")
         elif finding.at_stake_j:
             screen.paragraph(f"about {show.energy(finding.at_stake_j)}", lead="  Stake   ", lead_style="dim")
-    if entry.suggestion and entry.suggestion.flags:
+    if entry.suggestion:
         screen.blank()
-        screen.paragraph(entry.suggestion.flags, lead="Next time use: ", style="bold green", lead_style="bold")
+        write_suggestion(screen, entry.suggestion, "", "Next time use: ")
     if job.notes:
         screen.heading("Notes")
         for note in job.notes:
             screen.paragraph(note, lead="  • ")
+
+
+def write_suggestion(screen: Screen, suggestion: Suggestion, indent: str, label: str) -> None:
+    if suggestion.flags:
+        screen.paragraph(suggestion.flags, lead=indent + label, style="bold green", lead_style="bold")
+    if suggestion.note:
+        screen.paragraph(suggestion.note, lead=indent, style="dim" if suggestion.flags else "")
 
 
 def write_figures(screen: Screen, shown: Sequence[Figure]) -> None:

@@ -7,7 +7,7 @@ from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render import summary
 from joulebook.analyzer.render.view import View
 from joulebook.analyzer.totals import By, Totals, group, total
-from joulebook.cli.terminal.job import write_explanation, write_figures, write_job
+from joulebook.cli.terminal.job import write_explanation, write_figures, write_job, write_suggestion
 from joulebook.cli.terminal.screen import Column, Screen
 from joulebook.core.results import Report
 
@@ -61,19 +61,16 @@ def _write_overview(screen: Screen, report: Report, view: View) -> None:
 
 
 def _write_changes(screen: Screen, report: Report) -> None:
-    changes = summary.best_changes(report.jobs, _MAX_CHANGES)
+    changes = summary.best_changes(report, _MAX_CHANGES)
     if not changes:
         return
-    screen.heading("What would save most" if changes[0].saving_j else "What to change")
+    screen.heading("What would save most" if changes[0].gains.words() else "What to change")
     for rank, change in enumerate(changes, 1):
-        saving = f": about {show.energy(change.saving_j)}" if change.saving_j else ""
-        screen.paragraph(change.title + saving, lead=f"  {rank}. ")
-        findings = sorted(change.example.findings, key=lambda finding: -(finding.saving_j or 0))
-        screen.paragraph(findings[0].message, lead="     ", style="dim")
-        if change.flags:
-            screen.paragraph(change.flags, lead="     Use: ", style="bold green")
-        elif explanation := report.explanations.get(findings[0].rule):
-            screen.paragraph(explanation.remedy, lead="     ")
+        screen.paragraph(": ".join(filter(None, (change.title, change.outcome))), lead=f"  {rank}. ")
+        screen.paragraph(change.finding.message, lead="     ", style="dim")
+        if change.remedy:
+            screen.paragraph(change.remedy, lead="     ")
+        write_suggestion(screen, change.suggestion, "     ", "Use: ")
     counts = ", ".join(f"{rule}×{jobs:,}" for rule, jobs in summary.finding_counts(report.jobs))
     screen.blank()
     screen.paragraph(counts, lead="  All findings: ", lead_style="dim")

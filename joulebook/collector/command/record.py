@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from joulebook.collector.command.allocation import Allocation, valid_text
 from joulebook.collector.command.watch import Watch
 from joulebook.core.blocks import JOB, Block
-from joulebook.core.jobs import Job
+from joulebook.core.jobs import Job, Request
 from joulebook.core.samples import Usage
 
 _CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -43,6 +43,7 @@ def job_record(words: Sequence[str], allocation: Allocation, watch: Watch, statu
         nodes=1,
         cpus=allocation.cpus,
         tasks=allocation.tasks,
+        request=Request(tasks=allocation.tasks or 1),
         memory_bytes=allocation.memory_bytes,
         gpus=tree.gpus,
         programs=tree.programs,

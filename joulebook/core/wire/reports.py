@@ -1,7 +1,5 @@
 """A page of a report on the wire. It stands apart, so that the collector does not load it."""
 
-from typing import Any
-
 from msgspec import Struct
 
 from joulebook.core.results import Report
@@ -12,4 +10,3 @@ MAX_JOBS_PER_PAGE = 10_000
 class ReportPage(Struct, frozen=True, kw_only=True):
     report: Report
     next_cursor: str | None
-    rules: dict[str, Any]  # the watcher's [rules], for advice on an array that lies on several pages

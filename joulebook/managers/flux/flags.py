@@ -23,8 +23,8 @@ def _resources(job: Job, suggestion: Suggestion) -> list[str]:
     # The options are for each task, so all are named: one alone would be multiplied by what the script says.
     cpus = suggestion.cpus or int(job.cpus or 0)
     gpus = ceil(job.gpus or 0) if suggestion.gpus is None else suggestion.gpus
-    tasks, task_cpus = task_layout(job, cpus) if cpus else (max(job.tasks or 1, job.nodes or 1), 0)
-    nodes = min(job.nodes or 1, tasks)
+    tasks, task_cpus = task_layout(job, suggestion, cpus) if cpus else (max(job.tasks or 1, job.nodes or 1), 0)
+    nodes = min(suggestion.nodes or job.nodes or 1, tasks)
     if gpus % tasks:
         # Tasks that share GPUs can be asked for only by the node, which batch and alloc do not offer.
         nodes = min(nodes, gpus)

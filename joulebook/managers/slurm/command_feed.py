@@ -75,7 +75,7 @@ class CommandFeed(SlurmFeed):
         return float(found[0][0]), float(found[0][1])
 
     def nodes(self) -> list[NodeInfo]:
-        sinfo = ["sinfo", "--noheader", "--Node", "--all", "--exact", "--format=%N|%c|%X|%Y|%m|%R|%G"]
+        sinfo = ["sinfo", "--noheader", "--Node", "--all", "--exact", "--format=%N|%c|%X|%Y|%m|%R|%l|%G"]
         lines = text_of(sinfo, QUICK_TIMEOUT_S).splitlines()
         cluster = None
         with contextlib.suppress(JoulebookError):  # Nodes can still be matched by name.
@@ -83,8 +83,13 @@ class CommandFeed(SlurmFeed):
         nodes: dict[str, NodeInfo] = {}
         for line in lines:
             if node := _node(line):
-                earlier = nodes[node.name].partitions if node.name in nodes else ()
-                nodes[node.name] = replace(node, cluster=cluster, partitions=earlier + node.partitions)
+                earlier = nodes.get(node.name) or NodeInfo(node.name)
+                nodes[node.name] = replace(
+                    node,
+                    cluster=cluster,
+                    partitions=earlier.partitions + node.partitions,
+                    time_limits_s=earlier.time_limits_s + node.time_limits_s,
+                )
         return list(nodes.values())
 
     def powered_down(self) -> list[str]:
@@ -161,9 +166,11 @@ def _queued(cells: list[str], cluster: str, asked_s: int, *, exclusive: bool) ->
 
 def _node(line: str) -> NodeInfo | None:
     try:
-        name, *numbers, partition, gres = (cell.strip() for cell in line.split("|", 6))
+        name, *numbers, partition, limit, gres = (cell.strip() for cell in line.split("|", 7))
+        limit_s = values.duration_s(limit) if limit[:1].isdigit() else None
         cpus, sockets, cores_per_socket, memory_mb = (int(number.rstrip("+")) for number in numbers)
     except ValueError:
         return None
     node = node_info(name, cpus, sockets, cores_per_socket, memory_mb, gres)
-    return replace(node, partitions=(partition,) if partition else ())
+    limits_s = ((partition, int(limit_s)),) if limit_s else ()
+    return replace(node, partitions=(partition,), time_limits_s=limits_s) if partition else node

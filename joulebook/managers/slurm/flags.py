@@ -2,33 +2,31 @@
 
 import re
 from functools import lru_cache
-from math import ceil
+from math import ceil, inf
 
-from joulebook.core.jobs import Job
+from joulebook.core.jobs import Job, Request
 from joulebook.core.results import Suggestion
 from joulebook.managers.flags import task_layout, whole_memory, whole_minutes
 
 _GRES_TYPE = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
+_NO_REQUEST = Request()
 
 
 def sbatch_flags(job: Job, suggestion: Suggestion) -> str | None:
-    """Options that give the job the suggestion's totals, or None if it changes nothing."""
-    flags = []
-    nodes = job.nodes or 1
-    memory_bytes = suggestion.memory_bytes
-    if suggestion.cpus is not None:
-        # Memory that was granted by the CPU would shrink with them, so it is always named.
-        memory_bytes = memory_bytes or job.memory_bytes
-        tasks, task_cpus = task_layout(job, suggestion.cpus)
-        nodes = _nodes_needed(job, tasks, task_cpus, memory_bytes)
-        if tasks > 1 or (job.nodes or 1) > 1:
-            flags.append(f"--nodes={nodes}")
-        # Either option alone would be multiplied by what the script says for the other.
-        flags.append(f"--ntasks={tasks} --cpus-per-task={task_cpus}")
-    elif nodes > 1 and (memory_bytes or suggestion.gpus):
-        flags.append(f"--nodes={nodes}")  # --mem and --gres are for each node
-    if memory_bytes:
-        flags.append(f"--mem={_memory(memory_bytes / nodes)}")
+    """Options that give the job the suggestion's totals in its own form. What none can say safely is left out."""
+    request, nodes = job.request or _NO_REQUEST, suggestion.nodes or job.nodes or 1
+    # Steps that divide the memory by the CPU would each take all of --mem, and so run one at a time.
+    is_divided = request.memory_per is None and job.step_summary is not None and job.step_summary.divides_memory
+    cpus, layout = _layout(job, suggestion, request, nodes)
+    if is_divided and not _keeps_enough_memory(job, cpus):
+        cpus, layout = None, []
+    # Memory that came with the CPUs or the GPUs would shrink with them, so it is then named too.
+    memory_bytes = suggestion.memory_bytes or (job.memory_bytes if layout or suggestion.gpus is not None else None)
+    memory = None if is_divided or not memory_bytes else _memory(job, suggestion, request, memory_bytes, nodes, cpus)
+    # --mem and --gres are for each node.
+    is_by_node = (job.nodes or 1) > 1 and (memory or suggestion.gpus or suggestion.nodes)
+    flags = [f"--nodes={nodes}"] if is_by_node or (layout and (suggestion.tasks or 1) > 1) else []
+    flags += [*layout, *([memory] if memory else [])]
     if suggestion.time_limit_s is not None:
         flags.append(f"--time={_time(suggestion.time_limit_s)}")
     if suggestion.gpus is not None:
@@ -36,18 +34,47 @@ def sbatch_flags(job: Job, suggestion: Suggestion) -> str | None:
     return " ".join(flags) or None
 
 
-def _nodes_needed(job: Job, tasks: int, task_cpus: int, memory_bytes: int | None) -> int:
-    """The fewest nodes that do, asking no more of each than the job had there."""
-    nodes = job.nodes or 1
-    if nodes > 1 and job.cpus and job.memory_bytes and memory_bytes and not job.gpus:
-        for_cpus = ceil(tasks / max(job.cpus / nodes // task_cpus, 1))
-        nodes = min(nodes, max(for_cpus, ceil(memory_bytes * nodes / job.memory_bytes)))
-    return min(nodes, tasks)
+def _layout(job: Job, suggestion: Suggestion, request: Request, nodes: int) -> tuple[int | None, list[str]]:
+    """The options for tasks and CPUs, and how many CPUs those come to, if that is certain."""
+    cpus = suggestion.cpus
+    if not suggestion.tasks:
+        # This leaves any ranks alone. With memory by the CPU, how much the job then gets would be unknown.
+        return None, ["--cpus-per-task=1"] if cpus == nodes == 1 and request.memory_per != "cpu" else []
+    # Less memory on each node holds only while each keeps its share of the ranks.
+    is_pinned = nodes > 1 and suggestion.tasks % nodes == 0
+    if cpus is None and is_pinned and (suggestion.memory_bytes or inf) < (job.memory_bytes or 0):
+        cpus = int(job.cpus or 0) if request.cpus is None or request.cpus < suggestion.tasks else request.cpus
+    if not cpus:
+        return None, []
+    tasks, task_cpus = task_layout(job, suggestion, cpus)
+    pin = [f"--ntasks-per-node={tasks // nodes}"] if is_pinned else []
+    # Either number alone would be multiplied by what the script says for the other.
+    return tasks * task_cpus, [f"--ntasks={tasks}", *pin, f"--cpus-per-task={task_cpus}"]
+
+
+def _keeps_enough_memory(job: Job, cpus: int | None) -> bool:
+    """Even if it is granted by the CPU."""
+    needed_bytes = max(job.step_summary.fixed_bytes if job.step_summary else 0, job.peak_memory_bytes or inf)
+    return cpus is not None and (job.memory_bytes or 0) * cpus / (job.cpus or 1) >= needed_bytes
+
+
+def _memory(
+    job: Job, suggestion: Suggestion, request: Request, memory_bytes: int, nodes: int, cpus: int | None
+) -> str | None:
+    gpus = job.gpus if suggestion.gpus is None else suggestion.gpus
+    if request.memory_per == "gpu" and gpus:
+        return f"--mem-per-gpu={_size(memory_bytes / ceil(gpus))}"
+    if request.memory_per != "cpu":
+        return f"--mem={_size(memory_bytes / nodes)}"
+    # A job that was given more CPUs than it asked for may get memory for either number.
+    if not job.cpus or (request.cpus and (suggestion.memory_bytes or 0) > (job.memory_bytes or 0)):
+        return None
+    return f"--mem-per-cpu={_size(memory_bytes / (cpus or request.cpus or job.cpus))}"
 
 
 @lru_cache(maxsize=1024)
-def _memory(node_bytes: float) -> str:
-    return whole_memory(node_bytes, "M", "G")
+def _size(size_bytes: float) -> str:
+    return whole_memory(size_bytes, "M", "G")
 
 
 @lru_cache(maxsize=1024)

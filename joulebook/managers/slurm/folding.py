@@ -5,6 +5,7 @@ from sys import intern
 from msgspec.structs import replace
 
 from joulebook.core.jobs import UNFINISHED_STATES, Job, Period, Step
+from joulebook.core.steps import KILLED_STATES, with_step_summary, without_steps
 from joulebook.core.units import DAY_S, YEAR_S
 from joulebook.managers.slurm import use
 from joulebook.managers.slurm.rows import Row
@@ -23,6 +24,8 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
     notes: list[str] = []
     for row in rows:
         _check_row(row, notes)
+    if last.node_memory_bytes and any(step.step == "batch" and step.cpus == last.cpus for step in steps):
+        last.nodes, last.memory_bytes = 1, last.node_memory_bytes  # The script's node has all its CPUs.
     tasks, metered = last.tasks or 0, last.energy_j
     for step in steps:
         if step.notes:
@@ -42,7 +45,7 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
         )
 
     cpu_time_s = system_time_s = peak_bytes = gpu_utilization = gpu_bytes = energy_j = task_bytes = None
-    unseen_nodes = 0
+    unseen_cpu_s = 0.0
     # Slurm records a step's use when the step ends, so that of an unfinished job is partial at best.
     if last.state not in UNFINISHED_STATES and (elapsed_s != 0 or first.start_s or steps):
         cpu_time_s, system_time_s = use.cpu_times_s(rows, steps)
@@ -59,8 +62,8 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
             task_bytes = max(row.task_peak_bytes or 0 for row in (last, *steps)) or None
         if last.gpus:
             gpu_utilization, gpu_bytes = use.gpu_use(last, steps, elapsed_s)
-        if last.nodes != 1 and cpu_time_s is not None:
-            unseen_nodes = use.unseen_nodes(last, steps)
+        if cpu_time_s and not steps and last.state in KILLED_STATES:
+            unseen_cpu_s = max((last.cpus or 0) * (elapsed_s or 0) - cpu_time_s, 0)
         if metered:
             energy_j = _energy_j(rows, steps, elapsed_s, notes)
 
@@ -93,14 +96,15 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
         cpus=last.cpus,
         tasks=tasks or None,
         memory_bytes=last.memory_bytes,
+        request=last.request,
         gpus=_whole_if_it_is(last.gpus),
-        steps=tuple([_step(step) for step in steps]) if keep_steps else (),
+        steps=tuple([_step(step) for step in steps]),
         cpu_time_s=cpu_time_s,
         system_time_s=system_time_s,
         peak_memory_bytes=peak_bytes,
         node_energy_j=energy_j,
     )
-    if attempt or periods or notes or last.gpus or last.gpu_type or task_bytes or unseen_nodes or last.comment:
+    if attempt or periods or notes or last.gpus or last.gpu_type or task_bytes or unseen_cpu_s or last.comment:
         job = replace(
             job,
             attempt=attempt,
@@ -110,10 +114,10 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
             peak_task_memory_bytes=task_bytes,
             gpu_utilization=gpu_utilization,
             peak_gpu_memory_bytes=gpu_bytes,
-            unseen_nodes=unseen_nodes,
+            unseen_cpu_s=unseen_cpu_s,
             notes=tuple(dict.fromkeys(notes)),
         )
-    return job
+    return with_step_summary(job) if keep_steps else without_steps(job)
 
 
 def _check_row(row: Row, notes: list[str]) -> None:
@@ -197,4 +201,9 @@ def _step(step: Row) -> Step:
         step.tasks,
         None if step.state in UNFINISHED_STATES else step.cpu_time_s,
         use.step_peak_bytes(step),
+        None,
+        step.nodes,
+        step.memory_bytes,
+        step.task_peak_bytes,
+        step.polled,
     )

@@ -13,8 +13,8 @@ from joulebook.core.units import MIB
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import key_paths, read_json, too_deep
 from joulebook.managers.slurm import values
-from joulebook.managers.slurm.rows import Row, green_words
-from joulebook.managers.slurm.submit_line import script_of
+from joulebook.managers.slurm.rows import Row, green_words, request_of, whole_cpu_time_s
+from joulebook.managers.slurm.submit_line import script_of, with_submit_line
 
 # In 24.11 a state can be [PENDING, RESIZING]: these flags say more than the state that they come with.
 _OVERRIDING_FLAGS = ("RESIZING", "REQUEUED", "REVOKED")
@@ -65,6 +65,7 @@ class _Used(Struct):
 
 class _StepTres(Struct):
     requested: _Used | None = None  # what sacct calls TRESUsageIn
+    consumed: _Used | None = None  # TRESUsageOut
     allocated: list[_Tres] | None = None
 
 
@@ -124,6 +125,8 @@ class _JobTres(Struct):
 
 class _Required(Struct, rename={"cpus": "CPUs"}):
     cpus: _Number = None
+    memory_per_cpu: _Number = None
+    memory_per_node: _Number = None
 
 
 class _Association(Struct):
@@ -259,6 +262,12 @@ def _rows(job: _Job) -> list[Row]:
     )
     _add_times(row, job.time)
     row.cpu_time_s = row.cpu_time_s or None
+    required = job.required or _Required()
+    per_cpu, per_node = _number(required.memory_per_cpu), _number(required.memory_per_node)
+    request = request_of(
+        _whole(required.cpus) or asked.cpus, row.cpus, "cpu" if per_cpu else "node" if per_node else None
+    )
+    row.request = with_submit_line(request, job.submit_line or "", row.cpus, row.nodes)
     if row.state == "FAILED" and row.exit_code == 0:
         row.exit_code = None  # 22.05 writes 0 whatever the job returned.
     return [row, *(_step_row(step, row) for step in job.steps or ())]
@@ -280,6 +289,7 @@ def _step_row(step: _Step, job: Row) -> Row:
         nodes=given.nodes or _whole(step.nodes.count if step.nodes else None),
         cpus=given.cpus,
         tasks=_whole(step.tasks.count if step.tasks else None),
+        memory_bytes=given.memory_bytes,
         gpus=given.gpus,
         task_peak_bytes=_whole(largest.get("mem")),
         total_peak_bytes=_whole(total.get("mem")),
@@ -288,8 +298,14 @@ def _step_row(step: _Step, job: Row) -> Row:
         energy_j=_number(energy.consumed if energy else None) or None,
     )
     _add_times(row, step.time)
-    if not row.cpu_time_s:
-        row.cpu_time_s = total["cpu"] / 1000 if "cpu" in total else None  # Slurm counts it in milliseconds.
+    row.polled = "cpu" in total
+    if row.polled:  # in milliseconds
+        row.cpu_time_s = whole_cpu_time_s(row.cpu_time_s, total["cpu"] / 1000, row.cpus, row.elapsed_s)
+    elif not row.cpu_time_s:
+        row.cpu_time_s = None
+    if total.get("vmem") == 0:
+        written = _counts(tres.consumed.total if tres.consumed else None)
+        row.cached_bytes = _whole(max(total.get("fs/disk", 0), written.get("fs/disk", 0)))
     return row
 
 

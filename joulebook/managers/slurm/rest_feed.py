@@ -88,6 +88,20 @@ class _Nodes(Struct):
     nodes: list[_Node]
 
 
+class _Maximums(Struct):
+    time: _Number = None  # minutes
+
+
+class _Partition(Struct):
+    name: str
+    maximums: _Maximums | None = None
+    max_time_limit: _Number = None  # up to v0.0.38
+
+
+class _Partitions(Struct):
+    partitions: list[_Partition] = []
+
+
 class _Named(Struct):
     name: str
     coordinators: "list[_Named] | None" = None
@@ -149,11 +163,17 @@ class RestFeed(SlurmFeed):
         return self._switches.get(job.key)
 
     def nodes(self) -> list[NodeInfo]:
+        limits_s = {
+            one.name: minutes * 60
+            for one in self._client.read(self._client.get("slurm", "partitions"), _Partitions).partitions
+            if (minutes := _whole(one.maximums.time if one.maximums else one.max_time_limit))
+        }
         return [
             replace(
                 node_info(node.name, node.cpus, node.sockets, node.cores, node.real_memory, node.gres or ""),
                 cluster=self.cluster(),
                 partitions=tuple(node.partitions or ()),
+                time_limits_s=tuple((name, limits_s[name]) for name in node.partitions or () if name in limits_s),
             )
             for node in self._client.read(self._client.get("slurm", "nodes"), _Nodes).nodes
         ]

@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import product
 from operator import call, itemgetter
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from joulebook.core.admission import green_span_s
 from joulebook.core.hostlist import count_hosts
+from joulebook.core.jobs import Request
 from joulebook.core.tabular import DateOrderError, TimeReader
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.layouts import Grid
-from joulebook.managers.slurm.submit_line import script_of
+from joulebook.managers.slurm.submit_line import script_of, with_submit_line
 from joulebook.managers.slurm.values import CUT, Resources, Usage
 
 
@@ -54,6 +55,11 @@ class Row(Struct, gc=False, array_like=True):
     script: str | None = None
     notes: tuple[str, ...] = ()
     comment: str | None = None
+    request: Request | None = None
+    node_memory_bytes: int | None = None  # what it asked for on each node, where their number is not given
+    polled: bool = False  # Its CPU time was read while it ran.
+    mean_peak_bytes: int | None = None  # over its tasks
+    cached_bytes: int | None = None  # what it read or wrote, where its peak counts page cache
 
 
 _TIMES = ("submit", "start", "end")
@@ -82,7 +88,10 @@ _OPTIONAL: dict[str, Callable[[str], Any]] = {
     "totalcpu": values.duration_s,
     "usercpu": values.duration_s,
     "systemcpu": values.duration_s,
+    "avecpu": values.duration_s,
     "maxrss": values.size_bytes,
+    "averss": values.size_bytes,
+    "maxdiskwrite": values.size_bytes,
     "tresusageintot": values.usage,
     "consumedenergyraw": values.joules,
     "consumedenergy": values.joules,
@@ -92,6 +101,7 @@ _READ = ("jobid", *_TIMES, *_ESSENTIAL, *_OPTIONAL)
 # The column to read where one is absent.
 _STAND_INS = {"jobid": "jobidraw", "ncpus": "alloccpus", "nnodes": "allocnodes", "tresusageintot": "tresusageinmax"}
 _NEEDLESS_BESIDE = {"usercpu": "totalcpu", "consumedenergy": "consumedenergyraw", "cputime": "cputimeraw"}
+_NEEDLESS_BESIDE |= dict.fromkeys(("avecpu", "averss"), "tresusageintot")
 USED = frozenset({*_READ, *_LABELS, *_STAND_INS.values()})
 
 NAME_IN_DOUBT = "Its name may be wrong: the listing's delimiter occurs in it or in the text next to it."
@@ -100,9 +110,10 @@ _LEAST_TOGETHER = 8
 # Their values seldom recur, unless from a job to its steps.
 _VARIED = frozenset(
     {"elapsed", "elapsedraw", "cputime", "cputimeraw", "totalcpu", "usercpu", "systemcpu", "maxrss"}
-    | {"consumedenergy", "consumedenergyraw"}
+    | {"avecpu", "averss", "maxdiskwrite", "consumedenergy", "consumedenergyraw"}
 )
 _MOST_KNOWN = 4096
+_MEMORY_PER: dict[str, Literal["node", "cpu"]] = {"n": "node", "c": "cpu"}
 _NO_RESOURCES, _NO_USAGE = Resources(), Usage()
 _count_hosts = lru_cache(1024)(count_hosts)
 
@@ -111,6 +122,24 @@ def green_words(comment: str | None) -> str | None:
     """What a comment says of a green start, which a replay needs. The rest is the owner's own, and is not kept."""
     span_s = green_span_s(comment)
     return None if span_s is None else f"green:{span_s / 60:g}m"
+
+
+def whole_cpu_time_s(ended_s: float | None, polled_s: float, cpus: int | None, elapsed_s: float | None) -> float | None:
+    """What tasks give at their end misses children that nobody waited for, as after a kill. Polls have those."""
+    is_possible = not cpus or elapsed_s is None or polled_s <= cpus * (elapsed_s + 30) * 1.05
+    return polled_s if not ended_s or (polled_s > ended_s + 1 and is_possible) else ended_s
+
+
+@lru_cache(1024)
+def request_of(asked_cpus: int | None, cpus: int | None, memory_per: Literal["node", "cpu"] | None) -> Request | None:
+    """None where the record shows nothing of its form."""
+    fewer = asked_cpus if asked_cpus and cpus and asked_cpus < cpus else None
+    return Request(cpus=fewer, memory_per=memory_per) if fewer or memory_per else None
+
+
+def _take_submit_line(row: Row, submit_line: str) -> None:
+    row.script = script_of(submit_line)
+    row.request = with_submit_line(row.request, submit_line, row.cpus, row.nodes)
 
 
 class RowReader:
@@ -184,7 +213,7 @@ class RowReader:
         if self._submit_line_at >= 0:
             for row, submit_line in zip(read, rows.column(self._submit_line_at)):
                 if row.step is None:
-                    row.script = script_of(submit_line)
+                    _take_submit_line(row, submit_line)
         if self._comment_at >= 0:
             for row, comment in zip(read, rows.column(self._comment_at)):
                 row.comment = green_words(comment)
@@ -201,7 +230,7 @@ class RowReader:
         (row,) = self._rows(zip(self._in_order(parsed) + self._labels(cells)))
         row.notes = notes
         if self._submit_line_at >= 0 and row.step is None:
-            row.script = script_of(cells[self._submit_line_at])
+            _take_submit_line(row, cells[self._submit_line_at])
         if self._comment_at >= 0:
             row.comment = green_words(cells[self._comment_at])
         return row
@@ -229,7 +258,8 @@ class RowReader:
             (job_id, step), submit_s, start_s, end_s,
             state, elapsed_s, raw_elapsed_s, node_list, nodes, cpus, given,
             exit_code, suspended_s, limit_s, limit_minutes, tasks, asked_cpus, asked_memory, asked, gres,
-            held_s, raw_held_s, cpu_time_s, user_s, system_s, task_peak_bytes, used, raw_energy_j, energy_j,
+            held_s, raw_held_s, cpu_time_s, user_s, system_s, mean_cpu_s,
+            task_peak_bytes, mean_peak_bytes, written_bytes, used, raw_energy_j, energy_j,
             raw_id, sluid, cluster, user, account, partition, name,
         ) in zip(*columns):  # fmt: skip
             step, given, used = step or None, given or _NO_RESOURCES, used or _NO_USAGE
@@ -243,11 +273,14 @@ class RowReader:
             if cpu_time_s is None and user_s is not None:
                 cpu_time_s = user_s + (system_s or 0)
             total_peak_bytes, gpu_percent = used.memory_bytes, used.gpu_percent
-            if not is_one_task or tasks == 1 or step == "batch":
-                if not cpu_time_s and used.cpu_time_s is not None:
-                    cpu_time_s = used.cpu_time_s
-            else:
+            polled_s = used.cpu_time_s
+            if is_one_task and tasks != 1 and step != "batch":
                 task_peak_bytes, total_peak_bytes, gpu_percent = task_peak_bytes or total_peak_bytes, None, None
+                polled_s = None
+            if polled_s is None and mean_cpu_s is not None and (tasks or step == "batch"):
+                polled_s = mean_cpu_s * (tasks or 1)
+            if polled_s is not None and (not cpu_time_s or polled_s > cpu_time_s + 1):
+                cpu_time_s = whole_cpu_time_s(cpu_time_s, polled_s, cpus, elapsed_s)
             # A job's row has 0 without its steps, and a step has 0 and no memory where nothing gathered its use.
             if not cpu_time_s and (
                 step is None or (self._has_memory and task_peak_bytes is None and used is _NO_USAGE)
@@ -261,7 +294,7 @@ class RowReader:
                     cpus = cpus or (round(held_s / elapsed_s) if elapsed_s else None)
                     elapsed_s = held_s / cpus if elapsed_s is None and cpus else elapsed_s
                 cpus = cpus or asked_cpus or asked.cpus
-                nodes = nodes or asked.nodes
+                nodes = nodes or asked.nodes or (1 if cpus == 1 else None)
                 if not memory_bytes and asked_memory:
                     size, per = asked_memory
                     memory_bytes = (
@@ -309,6 +342,14 @@ class RowReader:
             # Set apart, because a call with over 30 arguments is much slower.
             if energy_j := raw_energy_j or given.energy_j or energy_j or (None if is_one_task else used.energy_j):
                 row.energy_j = float(energy_j)
+            if step is not None:
+                row.polled, row.mean_peak_bytes = polled_s is not None, mean_peak_bytes
+                if used.cached_bytes is not None:
+                    row.cached_bytes = max(used.cached_bytes, written_bytes or 0)
+            elif asked_memory or asked_cpus or asked.cpus:
+                size, per = asked_memory or (None, "")
+                row.request = request_of(asked_cpus or asked.cpus, cpus, _MEMORY_PER.get(per))
+                row.node_memory_bytes = size if per == "n" and not memory_bytes else None
             rows.append(row)
         return rows
 

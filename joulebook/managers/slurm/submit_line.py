@@ -1,4 +1,4 @@
-"""Finds the script in a job's submit line, and leaves its arguments behind, since they can hold secrets.
+"""Finds the script and the request's form in a job's submit line. Arguments are left behind: they can hold secrets.
 
 Slurm joins the words of the command with spaces and keeps no quotes, so the end of a value such as a comment cannot be
 seen. Where a word might be anything but the script, the script is unknown.
@@ -8,6 +8,12 @@ import re
 from functools import lru_cache
 from posixpath import basename, normpath
 from typing import Literal
+
+from msgspec.structs import replace
+
+from joulebook.core.errors import InputError
+from joulebook.core.jobs import Request
+from joulebook.managers.slurm.script import flag_options
 
 # Options that take nothing from the next word. Those of the second string take a value only if it is attached.
 _SHORT_SWITCHES = {"sbatch": ("HOQsvW", "k"), "srun": ("EHlOQsuvXZ", "IKk"), "salloc": ("HOQsv", "IKk")}
@@ -40,6 +46,36 @@ def script_of(submit_line: str) -> str | None:
     if len(submit_line) > _LONGEST_LINE:
         submit_line = submit_line[:_LONGEST_LINE].rpartition(" ")[0]
     return _script_of(submit_line)
+
+
+def with_submit_line(request: Request | None, submit_line: str, cpus: int | None, nodes: int | None) -> Request | None:
+    """Adds what sbatch's own options show of the request's form. Those in the script are not on record."""
+    if not submit_line.startswith("sbatch -"):
+        return request
+    return _with_options(request, submit_line[:_LONGEST_LINE].partition(" --wrap")[0], cpus, nodes)
+
+
+@lru_cache(maxsize=256)
+def _with_options(request: Request | None, line: str, cpus: int | None, nodes: int | None) -> Request | None:
+    try:
+        given = {option.name: option.value for option in flag_options(line.split()[1:], "")[0].given}
+    except InputError:
+        return request
+    found = request or Request()
+    tasks, node_tasks, task_cpus = (
+        int(value) if (value := given.get(name, "")).isdecimal() and len(value) < 10 else None
+        for name in ("ntasks", "ntasks-per-node", "cpus-per-task")
+    )
+    if not tasks and task_cpus and cpus and (found.cpus or cpus) % task_cpus == 0:
+        tasks = (found.cpus or cpus) // task_cpus
+    found = replace(
+        found,
+        tasks=tasks or (node_tasks or 0) * (nodes or 0) or None,
+        node_tasks=node_tasks or None,
+        memory_per="cpu" if "mem-per-cpu" in given else "node" if "mem" in given else found.memory_per,
+        exclusive=given.get("exclusive") == "" or None,
+    )
+    return None if found == Request() else found
 
 
 @lru_cache(maxsize=256)

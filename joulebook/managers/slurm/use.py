@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from joulebook.core.hostlist import expand_hosts
-from joulebook.core.jobs import UNFINISHED_STATES
+from joulebook.core.jobs import PAGE_CACHE_NOTE, UNFINISHED_STATES
+from joulebook.core.steps import SHELL_BYTES, WHOLE_JOB_STEPS
 from joulebook.managers.slurm.rows import Row
 from joulebook.managers.slurm.values import is_mig
-
-# These span the job, beside the steps that srun starts.
-WHOLE_JOB_STEPS = ("batch", "extern", "interactive")
 
 _MOST_HOST_STEPS = 1_000_000
 _TASKS_UNKNOWN = "Its peak memory is unknown, because MaxRSS is one task's and the listing lacks NTasks."
 _ONE_TASK = "Its peak memory is that of one task, since the listing lacks NTasks. If it ran several, multiply by them."
+_CONTRADICTORY = "Its peak memory is unknown, because Slurm gives its tasks more on average than it gives the largest."
+# For sizes that sacct has rounded.
+_ROUNDING = 1.1
+_LEAST_CACHE_BYTES = 2**28
 
 
 def cpu_times_s(rows: Sequence[Row], steps: Sequence[Row]) -> tuple[float | None, float | None]:
@@ -47,18 +49,21 @@ def step_peak_bytes(step: Row) -> int | None:
 
 def peak_bytes(job: Row, steps: Sequence[Row]) -> tuple[int | None, str | None]:
     """The peak of the largest step, and a note if that is in doubt."""
-    peak = 0
+    peak, note = 0, None
     uncounted = []  # steps with a MaxRSS and an unknown number of tasks
     for step in steps or (job,):
+        if (largest := step.task_peak_bytes) and _mean_peak_bytes(step) > largest * _ROUNDING + SHELL_BYTES:
+            return None, _CONTRADICTORY
         if step_peak := step_peak_bytes(step):
             # The extern step holds a sleep, whose memory says nothing about the job's.
-            if step_peak > peak and (step.step != "extern" or step_peak > 2**24):
+            if step_peak > peak and (step.step != "extern" or step_peak > SHELL_BYTES):
                 peak = step_peak
+                is_cache = step.cached_bytes and peak > _LEAST_CACHE_BYTES and 2 * step.cached_bytes > peak
+                note = PAGE_CACHE_NOTE if is_cache else None
         elif step.task_peak_bytes:
             uncounted.append(step)
     if not uncounted:
-        return peak or None, None
-    note = None
+        return peak or None, note
     for step in sorted(uncounted, key=lambda step: step.task_peak_bytes or 0, reverse=True):
         task_bytes, cpus = step.task_peak_bytes or 0, step.cpus or job.cpus
         if cpus and task_bytes * cpus <= peak:
@@ -69,6 +74,10 @@ def peak_bytes(job: Row, steps: Sequence[Row]) -> tuple[int | None, str | None]:
             note = _ONE_TASK
         peak = max(peak, task_bytes)
     return peak or None, note
+
+
+def _mean_peak_bytes(step: Row) -> float:
+    return step.mean_peak_bytes or (step.tasks and (step.total_peak_bytes or 0) / step.tasks) or 0
 
 
 def _looks_like_one_task(step: Row, job: Row) -> bool:
@@ -94,12 +103,6 @@ def gpu_use(job: Row, steps: Sequence[Row], elapsed_s: float | None) -> tuple[fl
         for step in recorded
     )
     return min(percent / 100 / job.gpus, 1), memory_bytes
-
-
-def unseen_nodes(job: Row, steps: Sequence[Row]) -> int:
-    """The batch script runs on one node. What it starts elsewhere without srun is not recorded."""
-    working = [step.step for step in steps if step.step != "extern" or (step.cpu_time_s or 0) > 60]
-    return (job.nodes or 1) - 1 if working in (["batch"], ["interactive"]) else 0
 
 
 def energy_from_steps_j(job: Row, steps: Sequence[Row]) -> float | None:

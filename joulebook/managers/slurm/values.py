@@ -34,8 +34,8 @@ _SCALED = re.compile(r"(\d[\d.,'\s]*?(?:[eE]\+\d\d)?) ?(?:([KMGTP])(?:i?B)?)?", 
 _MIG_PROFILE = re.compile(r"(?<!\d)([1-7])g\.(\d+)gb")
 # Each line is taken apart if it has only what Slurm always tracks, and is otherwise given whole.
 _USAGES = re.compile(
-    r"\n(?:cpu=([^,]*+),energy=([^,]*+),(?:fs/[^,]*+,)*+mem=(?:([0-9]{1,13}+)K|([^,]*+)),pages=[^,]*+,"
-    r"(?:vmem=[^,]*+,)?+(?=\n)|(.+),)"
+    r"\n(?:cpu=([^,]*+),energy=([^,]*+),(?:fs/disk=([^,]*+),)?+(?:fs/[^,]*+,)*+"
+    r"mem=(?:([0-9]{1,13}+)K|([^,]*+)),pages=[^,]*+,(?:vmem=(?:(0)|[^,]*+),)?+(?=\n)|(.+),)"
 )
 _PER_CPU_FLAG_MB = 2**31
 _CACHED = 4096
@@ -62,6 +62,8 @@ class Usage(Struct, frozen=True, gc=False):
     energy_j: float | None = None
     gpu_percent: float | None = None
     gpu_memory_bytes: int | None = None
+    # What it read from files, where its memory counts page cache: on cgroup v2, which has no virtual size to give.
+    cached_bytes: int | None = None
 
 
 def is_unset(text: str) -> bool:
@@ -247,8 +249,11 @@ def usages(texts: Sequence[str]) -> list[Usage | None]:
             0.0 if clock == "00:00:00" else duration_s(clock),
             int(kib) * 1024 if kib else size_bytes(memory),
             None if energy == "0" else joules(energy),
+            None,
+            None,
+            size_bytes(disk) if no_size else None,
         )
-        for clock, energy, kib, memory, whole in _USAGES.findall(lines)
+        for clock, energy, disk, kib, memory, no_size, whole in _USAGES.findall(lines)
     ])  # fmt: skip
     return [next(read) if text else None for text in texts]
 
@@ -263,6 +268,7 @@ def usage(text: str) -> Usage | None:
         joules(get("energy", "")),
         count(get("gres/gpuutil", "")),
         size_bytes(get("gres/gpumem", "")),
+        size_bytes(get("fs/disk", "")) if get("vmem") == "0" else None,
     )
 
 

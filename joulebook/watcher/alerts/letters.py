@@ -120,9 +120,8 @@ class Letters:
             "Or end the whole array, busy and waiting tasks too": own.cancel_array if job.array_id else None,
         }
         commands = [(purpose, template.format_map(words)) for purpose, template in templates.items() if template]
-        agreed = first.suggestion if all(one.suggestion == first.suggestion for one in found) else None
-        if agreed and (flags := manager.flags(job, agreed)):
-            commands.append(("If this is all that it needs, submit it next time with", flags))
+        # A run that is under way has not shown all that it needs, so no flags are given for it.
+        commands.append(("Once it has ended, see what to ask for next time", f"joulebook report --job {job.id}"))
         return commands
 
 

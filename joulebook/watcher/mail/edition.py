@@ -17,7 +17,6 @@ from joulebook.analyzer.render import quantities as show
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.managers.flag_writer import flag_writer
 from joulebook.store import mail
 from joulebook.store.accounts import account_tree
 from joulebook.store.database import Database
@@ -45,7 +44,7 @@ class Piece(Struct, frozen=True):
 class Edition:
     def __init__(self, database: Database, settings: Settings, period: Period) -> None:
         self._database, self._settings, self._period = database, settings, period
-        self._renderer, self._flags = renderer(settings), flag_writer(settings)
+        self._renderer = renderer(settings)
         self._site = Site(settings)
         self.failures = 0  # users whose report could not be made
 
@@ -62,8 +61,8 @@ class Edition:
             try:
                 with self._database.read() as connection:
                     jobs = advised_jobs(connection, settings, user, period)
-                parts += digest_parts(user, period, jobs, settings, self._flags) if readers else []
-                report = user_report(user, period, jobs, settings, self._flags, news) if user else None
+                parts += digest_parts(user, period, jobs, settings) if readers else []
+                report = user_report(user, period, jobs, settings, news) if user else None
                 if report:
                     with self._database.read() as connection:
                         report = with_green_starts(connection, self._site, report)

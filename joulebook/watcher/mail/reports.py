@@ -14,11 +14,10 @@ from joulebook.analyzer.mail.user_report import user_report
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.tabular.text import decode
-from joulebook.managers.flag_writer import flag_writer
 from joulebook.store import mail
 from joulebook.watcher.admission.words import period_remark
 from joulebook.watcher.site import Site
-from joulebook.watcher.stored_reports import stored_report
+from joulebook.watcher.stored_reports import stored_advisor, stored_report
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ MAX_NEWS_CHARACTERS = 2000
 def build_report(connection: Connection, settings: Settings, user: str, period: Period) -> UserReport:
     """Changes nothing. If the user ran nothing in the period, `sums.jobs` is 0."""
     jobs = advised_jobs(connection, settings, user, period)
-    report = user_report(user, period, jobs, settings, flag_writer(settings), site_news(settings))
+    report = user_report(user, period, jobs, settings, site_news(settings))
     return with_green_starts(connection, Site(settings), report)
 
 
@@ -40,7 +39,7 @@ def with_green_starts(connection: Connection, site: Site, report: UserReport) ->
 def advised_jobs(connection: Connection, settings: Settings, user: str | None, period: Period) -> Report:
     """Those of the period, and the history that they are set against."""
     stored = mail.jobs_of(connection, user, history_since_s(period, settings.zone), period.until_s)
-    return stored_report(connection, stored, settings, flag_writer(settings))
+    return stored_report(connection, stored, stored_advisor(connection, settings))
 
 
 def renderer(settings: Settings) -> Renderer:

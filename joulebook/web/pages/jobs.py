@@ -5,14 +5,14 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Request, Response
 
+from joulebook.analyzer.gains import add_gains
 from joulebook.analyzer.usage.tables import usage_tables
 from joulebook.core.jobs import JobQuery
-from joulebook.managers.flag_writer import flag_writer
 from joulebook.managers.job_ids import kept_ids
 from joulebook.store.job_pages import latest_reports
 from joulebook.store.summaries import StoredReport
 from joulebook.watcher.admission.words import job_remarks
-from joulebook.watcher.stored_reports import stored_report
+from joulebook.watcher.stored_reports import stored_advisor, stored_report
 from joulebook.web.access import visibility
 from joulebook.web.context import JobReader, TheBooks
 from joulebook.web.filters import TheJobQuery
@@ -78,7 +78,9 @@ TheJob = Annotated[StoredReport, Depends(_job)]
 def one_job(request: Request, books: TheBooks, caller: JobReader, latest: TheJob) -> Response:
     settings = books.site.settings
     with books.database.read() as connection:
-        report = stored_report(connection, [latest], settings, flag_writer(settings))
+        report = stored_report(
+            connection, [latest], stored_advisor(connection, settings), visibility(caller, connection)
+        )
         admission = job_remarks(connection, books.site, latest.report.job, time.time())
     (entry,) = report.jobs
     answer = page(
@@ -88,6 +90,7 @@ def one_job(request: Request, books: TheBooks, caller: JobReader, latest: TheJob
         report=report,
         entry=entry,
         admission=admission,
+        gains=add_gains,
         figures=job_figures(entry, report.currency),
         domains=domain_shares(entry.energy),
         method=method_steps(entry, report),

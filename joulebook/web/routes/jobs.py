@@ -1,6 +1,7 @@
 """The jobs, as `joulebook report` gives them."""
 
 import io
+import time
 from typing import Annotated
 
 import msgspec
@@ -13,20 +14,21 @@ from joulebook.core.jobs import JobQuery, Skipped
 from joulebook.core.results import Explanation
 from joulebook.core.wire import JOBS_PATH, MSGPACK_TYPE
 from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage
-from joulebook.managers.flag_writer import flag_writer
 from joulebook.store.export import report_page
 from joulebook.store.schema.jobs import jobs
 from joulebook.store.visibility import visible
-from joulebook.watcher.books import Books
-from joulebook.watcher.stored_reports import stored_report
+from joulebook.watcher.stored_reports import stored_advisor, stored_report
 from joulebook.web.access import visibility
 from joulebook.web.callers import Caller
-from joulebook.web.context import JobReader, TheContext
+from joulebook.web.context import Context, JobReader, TheContext
 from joulebook.web.filters import TheJobQuery
 from joulebook.web.openapi import answers
 
 router = APIRouter()
 
+# For so long, the next page of a report is advised on by what the last one learnt of its families.
+_PAGING_S = 60
+_MOST_PAGINGS = 4
 _PARTIAL = "This is one page of the jobs, and the totals are its own. The Link header leads to the next."
 
 
@@ -59,7 +61,7 @@ async def list_jobs(
     """
 
     def answer() -> Response:
-        page = _page(context.books, caller, query, int(cursor), limit)
+        page = _page(context, caller, query, int(cursor), limit)
         headers = {"Vary": "Accept"}
         if page.next_cursor is not None:
             # Relative, so that it holds behind a proxy.
@@ -73,11 +75,17 @@ async def list_jobs(
     return await context.in_turn(answer)
 
 
-def _page(books: Books, caller: Caller, query: JobQuery, after_row_id: int, limit: int) -> ReportPage:
-    settings = books.site.settings
+def _page(context: Context, caller: Caller, query: JobQuery, after_row_id: int, limit: int) -> ReportPage:
+    books = context.books
     with books.database.read() as connection:
-        allowed = visible(visibility(caller, connection), jobs)
-        found, last_id = report_page(connection, query, allowed, after_row_id, limit)
-        report = stored_report(connection, found, settings, flag_writer(settings))
-    next_cursor = None if last_id is None else str(last_id)
-    return ReportPage(report=report, next_cursor=next_cursor, rules=settings.rules)
+        allowed = visibility(caller, connection)
+        found, last_id = report_page(connection, query, visible(allowed, jobs), after_row_id, limit)
+        advisor, used_s = context.pagings.pop((allowed, query, after_row_id), (None, 0.0))
+        if advisor is None or time.monotonic() - used_s > _PAGING_S:
+            advisor = stored_advisor(connection, books.site.settings)
+        report = stored_report(connection, found, advisor, allowed)
+    if last_id is not None:
+        context.pagings[allowed, query, last_id] = advisor, time.monotonic()
+        for oldest in list(context.pagings)[:-_MOST_PAGINGS]:
+            context.pagings.pop(oldest, None)
+    return ReportPage(report=report, next_cursor=None if last_id is None else str(last_id))

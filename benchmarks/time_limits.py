@@ -7,8 +7,8 @@ import argparse
 import csv
 import gzip
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import product
 from math import exp, lgamma, log
@@ -17,13 +17,13 @@ from statistics import median
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from joulebook.analyzer.advice.rulebook import Enough, load_rulebook
-from joulebook.analyzer.families.time_limits import ShorterLimit, TimeLimits
+from joulebook.analyzer.advice.time_limits import Lengths, ShorterLimit, shorter_limit, similarity
+from joulebook.core.families import family_key
 from joulebook.core.inputs import open_input
 from joulebook.core.jobs import Job
-from joulebook.core.results import JobReport
 from joulebook.core.settings import Settings
 from joulebook.core.units import HOUR_S
 from joulebook.managers.lookup import read_listings
@@ -111,14 +111,19 @@ def workload(path: Path) -> list[Job]:
 def back_test(jobs: Sequence[Job], headroom: float | None = None, enough: Enough | None = None) -> list[Trial]:
     """Asks at each job's submission, having learnt only the runs that ended strictly before it."""
     rules = {"time-limit-overestimate": {"headroom": headroom}} if headroom else {}
-    limits = TimeLimits(load_rulebook(Settings(rules=rules)), enough)
+    rulebook = load_rulebook(Settings(rules=rules))
+    rulebook = replace(rulebook, enough=enough or rulebook.enough)
+    learnt: defaultdict[Hashable, Lengths] = defaultdict(Lengths)
     ran = [job for job in jobs if job.elapsed_s and job.submit_s is not None and job.end_s is not None]
     to_learn = sorted(ran, key=lambda job: -(job.end_s or 0))
     trials = []
     for job in sorted(ran, key=lambda job: job.submit_s or 0):
         while to_learn and (to_learn[-1].end_s or 0) < (job.submit_s or 0):
-            limits.learn(JobReport(job=to_learn.pop(), energy=None))
-        trials.append(Trial(job, limits.shorter(job)))
+            ended = to_learn.pop()
+            for key in (family_key(ended), similarity(ended)):
+                learnt[key].learn(ended, rulebook.min_elapsed_s)
+        advice = shorter_limit(job, learnt[family_key(job)], lambda one: learnt[similarity(one)], rulebook)
+        trials.append(Trial(job, advice))
     return trials
 
 

@@ -11,7 +11,15 @@ from joulebook.core.units import J_PER_KWH
 # A smaller gain than this does not go before a problem that has more at stake and no figure.
 _REAL_GAIN_J = 0.1 * J_PER_KWH
 # These concern much energy, of which a change may well save none.
-_DOUBTFUL = frozenset({"timeout", "partly-idle", "memory-underuse"})
+_DOUBTFUL = frozenset({"timeout", "memory-underuse"})
+# The rules that another request can answer, and the field of the suggestion that does.
+ANSWERED_BY = {
+    **dict.fromkeys(("cpu-underuse", "low-concurrency"), "cpus"),
+    **dict.fromkeys(("memory-underuse", "out-of-memory"), "memory_bytes"),
+    **dict.fromkeys(("time-limit-overestimate", "timeout"), "time_limit_s"),
+    **dict.fromkeys(("gpu-underuse", "gpu-unused"), "gpus"),
+    "idle-nodes": "nodes",
+}
 
 
 class Gains(Struct, frozen=True, gc=False):

@@ -189,8 +189,13 @@ def _summary(job: Job, script: list[Step], overlap: _Overlap) -> StepSummary:
         overlap.peak([bool(held or step.memory_bytes is None) for held, step in zip(held_bytes, launched)]) > 1,
         any(_is_unmeasured(step) for step in job.steps),
         _killed_share(job),
-        any(step.id == "interactive" for step in script),
+        any(step.id == "interactive" or _is_login(step, job) for step in script),
     )
+
+
+def _is_login(step: Step, job: Job) -> bool:
+    """On a job's only node, the extern step holds what its owner does there over ssh."""
+    return step.id == "extern" and (job.nodes or 1) == 1 and (step.cpu_time_s or 0) > max((job.cpu_time_s or 0) / 2, 60)
 
 
 def _is_unmeasured(step: Step) -> bool:

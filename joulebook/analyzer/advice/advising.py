@@ -12,7 +12,7 @@ from joulebook.analyzer.advice.endings import endings
 from joulebook.analyzer.advice.judging import Bench, Verdicts
 from joulebook.analyzer.advice.rulebook import load_rulebook
 from joulebook.analyzer.advice.savings import at_stake_j, gains
-from joulebook.analyzer.advice.sizing import Plan, Sizer, latest_run
+from joulebook.analyzer.advice.sizing import Grounds, Plan, latest_run, make_plan
 from joulebook.analyzer.advice.time_limits import Lengths, similarity
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
@@ -84,7 +84,7 @@ class Advisor:
     def suggest(self, runs: Sequence[JobReport], script: Request | None) -> Suggestion:
         runs = sorted(map(_with_summary, runs), key=in_order_of_submission)
         family = self._study(runs)
-        return (self._plan(runs, family, {}, script) or Plan(_NOT_YET)).suggestion
+        return self._plan(runs, family, {}, script).suggestion
 
     def _judged(
         self, reports: Sequence[JobReport], others: Iterable[JobReport], withheld: set[NameKey], *, sizes: bool
@@ -150,7 +150,7 @@ class Advisor:
 
     def _plan(
         self, runs: Sequence[JobReport], family: _Family, known: dict[int, Verdicts], script: Request | None
-    ) -> Plan | None:
+    ) -> Plan:
         """`known` has the verdicts on some of the runs already, by their id()."""
         latest = latest_run(runs)
         if latest is None:
@@ -161,8 +161,8 @@ class Advisor:
 
         sampled = [run for run in runs if run.job.usage and run.job.finished and run is not latest]
         found = {judge.name for run in (latest, *sampled) for judge, _ in verdicts(run)}
-        sizer = Sizer(runs, latest, self._rulebook, self._fleet, script)
-        plan = sizer.plan(sorted(found), _wanted(verdicts(latest)), self._similar_runs, self._flags)
+        grounds = Grounds(runs, latest, self._rulebook, self._fleet, script)
+        plan = make_plan(grounds, found, _wanted(verdicts(latest)), self._similar_runs, self._flags)
         return self._plans.setdefault(plan, plan)
 
     def _similar_runs(self, job: Job) -> Lengths | None:

@@ -83,7 +83,8 @@ class Bench:
         case = (run.job.partition, False, False, False, False, False, True)
         judges = [judge for judge in self._judges.get(case) or self._select(case) if judge.traits.needs == "waste"]
         share = left_j / (energy.wasted_j or 1)
-        more = [(judge, replace(verdict, stake_share=share)) for judge, verdict in self._ask(judges, of_job(run))]
+        found = self._ask(judges, of_job(run))
+        more = [(judge, replace(verdict, stake_share=verdict.stake_share * share)) for judge, verdict in found]
         return sorted(verdicts + more, key=lambda pair: pair[0].place)
 
     def _ask(self, judges: list[Judge], evidence: Evidence) -> Verdicts:

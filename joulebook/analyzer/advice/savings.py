@@ -9,6 +9,7 @@ from joulebook.analyzer.advice.sizing import Plan
 from joulebook.analyzer.efficiency import allocated_gpu_s, cores_blocked
 from joulebook.analyzer.estimate.model import held_share
 from joulebook.analyzer.fleet import Fleet, NodeSet
+from joulebook.analyzer.gains import ANSWERED_BY
 from joulebook.analyzer.rules.protocol import Stake, Verdict
 from joulebook.core.results import Energy, JobReport
 from joulebook.core.units import HOUR_S
@@ -25,12 +26,6 @@ class Gain(Struct, frozen=True, gc=False):
 
 
 _NO_GAIN = Gain()
-# The rules whose findings a cut answers.
-_CUT_BY = {
-    **dict.fromkeys(("cpu-underuse", "low-concurrency", "idle-nodes"), "cpus"),
-    **dict.fromkeys(("gpu-underuse", "gpu-unused"), "gpus"),
-    "memory-underuse": "memory",
-}
 
 
 def at_stake_j(report: JobReport, stake: Stake, fleet: Fleet) -> float | None:
@@ -56,13 +51,13 @@ def gains(report: JobReport, verdicts: Iterable[tuple[Judge, Verdict]], plan: Pl
         return found
     for at, (judge, verdict) in enumerate(verdicts):
         # The run would not have been needed at all, so nothing is left for another change to gain.
-        if verdict.run_lost or judge.name == "interactive-idle":
+        if verdict.run_lost or judge.name == "interactive-idle" or (judge.name, report.ending) == ("timeout", "idled"):
             found[at] = _of_needless_run(report, energy, fleet, verdict)
             return found
-    claimed = set()
+    claimed = {"time_limit_s"}  # which frees no hardware
     for at, (judge, _) in enumerate(verdicts if plan else ()):
-        if plan and (resource := _CUT_BY.get(judge.name)) and resource not in claimed:
-            claimed.add(resource)
+        if plan and (resource := ANSWERED_BY.get(judge.name)) and resource not in claimed:
+            claimed.update(("cpus", "nodes") if resource in ("cpus", "nodes") else (resource,))
             found[at] = (
                 _of_fewer_gpus(report, energy, plan)
                 if resource == "gpus"
@@ -73,15 +68,15 @@ def gains(report: JobReport, verdicts: Iterable[tuple[Judge, Verdict]], plan: Pl
 
 def _of_needless_run(report: JobReport, energy: Energy, fleet: Fleet, verdict: Verdict) -> Gain:
     """Its hardware would have idled instead, so only what it drew above that is saved."""
-    job, share = report.job, verdict.stake_share
+    job, share = report.job, verdict.stake_share if verdict.run_lost else 1 - (report.cpu_efficiency or 0)
     cpu_hours, gpu_hours = (report.cpu_hours or 0) * share, (allocated_gpu_s(job) or 0) / HOUR_S * share
-    if not verdict.run_lost:
-        return Gain(energy.wasted_j, None, energy.wasted_j, cpu_hours or None, gpu_hours or None)
     nodes = _nodes(report, fleet)
     idle_watts = (
         nodes.idle_watts * held_share(job, job, nodes) + (job.gpus or 0) * nodes.gpu_groups()[0][0].gpu_idle_watts
     )
     baseline_j = min(idle_watts * (job.elapsed_s or 0), energy.total_j)
+    if not verdict.run_lost:  # It idled, and drew little else.
+        return Gain(None, None, baseline_j * share, cpu_hours or None, gpu_hours or None)
     saved_j = (energy.total_j - baseline_j) * share
     return Gain(energy.total_j * share, saved_j, baseline_j * share, cpu_hours or None, gpu_hours or None)
 
@@ -94,11 +89,11 @@ def _of_cut(report: JobReport, energy: Energy, plan: Plan, fleet: Fleet, resourc
     blocked = _cores_blocked(report, nodes, memory_bytes)
     still_blocked = _cores_blocked(report, nodes, min(plan.suggestion.memory_bytes or memory_bytes, memory_bytes))
     taken = max(kept, still_blocked)
-    freed = cores - taken if resource == "cpus" else blocked - max(taken, cores)
+    freed = blocked - max(taken, cores) if resource == "memory_bytes" else cores - taken
     if freed <= 0 or not job.elapsed_s:
         return _NO_GAIN
     cpu_hours = freed * threads * job.elapsed_s / HOUR_S
-    if resource == "memory":  # Others paid for these cores, so the job's own energy stays.
+    if resource == "memory_bytes":  # Others paid for these cores, so the job's own energy stays.
         return Gain(freed_j=freed / nodes.cores * nodes.idle_watts * job.elapsed_s, cpu_hours_freed=cpu_hours)
     freed_j = _part_of_waste_j(_wasted_by_cpus_j(energy), cores, report.cpu_efficiency, freed)
     return Gain(freed_j, None, freed_j, cpu_hours)

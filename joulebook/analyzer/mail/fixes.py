@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from joulebook.analyzer.advice.time_limits import size_of
 from joulebook.analyzer.families import families
-from joulebook.analyzer.gains import add_gains
+from joulebook.analyzer.gains import ANSWERED_BY, add_gains
 from joulebook.analyzer.mail.names import MAX_SENTENCE_CHARACTERS, clipped, family_name, job_name
 from joulebook.analyzer.mail.periods import Period
 from joulebook.analyzer.mail.records import Fix, Fixed, PeriodProblem
@@ -23,15 +23,6 @@ from joulebook.core.unknowns import known_sum
 _MAX_EVIDENCE = 2
 # Each kill, and the finding in other runs that it makes moot.
 _KILLS = {"out-of-memory": "memory-underuse", "timeout": "time-limit-overestimate"}
-# The rules that cut a request, and the field of the suggestion that they cut.
-_CUTS = {
-    "cpu-underuse": "cpus",
-    "low-concurrency": "cpus",
-    "memory-underuse": "memory_bytes",
-    "time-limit-overestimate": "time_limit_s",
-    "gpu-underuse": "gpus",
-    "gpu-unused": "gpus",
-}
 
 
 class ActiveFamily(Struct, frozen=True):
@@ -117,10 +108,12 @@ def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str,
     shown = [first, *sorted(others, key=lambda problem: problem.rule not in _KILLS)][:_MAX_EVIDENCE]
     own_remedies = {finding.rule: finding.remedy for _, finding in hits}
     suggestion = family.suggestion or Suggestion()
-    # A cut that the suggestion does not make is not safe, so it is put in words only if nothing else is said.
-    remedies = [own_remedies[one.rule] or explanations[one.rule].remedy for one in shown if one.rule not in _CUTS]
-    if not remedies and getattr(suggestion, _CUTS[first.rule]) is None:
-        remedies = [own_remedies[first.rule] or explanations[first.rule].remedy]
+    is_answered = first.rule in ANSWERED_BY and getattr(suggestion, ANSWERED_BY[first.rule]) is not None
+    remedies = [
+        own_remedies[one.rule] or explanations[one.rule].remedy
+        for one in shown
+        if own_remedies[one.rule] or one.rule not in ANSWERED_BY or (one is first and not is_answered)
+    ]
     gains = add_gains(finding for _, finding in hits)
     # Each run saves the same share of its CO₂e as of its energy, so its own PUE and hours count.
     co2e_g = known_sum(

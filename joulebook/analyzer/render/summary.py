@@ -8,7 +8,7 @@ from datetime import tzinfo
 from msgspec import Struct
 
 from joulebook.analyzer.equivalents import equivalents
-from joulebook.analyzer.gains import Gains, add_gains
+from joulebook.analyzer.gains import ANSWERED_BY, Gains, add_gains
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.totals import Group, Totals, fold_arrays, time_span_s, total
 from joulebook.core.families import in_families
@@ -31,8 +31,8 @@ class Change(Struct, frozen=True):
     """One family's advice."""
 
     example: JobReport  # the run that has the most to gain
-    finding: Finding  # of that run, the one with the most to gain
-    remedy: str | None  # where the suggestion does not answer it
+    findings: tuple[Finding, ...]  # of that run, the one with the most to gain first
+    remedy: str | None  # where the suggestion does not answer that one
     jobs: int
     gains: Gains
 
@@ -122,20 +122,40 @@ def figures(totals: Totals, currency: str | None) -> list[Figure]:
 
 
 def best_changes(report: Report, how_many: int) -> list[Change]:
-    """The families that have the most to gain, then those with the most at stake, then those with the most jobs."""
+    """The families with the most to gain, then with the most waste, then whose time limits reserve the most."""
+
+    def rank(gains: Gains, runs: list[JobReport]) -> tuple[float, ...]:
+        gain_j, wasted_j, at_stake_j = gains.rank
+        return gain_j, wasted_j, sum(map(_reserved_cpu_s, runs)), at_stake_j, len(runs)
+
     ranked = (
         (add_gains([finding for entry in runs for finding in entry.findings]), runs)
         for runs in in_families(entry for entry in report.jobs if entry.findings)
     )
-    changes = []
-    for gains, runs in heapq.nlargest(how_many, ranked, key=lambda pair: (pair[0].rank, len(pair[1]))):
-        hits = ((entry, finding) for entry in runs for finding in entry.findings)
-        example, finding = max(hits, key=lambda hit: add_gains(hit[1:]).rank)
-        is_cut = finding.freed_j is not None and finding.saved_j is None and finding.rule != "interactive-idle"
-        explanation = report.explanations.get(finding.rule)
-        remedy = finding.remedy or (None if is_cut or explanation is None else explanation.remedy)
-        changes.append(Change(example, finding, remedy, len(runs), gains))
-    return changes
+    return [_change(*pair, report) for pair in heapq.nlargest(how_many, ranked, key=lambda pair: rank(*pair))]
+
+
+def _change(gains: Gains, runs: list[JobReport], report: Report) -> Change:
+    hits = ((entry, finding) for entry in runs for finding in entry.findings)
+    example, first = max(hits, key=lambda hit: (add_gains(hit[1:]).rank, hit[0].job.elapsed_s or 0))
+    suggestion = example.suggestion or Suggestion()
+
+    def is_answered(finding: Finding) -> bool:
+        return finding.rule in ANSWERED_BY and getattr(suggestion, ANSWERED_BY[finding.rule]) is not None
+
+    # With the first, those that say why the flags are as they are: one for each resource.
+    findings = {ANSWERED_BY.get(first.rule): first}
+    for finding in filter(is_answered, example.findings):
+        findings.setdefault(ANSWERED_BY[finding.rule], finding)
+    explanation = None if is_answered(first) else report.explanations.get(first.rule)
+    remedy = first.remedy or (explanation.remedy if explanation else None)
+    return Change(example, tuple(findings.values()), remedy, len(runs), gains)
+
+
+def _reserved_cpu_s(entry: JobReport) -> float:
+    """What a shorter time limit would have kept the scheduler from planning for."""
+    job, limit_s = entry.job, entry.suggestion and entry.suggestion.time_limit_s
+    return max((job.time_limit_s or 0) - limit_s, 0) * (job.cpus or 1) if limit_s else 0
 
 
 def largest_rows(jobs: Sequence[JobReport], limit: int, *, fold: bool) -> tuple[list[Row], int]:

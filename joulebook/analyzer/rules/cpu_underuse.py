@@ -11,6 +11,7 @@ from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.analyzer.rules.thresholds import Headroom
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import Ratio
+from joulebook.core.usage import IDLE_CORES
 
 # A phase that keeps this share of the cores busy needs them all.
 _FULL = 0.8
@@ -55,6 +56,8 @@ class CpuUnderuse(Struct, frozen=True, kw_only=True):
         message = f"{evidence.subject} used {percent(efficiency)} of {held}, {mean_cores:.1f} on average."
         if cores <= 1:
             return Verdict(f"{message} It cannot ask for fewer.", concerns=has_cpu_use, remedy=_WAITING)
+        if (evidence.busiest_cores or 0) < IDLE_CORES and not evidence.gpu_utilization:
+            return Verdict(message, concerns=has_cpu_use, remedy=_WAITING)
         if len(evidence.runs) == 1 and (cores_seen(evidence.runs[0]).most or 0) >= _FULL * cores:
             return Verdict(f"{message} One phase, or one node, needed nearly all of them.", remedy=_SPLIT)
         if (ranks_of(job) or 0) >= cores:

@@ -7,9 +7,11 @@ from msgspec import Struct
 from joulebook.analyzer.rules.evidence import Evidence
 from joulebook.analyzer.rules.phrases import counted, duration, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
+from joulebook.analyzer.rules.thresholds import whole
 from joulebook.core.results import Explanation, Severity
 
 _LITTLE_TO_GAIN = 0.9
+_ROUNDING = 0.02  # of a GPU
 _NOTHING_TO_CHANGE = "Nothing, unless a profile shows a wait: the job uses nearly all that it holds, and is just large."
 
 
@@ -25,15 +27,24 @@ class PartlyIdle(Struct, frozen=True, kw_only=True):
     )
 
     def judge(self, evidence: Evidence) -> Verdict | None:
-        job, cpu_use, gpu_use = evidence.job, evidence.cpu_efficiency, evidence.gpu_utilization
-        uses = [
-            (cpu_use, counted(job.cpus or 1, "CPU")),
-            (gpu_use if job.gpus else None, counted(job.gpus or 1, "GPU")),
+        job, cpu_use = evidence.job, evidence.cpu_efficiency
+        gpus, gpu_use = job.gpus or 0, evidence.gpu_utilization if job.gpus else None
+        # Accounting keeps each task's highest reading, so only samples give a mean.
+        bound = "" if job.usage else "at most "
+        parts = [
+            None if cpu_use is None else f"{percent(cpu_use)} of {counted(job.cpus or 1, 'CPU')}",
+            None if gpu_use is None else f"{bound}{percent(gpu_use)} of {counted(gpus, 'GPU')}",
         ]
-        known = [(share, held) for share, held in uses if share is not None]
-        used = " and ".join(f"{percent(share)} of {held}" for share, held in known) or "only a part of what it held"
+        used = " and ".join(filter(None, parts)) or "only a part of what it held"
         message = f"The job used {used} over {duration(evidence.elapsed_s)}, and the rest idled."
         if job.exclusive:
             return Verdict(f"{message} It held its nodes whole.")
-        is_busy = bool(known) and min(known)[0] >= _LITTLE_TO_GAIN
-        return Verdict(message, remedy=_NOTHING_TO_CHANGE if is_busy else None)
+        if gpu_use and not job.usage and (busy := whole(gpu_use * gpus - _ROUNDING)) < gpus:
+            remedy = (
+                f"That is the work of {counted(max(busy, 1), 'GPU')}. Check with nvidia-smi or `joulebook run` whether "
+                "the program drives them all, and ask for only those that it does."
+            )
+            return Verdict(message, remedy=remedy)
+        if min((share for share in (cpu_use, gpu_use) if share is not None), default=0) >= _LITTLE_TO_GAIN:
+            return Verdict(message, stake_share=0, remedy=_NOTHING_TO_CHANGE)
+        return Verdict(message)

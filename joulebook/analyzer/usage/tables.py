@@ -86,25 +86,14 @@ def _needs(report: JobReport) -> Table:
         *([("GPUs", needs.gpus, show.number)] if job.gpus else []),
         ("Time", needs.time_s, show.duration),
     ]
-    columns = (
-        _label("id", "Resource"),
-        Column("least", "Least", str),
-        Column("most", "Most", str),
-        _label("why", "Because"),
-    )
-    rows = tuple(
-        Row(
-            (
-                name,
-                text(one.least) if one.least else show.UNKNOWN,
-                show.UNKNOWN if one.most is None else text(one.most),
-                one.why,
-            )
-        )
-        for name, one, text in shown
-    )
+    least, most = Column("least", "Least", str), Column("most", "Most", str)
+    columns = (_label("id", "Resource"), least, most, _label("why", "Because"))
+    rows = []
+    for name, one, text in shown if job.elapsed_s and not job.parent else ():
+        ends = (text(one.least) if one.least else show.UNKNOWN, show.UNKNOWN if one.most is None else text(one.most))
+        rows.append(Row((name, *ends, one.why)))
     explanation = "Nothing is cut below the most that any run of the job's family can have needed."
-    return Table(NEEDS, "What it needed", explanation, columns, rows if job.elapsed_s and not job.parent else ())
+    return Table(NEEDS, "What it needed", explanation, columns, tuple(rows))
 
 
 def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:

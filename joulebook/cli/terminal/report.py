@@ -67,7 +67,7 @@ def _write_changes(screen: Screen, report: Report) -> None:
     screen.heading("What would save most" if changes[0].gains.words() else "What to change")
     for rank, change in enumerate(changes, 1):
         screen.paragraph(": ".join(filter(None, (change.title, change.outcome))), lead=f"  {rank}. ")
-        screen.paragraph(change.finding.message, lead="     ", style="dim")
+        screen.paragraph(" ".join(finding.message for finding in change.findings), lead="     ", style="dim")
         if change.remedy:
             screen.paragraph(change.remedy, lead="     ")
         write_suggestion(screen, change.suggestion, "     ", "Use: ")

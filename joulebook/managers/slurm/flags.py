@@ -14,6 +14,8 @@ _NO_REQUEST = Request()
 
 def sbatch_flags(job: Job, suggestion: Suggestion) -> str | None:
     """Options that give the job the suggestion's totals in its own form. What none can say safely is left out."""
+    if suggestion.nodes and not suggestion.tasks:  # The script's tasks might not fit fewer nodes.
+        suggestion = Suggestion(time_limit_s=suggestion.time_limit_s)
     request, nodes = job.request or _NO_REQUEST, suggestion.nodes or job.nodes or 1
     # Steps that divide the memory by the CPU would each take all of --mem, and so run one at a time.
     is_divided = request.memory_per is None and job.step_summary is not None and job.step_summary.divides_memory

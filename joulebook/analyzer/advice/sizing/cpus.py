@@ -1,0 +1,115 @@
+"""How many CPUs and nodes a family needs, and how much longer it may take on fewer."""
+
+from math import floor, inf
+from typing import NamedTuple
+
+from joulebook.analyzer.advice.sizing.grounds import SLOW_DAY, Grounds
+from joulebook.analyzer.advice.sizing.time import longest_allowed_s
+from joulebook.analyzer.needs import cores_seen, sampled_usage
+from joulebook.analyzer.rules.cpu_underuse import CpuUnderuse
+from joulebook.analyzer.rules.low_concurrency import LowConcurrency
+from joulebook.analyzer.rules.phrases import duration
+from joulebook.analyzer.rules.thresholds import ONE_CORE, ONE_CORE_AT_PEAK, whole
+from joulebook.core.results import JobReport
+from joulebook.core.steps import uneven_cpu_s
+from joulebook.core.usage import IDLE_CORES
+
+# How much more headroom the CPUs get where they rest on one run.
+_DOUBT = 0.2
+
+
+class Cpus(NamedTuple):
+    cpus: int | None = None  # as the request counts them
+    slowdown: float = 1  # how many times as long as its longest run the work can then take
+
+
+def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
+    """`wanted` is what a site's own rule asks for."""
+    job, width = grounds.job, _width(grounds)
+    part = width * grounds.cpus_per_core
+
+    def in_parts(cpus: float) -> int:
+        return whole(cpus / part) * part
+
+    if wanted and wanted > (job.cpus or 0):
+        return Cpus(in_parts(wanted))
+    held_cpus = (job.cpus or 0) / grounds.threads_per_core * grounds.cpus_per_core
+    each = _cores_each(grounds, width, is_wanted=bool(wanted)) if may_cut else None
+    if each is None:
+        return Cpus()
+    fixed = max([summary.fixed_cpus for summary in grounds.summaries()], default=0)
+    fixed_cpus = fixed / grounds.threads_per_core * grounds.cpus_per_core
+    cpus = in_parts(max(each * part, fixed_cpus, grounds.request.least_cpus or 0, wanted or 0))
+    limit_s, longest_s = longest_allowed_s(grounds) or inf, grounds.longest_whole_s
+    while cpus < held_cpus:
+        cores = cpus / grounds.cpus_per_core
+        needed_s = max([_slowed_s(run, cores, width) for run in grounds.whole])
+        if needed_s * SLOW_DAY <= limit_s or needed_s <= longest_s:
+            return Cpus() if grounds.is_exceeded(cores_seen, cores * ONE_CORE) else Cpus(cpus, needed_s / longest_s)
+        grounds.say(f"On fewer CPUs, a run might not end within the {duration(limit_s)} that its partition allows.")
+        cpus = in_parts(max(cpus + 1, cpus * 1.05))
+    if each * part < held_cpus:
+        if fixed_cpus > each * part:
+            grounds.say("The steps ask for their CPUs themselves, so lower those numbers first.")
+    elif each == 1 and width > 1:
+        grounds.say(f"Each of the {width:,} tasks needs a CPU. Time a run with fewer tasks, if the program allows.")
+    else:
+        grounds.say("Some run or phase needs nearly all the CPUs. A job of their own for the others would allow a cut.")
+    return Cpus()
+
+
+def fewer_nodes(grounds: Grounds) -> int | None:
+    """Only where the samples show every run on its first node alone, with the others at rest."""
+    if grounds.nodes == 1 or grounds.job.gpus or (grounds.ranks or 1) > 1 or "idle-nodes" not in grounds.rules:
+        return None
+    for job in (run.job for run in grounds.whole):
+        usage = sampled_usage(job)
+        if not usage or usage.node_count != job.nodes or job.unseen_nodes or not job.step_summary:
+            return None
+        if job.step_summary.launched or sum(load.nodes for load in usage.loads if load.mean_cores > IDLE_CORES) != 1:
+            return None
+    return None if grounds.obstacle_to_cuts() else 1
+
+
+def _width(grounds: Grounds) -> int:
+    """The CPUs come in this many equal parts."""
+    tasks = grounds.ranks or max([run.job.tasks or 1 for run in grounds.whole or grounds.ended])
+    return max(tasks, grounds.nodes)
+
+
+def _cores_each(grounds: Grounds, width: int, *, is_wanted: bool) -> int | None:
+    """What each part needs. None where no rule calls for a cut, or none is safe."""
+    job, cores = grounds.job, (grounds.job.cpus or 0) / grounds.threads_per_core
+    # A run whose nodes went unseen counts too, so that the reader learns why it gets no cut.
+    jobs = [run.job for run in grounds.ended if run.cpu_efficiency is not None or run.job.unseen_nodes]
+    if cores <= 1 or not jobs:
+        return None
+    busiest = max([(one.cpu_time_s or 0) / (one.elapsed_s or 1) for one in jobs])
+    underuse, serial = grounds.rule("cpu-underuse", CpuUnderuse), grounds.rule("low-concurrency", LowConcurrency)
+    is_serial = serial and not job.gpus and serial.min_mean_cores <= busiest <= serial.max_mean_cores
+    is_called_for = is_serial or (underuse and busiest < underuse.below * cores)
+    if not (is_called_for or is_wanted) or not (need := grounds.need(cores_seen, "CPUs")):
+        return None
+    headroom = (underuse or CpuUnderuse()).headroom * (1 + _DOUBT * need.doubt) if is_called_for else 1
+    busy = need.least / width
+    # Headroom is rounded down, because a program with two busy threads gains nothing from a third core.
+    for_mean = 1 if busy <= ONE_CORE else max(whole(busy - (ONE_CORE - 1)), floor(busy * headroom + 1e-9))
+    return max(for_mean, whole(need.most / width - (ONE_CORE_AT_PEAK - 1)))
+
+
+def _slowed_s(run: JobReport, cores: float, width: int) -> float:
+    """The longest that the run can take on these cores, if all its work came in bursts as wide as it could go.
+
+    That is Brent's bound, for `width` tasks that wait for one another.
+    """
+    job, summary = run.job, run.job.step_summary
+    elapsed_s, held = job.elapsed_s or 0, (job.cpus or 0) / run.threads_per_core
+    if cores >= held:
+        return elapsed_s
+    if job.attempt:  # The whole work, from its start, may take all of the limit.
+        return max(elapsed_s, job.time_limit_s or 0) * held / cores
+    cpu_s = uneven_cpu_s(job.cpu_time_s or 0, elapsed_s, width)
+    if summary and summary.launched:
+        cpu_s = summary.uneven_cpu_s
+    longer_s = (cpu_s + job.unseen_cpu_s) * width * (1 / cores - 1 / (job.cpus or held))
+    return min(elapsed_s + longer_s, elapsed_s * held / cores)

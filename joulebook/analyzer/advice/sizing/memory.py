@@ -1,0 +1,100 @@
+"""How much memory a family needs, as a total that gives each of its nodes the same."""
+
+from math import floor
+
+from joulebook.analyzer.advice.sizing.grounds import POLLED_S, Grounds
+from joulebook.analyzer.needs import memory_seen, node_memory_bytes, ran_out_of_memory
+from joulebook.analyzer.rules.memory_underuse import MemoryUnderuse
+from joulebook.analyzer.rules.out_of_memory import OutOfMemory
+from joulebook.analyzer.rules.phrases import size
+from joulebook.analyzer.rules.thresholds import whole
+from joulebook.core.units import GIB, MIB
+
+_LEAST_BYTES = 256 * MIB
+# The system keeps some of a node's memory, unless the figure is the manager's own.
+_USABLE = 0.95
+# A smaller change than this is not worth typing.
+_WORTH_IT = 1.1
+
+
+def more_memory(grounds: Grounds, wanted: int | None) -> int | None:
+    """`wanted` is what a site's own rule asks for."""
+    job, rule = grounds.job, grounds.rule("out-of-memory", OutOfMemory)
+    held, needed = node_memory_bytes(job) or 0, (wanted or 0) / grounds.nodes
+    killed = [run for run in grounds.ended if ran_out_of_memory(run) and (node_memory_bytes(run.job) or 0) >= held]
+    if rule and held and killed and not grounds.is_settled(killed):
+        too_little = max(node_memory_bytes(run.job) or 0 for run in killed)
+        needed = max(needed, max(too_little, *(memory_seen(run).least for run in grounds.ended)) * rule.growth)
+        if any(run.job.step_summary and run.job.step_summary.fixed_bytes for run in killed):
+            grounds.say("Its steps hold only a part of the memory. If srun names that part, raise it there too.")
+    if needed <= held:
+        return None
+    request, most = _rounded(needed), _most_node_bytes(grounds)
+    if most is None:
+        grounds.say("Check that the nodes have this much memory, which is not known here.")
+    elif request > most:
+        way = grounds.elsewhere(lambda partition: partition.node_memory_bytes or 0, request, size)
+        way = way or "Spread the work over more nodes, or work on smaller pieces"
+        grounds.say(f"{size(request)} does not fit a node here, which gives a job {size(most)} at most. {way}.")
+        # Whole mebibytes for each CPU, so that rounding in that form adds nothing.
+        is_round = most > 8 * GIB and grounds.request.memory_per != "cpu"
+        step = GIB if is_round else MIB * whole((job.cpus or 1) / grounds.nodes)
+        request = floor(most / step) * step
+    return request * grounds.nodes if request >= held * _WORTH_IT or (wanted and request > held) else None
+
+
+def less_memory(grounds: Grounds, wanted: int | None, cpus: int | None) -> int | None:
+    """`cpus` are what the job is to have, where those change."""
+    job, nodes, request = grounds.job, grounds.nodes, grounds.request
+    rule, held = grounds.rule("memory-underuse", MemoryUnderuse), job.memory_bytes
+    peak_bytes = max([run.job.peak_memory_bytes or 0 for run in grounds.ended])
+    rule = rule if rule and held and rule.is_far_below(peak_bytes, held) else None
+    if not held or not peak_bytes or not (rule or wanted):
+        return None
+    if killed := next(filter(ran_out_of_memory, grounds.ended), None):
+        if (node_memory_bytes(killed.job) or 0) < held / nodes or grounds.is_settled([killed]):
+            grounds.say(f"Job {killed.job.id} ran out of memory, so nothing bounds what these runs can need.")
+        return None
+    if not (need := grounds.need(memory_seen, "memory")):
+        return None
+    polled_s = min(POLLED_S, grounds.rulebook.min_elapsed_s)
+    if not any((run.job.elapsed_s or 0) >= polled_s or run.job.peak_memory_source for run in grounds.whole):
+        grounds.say("The runs are too short for their memory to have been polled. `joulebook run` would measure it.")
+        return None
+    most = need.most
+    if nodes > 1 and not request.node_tasks and (not grounds.ranks or grounds.ranks % nodes):
+        # Nothing pins the ranks, so next time one node may get as many as it can hold.
+        held_cpus = job.cpus or nodes
+        node_cpus = min(grounds.fleet.job_model(job).cpus, held_cpus - nodes + 1)
+        most = max(most, min(most * node_cpus * nodes / held_cpus, peak_bytes))
+    headroom = rule.headroom + max(rule.uncertain_headroom - rule.headroom, 0) * need.doubt if rule else 1
+    summaries = grounds.summaries()
+    if request.memory_per is None and any(one.divides_memory for one in summaries):
+        grounds.say("Its steps divide the memory in a way that only the script shows, so `joulebook fix` can cut it.")
+        return None
+    if request.memory_per == "cpu":  # Each step then has the memory of its own CPUs alone.
+        for_steps = max([one.cpu_bytes for one in summaries], default=0) * headroom * (cpus or job.cpus or 1) / nodes
+    else:
+        for_steps = max([one.fixed_bytes for one in summaries], default=0) / nodes
+    node_bytes = _rounded(max(most * headroom, for_steps, (wanted or 0) / nodes, request.least_memory_bytes or 0))
+    if node_bytes * nodes * _WORTH_IT <= held:
+        return None if grounds.is_exceeded(memory_seen, node_bytes) else node_bytes * nodes
+    if for_steps > most * headroom:
+        grounds.say("Its steps each hold a part of the memory, and one needs its part. Size them one by one.")
+    elif _rounded(most * headroom) == node_bytes:
+        grounds.say(f"One node may need {size(most)}, which leaves little to cut. More runs that agree would help.")
+    return None
+
+
+def _most_node_bytes(grounds: Grounds) -> float | None:
+    if grounds.partition.node_memory_bytes:
+        return grounds.partition.node_memory_bytes
+    model = grounds.fleet.job_model(grounds.job)
+    return max(model.memory_bytes * _USABLE, node_memory_bytes(grounds.job) or 0) if model.memory_known else None
+
+
+def _rounded(needed_bytes: float) -> int:
+    """An amount that a person would type, about an eighth above at most."""
+    needed_bytes = max(needed_bytes, _LEAST_BYTES)
+    step_bytes = min(max(1 << (whole(needed_bytes).bit_length() - 4), 64 * MIB), GIB)
+    return whole(needed_bytes / step_bytes) * step_bytes

@@ -1,0 +1,127 @@
+"""Puts the sizes of a family's resources together, as flags and as sentences for what flags cannot say."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from joulebook.analyzer.advice.rulebook import traits_of
+from joulebook.analyzer.advice.sizing.cpus import fewer_nodes, sized_cpus
+from joulebook.analyzer.advice.sizing.grounds import Grounds
+from joulebook.analyzer.advice.sizing.memory import less_memory, more_memory
+from joulebook.analyzer.advice.sizing.time import Similar, sized_time_s
+from joulebook.analyzer.needs import gpus_seen
+from joulebook.analyzer.rules.gpu_underuse import GpuUnderuse
+from joulebook.analyzer.rules.phrases import counted, duration, size
+from joulebook.analyzer.rules.protocol import Verdict
+from joulebook.analyzer.rules.thresholds import whole
+from joulebook.core.results import Flags, Suggestion
+
+# The managers whose scripts `joulebook fix` edits.
+_FIXED = ("slurm",)
+
+
+class Plan(Struct, frozen=True, gc=False):
+    suggestion: Suggestion
+    cpus: float | None = None  # what a run would then hold, where that is known to be less
+
+
+def make_plan(grounds: Grounds, found: Iterable[str], wanted: Verdict, similar: Similar, flags: Flags) -> Plan:
+    """`found` are the rules that the runs have set off, and `wanted` is what a site's own rules ask for."""
+    job, least_s = grounds.job, grounds.rulebook.min_elapsed_s
+    may_cut = sum([run.job.elapsed_s or 0 for run in grounds.ended]) >= least_s
+    if not may_cut:
+        grounds.say(f"Nothing is cut until the runs have lasted {duration(least_s)} in all.")
+    keeps_cpus = any(traits_of(grounds.rules.get(name)).keeps_cpus for name in found)
+    cpus, slowdown = sized_cpus(grounds, wanted.cpus, may_cut=may_cut and not keeps_cpus)
+    memory_bytes = more_memory(grounds, wanted.memory_bytes)
+    if may_cut and not memory_bytes:
+        memory_bytes = less_memory(grounds, wanted.memory_bytes, cpus)
+    gpus = wanted.gpus if (wanted.gpus or 0) > (job.gpus or 0) else None
+    if may_cut and job.gpus and gpus is None:
+        gpus = _fewer_gpus(grounds, wanted.gpus)
+    limit_s = sized_time_s(grounds, wanted.time_limit_s, slowdown, similar if may_cut else None)
+    nodes = fewer_nodes(grounds) if may_cut else None
+    if nodes:  # What was worked out for each node now holds for the one.
+        cpus = whole((cpus or grounds.asked_cpus) / grounds.nodes)
+        memory_bytes = whole((memory_bytes or job.memory_bytes or 0) / grounds.nodes) or None
+    tasks = grounds.ranks if (grounds.ranks or 0) >= (nodes or grounds.nodes) else None
+    suggestion = Suggestion(cpus, memory_bytes, limit_s, gpus, nodes=nodes, tasks=tasks)
+    held_cpus = cpus and cpus / grounds.cpus_per_core * grounds.threads_per_core
+    if cpus and grounds.was_given_more:
+        suggestion = _without_whole_nodes(grounds, suggestion, cpus)
+        held_cpus = held_cpus if grounds.request.exclusive else None
+    return Plan(_in_words(grounds, suggestion, flags), held_cpus)
+
+
+def _fewer_gpus(grounds: Grounds, wanted: int | None) -> int | None:
+    job, jobs, rule = grounds.job, [run.job for run in grounds.ended], grounds.rule("gpu-underuse", GpuUnderuse)
+    uses = [one.gpu_utilization for one in jobs if one.gpu_utilization is not None]
+    has_unused = "gpu-unused" in grounds.rules and any(one.usage and one.usage.unused_gpu_count for one in jobs)
+    is_called_for = wanted is not None or has_unused or (rule and uses and max(uses) < rule.below)
+    if not is_called_for or not (need := grounds.need(gpus_seen, "GPUs")):
+        return None
+    gpus = whole(max(need.most, wanted or 0) / grounds.nodes) * grounds.nodes
+    if gpus >= (job.gpus or 0):
+        if gpus > grounds.nodes and not all(run.job.usage for run in grounds.whole):
+            grounds.say("Accounting does not show which GPUs the program drives. Samples would, and might allow a cut.")
+        return None
+    if grounds.was_given_more and not grounds.request.exclusive:
+        grounds.say(f"It needs {counted(gpus, 'GPU')}. Its CPUs came with its GPUs, so ask for those if you cut them.")
+        return None
+    if grounds.is_exceeded(gpus_seen, gpus):
+        return None
+    if not gpus:
+        grounds.say("If it was meant to use a GPU, check that it sees one. If not, submit it to a CPU partition.")
+    return gpus
+
+
+def _without_whole_nodes(grounds: Grounds, suggestion: Suggestion, cpus: int) -> Suggestion:
+    """Flags alone leave such a job with as much as before, and a cut must not read as a larger request."""
+    job, asked, is_exclusive = grounds.job, int(grounds.asked_cpus), grounds.request.exclusive
+    if grounds.has_script and is_exclusive:
+        return replace(suggestion, exclusive=False)
+    remove = "Remove --exclusive" if is_exclusive else "If the script has --exclusive, remove it"
+    then = f", and ask for {_amounts(grounds, replace(suggestion, cpus=max(cpus, asked)))}" if cpus >= asked else ""
+    grounds.say(f"It asked for {counted(asked, 'CPU')} and was given {job.cpus:,g}. {remove}{then}.")
+    return replace(suggestion, cpus=cpus if cpus < asked else None, exclusive=False if is_exclusive else None)
+
+
+def _in_words(grounds: Grounds, suggestion: Suggestion, flags: Flags) -> Suggestion:
+    job, runs = grounds.job, len(grounds.ended)
+    if not suggestion.changes_request:
+        return Suggestion(runs=runs, note=" ".join(grounds.notes) or None)
+    job = replace(job, request=grounds.request) if grounds.has_script else job
+    text = flags(job, suggestion)
+    sentences = [f"This rests on {counted(runs, 'run')}.", *grounds.notes]
+    if not grounds.has_script:
+        if suggestion.cpus and not suggestion.tasks and text != flags(job, replace(suggestion, tasks=1)):
+            unsaid = (
+                f"Ask for {_amounts(grounds, suggestion)}. The record cannot tell ranks from threads: if the script "
+                "starts ranks, keep a CPU for each."
+            )
+            sentences.insert(0, unsaid)
+        elif (job.request or job.step_summary) and _is_unsaid(grounds, suggestion, flags, text):
+            sentences.insert(0, f"Ask for {_amounts(grounds, suggestion)}, in the script's own form.")
+        if job.manager in _FIXED:
+            sentences.append(f"`joulebook fix {job.script or 'SCRIPT'}` makes the change in the script.")
+    return replace(suggestion, flags=text, runs=runs, note=" ".join(sentences))
+
+
+def _is_unsaid(grounds: Grounds, suggestion: Suggestion, flags: Flags, text: str | None) -> bool:
+    """Whether the flags leave out CPUs or memory that they would name for a job of a plainer form."""
+    job = grounds.job
+    plain = replace(job, request=None, step_summary=None)
+    others = [replace(suggestion, cpus=None)] if suggestion.cpus else []
+    others += [replace(suggestion, memory_bytes=None)] if suggestion.memory_bytes else []
+    return any(flags(job, other) == text and flags(plain, other) != flags(plain, suggestion) for other in others)
+
+
+def _amounts(grounds: Grounds, suggestion: Suggestion) -> str:
+    memory_bytes = suggestion.memory_bytes or grounds.job.memory_bytes
+    parts = [
+        suggestion.cpus and counted(suggestion.cpus, "CPU"),
+        memory_bytes and f"{size(memory_bytes)} of memory",
+    ]
+    where = " on one node" if suggestion.nodes == 1 else " in all"
+    return " and ".join(part for part in parts if part) + where

@@ -40,9 +40,11 @@ def needs_of(report: JobReport) -> Needs:
 
 
 def reached_its_end(report: JobReport) -> bool:
-    if report.job.state == "COMPLETED" or report.ending in ("continued", "closed"):
+    job = report.job
+    if report.ending in ("continued", "closed"):
         return not ran_out_of_memory(report)
-    return False
+    summary = job.step_summary
+    return job.state == "COMPLETED" and (summary is None or not (summary.has_failed or summary.killed_share))
 
 
 def ran_out_of_memory(report: JobReport) -> bool:
@@ -67,7 +69,7 @@ def ranks_of(job: Job) -> int | None:
     asked = job.request.tasks if job.request else None
     # A script counts as one task, whatever it starts.
     listed = job.tasks if job.step_summary is None and job.tasks != 1 else None
-    return max(launched or 0, asked or 0, listed or 0) or None
+    return launched or max(asked or 0, listed or 0) or None
 
 
 def cores_seen(report: JobReport) -> Bounds:

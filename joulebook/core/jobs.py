@@ -59,6 +59,7 @@ class Step(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
     memory_bytes: int | None = None  # what it held, on all its nodes
     task_peak_bytes: int | None = None  # of its largest task
     polled: bool = False  # Its CPU time was read while it ran, and so is whole even if it was killed.
+    least_task_cpu_s: float | None = None  # of the task that used least, where it has several
 
 
 class StepSummary(Struct, frozen=True, gc=False, array_like=True):
@@ -68,8 +69,9 @@ class StepSummary(Struct, frozen=True, gc=False, array_like=True):
     median_s: float | None  # of the launched ones
     ranks: int | None  # the most tasks at once; None where the script may have started ranks by itself
     peak_cores: float  # the most in use at once, by each step's mean
-    uneven_cpu_s: float  # the CPU time that may have fallen on one task
+    uneven_cpu_s: float  # the CPU time that may have fallen on one task while the others waited
     fixed_cpus: int  # held at once by steps that take only a part of the job's
+    task_cpus: int  # the most that one task of such a step held
     largest_bytes: int | None  # the highest peak of one step
     cpu_bytes: int  # the highest peak for each CPU, among steps that take only a part
     fixed_bytes: int  # as fixed_cpus
@@ -77,6 +79,7 @@ class StepSummary(Struct, frozen=True, gc=False, array_like=True):
     has_unmeasured: bool  # A step has no peak on record.
     killed_share: float  # of the job's work, in steps that ran out of memory
     interactive: bool
+    has_failed: bool  # A step died, so the work was cut short even if the script went on.
 
 
 class Request(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):

@@ -27,8 +27,6 @@ _MPI_DAEMONS = frozenset({"orted", "prted", "hydra_pmi_proxy", "hydra_bstrap_pro
 _MOMENT_S = 5
 # A script that only starts steps uses less than this of the job's CPU time, and of seconds.
 _SCRIPT_SHARE, _SCRIPT_CPU_S = 0.01, 120
-# Ranks that wait spin, so each of them keeps a core this busy.
-_SPINNING = 0.9
 _MOST_HOST_STEPS = 1_000_000
 
 
@@ -57,13 +55,6 @@ def with_step_summary(job: Job) -> Job:
 def without_steps(job: Job) -> Job:
     """Steps are shown only for jobs that were asked for by id, and take as much memory as the rest."""
     return replace(with_step_summary(job), steps=()) if job.steps else job
-
-
-def uneven_cpu_s(cpu_time_s: float, elapsed_s: float, tasks: int) -> float:
-    """The most of this CPU time that can have fallen on one task while the others waited for it."""
-    if cpu_time_s < _SPINNING * tasks * elapsed_s:
-        return cpu_time_s
-    return cpu_time_s - (tasks - 1) * min(cpu_time_s / tasks, elapsed_s)
 
 
 class _Overlap:
@@ -154,7 +145,7 @@ def _summary(job: Job, script: list[Step], overlap: _Overlap) -> StepSummary:
         cores.append(busy if is_known or own_s <= _MOMENT_S else step.cpus or cpus)
         tasks.append(own_tasks)
         widths.append(nodes / _node_count(step, job))
-        uneven_s += uneven_cpu_s(step.cpu_time_s or 0, own_s, own_tasks or 1)
+        uneven_s += max((step.cpu_time_s or 0) - ((own_tasks or 1) - 1) * (step.least_task_cpu_s or 0), 0)
         # A step that holds only a part of the job may have asked for just that, and would not start with less.
         is_part = step.name not in _MPI_DAEMONS and 0 < (step.cpus or 0) < cpus
         held_cpus.append(step.cpus or 0 if is_part else 0)
@@ -183,6 +174,7 @@ def _summary(job: Job, script: list[Step], overlap: _Overlap) -> StepSummary:
         round(min(peak_cores, cpus or inf), 3),
         round(script_cpu_s + (0 if launched and all(held_cpus) else uneven_s), 3),
         ceil(on_all_nodes(held_cpus)),
+        max([ceil(held / (count or 1)) for held, count in zip(held_cpus, tasks)], default=0),
         max([step.peak_memory_bytes or 0 for step in job.steps], default=0) or None,
         ceil(cpu_bytes),
         ceil(on_all_nodes(held_bytes)),
@@ -190,7 +182,15 @@ def _summary(job: Job, script: list[Step], overlap: _Overlap) -> StepSummary:
         any(_is_unmeasured(step) for step in job.steps),
         _killed_share(job),
         any(step.id == "interactive" or _is_login(step, job) for step in script),
+        _has_failed(launched),
     )
+
+
+def _has_failed(launched: Sequence[Step]) -> bool:
+    """A farm can lose a few of its many steps. A helper that is cancelled as the script ends has not failed."""
+    states = [step.state for step in launched]
+    failed = states.count("FAILED") + (0 if "COMPLETED" in states else states.count("CANCELLED"))
+    return failed > MAX_UNSEEN_SHARE * len(states)
 
 
 def _is_login(step: Step, job: Job) -> bool:

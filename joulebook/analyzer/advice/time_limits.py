@@ -31,7 +31,13 @@ class Lengths(Struct, gc=False):
         elapsed_s = job.elapsed_s or 0
         self.longest_s = max(self.longest_s, elapsed_s)
         self.timed_out |= job.state == "TIMEOUT"
-        if job.state == "COMPLETED" and not job.attempt:  # A later attempt may have begun at a checkpoint.
+        summary = job.step_summary
+        # A later attempt may have begun at a checkpoint.
+        if (
+            job.state == "COMPLETED"
+            and not job.attempt
+            and not (summary and (summary.has_failed or summary.killed_share))
+        ):
             self.completed += 1
             self.completed_long += elapsed_s >= min_elapsed_s
             self.sizes.add(size_of(job))

@@ -63,8 +63,7 @@ class Row(Struct, frozen=True):
     elapsed_s: float | None  # of an array's longest task
     cpus: float | None  # of an array's largest task
     rules: tuple[str, ...]
-    flags: str | None
-    runs: int | None  # that the flags rest on
+    suggestion: Suggestion
     totals: Totals
     sampled_share: float | None  # the least among its jobs that were sampled in part
     inner_jobs: int
@@ -215,7 +214,6 @@ def _row(entries: list[JobReport]) -> Row:
     jobs = [entry.job for entry in entries]
     first = jobs[0]
     states = Counter(job.state or show.UNKNOWN for job in jobs)
-    suggestion = entries[0].suggestion
     return Row(
         id=first.id + (f"#{first.attempt}" if first.attempt else "")
         if len(jobs) == 1
@@ -226,8 +224,7 @@ def _row(entries: list[JobReport]) -> Row:
         elapsed_s=max((job.elapsed_s for job in jobs if job.elapsed_s is not None), default=None),
         cpus=max((job.cpus for job in jobs if job.cpus is not None), default=None),
         rules=tuple(dict.fromkeys(finding.rule for entry in entries for finding in entry.findings)),
-        flags=suggestion.flags if suggestion else None,
-        runs=suggestion.runs if suggestion else None,
+        suggestion=entries[0].suggestion or Suggestion(),
         totals=total(entries),
         sampled_share=min((share for job in jobs if (share := job.sampled_share) and share < 0.995), default=None),
         inner_jobs=sum(part.kind == "job" for entry in entries for one in entry.breakdowns for part in one.parts),

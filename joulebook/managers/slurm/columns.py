@@ -17,11 +17,11 @@ WANTED = (
     *("JobID", "JobIDRaw", "SLUID", "Cluster", "User", "Account", "Partition", "JobName", "SubmitLine"),
     *("State", "ExitCode", "Submit", "Start", "End", "ElapsedRaw", "Suspended", "Timelimit", "NodeList", "NNodes"),
     *("NCPUS", "NTasks", "ReqCPUS", "ReqMem", "ReqTRES", "AllocTRES", "TotalCPU", "SystemCPU", "MaxRSS"),
-    *("MaxDiskWrite", "TRESUsageInTot", "ConsumedEnergyRaw"),
+    *("MinCPU", "MaxDiskWrite", "TRESUsageInTot", "ConsumedEnergyRaw"),
 )
 EXPORT_COMMAND = (
     "sacct -D -P --noconvert -S 2026-03-01 -o JobID,Cluster,User,Account,Partition,State,Submit,Start,End,Elapsed,"
-    "Timelimit,NodeList,NTasks,ReqCPUS,AllocTRES,TotalCPU,MaxRSS,TRESUsageInTot,ConsumedEnergyRaw,JobName"
+    "Timelimit,NodeList,NTasks,ReqCPUS,AllocTRES,TotalCPU,MinCPU,MaxRSS,TRESUsageInTot,ConsumedEnergyRaw,JobName"
 )
 
 _NO_VALUE = r"||(?i:unknown|none|invalid|unlimited|partition_limit|n/a)"

@@ -6,6 +6,7 @@ from math import ceil, inf
 
 from joulebook.core.jobs import Job, Request
 from joulebook.core.results import Suggestion
+from joulebook.core.units import MIB
 from joulebook.managers.flags import task_layout, whole_memory, whole_minutes
 
 _GRES_TYPE = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
@@ -20,13 +21,21 @@ def sbatch_flags(job: Job, suggestion: Suggestion) -> str | None:
     # Steps that divide the memory by the CPU would each take all of --mem, and so run one at a time.
     is_divided = request.memory_per is None and job.step_summary is not None and job.step_summary.divides_memory
     cpus, layout = _layout(job, suggestion, request, nodes)
-    if is_divided and not _keeps_enough_memory(job, cpus):
+    # A job that was given more CPUs than it asked for may get memory for either number.
+    is_in_doubt = request.memory_per == "cpu" and bool(request.cpus or not job.cpus)
+    if is_in_doubt or (is_divided and not _keeps_enough_memory(job, cpus)):
         cpus, layout = None, []
     # Memory that came with the CPUs or the GPUs would shrink with them, so it is then named too.
     memory_bytes = suggestion.memory_bytes or (job.memory_bytes if layout or suggestion.gpus is not None else None)
-    memory = None if is_divided or not memory_bytes else _memory(job, suggestion, request, memory_bytes, nodes, cpus)
+    memory = (
+        None
+        if is_divided or is_in_doubt or not memory_bytes
+        else _memory(job, suggestion, request, memory_bytes, nodes, cpus)
+    )
     # --mem and --gres are for each node.
     is_by_node = (job.nodes or 1) > 1 and (memory or suggestion.gpus or suggestion.nodes)
+    # Tasks that shared their memory on one node could not do so on several.
+    is_by_node = is_by_node or (memory and request.memory_per == "cpu" and suggestion.tasks != 1)
     flags = [f"--nodes={nodes}"] if is_by_node or (layout and (suggestion.tasks or 1) > 1) else []
     flags += [*layout, *([memory] if memory else [])]
     if suggestion.time_limit_s is not None:
@@ -66,12 +75,11 @@ def _memory(
     gpus = job.gpus if suggestion.gpus is None else suggestion.gpus
     if request.memory_per == "gpu" and gpus:
         return f"--mem-per-gpu={_size(memory_bytes / ceil(gpus))}"
-    if request.memory_per != "cpu":
-        return f"--mem={_size(memory_bytes / nodes)}"
-    # A job that was given more CPUs than it asked for may get memory for either number.
-    if not job.cpus or (request.cpus and (suggestion.memory_bytes or 0) > (job.memory_bytes or 0)):
-        return None
-    return f"--mem-per-cpu={_size(memory_bytes / (cpus or request.cpus or job.cpus))}"
+    if request.memory_per == "cpu":
+        cpu_bytes = memory_bytes / (cpus or job.cpus or 1)
+        # Rounding up what may be all of a node's memory would not fit it.
+        return f"--mem-per-cpu={_size(cpu_bytes if suggestion.memory_bytes else max(cpu_bytes // MIB, 1) * MIB)}"
+    return f"--mem={_size(memory_bytes / nodes)}"
 
 
 @lru_cache(maxsize=1024)

@@ -1,10 +1,11 @@
 """Folds one attempt's rows and steps into a Job, leaving out what cannot be true."""
 
+from math import isclose
 from sys import intern
 
 from msgspec.structs import replace
 
-from joulebook.core.jobs import UNFINISHED_STATES, Job, Period, Step
+from joulebook.core.jobs import UNFINISHED_STATES, Job, Period, Request, Step
 from joulebook.core.steps import KILLED_STATES, with_step_summary, without_steps
 from joulebook.core.units import DAY_S, YEAR_S
 from joulebook.managers.slurm import use
@@ -96,7 +97,7 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
         cpus=last.cpus,
         tasks=tasks or None,
         memory_bytes=last.memory_bytes,
-        request=last.request,
+        request=last.request if (last.nodes or 1) == 1 else _request_by_placement(last, steps),
         gpus=_whole_if_it_is(last.gpus),
         steps=tuple([_step(step) for step in steps]),
         cpu_time_s=cpu_time_s,
@@ -140,6 +141,16 @@ def _check_row(row: Row, notes: list[str]) -> None:
         row.cpus = None
     if row.state == "RUNNING" and row.time_limit_s and (row.elapsed_s or 0) > 2 * row.time_limit_s + DAY_S:
         notes.append("It is far past its time limit, so Slurm may have missed its end: see sacctmgr show runawayjobs.")
+
+
+def _request_by_placement(job: Row, steps: list[Row]) -> Request | None:
+    """Nodes get unequal parts of a job's memory only where it is granted by the CPU."""
+    first = next((step for step in steps if step.step == "batch"), None)
+    if first and first.memory_bytes and first.cpus and job.memory_bytes and job.cpus and job.nodes:
+        share = first.memory_bytes / job.memory_bytes
+        if isclose(share, first.cpus / job.cpus, rel_tol=0.01) and not isclose(share, 1 / job.nodes, rel_tol=0.01):
+            return replace(job.request or Request(), memory_per="cpu")
+    return job.request
 
 
 def _got_no_nodes(row: Row) -> bool:
@@ -206,4 +217,5 @@ def _step(step: Row) -> Step:
         step.memory_bytes,
         step.task_peak_bytes,
         step.polled,
+        step.least_task_cpu_s if step.tasks != 1 else None,
     )

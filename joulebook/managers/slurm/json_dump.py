@@ -59,6 +59,7 @@ class _Time(Struct, gc=False):
 
 
 class _Used(Struct):
+    min: list[_Tres] | None = None
     max: list[_Tres] | None = None
     total: list[_Tres] | None = None
 
@@ -303,6 +304,7 @@ def _step_row(step: _Step, job: Row) -> Row:
         row.cpu_time_s = whole_cpu_time_s(row.cpu_time_s, total["cpu"] / 1000, row.cpus, row.elapsed_s)
     elif not row.cpu_time_s:
         row.cpu_time_s = None
+    row.least_task_cpu_s = _counts(used.min).get("cpu", 0) / 1000 or None
     if total.get("vmem") == 0:
         written = _counts(tres.consumed.total if tres.consumed else None)
         row.cached_bytes = _whole(max(total.get("fs/disk", 0), written.get("fs/disk", 0)))

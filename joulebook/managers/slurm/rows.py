@@ -58,6 +58,7 @@ class Row(Struct, gc=False, array_like=True):
     request: Request | None = None
     node_memory_bytes: int | None = None  # what it asked for on each node, where their number is not given
     polled: bool = False  # Its CPU time was read while it ran.
+    least_task_cpu_s: float | None = None
     mean_peak_bytes: int | None = None  # over its tasks
     cached_bytes: int | None = None  # what it read or wrote, where its peak counts page cache
 
@@ -89,6 +90,7 @@ _OPTIONAL: dict[str, Callable[[str], Any]] = {
     "usercpu": values.duration_s,
     "systemcpu": values.duration_s,
     "avecpu": values.duration_s,
+    "mincpu": values.duration_s,
     "maxrss": values.size_bytes,
     "averss": values.size_bytes,
     "maxdiskwrite": values.size_bytes,
@@ -110,7 +112,7 @@ _LEAST_TOGETHER = 8
 # Their values seldom recur, unless from a job to its steps.
 _VARIED = frozenset(
     {"elapsed", "elapsedraw", "cputime", "cputimeraw", "totalcpu", "usercpu", "systemcpu", "maxrss"}
-    | {"avecpu", "averss", "maxdiskwrite", "consumedenergy", "consumedenergyraw"}
+    | {"avecpu", "mincpu", "averss", "maxdiskwrite", "consumedenergy", "consumedenergyraw"}
 )
 _MOST_KNOWN = 4096
 _MEMORY_PER: dict[str, Literal["node", "cpu"]] = {"n": "node", "c": "cpu"}
@@ -258,7 +260,7 @@ class RowReader:
             (job_id, step), submit_s, start_s, end_s,
             state, elapsed_s, raw_elapsed_s, node_list, nodes, cpus, given,
             exit_code, suspended_s, limit_s, limit_minutes, tasks, asked_cpus, asked_memory, asked, gres,
-            held_s, raw_held_s, cpu_time_s, user_s, system_s, mean_cpu_s,
+            held_s, raw_held_s, cpu_time_s, user_s, system_s, mean_cpu_s, least_cpu_s,
             task_peak_bytes, mean_peak_bytes, written_bytes, used, raw_energy_j, energy_j,
             raw_id, sluid, cluster, user, account, partition, name,
         ) in zip(*columns):  # fmt: skip
@@ -343,7 +345,11 @@ class RowReader:
             if energy_j := raw_energy_j or given.energy_j or energy_j or (None if is_one_task else used.energy_j):
                 row.energy_j = float(energy_j)
             if step is not None:
-                row.polled, row.mean_peak_bytes = polled_s is not None, mean_peak_bytes
+                row.polled, row.mean_peak_bytes, row.least_task_cpu_s = (
+                    polled_s is not None,
+                    mean_peak_bytes,
+                    least_cpu_s,
+                )
                 if used.cached_bytes is not None:
                     row.cached_bytes = max(used.cached_bytes, written_bytes or 0)
             elif asked_memory or asked_cpus or asked.cpus:

@@ -27,7 +27,7 @@ LINKS = Links(unsubscribe="https://energy.example.org/unsubscribe/x")
 
 
 def report_on(jobs, period=WEEK, news=()):
-    return user_report("alice", period, analyse(Listing(jobs), SETTINGS, flags=FLAGS), SETTINGS, FLAGS, news)
+    return user_report("alice", period, analyse(Listing(jobs), SETTINGS, flags=FLAGS), SETTINGS, news)
 
 
 def sampled(blocks):
@@ -102,7 +102,7 @@ def test_advice_that_was_followed_is_not_given_again():
 
 def test_a_digest_does_not_size_a_family_on_one_accounts_runs():
     runs = [*wasteful(range(3)), job(9, "alice", "a", 4, account="other")]
-    parts = digest_parts("alice", WEEK, analyse(Listing(runs), SETTINGS, flags=FLAGS), SETTINGS, FLAGS)
+    parts = digest_parts("alice", WEEK, analyse(Listing(runs), SETTINGS, flags=FLAGS), SETTINGS)
     assert digest(WEEK, parts, {("lab", "physics")}).fixes == ()
 
 
@@ -128,13 +128,13 @@ def test_unknown_use_is_not_called_good():
 )
 def test_sampled_jobs_show_their_tables(blocks, shown):
     period, found = sampled(blocks)
-    mail = Renderer(UTC).report(user_report("alice", period, found, SETTINGS, FLAGS), LINKS)
+    mail = Renderer(UTC).report(user_report("alice", period, found, SETTINGS), LINKS)
     assert [words for words in shown if words not in mail.text or words not in mail.html] == []
 
 
 def test_a_hot_gpu_is_for_administrators_alone():
     period, found = sampled(usage.gpu_job([90] * 60, temperature_c=91))
-    parts = digest_parts("alice", period, found, SETTINGS, FLAGS)
+    parts = digest_parts("alice", period, found, SETTINGS)
     assert "91 °C" in Renderer(UTC).digest(digest(period, parts), LINKS).html
     assert "91 °C" not in Renderer(UTC).digest(digest(period, parts, {parts[0].account}), LINKS).html
 

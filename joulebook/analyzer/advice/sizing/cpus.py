@@ -11,7 +11,6 @@ from joulebook.analyzer.rules.low_concurrency import LowConcurrency
 from joulebook.analyzer.rules.phrases import duration
 from joulebook.analyzer.rules.thresholds import ONE_CORE, ONE_CORE_AT_PEAK, whole
 from joulebook.core.results import JobReport
-from joulebook.core.steps import uneven_cpu_s
 from joulebook.core.usage import IDLE_CORES
 
 # How much more headroom the CPUs get where they rest on one run.
@@ -37,15 +36,38 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
     each = _cores_each(grounds, width, is_wanted=bool(wanted)) if may_cut else None
     if each is None:
         return Cpus()
-    fixed = max([summary.fixed_cpus for summary in grounds.summaries()], default=0)
+    if (
+        grounds.nodes > 1
+        and (grounds.ranks or 1) % grounds.nodes
+        and each * part < held_cpus
+        and not fewer_nodes(grounds)
+    ):
+        # Narrower ranks could crowd onto one node, and outgrow its memory.
+        grounds.say(
+            "CPUs on several nodes are cut only where each node is known to get the same number of ranks. A listing "
+            "with NTasks shows that for srun, and `joulebook fix` reads it from the script."
+        )
+        return Cpus()
+    # Where the job has more tasks than its steps are known to run, each task keeps what one of theirs held.
+    fixed = max(
+        [
+            one.fixed_cpus if one.ranks == width else max(one.fixed_cpus, one.task_cpus * (grounds.ranks or 0))
+            for one in grounds.summaries()
+        ],
+        default=0,
+    )
     fixed_cpus = fixed / grounds.threads_per_core * grounds.cpus_per_core
     cpus = in_parts(max(each * part, fixed_cpus, grounds.request.least_cpus or 0, wanted or 0))
     limit_s, longest_s = longest_allowed_s(grounds) or inf, grounds.longest_whole_s
     while cpus < held_cpus:
         cores = cpus / grounds.cpus_per_core
-        needed_s = max([_slowed_s(run, cores, width) for run in grounds.whole])
+        needed_s = max([_slowed_s(run, cores, width, grounds.ranks) for run in _telling_runs(grounds)])
         if needed_s * SLOW_DAY <= limit_s or needed_s <= longest_s:
-            return Cpus() if grounds.is_exceeded(cores_seen, cores * ONE_CORE) else Cpus(cpus, needed_s / longest_s)
+            return (
+                Cpus()
+                if grounds.is_exceeded(cores_seen, cores * ONE_CORE)
+                else Cpus(cpus, max(needed_s / longest_s, 1))
+            )
         grounds.say(f"On fewer CPUs, a run might not end within the {duration(limit_s)} that its partition allows.")
         cpus = in_parts(max(cpus + 1, cpus * 1.05))
     if each * part < held_cpus:
@@ -97,7 +119,21 @@ def _cores_each(grounds: Grounds, width: int, *, is_wanted: bool) -> int | None:
     return max(for_mean, whole(need.most / width - (ONE_CORE_AT_PEAK - 1)))
 
 
-def _slowed_s(run: JobReport, cores: float, width: int) -> float:
+def _telling_runs(grounds: Grounds) -> list[JobReport]:
+    """Where the work has since run on fewer CPUs, that says more of a further cut than the wider runs do."""
+    narrow = [run.job for run in grounds.whole if (run.job.cpus or 0) <= (grounds.job.cpus or 0)]
+    most_s = max([job.cpu_time_s or 0 for job in narrow], default=0)
+    longest_s = max([job.elapsed_s or 0 for job in narrow], default=0)
+    return [
+        run
+        for run in grounds.whole
+        if (run.job.cpus or 0) <= (grounds.job.cpus or 0)
+        or (run.job.cpu_time_s or 0) > most_s * SLOW_DAY
+        or (run.job.elapsed_s or 0) > longest_s * SLOW_DAY
+    ]
+
+
+def _slowed_s(run: JobReport, cores: float, width: int, ranks: int | None) -> float:
     """The longest that the run can take on these cores, if all its work came in bursts as wide as it could go.
 
     That is Brent's bound, for `width` tasks that wait for one another.
@@ -108,8 +144,10 @@ def _slowed_s(run: JobReport, cores: float, width: int) -> float:
         return elapsed_s
     if job.attempt:  # The whole work, from its start, may take all of the limit.
         return max(elapsed_s, job.time_limit_s or 0) * held / cores
-    cpu_s = uneven_cpu_s(job.cpu_time_s or 0, elapsed_s, width)
+    cpu_s = job.cpu_time_s or 0
     if summary and summary.launched:
         cpu_s = summary.uneven_cpu_s
+        if not ranks and cores > 1:  # Each of its uncounted tasks may have used all that it held.
+            return elapsed_s * held / cores
     longer_s = (cpu_s + job.unseen_cpu_s) * width * (1 / cores - 1 / (job.cpus or held))
     return min(elapsed_s + longer_s, elapsed_s * held / cores)

@@ -50,15 +50,23 @@ class Grounds:
         self.ended = [run for run in runs if run.job.elapsed_s and run.job.finished]
         self.running = [run for run in runs if run.job.elapsed_s and not run.job.finished]
         self.whole = [run for run in self.ended if reached_its_end(run)]
+        if all(run.ending == "continued" for run in self.whole):
+            self.whole = []  # The chain has yet to come to its last part.
         self.longest_whole_s = max([run.job.elapsed_s or 0 for run in self.whole], default=0)
         self.threads_per_core, self.nodes = latest.threads_per_core, job.nodes or 1
         self.rulebook, self.rules, self.fleet = rulebook, rulebook.rules_in(job.partition), fleet.of(job.cluster)
         self.partition = self.fleet.partitions.get(job.partition or "", _NO_PARTITION)
         self.has_script = script is not None
         self.request = recorded = job.request or _NO_REQUEST
+        if recorded.memory_per is None and len(self.ended) > 1:
+            alike = (run.job.request for run in self.ended if run.job.memory_bytes == job.memory_bytes)
+            if memory_per := next((one.memory_per for one in alike if one and one.memory_per), None):
+                self.request = recorded = replace(recorded, memory_per=memory_per)
         if script is not None:
             cpus = recorded.cpus or (script.cpus if script.exclusive else None)
             self.request = replace(script, cpus=cpus, memory_per=script.memory_per or recorded.memory_per)
+        if self.request is not (job.request or _NO_REQUEST):
+            self.job = replace(job, request=self.request)
         self.asked_cpus = self.request.cpus or job.cpus or 0
         # A request counts cores where the job was given all their threads beside.
         counts_cores = self.asked_cpus * self.threads_per_core == job.cpus
@@ -112,7 +120,7 @@ class Grounds:
         if not self.whole:
             if job.state is None:
                 return "The record does not say how the runs ended. A listing with State would allow a cut."
-            return "Nothing is cut until a run has completed, because a later part may need more."
+            return "Nothing is cut until a run has completed with all its steps, because a later part may need more."
         if len(self.ended) == 1 and not self.running:
             return None
         if any(run.job.nodes != job.nodes for run in self.whole):

@@ -36,7 +36,7 @@ def make_plan(grounds: Grounds, found: Iterable[str], wanted: Verdict, similar: 
     cpus, slowdown = sized_cpus(grounds, wanted.cpus, may_cut=may_cut and not keeps_cpus)
     memory_bytes = more_memory(grounds, wanted.memory_bytes)
     if may_cut and not memory_bytes:
-        memory_bytes = less_memory(grounds, wanted.memory_bytes, cpus)
+        memory_bytes = less_memory(grounds, wanted.memory_bytes, cpus if grounds.ranks else None)
     gpus = wanted.gpus if (wanted.gpus or 0) > (job.gpus or 0) else None
     if may_cut and job.gpus and gpus is None:
         gpus = _fewer_gpus(grounds, wanted.gpus)
@@ -91,7 +91,6 @@ def _in_words(grounds: Grounds, suggestion: Suggestion, flags: Flags) -> Suggest
     job, runs = grounds.job, len(grounds.ended)
     if not suggestion.changes_request:
         return Suggestion(runs=runs, note=" ".join(grounds.notes) or None)
-    job = replace(job, request=grounds.request) if grounds.has_script else job
     text = flags(job, suggestion)
     sentences = [f"This rests on {counted(runs, 'run')}.", *grounds.notes]
     if not grounds.has_script:

@@ -80,6 +80,7 @@ class StepSummary(Struct, frozen=True, gc=False, array_like=True):
     killed_share: float  # of the job's work, in steps that ran out of memory
     interactive: bool
     has_failed: bool  # A step died, so the work was cut short even if the script went on.
+    is_lopsided: bool  # Its nodes had different numbers of its CPUs.
 
 
 class Request(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):

@@ -183,6 +183,7 @@ def _summary(job: Job, script: list[Step], overlap: _Overlap) -> StepSummary:
         _killed_share(job),
         any(step.id == "interactive" or _is_login(step, job) for step in script),
         _has_failed(launched),
+        any(step.id == "batch" and (step.cpus or 0) * nodes not in (0, cpus) for step in script),
     )
 
 

@@ -51,10 +51,13 @@ def _layout(job: Job, suggestion: Suggestion, request: Request, nodes: int) -> t
     if not suggestion.tasks:
         # This leaves any ranks alone. With memory by the CPU, how much the job then gets would be unknown.
         return None, ["--cpus-per-task=1"] if cpus == nodes == 1 and request.memory_per != "cpu" else []
-    # Less memory on each node holds only while each keeps its share of the ranks.
+    # Memory for each node holds only while each keeps its share of the ranks.
     is_pinned = nodes > 1 and suggestion.tasks % nodes == 0
-    if cpus is None and is_pinned and (suggestion.memory_bytes or inf) < (job.memory_bytes or 0):
-        cpus = int(job.cpus or 0) if request.cpus is None or request.cpus < suggestion.tasks else request.cpus
+    asked_cpus = int(job.cpus or 0) if (request.cpus or 0) < suggestion.tasks else request.cpus
+    # A run that was killed may not have come to its widest step, unless it already had a task on each CPU.
+    is_cut = (suggestion.memory_bytes or inf) < (job.memory_bytes or 0)
+    if cpus is None and is_pinned and suggestion.memory_bytes and (is_cut or asked_cpus == suggestion.tasks):
+        cpus = asked_cpus
     if not cpus:
         return None, []
     tasks, task_cpus = task_layout(job, suggestion, cpus)

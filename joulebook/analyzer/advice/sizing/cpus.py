@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from joulebook.analyzer.advice.sizing.grounds import SLOW_DAY, Grounds
 from joulebook.analyzer.advice.sizing.time import longest_allowed_s
-from joulebook.analyzer.needs import cores_seen, sampled_usage
+from joulebook.analyzer.needs import cores_seen, memory_seen, node_memory_bytes, sampled_usage
 from joulebook.analyzer.rules.cpu_underuse import CpuUnderuse
 from joulebook.analyzer.rules.low_concurrency import LowConcurrency
 from joulebook.analyzer.rules.phrases import duration
@@ -47,6 +47,9 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
             "CPUs on several nodes are cut only where each node is known to get the same number of ranks. A listing "
             "with NTasks shows that for srun, and `joulebook fix` reads it from the script."
         )
+        return Cpus()
+    if grounds.nodes > 1 and any(map(_may_not_fit_evenly, grounds.whole)):
+        grounds.say("Its ranks were spread unevenly, and may not fit the memory otherwise. Pin them to allow a cut.")
         return Cpus()
     # Where the job has more tasks than its steps are known to run, each task keeps what one of theirs held.
     fixed = max(
@@ -117,6 +120,12 @@ def _cores_each(grounds: Grounds, width: int, *, is_wanted: bool) -> int | None:
     # Headroom is rounded down, because a program with two busy threads gains nothing from a third core.
     for_mean = 1 if busy <= ONE_CORE else max(whole(busy - (ONE_CORE - 1)), floor(busy * headroom + 1e-9))
     return max(for_mean, whole(need.most / width - (ONE_CORE_AT_PEAK - 1)))
+
+
+def _may_not_fit_evenly(run: JobReport) -> bool:
+    """A cut gives each node the same number of ranks, which may put the largest ones together."""
+    summary = run.job.step_summary
+    return bool(summary and summary.is_lopsided) and (memory_seen(run).most or inf) > (node_memory_bytes(run.job) or 0)
 
 
 def _telling_runs(grounds: Grounds) -> list[JobReport]:

@@ -91,7 +91,8 @@ class Suggestion(Struct, frozen=True, gc=False):
     gpus: int | None = None
     flags: str | None = None  # the same, in the manager's own words
     runs: int | None = None  # how many it rests on
-    note: str | None = None  # sentences: what it rests on, what the flags cannot say, and what would allow more
+    words: str | None = None  # a change that flags cannot make, to be read before them
+    note: str | None = None  # sentences: what it rests on, what is left as it is, and what would allow more
     nodes: int | None = None
     tasks: int | None = None  # the ranks that these totals are for; None where they cannot be told from threads
     exclusive: bool | None = None  # False: stop asking for whole nodes

@@ -241,7 +241,9 @@ def _peaks_bytes(
     node_bytes = sum(map(on_a_node, script)) + min(launched.peak(amounts), most_steps * max(amounts, default=0))
     peak_bytes = job.peak_memory_bytes
     if launched.timed or launched.covered_s() > (job.elapsed_s or 0) + _MOMENT_S:
-        together = sum(map(in_all, script)) + launched.peak([step.peak_memory_bytes or 0 for step in launched.steps])
+        together = launched.peak([step.peak_memory_bytes or 0 for step in launched.steps])
+        # Slurm's own tools leave out a script that only starts the steps, so the figures agree where they can.
+        together += script_bytes if (script_bytes := sum(map(in_all, script))) > together / 20 else 0
         peak_bytes = max(peak_bytes, int(min(together, job.memory_bytes or inf)))
     return peak_bytes, int(node_bytes) or None
 

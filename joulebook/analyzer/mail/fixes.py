@@ -112,7 +112,10 @@ def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str,
     remedies = [
         own_remedies[one.rule] or explanations[one.rule].remedy
         for one in shown
-        if own_remedies[one.rule] or one.rule not in ANSWERED_BY or (one is first and not is_answered)
+        if own_remedies[one.rule]
+        or one.rule not in ANSWERED_BY
+        or one.rule in _KILLS
+        or (one is first and not is_answered)
     ]
     gains = add_gains(finding for _, finding in hits)
     # Each run saves the same share of its CO₂e as of its energy, so its own PUE and hours count.
@@ -131,7 +134,7 @@ def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str,
         job_id=first.job_id,
         cluster=family.key.cluster,
         evidence=tuple(_sentence(one.job_id, one.message) for one in shown),
-        remedy=" ".join(remedies) or None,
+        remedy=" ".join(filter(None, (*remedies, suggestion.words))) or None,
         flags=suggestion.flags,
         grounds=suggestion.note,
         saving_j=gains.saved_j or None,

@@ -30,7 +30,8 @@ _GROUP_COLUMNS = (
 # A part of a job has a row with these, and none of the figures that people add up.
 PART_COLUMNS: dict[str, type] = {"part_of": str, "part_manager": str, "part_kind": str, "part_energy_j": float}
 _SUGGESTED = tuple(f"suggested_{name}" for name in ("cpus", "memory_bytes", "time_limit_s", "gpus", "flags"))
-_GROUNDS = ("suggested_runs", "suggested_note")
+_GROUNDS = ("suggested_runs", "suggested_words", "suggested_note")
+_grounds = attrgetter("runs", "words", "note")
 _NO_PART = (None,) * len(PART_COLUMNS)
 _job_cells = attrgetter(*_JOB_COLUMNS)
 _TEXT_COLUMNS = ("id", "cluster", "user", "account", "partition", "name", "state", "array_id", "node_list", "gpu_type")
@@ -99,8 +100,8 @@ def _job_row(entry: JobReport) -> list[object]:
     row[_AT["notes"]] = " ".join(job.notes)
     for at in _TEXT_AT:
         row[at] = row[at] and _inert(row[at])
-    note = fields.suggestion.note
-    row += (*_NO_PART, fields.suggestion.runs, note and _inert(note))
+    runs, words, note = _grounds(fields.suggestion)
+    row += (*_NO_PART, runs, words and _inert(words), note and _inert(note))
     return row
 
 

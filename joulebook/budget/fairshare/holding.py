@@ -48,10 +48,7 @@ def _watts(report: JobReport, period: Period, nodes: NodeSet, allowance: Allowan
         job, period, nodes, allowance.forced, fair_cores, gpus if gpu_use is None else fair_gpus
     )
 
-    if job.peak_memory_bytes:
-        needed_bytes = job.peak_memory_bytes * min(allowance.memory_headroom, allowance.max_headroom)
-        node_bytes = (period.memory_bytes or 0) / nodes.nodes
-        forced_cores = max(forced_cores, cores_blocked(needed_bytes, nodes.groups[0][0], node_bytes))
+    forced_cores = max(forced_cores, _blocked_cores(job, period, nodes, allowance))
 
     found = []
     if report.cpu_efficiency is not None:
@@ -73,6 +70,15 @@ def _suggested_cores(job: Job, used_cores: float, headroom: float) -> float:
     tasks = job.tasks or 1
     peak_cores = max(job.peak_cores or 0, job.step_summary.peak_cores if job.step_summary else 0)
     return tasks * whole(max(used_cores * headroom, peak_cores) / tasks)
+
+
+def _blocked_cores(job: Job, period: Period, nodes: NodeSet, allowance: Allowance) -> float:
+    """Those that the memory it needs would keep from others anyway."""
+    needed_bytes = (job.peak_memory_bytes or 0) * min(allowance.memory_headroom, allowance.max_headroom)
+    model, held_bytes = nodes.groups[0][0], period.memory_bytes or job.peak_memory_bytes or 0
+    if cores_blocked(needed_bytes, model, held_bytes / nodes.nodes) >= nodes.cores:
+        return nodes.cores  # What is left of the nodes' memory is of no use to anyone.
+    return cores_blocked(min(needed_bytes, held_bytes), model, held_bytes / nodes.nodes)
 
 
 def _forced(job: Job, period: Period, nodes: NodeSet, forced: Forced, cores: float, gpus: float) -> tuple[float, float]:

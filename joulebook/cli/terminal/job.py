@@ -57,10 +57,13 @@ def write_job(screen: Screen, entry: JobReport, report: Report, zone: tzinfo) ->
 
 
 def write_suggestion(screen: Screen, suggestion: Suggestion, indent: str, label: str) -> None:
+    if suggestion.words:
+        screen.paragraph(suggestion.words, lead=indent, style="bold green")
     if suggestion.flags:
+        label = "With that, use: " if suggestion.words else label
         screen.paragraph(suggestion.flags, lead=indent + label, style="bold green", lead_style="bold")
     if suggestion.note:
-        screen.paragraph(suggestion.note, lead=indent, style="dim" if suggestion.flags else "")
+        screen.paragraph(suggestion.note, lead=indent, style="dim" if suggestion.changes_request else "")
 
 
 def write_figures(screen: Screen, shown: Sequence[Figure]) -> None:

@@ -32,11 +32,13 @@ def sbatch_flags(job: Job, suggestion: Suggestion) -> str | None:
         if is_divided or is_in_doubt or not memory_bytes
         else _memory(job, suggestion, request, memory_bytes, nodes, cpus)
     )
+    is_by_cpu = request.memory_per == "cpu"
     # --mem and --gres are for each node.
-    is_by_node = (job.nodes or 1) > 1 and (memory or suggestion.gpus or suggestion.nodes)
+    is_by_node = (job.nodes or 1) > 1 and ((memory and not is_by_cpu) or suggestion.gpus or suggestion.nodes)
     # Tasks that shared their memory on one node could not do so on several.
-    is_by_node = is_by_node or (memory and request.memory_per == "cpu" and suggestion.tasks != 1)
-    flags = [f"--nodes={nodes}"] if is_by_node or (layout and (suggestion.tasks or 1) > 1) else []
+    stays_together = is_by_cpu and nodes == 1 and (suggestion.memory_bytes or inf) < (job.memory_bytes or 0)
+    names_nodes = is_by_node or (suggestion.tasks != 1 and (stays_together or (layout and suggestion.tasks)))
+    flags = [f"--nodes={nodes}"] if names_nodes else []
     flags += [*layout, *([memory] if memory else [])]
     if suggestion.time_limit_s is not None:
         flags.append(f"--time={_time(suggestion.time_limit_s)}")
@@ -57,7 +59,7 @@ def _layout(job: Job, suggestion: Suggestion, request: Request, nodes: int) -> t
     # A run that was killed may not have come to its widest step, unless it already had a task on each CPU.
     is_cut = (suggestion.memory_bytes or inf) < (job.memory_bytes or 0)
     if cpus is None and is_pinned and suggestion.memory_bytes and (is_cut or asked_cpus == suggestion.tasks):
-        cpus = asked_cpus
+        cpus = (asked_cpus or 0) // suggestion.tasks * suggestion.tasks
     if not cpus:
         return None, []
     tasks, task_cpus = task_layout(job, suggestion, cpus)

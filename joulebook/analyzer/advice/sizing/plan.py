@@ -79,32 +79,36 @@ def _fewer_gpus(grounds: Grounds, wanted: int | None) -> int | None:
 def _without_whole_nodes(grounds: Grounds, suggestion: Suggestion, cpus: int) -> Suggestion:
     """Flags alone leave such a job with as much as before, and a cut must not read as a larger request."""
     job, asked, is_exclusive = grounds.job, int(grounds.asked_cpus), grounds.request.exclusive
-    if grounds.has_script and is_exclusive:
-        return replace(suggestion, exclusive=False)
+    if grounds.has_script:
+        if is_exclusive:
+            return replace(suggestion, exclusive=False)
+        grounds.say(f"It asked for {counted(asked, 'CPU')}, and its partition gave it {job.cpus:,g}.")
+        return replace(suggestion, cpus=cpus if cpus < asked else None)
     remove = "Remove --exclusive" if is_exclusive else "If the script has --exclusive, remove it"
-    then = f", and ask for {_amounts(grounds, replace(suggestion, cpus=max(cpus, asked)))}" if cpus >= asked else ""
-    grounds.say(f"It asked for {counted(asked, 'CPU')} and was given {job.cpus:,g}. {remove}{then}.")
-    return replace(suggestion, cpus=cpus if cpus < asked else None, exclusive=False if is_exclusive else None)
+    amounts = _amounts(grounds, replace(suggestion, cpus=cpus))
+    return replace(
+        suggestion,
+        cpus=cpus if cpus < asked else None,
+        exclusive=False,
+        words=f"It asked for {counted(asked, 'CPU')} and was given {job.cpus:,g}. {remove}, and ask for {amounts}.",
+    )
 
 
 def _in_words(grounds: Grounds, suggestion: Suggestion, flags: Flags) -> Suggestion:
-    job, runs = grounds.job, len(grounds.ended)
+    job, runs, words = grounds.job, len(grounds.ended), suggestion.words
     if not suggestion.changes_request:
         return Suggestion(runs=runs, note=" ".join(grounds.notes) or None)
     text = flags(job, suggestion)
     sentences = [f"This rests on {counted(runs, 'run')}.", *grounds.notes]
     if not grounds.has_script:
         if suggestion.cpus and not suggestion.tasks and text != flags(job, replace(suggestion, tasks=1)):
-            unsaid = (
-                f"Ask for {_amounts(grounds, suggestion)}. The record cannot tell ranks from threads: if the script "
-                "starts ranks, keep a CPU for each."
-            )
-            sentences.insert(0, unsaid)
-        elif (job.request or job.step_summary) and _is_unsaid(grounds, suggestion, flags, text):
-            sentences.insert(0, f"Ask for {_amounts(grounds, suggestion)}, in the script's own form.")
+            words = words or f"Ask for {_amounts(grounds, suggestion)}."
+            words += " The record cannot tell ranks from threads: if the script starts ranks, keep a CPU for each."
+        elif not words and (job.request or job.step_summary) and _is_unsaid(grounds, suggestion, flags, text):
+            words = f"Ask for {_amounts(grounds, suggestion)}, in the script's own form."
         if job.manager in _FIXED:
             sentences.append(f"`joulebook fix {job.script or 'SCRIPT'}` makes the change in the script.")
-    return replace(suggestion, flags=text, runs=runs, note=" ".join(sentences))
+    return replace(suggestion, flags=text, runs=runs, words=words, note=" ".join(sentences))
 
 
 def _is_unsaid(grounds: Grounds, suggestion: Suggestion, flags: Flags, text: str | None) -> bool:

@@ -7,10 +7,11 @@ from joulebook.analyzer.attribution.tally import REPRESENTATIVE_SHARE
 from joulebook.core.jobs import Job
 from joulebook.core.results import JobReport
 from joulebook.core.units import GIB
-from joulebook.core.usage import JobUsage
+from joulebook.core.usage import GpuActivity, JobUsage
 
 # A context alone, which some libraries open on every GPU, takes less than this.
 _CONTEXT_BYTES = GIB
+_SURE_SAMPLES = 30
 _SSH = "some of its nodes were idle or unmeasured, as when mpirun starts ranks over ssh"
 
 
@@ -121,11 +122,8 @@ def gpus_seen(report: JobReport) -> Bounds:
     if job.unseen_nodes:
         return Bounds(0, None, _SSH)
     if usage and usage.gpu_count >= held:
-        # Each node gets the same. A model that is spread over cards needs those that only hold it too.
-        holding = (
-            sum(gpu.used or (gpu.peak_memory_bytes or 0) > _CONTEXT_BYTES for gpu in node.activity.gpus)
-            for node in usage.nodes
-        )
+        # Each node gets the same.
+        holding = (sum(map(_may_be_needed, node.activity.gpus)) for node in usage.nodes)
         most = max([*holding, *(load.gpus_used for load in usage.loads), bool(job.peak_gpu_memory_bytes)])
         return Bounds(
             usage.gpu_count - usage.unused_gpu_count, most * usage.node_count, "its samples show those in use"
@@ -135,6 +133,11 @@ def gpus_seen(report: JobReport) -> Bounds:
     if job.gpu_utilization or job.peak_gpu_memory_bytes:
         return Bounds(held * (job.gpu_utilization or 0), held, "accounting does not show which of them it drove")
     return Bounds(0, None, "their use is not on record")
+
+
+def _may_be_needed(gpu: GpuActivity) -> bool:
+    """A few samples can all miss the work of a card that holds a part of the model."""
+    return gpu.used or (gpu.samples < _SURE_SAMPLES and (gpu.peak_memory_bytes or 0) > _CONTEXT_BYTES)
 
 
 def time_seen(report: JobReport) -> Bounds:

@@ -75,14 +75,17 @@ def _summarise_and_save(database: Database, site: Site, stale: dict[int, JobKey 
     # Jobs that only samples had named, and whose charges have all gone to a listed attempt.
     emptied = stale.keys() - {summary.row_id for summary in done}
 
-    def save(connection: Connection) -> None:
+    def save(connection: Connection) -> dict[int, JobKey | Job]:
         summaries.save_summaries(connection, done, grounds)
         pivot_labels.save_findings(connection, rejudged)
         jobs.drop_jobs(connection, emptied)
-        jobs.mark_jobs_stale(connection, _note_gpu_readings(connection, done))
         site.keep_days(connection)
+        woken: dict[int, JobKey | Job] = dict(jobs.jobs_by_row(connection, _note_gpu_readings(connection, done)))
+        jobs.mark_jobs_stale(connection, woken)
+        return woken
 
-    database.write(save)
+    if woken := database.write(save):
+        _summarise_or_narrow_down(database, site, woken)
 
 
 def _note_gpu_readings(connection: Connection, done: list[Summary]) -> list[int]:
@@ -92,8 +95,7 @@ def _note_gpu_readings(connection: Connection, done: list[Summary]) -> list[int]
     for row_id, job in records.items():
         if reads_zero(job):
             at_zero.setdefault(gpu_kind(job), []).append(row_id)
-    woken = families.note_gpu_readings(connection, readable_gpus(records.values()), at_zero)
-    return [row_id for row_id, _ in jobs.jobs_by_row(connection, woken)]
+    return families.note_gpu_readings(connection, readable_gpus(records.values()), at_zero)
 
 
 def _summarise(connection: Connection, site: Site, stale: dict[int, JobKey | Job]) -> tuple[list[Summary], Grounds]:

@@ -4,12 +4,15 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from joulebook.analyzer.advice import advise
 from joulebook.analyzer.advice.rulebook import load_rulebook
+from joulebook.analyzer.rules.low_compute_power import LowComputePower
+from joulebook.analyzer.rules.protocol import Verdict
 from joulebook.analyzer.rules.timeout import Timeout
 from joulebook.core.errors import JoulebookError, SettingsError
-from joulebook.core.jobs import Job, Step
+from joulebook.core.jobs import Job, Request, Step
 from joulebook.core.results import Energy, JobReport, Suggestion
 from joulebook.core.settings import Settings
 from joulebook.core.settings.loading import settings_from
@@ -22,6 +25,7 @@ ENERGY = Energy(total_j=648_000, basis="modelled", wasted_j=270_000)
 def report(busy=30.0, threads_per_core=1, energy=ENERGY, **fields):
     """A job with nothing wrong, unless told otherwise. `busy` is the mean number of CPUs in use."""
     usual = {"id": "1", "state": "COMPLETED", "elapsed_s": HOUR_S, "time_limit_s": 2 * HOUR_S, "nodes": 1, "cpus": 32}
+    usual["request"] = Request(tasks=fields.get("tasks") or 1)
     fields = {**usual, "memory_bytes": 64 * GIB, "peak_memory_bytes": 56 * GIB, **fields}
     job = Job(cpu_time_s=None if busy is None else busy * fields["elapsed_s"], **fields)
     efficiency = None if busy is None else min(busy * threads_per_core / job.cpus, 1)
@@ -36,20 +40,69 @@ def one(**fields):
     return advised(report(**fields))[0]
 
 
+def agreeing(**fields):
+    """The suggestion for three such runs."""
+    return advised(*(report(id=id_, name="work", **fields) for id_ in "123"))[0].suggestion
+
+
 def found(result):
     return {finding.rule for finding in result.findings}
 
 
-def test_a_quarter_of_32_cpus_is_cut_to_10_and_keeps_its_memory():
-    (result,), explanations = advise([report(busy=8)], Settings(), sbatch_flags)
+def test_a_quarter_of_32_cpus_is_cut_to_10_keeps_its_memory_and_frees_capacity():
+    (result, *_), explanations = advise([report(id=id_, name="a", busy=8) for id_ in "123"], Settings(), sbatch_flags)
     assert found(result) == set(explanations) == {"cpu-underuse"}
-    assert result.suggestion == Suggestion(cpus=10, flags="--ntasks=1 --cpus-per-task=10 --mem=64G")
-    assert result.findings[0].saving_j == pytest.approx(270_000 * 22 / 24)
+    assert (result.suggestion.flags, result.suggestion.runs) == ("--ntasks=1 --cpus-per-task=10 --mem=64G", 3)
+    (finding,) = result.findings
+    # Its 64 GB keep 16 cores of a node of 256 from others in any case.
+    assert (finding.cpu_hours_freed, finding.saved_j) == (16, None)
+    assert finding.saving_j == finding.freed_j == pytest.approx(270_000 * 16 / 24)
+
+
+def test_fewer_runs_mean_more_headroom():
+    def sized(*peaks_gb):
+        runs = [report(id=str(at), name="a", busy=8, peak_memory_bytes=gb * GIB) for at, gb in enumerate(peaks_gb)]
+        suggestion = advised(*runs)[0].suggestion
+        return suggestion.cpus, suggestion.memory_bytes / GIB
+
+    assert [sized(*[8] * count) for count in (1, 2, 3, 9)] == [(12, 16), (11, 13), (10, 10), (10, 10)]
+    assert sized(8, 2, 2) == (10, 16), "runs that disagree count as one"
+
+
+def test_a_cut_leaves_time_for_work_that_comes_in_bursts():
+    # 8 of 32 CPUs on average can be all 32 for a quarter of the time, which on 10 takes 1.55 times as long.
+    assert agreeing(busy=8, elapsed_s=10 * HOUR_S, time_limit_s=12 * HOUR_S).time_limit_s == 20 * HOUR_S
+    assert agreeing(busy=8, elapsed_s=10 * HOUR_S, time_limit_s=20 * HOUR_S).time_limit_s is None
+
+
+def test_a_sites_own_rule_is_held_to_what_the_family_needed(monkeypatch):
+    def wanting(**wanted):
+        monkeypatch.setattr(LowComputePower, "judge", lambda *_: Verdict("Ask for this.", **wanted))
+        suggestion = one(busy=20).suggestion
+        return suggestion and (suggestion.cpus, suggestion.memory_bytes, suggestion.time_limit_s)
+
+    assert wanting(cpus=24, memory_bytes=128 * GIB) == (24, 128 * GIB, None)
+    assert wanting(cpus=2, memory_bytes=GIB, time_limit_s=60) == (20, 56 * GIB, None)
+
+
+@pytest.mark.parametrize(
+    ("wasted_kwh", "fields", "rules"),
+    [
+        (0.1, {"busy": 20}, set()),
+        (0.11, {"busy": 20}, {"partly-idle"}),
+        (0.11, {"busy": 20, "elapsed_s": 60, "time_limit_s": 120}, {"partly-idle"}),
+        (9, {"busy": 8}, {"cpu-underuse"}),
+        (9, {"busy": 20, "peak_memory_bytes": GIB}, {"memory-underuse", "partly-idle"}),
+    ],
+)
+def test_waste_above_the_floor_always_has_a_finding(wasted_kwh, fields, rules):
+    energy = Energy(total_j=100 * 3.6e6, basis="modelled", wasted_j=wasted_kwh * 3.6e6)
+    assert found(one(energy=energy, **fields)) == rules
 
 
 def test_an_idle_job_on_one_cpu_is_not_told_to_ask_for_fewer():
     [finding] = [finding for finding in one(busy=0.1, cpus=1).findings if finding.rule == "cpu-underuse"]
-    assert "cannot ask for fewer" in finding.message
+    assert "cannot ask for fewer" in finding.message and "Find what it waits for" in finding.remedy
 
 
 def test_the_turing_job_wastes_cpus_and_memory():
@@ -62,7 +115,7 @@ def test_the_turing_job_wastes_cpus_and_memory():
         peak_memory_bytes=3_560 * MIB,
     )
     assert found(result) == {"cpu-underuse", "memory-underuse"}
-    assert result.suggestion.flags == "--ntasks=1 --cpus-per-task=6 --mem=5G"
+    assert result.suggestion.flags == "--ntasks=1 --cpus-per-task=6 --mem=7G"
 
 
 LONG = {"elapsed_s": DAY_S, "time_limit_s": 2 * DAY_S}
@@ -124,29 +177,33 @@ def test_each_rule_fires_on_its_side_of_its_thresholds(fields, rules):
         ({"busy": 1, "threads_per_core": 2}, "--ntasks=1 --cpus-per-task=2 --mem=64G"),
         ({"busy": 4, "peak_cores": 12.0}, "--ntasks=1 --cpus-per-task=12 --mem=64G"),
         ({"busy": 4, "peak_cores": 32.0}, None),
-        ({"busy": 8, "tasks": 4}, "--nodes=1 --ntasks=4 --cpus-per-task=3 --mem=64G"),
-        ({"busy": 8, "tasks": 32}, "--nodes=1 --ntasks=10 --cpus-per-task=1 --mem=64G"),
+        ({"busy": 8, "tasks": 4}, "--nodes=1 --ntasks=4 --cpus-per-task=2 --mem=64G --time=05:00:00"),
+        ({"busy": 8, "tasks": 32}, None),
         ({"peak_memory_bytes": 8 * GIB}, "--mem=10G"),
-        ({"peak_memory_bytes": 8 * GIB, "state": "FAILED"}, "--mem=16G"),
-        ({"peak_memory_bytes": 8 * GIB, "nodes": 4}, "--nodes=4 --mem=4G"),
+        ({"peak_memory_bytes": 8 * GIB, "state": "FAILED"}, None),
+        ({"peak_memory_bytes": 8 * GIB, "nodes": 4, "request": None}, "--nodes=4 --mem=10G"),
         ({"state": "OUT_OF_MEMORY"}, "--mem=128G"),
         ({"state": "TIMEOUT", "time_limit_s": HOUR_S}, "--time=01:30:00"),
         ({"time_limit_s": DAY_S}, "--time=03:00:00"),
-        ({"gpus": 4, "gpu_utilization": 0.2, "gpu_type": "a100"}, "--gres=gpu:a100:1"),
-        ({"gpus": 1, "gpu_utilization": 0.0}, "--gres=none"),
-        ({"gpus": 1, "gpu_utilization": 0.0, "peak_gpu_memory_bytes": GIB}, None),
+        ({"gpus": 4, "gpu_utilization": 0.2, "gpu_type": "a100"}, None),
+        ({"gpus": 1, "gpu_utilization": 0.0}, None),
+        ({"gpus": 1, "gpu_utilization": 0.0, "idle_gpus": True}, "--mem=64G --gres=none"),
+        ({"gpus": 1, "gpu_utilization": 0.0, "idle_gpus": True, "peak_gpu_memory_bytes": GIB}, None),
     ],
 )
 def test_the_suggestion(fields, flags):
-    suggestion = one(**fields).suggestion
+    suggestion = agreeing(**{"time_limit_s": 4 * HOUR_S} | fields)
     assert (suggestion and suggestion.flags) == flags
 
 
 def test_nodes_without_a_record_are_idle_or_unmeasured_and_nothing_is_cut():
-    result = one(busy=36, cpus=720, nodes=20, unseen_nodes=19, peak_memory_bytes=GIB)
+    (result,) = advised(
+        replace(report(busy=36, cpus=720, nodes=20, unseen_nodes=19, peak_memory_bytes=GIB), cpu_efficiency=None)
+    )
     (finding,) = result.findings
-    assert "19 nodes were idle or unmeasured" in finding.message
-    assert (result.suggestion, finding.saving_j) == (None, None)
+    assert finding.message == "The job used at least 5% of 720 CPUs. 19 nodes were idle or unmeasured."
+    assert (result.suggestion.changes_request, finding.saving_j) == (False, None)
+    assert "Samples from a collector" in result.suggestion.note
 
 
 def tasks(*each, **common):
@@ -165,7 +222,7 @@ def test_one_idle_task_does_not_mark_a_busy_array():
 
 def test_an_array_is_sized_for_its_hungriest_task():
     results = advised(*tasks({"busy": 2, "peak_memory_bytes": 16 * GIB}, {"busy": 12, "peak_memory_bytes": GIB}))
-    assert {(result.suggestion.cpus, result.suggestion.memory_bytes) for result in results} == {(15, 20 * GIB)}
+    assert {(result.suggestion.cpus, result.suggestion.memory_bytes) for result in results} == {(18, 32 * GIB)}
 
 
 def test_one_killed_task_stops_cuts_for_all_and_alone_is_marked():
@@ -266,9 +323,10 @@ def test_the_easiest_fix_comes_first():
 
 def test_a_partition_changes_only_the_keys_that_it_names():
     table = {"headroom": 1, "partitions": {"big": {"below": 0.7}, "debug": {"enabled": False}}}
-    jobs = [report(busy=busy, partition=name) for busy, name in ((20, "big"), (20, "main"), (8, "debug"), (8, "main"))]
+    cases = ((20, "big"), (20, "main"), (8, "debug"), (8, "main"))
+    jobs = [report(id=f"{name}{busy}", busy=busy, partition=name) for busy, name in cases]
     results = advised(*jobs, **{"cpu-underuse": table})
-    assert [result.suggestion and result.suggestion.cpus for result in results] == [20, None, None, 8]
+    assert [result.suggestion and result.suggestion.cpus for result in results] == [24, None, None, 9]
 
 
 def test_thresholds_and_switches_are_settings():
@@ -298,7 +356,9 @@ def test_wrong_settings_are_named(rules, message):
 
 def test_a_rule_that_fails_is_reported_once_and_the_others_go_on(monkeypatch, caplog):
     monkeypatch.setattr(Timeout, "judge", lambda *_: 1 / 0)
-    assert [found(result) for result in advised(*[report(busy=8, state="TIMEOUT")] * 2)] == [{"cpu-underuse"}] * 2
+    assert [found(result) for result in advised(*(report(id=id_, busy=8, state="TIMEOUT") for id_ in "12"))] == [
+        {"cpu-underuse"}
+    ] * 2
     assert caplog.text.count("the rule timeout failed") == 1
 
 
@@ -310,23 +370,12 @@ def test_every_rule_and_threshold_is_documented():
 
 
 def test_no_run_is_told_to_ask_for_less_of_what_its_family_ran_out_of():
-    modest = report(name="sweep", peak_memory_bytes=GIB, time_limit_s=DAY_S)
-    (alone,) = advised(modest)
-    assert alone.suggestion.memory_bytes and alone.suggestion.time_limit_s
-    lost = [report(id=state, name="sweep", state=state) for state in ("OUT_OF_MEMORY", "TIMEOUT")]
-    assert advised(modest, *lost)[0].suggestion is None
-    assert advised(modest, report(id="2", name="other", state="OUT_OF_MEMORY"))[0].suggestion == alone.suggestion
-
-
-def test_a_cut_from_one_run_covers_the_longer_and_larger_runs_of_its_family():
-    def beside(**sibling):
-        fields = {"name": "sweep", "peak_memory_bytes": GIB, "time_limit_s": DAY_S}
-        suggestion = advised(report(**fields), report(id="2", **fields | sibling))[0].suggestion
-        return suggestion and suggestion.flags
-
-    assert beside() == beside(name="other", elapsed_s=20 * HOUR_S) == "--mem=1536M --time=03:00:00"
-    assert beside(elapsed_s=8 * HOUR_S, peak_memory_bytes=16 * GIB) == "--mem=20G --time=10:00:00"
-    assert beside(elapsed_s=20 * HOUR_S, peak_memory_bytes=60 * GIB) is None
+    modest = [report(id=id_, name="sweep", peak_memory_bytes=GIB, time_limit_s=DAY_S, submit_s=9) for id_ in "123"]
+    alone = advised(*modest)[0].suggestion
+    assert alone.flags == "--mem=1280M --time=03:00:00"
+    lost = [report(id=state, name="sweep", state=state, memory_bytes=GIB) for state in ("OUT_OF_MEMORY", "TIMEOUT")]
+    assert advised(*modest, *lost)[0].suggestion is None
+    assert advised(*modest, report(id="4", name="other", state="OUT_OF_MEMORY"))[0].suggestion == alone
 
 
 def test_every_node_keeps_room_for_the_largest_rank(joulebook):
@@ -337,7 +386,7 @@ def test_every_node_keeps_room_for_the_largest_rank(joulebook):
     )
     (job,) = json.loads(joulebook("report", "-", "--format", "json", input=listing).stdout)["jobs"]
     assert job["peak_memory_bytes"] == 8 * GIB
-    assert 4 * 6 * GIB < job["suggestion"]["memory_bytes"] <= 4 * 8 * GIB
+    assert job["suggestion"]["memory_bytes"] == 4 * 2 * 6 * GIB
 
 
 def test_a_rule_whose_key_has_no_default_is_refused_by_name(monkeypatch):

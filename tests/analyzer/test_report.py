@@ -15,7 +15,7 @@ def test_the_worked_example_is_exact():
     assert row.energy == Energy(total_j=648_000, basis="modelled", other_j=648_000, wasted_j=270_000)
     assert (row.cpu_hours, row.cpu_efficiency, row.memory_efficiency) == (32, 0.25, 0.875)
     assert (row.facility_energy_j, row.co2e_g, row.cost) == (777_600, 54, None)
-    assert ([finding.rule for finding in row.findings], row.suggestion.cpus) == (["cpu-underuse"], 10)
+    assert ([finding.rule for finding in row.findings], row.suggestion.cpus) == (["cpu-underuse"], 12)
 
 
 @pytest.mark.parametrize("reading_j", [None, 37_100 * YEAR_S])

@@ -71,7 +71,7 @@ def test_a_job_that_leaves_the_second_thread_of_each_core_idle_has_no_malus():
         ("whole_nodes = true", job(192, 0.01, nodes=3, node_list="n[01-03]"), 128),
         ("whole_nodes = true", job(192, 0.01, nodes=3, node_list="n[01-03]", peak_memory_bytes=600 * GIB), 0),
         ("cores_per_gpu = 8", job(20, 0.05, gpus=2, gpu_utilization=1), 4),
-        ("max_memory_gb_per_core = 4", job(20, 0.05, peak_memory_bytes=64 * GIB), 4),
+        ("max_memory_gb_per_core = 2", job(20, 0.05, peak_memory_bytes=32 * GIB), 4),
     ],
 )
 def test_what_a_partition_forces_carries_no_malus(forced, one, cores):
@@ -82,10 +82,25 @@ def test_what_a_partition_forces_carries_no_malus(forced, one, cores):
 
 @given(st.floats(2, 30), st.sampled_from([None, 1, 2]))
 def test_following_the_suggestion_removes_the_malus(cores, tasks):
-    (entry,) = report_of([job(64, cores / 64, tasks=tasks)], LINE).jobs
+    entry, *_ = report_of([job(64, cores / 64, tasks=tasks, id=id_, name="a") for id_ in "123"], LINE).jobs
     cpus = entry.suggestion.cpus
     beyond_the_cap = max(cpus - 1.5 * cores, 0)
     assert usage(job(cpus, cores / cpus, tasks=tasks)).malus_j == pytest.approx(beyond_the_cap * CORE_HOUR_J, abs=1e-3)
+
+
+def test_cores_that_a_jobs_memory_blocks_anyway_carry_no_malus():
+    def malus_j(peak_gb, held_gb):
+        return usage(job(64, 8 / 64, memory_bytes=held_gb * GIB, peak_memory_bytes=peak_gb * GIB)).malus_j
+
+    assert malus_j(245, 250) == 0
+    assert malus_j(128, 128) == pytest.approx(32 * CORE_HOUR_J)
+    assert malus_j(8, 250) == pytest.approx(54 * CORE_HOUR_J), "memory that is held and not needed excuses nothing"
+
+
+def test_use_that_accounting_cannot_see_carries_no_malus():
+    killed = job(64, 0.01, state="TIMEOUT", unseen_cpu_s=63 * 3600)
+    over_ssh = job(128, 0.1, nodes=2, node_list="n[01-02]", unseen_nodes=1, unseen_cpu_s=64 * 3600)
+    assert (usage(killed).malus_j, usage(over_ssh).malus_j) == (0, 0)
 
 
 def test_usage_decays_over_the_jobs_own_time():

@@ -248,7 +248,7 @@ def test_a_slurm_dump_imports_no_other_adapter(tmp_path):
 def test_a_suggestion_is_put_in_the_managers_words(name):
     flags = manager_named(name, Settings()).flags
     job = Job(id="1", manager=name, nodes=1, tasks=1, cpus=8, time_limit_s=86_400)
-    assert flags(job, Suggestion(cpus=2, time_limit_s=5400)) == CASES[name].flags
+    assert flags(job, Suggestion(cpus=2, time_limit_s=5400, tasks=1)) == CASES[name].flags
     assert flags(job, Suggestion()) is None
     # People paste them into a shell.
     odd = replace(job, name="$(marker)", partition="$(marker)", account="$(marker)", gpus=2, gpu_type="$(marker)")

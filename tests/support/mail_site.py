@@ -4,7 +4,7 @@ import tomllib
 from email import message_from_bytes, policy
 
 from joulebook.analyzer.mail.periods import Period
-from joulebook.core.jobs import Job
+from joulebook.core.jobs import Job, Request
 from joulebook.core.settings.loading import settings_from
 from joulebook.core.units import GIB
 from joulebook.watcher.books import Books
@@ -41,6 +41,7 @@ def job(number, user, name, day, *, hours=10.0, cpus=32, use=0.95, week=WEEK, **
     usual |= {"submit_s": start_s - 60, "start_s": start_s, "end_s": start_s + elapsed_s, "elapsed_s": elapsed_s}
     usual |= {"memory_bytes": 64 * GIB, "peak_memory_bytes": 56 * GIB, "time_limit_s": 1.2 * elapsed_s}
     usual |= {"cpus": cpus, "cpu_time_s": cpus * elapsed_s * use, "node_list": "n1", "tasks": 1}
+    usual |= {"request": Request(tasks=1)}
     return Job(id=str(number), user=user, name=name, **(usual | fields))
 
 

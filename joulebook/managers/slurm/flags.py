@@ -36,7 +36,7 @@ def sbatch_flags(job: Job, suggestion: Suggestion) -> str | None:
     # --mem and --gres are for each node.
     is_by_node = (job.nodes or 1) > 1 and ((memory and not is_by_cpu) or suggestion.gpus or suggestion.nodes)
     # Tasks that shared their memory on one node could not do so on several.
-    stays_together = is_by_cpu and nodes == 1 and (suggestion.memory_bytes or inf) < (job.memory_bytes or 0)
+    stays_together = memory and is_by_cpu and nodes == 1 and (suggestion.memory_bytes or inf) < (job.memory_bytes or 0)
     names_nodes = is_by_node or (suggestion.tasks != 1 and (stays_together or (layout and suggestion.tasks)))
     flags = [f"--nodes={nodes}"] if names_nodes else []
     flags += [*layout, *([memory] if memory else [])]

@@ -115,6 +115,8 @@ _VARIED = frozenset(
     | {"avecpu", "mincpu", "averss", "maxdiskwrite", "consumedenergy", "consumedenergyraw"}
 )
 _MOST_KNOWN = 4096
+# Polls come in whole seconds for each task, so a smaller difference than this is no missed child.
+_POLLING_ERROR = 1.1
 _MEMORY_PER: dict[str, Literal["node", "cpu"]] = {"n": "node", "c": "cpu"}
 _NO_RESOURCES, _NO_USAGE = Resources(), Usage()
 _count_hosts = lru_cache(1024)(count_hosts)
@@ -129,7 +131,7 @@ def green_words(comment: str | None) -> str | None:
 def whole_cpu_time_s(ended_s: float | None, polled_s: float, cpus: int | None, elapsed_s: float | None) -> float | None:
     """What tasks give at their end misses children that nobody waited for, as after a kill. Polls have those."""
     is_possible = not cpus or elapsed_s is None or polled_s <= cpus * (elapsed_s + 30) * 1.05
-    return polled_s if not ended_s or (polled_s > ended_s + 1 and is_possible) else ended_s
+    return polled_s if not ended_s or (polled_s > ended_s * _POLLING_ERROR + 1 and is_possible) else ended_s
 
 
 @lru_cache(1024)

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from joulebook.analyzer.advice import advise
 from joulebook.analyzer.advice.rulebook import Rulebook
 from joulebook.analyzer.efficiency import cpu_efficiency, memory_efficiency
-from joulebook.analyzer.families import families, top_fixes
+from joulebook.analyzer.families import families
 from joulebook.analyzer.families.problems import problems
 from joulebook.analyzer.rules.gpu_unused import GpuUnused
-from joulebook.core.jobs import Job
+from joulebook.core.jobs import Job, Request
 from joulebook.core.results import Energy, Finding, JobReport
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, GIB, HOUR_S
@@ -35,6 +35,7 @@ def run(day, busy=30.0, energy=ENERGY, **fields):
         "nodes": 1,
         "cpus": 32,
         "gpus": 0,
+        "request": Request(tasks=1),
         "memory_bytes": 64 * GIB,
         "peak_memory_bytes": 56 * GIB,
         **fields,
@@ -58,7 +59,7 @@ def runs(count, first=0, **fields):
 
 def gathered(reports, **rules):
     settings = Settings(rules=rules)
-    return families(advise(list(reports), settings, sbatch_flags)[0], settings, sbatch_flags)
+    return families(advise(list(reports), settings, sbatch_flags)[0], settings)
 
 
 def family(reports, **rules):
@@ -67,8 +68,8 @@ def family(reports, **rules):
 
 
 def flags(reports, **rules):
-    sizing = family(reports, **rules).sizing
-    return sizing and sizing.suggestion.flags
+    suggestion = family(reports, **rules).suggestion
+    return suggestion and suggestion.flags
 
 
 def problem(reports, rule="cpu-underuse"):
@@ -127,60 +128,54 @@ def test_flags_leave_headroom_over_the_hungriest_run():
     usual = {"busy": 4, "peak_memory_bytes": 4 * GIB, "time_limit_s": DAY_S}
     hungry = usual | {"busy": 8, "peak_memory_bytes": 16 * GIB, "elapsed_s": 2 * HOUR_S}
     assert flags([run(0, **hungry), *runs(3, first=1, **usual)]) == (
-        "--ntasks=1 --cpus-per-task=10 --mem=20G --time=06:00:00"
+        "--ntasks=1 --cpus-per-task=12 --mem=32G --time=09:00:00"
     )
-
-
-def test_savings_are_given_in_energy_and_carbon():
-    sizing = family(runs(3, busy=8)).sizing
-    saving_j = 3 * 270_000 * 22 / 24
-    assert sizing.saving_j == pytest.approx(saving_j)
-    assert sizing.saving_co2e_g == pytest.approx(54 * saving_j / 648_000)
 
 
 def test_unknown_energy_gives_flags_and_no_saving():
     found = family(runs(3, busy=8, energy=None))
-    assert found.sizing.suggestion.cpus == 10
-    assert (found.sizing.saving_j, found.sizing.saving_co2e_g, found.at_stake_j) == (None, None, None)
+    assert found.suggestion.cpus == 10
+    assert {(finding.saving_j, finding.at_stake_j) for one in found.runs for finding in one.findings} == {(None, None)}
 
 
-def test_idle_gpus_are_given_up():
+def test_gpus_that_were_never_touched_are_given_up():
     energy = replace(ENERGY, wasted_gpu_j=160_000)
-    sizing = family(runs(3, gpus=4, gpu_utilization=0.2, energy=energy)).sizing
-    assert (sizing.suggestion.flags, sizing.saving_j) == ("--gres=gpu:1", pytest.approx(3 * 150_000))
+    found = family(runs(3, gpus=4, gpu_utilization=0.0, idle_gpus=True, energy=energy))
+    (finding,) = found.runs[0].findings
+    assert (found.suggestion.gpus, finding.freed_j, finding.gpu_hours_freed) == (0, 160_000, 4)
 
 
 @pytest.mark.parametrize(
-    ("reports", "silence"),
+    ("reports", "reason"),
     [
-        (runs(2, busy=8, time_limit_s=DAY_S), "too-few-runs"),
-        (runs(5, busy=8, state="CANCELLED"), "too-few-runs"),
-        ([*runs(3, busy=8), run(3, busy=8, nodes=2)], "unlike-runs"),
-        ([*runs(3, busy=8), run(3, busy=8, cpus=64)], "unlike-runs"),
-        (runs(3, busy=8, name=None, script=None), "unnamed"),
-        (runs(3), "nothing-to-change"),
-        ([*runs(2, busy=8), run(2, busy=None)], "nothing-to-change"),
+        (runs(5, busy=8, state="CANCELLED"), "until a run has completed"),
+        (runs(1, busy=8, state=None), "A listing with State"),
+        ([*runs(3, busy=8), run(3, busy=8, nodes=2)], "A job name for each size"),
+        ([*runs(3, busy=8), run(3, busy=8, cpus=64, state="FAILED")], "Job 3 asked for more"),
+        ([*runs(3, busy=8), run(3, busy=8, elapsed_s=5 * HOUR_S, state="CANCELLED")], "Job 3 has outlasted"),
+        ([*runs(3, busy=8), run(3, busy=8, cpus=64, state="RUNNING")], "Job 3 is running with another request"),
+        ([*runs(2, busy=8), run(2, busy=None)], "Job 2's need of CPUs is unknown"),
+        (runs(3, gpus=4, gpu_utilization=0.1), "does not show which GPUs"),
+        (runs(2, time_limit_s=DAY_S), "once 3 runs have completed"),
     ],
 )
-def test_nothing_is_suggested_without_grounds(reports, silence):
-    found = family(reports)
-    assert (found.sizing, found.silence) == (None, silence)
+def test_without_grounds_for_flags_a_sentence_says_what_would_be(reports, reason):
+    suggestion = family(reports).suggestion
+    assert not suggestion.changes_request and reason in suggestion.note
 
 
-def test_a_kill_raises_the_request_until_the_user_has():
+def test_advice_that_was_followed_is_given_to_no_run_of_the_family():
+    found = family([*runs(3, busy=8), run(3, busy=8, cpus=10)])
+    assert found.runs[0].findings and found.suggestion is None
+
+
+def test_a_kill_raises_the_request_until_the_user_has_or_enough_runs_complete():
     small = runs(3, first=1, peak_memory_bytes=GIB, time_limit_s=DAY_S)
     killed = run(0, state="OUT_OF_MEMORY", peak_memory_bytes=GIB, time_limit_s=DAY_S)
-    sizing = family([killed, *small]).sizing
-    assert (sizing.suggestion.flags, sizing.saving_j) == ("--mem=128G --time=03:00:00", 648_000)
+    assert flags([killed, *small[:2]]) == "--mem=128G"
+    assert flags([killed, *small]) == "--time=03:00:00", "three have completed since, but nothing bounds the first"
     assert flags([run(0, state="TIMEOUT", elapsed_s=2 * HOUR_S)]) == "--time=03:00:00"
     assert flags([run(0, state="TIMEOUT", elapsed_s=2 * HOUR_S), *runs(3, first=1, time_limit_s=DAY_S)]) is None
-
-
-def test_a_starved_gpu_keeps_the_cpus():
-    reports = runs(3, busy=8)
-    assert families(reports, Settings(), sbatch_flags)[0].sizing.suggestion.cpus == 10
-    reports[0] = replace(reports[0], findings=(Finding("gpu-starved", "warning", ""),))
-    assert families(reports, Settings(), sbatch_flags)[0].sizing is None
 
 
 def test_the_sites_rules_apply():
@@ -211,19 +206,22 @@ def test_a_few_short_trials_set_no_time_limit():
     assert flags(runs(10, elapsed_s=290, time_limit_s=DAY_S)) == "--time=00:15:00"
 
 
-def test_a_run_that_is_still_going_counts_for_the_time_limit():
-    going = run(3, state="RUNNING", busy=None, elapsed_s=5 * HOUR_S, time_limit_s=DAY_S)
-    assert flags([*runs(3, time_limit_s=DAY_S), going]) == "--time=15:00:00"
+def test_a_run_that_is_still_going_moves_no_flag_until_it_outlasts_the_others():
+    def beside(minutes):
+        going = run(3, state="RUNNING", busy=1, elapsed_s=60 * minutes, time_limit_s=DAY_S, script=None)
+        return flags([*runs(3, busy=8, time_limit_s=DAY_S), going])
+
+    assert {beside(minutes) for minutes in (1, 30, 70)} == {"--ntasks=1 --cpus-per-task=10 --mem=64G --time=05:00:00"}
+    assert beside(300) is None
 
 
 def test_a_sweep_with_a_name_for_each_run_shares_a_time_limit():
     sweep = [run(day, name=f"case-{day}", time_limit_s=DAY_S) for day in range(30)]
-    assert {(found.sizing.suggestion.flags, found.sizing.similar_runs) for found in gathered(sweep)} == {
-        ("--time=03:00:00", 30)
-    }
-    assert not any(found.sizing for found in gathered(sweep[1:]))
+    (shared,) = {found.suggestion for found in gathered(sweep)}
+    assert shared.flags == "--time=03:00:00" and "rests on 30 runs with the same request" in shared.note
+    assert not any(found.suggestion.flags for found in gathered(sweep[1:]))
     timed_out = run(100, name="long", state="TIMEOUT", time_limit_s=DAY_S)
-    assert [found.key.name for found in gathered([*sweep, timed_out]) if found.sizing] == ["long"]
+    assert [found.key.name for found in gathered([*sweep, timed_out]) if found.suggestion.flags] == ["long"]
 
 
 @given(
@@ -244,36 +242,16 @@ def test_a_sweep_with_a_name_for_each_run_shares_a_time_limit():
 )
 def test_a_suggestion_fits_every_run_and_never_lowers_what_ran_out(fields):
     found = family([run(day, **own) for day, own in enumerate(fields)])
-    if found.sizing is None:
+    if found.suggestion is None:
         return
-    suggestion, states = found.sizing.suggestion, {own["state"] for own in fields}
+    suggestion, states = found.suggestion, {own["state"] for own in fields}
     assert (suggestion.cpus or 32) * 1.05 >= max(own["busy"] for own in fields)
     if suggestion.memory_bytes:
         assert suggestion.memory_bytes > found.total.peak_memory_bytes
         assert "OUT_OF_MEMORY" not in states or suggestion.memory_bytes > found.latest.memory_bytes
     if suggestion.time_limit_s:
         assert suggestion.time_limit_s > found.total.longest_s
-        assert "TIMEOUT" not in states or suggestion.time_limit_s > found.latest.time_limit_s
-
-
-def test_top_fixes_are_the_users_own_standing_ones_above_the_floor():
-    reports = [
-        *runs(1, name="small", busy=8),
-        *runs(4, name="large", busy=8),
-        *runs(2, name="middle", busy=8),
-        *runs(9, name="fixed", busy=8),
-        *runs(3, first=9, name="fixed", busy=8, cpus=10),
-        *runs(9, name="theirs", busy=8, user="bob"),
-        *runs(9, name="fine"),
-    ]
-    found = gathered(reports)
-
-    def names(**options):
-        return [fix.key.name for fix in top_fixes(found, "alice", **options)]
-
-    assert names(floor_j=0, count=9) == ["large", "middle", "small"]
-    assert names(floor_j=400_000) == ["large", "middle"]
-    assert names(floor_j=0, count=1) == ["large"]
+        assert "TIMEOUT" not in states or suggestion.time_limit_s >= found.latest.time_limit_s
 
 
 def test_a_raise_after_a_kill_covers_the_runs_that_had_more():
@@ -283,13 +261,6 @@ def test_a_raise_after_a_kill_covers_the_runs_that_had_more():
     assert flags([*runs(3), small]) == "--mem=112G"
 
 
-def test_gpus_are_not_cut_below_what_their_memory_holds():
-    idle = {"gpus": 4, "gpu_utilization": 0.1}
-    assert flags(runs(3, **idle, peak_gpu_memory_bytes=8 * GIB)) == "--gres=gpu:1"
-    assert flags(runs(3, **idle, peak_gpu_memory_bytes=280 * GIB)) is None
-    assert problem(runs(3, **idle), "gpu-underuse").message == "The job used at most 10% of 4 GPUs."
-
-
 def test_a_site_sets_how_many_runs_are_enough():
-    assert flags(runs(3, busy=8), families={"runs": 4}) is None
+    assert flags(runs(3, busy=8), families={"runs": 9}) == "--ntasks=1 --cpus-per-task=11 --mem=64G"
     assert flags(runs(1, busy=8), families={"runs": 1}) == "--ntasks=1 --cpus-per-task=10 --mem=64G"

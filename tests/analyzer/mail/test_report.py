@@ -44,16 +44,18 @@ def test_the_summary_and_the_fix_are_those_worked_out_by_hand():
     assert (report.sums.energy_j, report.sums.wasted_energy_j) == pytest.approx((7.2 * KWH, 3 * KWH))
     assert report.sums.co2e_g == pytest.approx(7.2 * 1.2 * 250)
     [fix] = report.fixes
-    assert "--cpus-per-task=10" in fix.flags
-    assert fix.saving_j == pytest.approx(6 * 22 / 32 * KWH)
+    assert (fix.flags, fix.saving_j) == ("--ntasks=1 --cpus-per-task=10 --mem=64G --time=20:00:00", None)
+    # Of the 22 cores that it gives up, its 64 GB keep 6 from others.
+    assert (fix.gains.freed_j, fix.gains.cpu_hours_freed) == pytest.approx((6 * 16 / 32 * KWH, 6 * 16 * 10))
+    assert "would have freed 960 CPU-hours" in " ".join(Renderer(UTC).report(report, LINKS).text.split())
     assert "7.20 kWh (up 100%)" in Renderer(UTC).report(report, LINKS).text
 
 
 @pytest.mark.parametrize("manager", ["slurm", "flux", "oar", "kubernetes"])
-def test_slurms_flags_are_explained_only_to_those_who_get_them(manager):
+def test_the_command_that_edits_scripts_is_named_only_to_those_who_can_use_it(manager):
     report = report_on([replace(one, manager=manager) for one in usual_jobs()])
     assert report.fixes[0].flags
-    assert ("--ntasks-per-node" in Renderer(UTC).report(report, LINKS).text) == (manager == "slurm")
+    assert ("joulebook fix" in " ".join(Renderer(UTC).report(report, LINKS).text.split())) == (manager == "slurm")
 
 
 def test_a_job_is_split_at_the_periods_edge():
@@ -70,10 +72,19 @@ def test_a_fixed_problem_is_praised_and_trivia_is_no_fix():
     assert [(one.name, one.clean_runs) for one in report.fixed] == [("a", 5)]
 
 
-def test_one_run_is_no_ground_for_flags_and_the_mail_says_so():
-    [fix] = report_on([job(1, "alice", "a", 1, use=0.25, peak_memory_bytes=GIB, time_limit_s=10**6)]).fixes
+def test_a_run_that_was_cut_short_is_no_ground_for_flags_and_the_mail_says_what_would_be():
+    [fix] = report_on([job(1, "alice", "a", 1, use=0.25, peak_memory_bytes=GIB, state="CANCELLED")]).fixes
     assert (fix.flags, fix.saving_j) == (None, None)
-    assert "Too few runs" in fix.grounds and "Ask for fewer CPUs" in fix.remedy
+    assert "until a run has completed" in fix.grounds and "as many CPUs as" in fix.remedy
+
+
+def test_lost_work_is_energy_saved_and_goes_before_a_larger_timeout():
+    killed, late = job(1, "alice", "a", 1, state="OUT_OF_MEMORY"), job(2, "alice", "b", 1, hours=99, state="TIMEOUT")
+    first, second = report_on([killed, late]).fixes
+    # 10 h at 95% of 320 W above the baseline.
+    assert (first.rule, first.saving_j) == ("out-of-memory", pytest.approx(3.04 * KWH))
+    assert first.saving_co2e_g == pytest.approx(3.04 * 1.2 * 250)
+    assert (second.rule, second.saving_j, second.gains.words()) == ("timeout", None, None)
 
 
 def wasteful(days, **fields):
@@ -83,7 +94,8 @@ def wasteful(days, **fields):
 def test_flags_name_their_script_and_their_grounds():
     runs = [*wasteful(range(3), script="small.sh", time_limit_s=10**6), job(9, "alice", "a", 4, script="big.sh")]
     [fix] = report_on(runs).fixes
-    assert (fix.name, fix.grounds) == ("a (small.sh)", "The longest run took 10h 00m. The highest peak was 4 GB.")
+    assert fix.name == "a (small.sh)"
+    assert fix.grounds == "This rests on 3 runs. `joulebook fix small.sh` makes the change in the script."
 
 
 def test_flags_that_raise_memory_come_with_the_kill_and_not_with_unused_memory():

@@ -85,13 +85,25 @@ def test_the_time_chart_holds_all_the_energy_in_few_columns(hours):
     assert (sum(bar.energy_j for bar in bars), sum(bar.wasted_j for bar in bars)) == pytest.approx((3 * KWH, KWH))
 
 
-def test_changes_add_up_over_like_jobs_and_show_the_safest_flags():
-    def wasteful(name, saving_j, cpus):
-        findings = (Finding("cpu-underuse", "warning", "idle", saving_j),)
-        return entry(name=name, extra={"findings": findings, "suggestion": Suggestion(cpus=cpus, flags=f"-c {cpus}")})
+def test_changes_add_up_over_a_family_and_rank_by_what_they_gain():
+    def found(name, rule="cpu-underuse", **amounts):
+        return entry(name=name, extra={"findings": (Finding(rule, "warning", "idle", **amounts),)})
 
-    changes = best_changes([wasteful("once", 5, 1), wasteful("often", 3, 1), wasteful("often", 3, 2), entry()], 3)
-    assert [(change.jobs, change.saving_j, change.flags) for change in changes] == [(2, 6, "-c 2"), (1, 5, "-c 1")]
+    jobs = [
+        found("late", "timeout", at_stake_j=99 * KWH),
+        found("unsure", at_stake_j=9 * KWH),
+        found("once", freed_j=5 * KWH),
+        *[found("often", freed_j=3 * KWH, cpu_hours_freed=2)] * 2,
+        entry(),
+    ]
+    changes = best_changes(Report(jobs=jobs), 9)
+    assert [(change.example.job.name, change.jobs) for change in changes] == [
+        ("often", 2),
+        ("once", 1),
+        ("unsure", 1),
+        ("late", 1),
+    ]
+    assert changes[0].outcome == "would have freed 4 CPU-hours, which idled away 6 kWh"
 
 
 def test_a_citation_states_only_what_holds():

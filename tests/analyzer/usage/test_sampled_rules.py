@@ -8,23 +8,21 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest import approx
 
+from joulebook.analyzer.advice import advise
 from joulebook.analyzer.analysis import analyse
-from joulebook.analyzer.families import families
 from joulebook.analyzer.render.html_report import write_html
 from joulebook.analyzer.render.json_report import write_json
 from joulebook.analyzer.render.view import View
-from joulebook.analyzer.rules.evidence import of_job
-from joulebook.analyzer.rules.memory_underuse import MemoryUnderuse
 from joulebook.analyzer.usage import statistics
 from joulebook.analyzer.usage.hot_gpus import hot_gpus
 from joulebook.cli.terminal.job import write_job
 from joulebook.cli.terminal.screen import Screen
-from joulebook.core.jobs import Job, Listing
+from joulebook.core.jobs import Job, Listing, Step
 from joulebook.core.units import GIB
 from joulebook.managers.slurm.flags import sbatch_flags
 from joulebook.store.database import Database
 from joulebook.watcher.books import Books
-from tests.support.simulated_node import START_S, Work, every, sampled
+from tests.support.simulated_node import NODE, START_S, Work, every, sampled
 from tests.support.stored import receive, report_of
 from tests.support.usage import INTERVAL_S, TURING_GPU, TURING_SYSTEM_SHARES, gpu_job, site, system_job, wide_job
 
@@ -116,12 +114,11 @@ def test_the_likely_cause_of_system_time(rates, cause):
         ([[90] * 60, [0] * 60], {}, ["gpu-unused"], "--gres=gpu:1"),
         ([[0] * 15 + [90] * 45], {}, ["gpu-split"], None),
         ([[0] * 14 + [90] * 46], {}, [], None),
-        ([[12] * 54 + [90] * 6] * 2, {"memory_gb": 12}, ["gpu-low-utilization"], "--gres=gpu:1"),
-        ([[12] * 54 + [90] * 6] * 2, {"memory_gb": 30}, ["gpu-low-utilization"], None),  # 60 GB on a card of 40
+        ([[12] * 54 + [90] * 6] * 2, {"memory_gb": 12}, ["gpu-low-utilization"], None),  # It drives both.
         ([[13] * 60], {}, ["gpu-underuse"], None),
         ([[50] * 60], {"busy_cores": 3.9}, ["gpu-starved"], None),
         ([[60] * 60], {"busy_cores": 3.9}, [], None),
-        ([[50] * 60], {"busy_cores": 1}, ["cpu-underuse"], "--ntasks=1 --cpus-per-task=1"),
+        ([[50] * 60], {"busy_cores": 1}, ["cpu-underuse"], "--cpus-per-task=1"),
         ([[50] * 60], {"busy_cores": 1, "io_wait_ms": lambda at: at * 500}, ["gpu-starved"], None),
         ([[28] * 60], {"memory_gb": 4}, ["gpu-oversized"], None),
         ([[28] * 60], {"memory_gb": 12}, [], None),
@@ -237,21 +234,55 @@ def test_a_site_puts_a_threshold_on_its_own_metric():
     assert messages(above=36, statistic="max") == ["The max of inlet_c was 40, above 36. Tell us."]
 
 
+def on_nodes(*busy_cores, outside_cores=0.0, **fields):
+    """A job that has ended, with a node for each load. `outside_cores` are busy on each beside it."""
+    blocks = [
+        block
+        for index, cores in enumerate(busy_cores, 1)
+        for block in sampled(
+            range(0, 1801, 100),
+            [],
+            [Work("1", 4, cores, 0)],
+            node=replace(NODE, name=f"n{index}"),
+            system_cores=outside_cores,
+        )
+    ]
+    nodes = len(busy_cores)
+    size = {"nodes": nodes, "node_list": f"n[1-{nodes}]", "cpus": 4 * nodes, "cpu_time_s": 1800 * sum(busy_cores)}
+    times = {"start_s": START_S, "end_s": START_S + 1800, "elapsed_s": 1800, "state": "COMPLETED"}
+    return only(blocks, [Job(id="1", raw_id="1", **size, **times, **fields)])
+
+
 def test_a_cut_leaves_each_node_what_the_busiest_used():
-    assert only(wide_job(3.5, 0, 0)).suggestion is None
-    entry = only(wide_job(1, 1, 1, 1))
-    nodes = [replace(node, peak_memory_bytes=(1 + 9 * (node.name == "n1")) * GIB) for node in entry.job.usage.nodes]
+    assert on_nodes(3.5, 0.2, 0.2, tasks=3).suggestion.cpus is None
+    assert on_nodes(1, 1, 1, 1, tasks=4).suggestion.cpus == 4
+    entry = on_nodes(4, 4, 4, 4, tasks=4)
+    nodes = [replace(node, peak_memory_bytes=(1 + 5 * (node.name == "n1")) * GIB) for node in entry.job.usage.nodes]
     usage = replace(entry.job.usage, nodes=tuple(nodes))
-    job = replace(entry.job, usage=usage, memory_bytes=64 * GIB, peak_memory_bytes=13 * GIB)
-    assert MemoryUnderuse().judge(of_job(replace(entry, job=job))).memory_bytes == 4 * 13 * GIB
+    job = replace(entry.job, usage=usage, memory_bytes=64 * GIB, peak_memory_bytes=9 * GIB)
+    (entry,), _ = advise([replace(entry, job=job)], site(), sbatch_flags)
+    assert entry.suggestion.memory_bytes == 4 * 12 * GIB
+
+
+def test_nodes_are_given_up_only_where_nothing_ran_on_them_outside_the_job():
+    script = (Step("batch", state="COMPLETED", elapsed_s=1800, cpu_time_s=1800 * 3.5),)
+    alone, with_ssh = (on_nodes(3.5, 0, outside_cores=cores, steps=script) for cores in (0, 0.5 + 0.25))
+    assert (alone.suggestion.nodes, alone.suggestion.cpus, alone.job.unseen_nodes) == (1, 4, 0)
+    assert alone.suggestion.flags is None and "4 CPUs on one node" in alone.suggestion.words
+    assert (with_ssh.cpu_efficiency, with_ssh.energy.wasted_j, with_ssh.job.unseen_nodes) == (None, None, 1)
+    assert not with_ssh.suggestion.changes_request and "ssh" in with_ssh.suggestion.note
 
 
 def test_a_family_gives_up_the_gpu_that_none_of_its_runs_used():
-    def gpus(*second_percents):
+    def gpus(*second_percents, samples=60):
         starts = [(str(index), 2000 * index, percent) for index, percent in enumerate(second_percents)]
-        blocks = [b for name, at, percent in starts for b in gpu_job([90] * 60, [percent] * 60, job_id=name, since=at)]
-        jobs = [listed(60, name, at, name="train", gpus=2) for name, at, _ in starts]
-        (family,) = families(analysed(blocks, jobs).jobs, site(), sbatch_flags)
-        return family.sizing and family.sizing.suggestion.gpus
+        blocks = [
+            block
+            for name, at, percent in starts
+            for block in gpu_job([90] * samples, [percent] * samples, job_id=name, since=at)
+        ]
+        jobs = [listed(samples, name, at, name="train", gpus=2) for name, at, _ in starts]
+        return {entry.suggestion and entry.suggestion.gpus for entry in analysed(blocks, jobs).jobs}
 
-    assert (gpus(0, 0, 0), gpus(0, 0), gpus(0, 0, 0, 90)) == (1, None, None)
+    assert (gpus(0, 0, 0), gpus(0), gpus(0, 0, 0, 90)) == ({1}, {1}, {None})
+    assert gpus(0, 0, 0, samples=20) == {None}, "it holds 30 GB there, and so few samples may miss its work"

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from joulebook.core.jobs import Job
+from joulebook.core.jobs import Job, Request
 from joulebook.core.results import Suggestion
 from joulebook.core.units import GIB, MIB
 from joulebook.managers.slurm.flags import sbatch_flags
@@ -18,11 +18,29 @@ def test_no_change_has_no_flags():
     assert flags(Suggestion(), nodes=2) is None
 
 
-def test_fewer_nodes_are_named_only_where_the_memory_fits_too():
-    job = {"nodes": 4, "cpus": 128, "tasks": 128, "memory_bytes": 256 * GIB}
-    assert flags(Suggestion(cpus=40), **job) == "--nodes=4 --ntasks=40 --cpus-per-task=1 --mem=64G"
-    smaller = Suggestion(cpus=40, memory_bytes=32 * GIB)
-    assert flags(smaller, **job) == "--nodes=2 --ntasks=40 --cpus-per-task=1 --mem=16G"
+WIDE = {"nodes": 4, "cpus": 128, "memory_bytes": 256 * GIB}
+ONE = {"nodes": 1, "cpus": 32, "memory_bytes": 64 * GIB}
+BY_CPU = {"request": Request(memory_per="cpu")}
+
+
+@pytest.mark.parametrize(
+    ("suggestion", "job", "text"),
+    [
+        (Suggestion(cpus=10, tasks=1), ONE, "--ntasks=1 --cpus-per-task=10 --mem=64G"),
+        (Suggestion(cpus=10), ONE, None),
+        (Suggestion(cpus=1), ONE, "--cpus-per-task=1 --mem=64G"),
+        (Suggestion(cpus=1), ONE | BY_CPU, None),
+        (Suggestion(cpus=8, tasks=1), ONE | BY_CPU, "--ntasks=1 --cpus-per-task=8 --mem-per-cpu=8G"),
+        (Suggestion(memory_bytes=8 * GIB, tasks=32), ONE | BY_CPU, "--nodes=1 --mem-per-cpu=256M"),
+        (Suggestion(memory_bytes=8 * GIB), ONE | {"request": Request(cpus=16, memory_per="cpu")}, None),
+        (Suggestion(memory_bytes=8 * GIB), ONE | {"gpus": 2, "request": Request(memory_per="gpu")}, "--mem-per-gpu=4G"),
+        (Suggestion(cpus=32, tasks=16), WIDE, "--nodes=4 --ntasks=16 --ntasks-per-node=4 --cpus-per-task=2 --mem=64G"),
+        (Suggestion(memory_bytes=512 * GIB, tasks=16), WIDE, "--nodes=4 --mem=128G"),
+        (Suggestion(cpus=4, memory_bytes=GIB, nodes=1), WIDE, None),
+    ],
+)
+def test_flags_keep_the_jobs_own_form(suggestion, job, text):
+    assert flags(suggestion, **job) == text
 
 
 @pytest.mark.parametrize(("limit_s", "text"), [(0, "00:01:00"), (3601, "01:01:00"), (129_600, "1-12:00:00")])
@@ -55,18 +73,24 @@ def granted(lab, words, directives=""):
     ("directives", "job", "suggestion", "expected"),
     [
         ("-c2 --mem=1G", {"cpus": 2, "memory_bytes": GIB}, Suggestion(cpus=1), {"cpu": "1", "mem": "1G"}),
-        ("-n2 --mem=1G", {"cpus": 2, "memory_bytes": GIB}, Suggestion(cpus=1), {"cpu": "1", "mem": "1G"}),
+        ("-n2 --mem=1G", {"cpus": 2, "memory_bytes": GIB}, Suggestion(cpus=1), {"cpu": "2", "mem": "1G"}),
+        (
+            "-c2 --mem-per-cpu=512M",
+            {"cpus": 2, "memory_bytes": GIB, **BY_CPU},
+            Suggestion(cpus=1, tasks=1),
+            {"cpu": "1", "mem": "1G"},
+        ),
         (
             "-N2 --ntasks-per-node=1 -c2 --mem=1G",
             {"nodes": 2, "cpus": 4, "tasks": 2, "memory_bytes": 2 * GIB},
-            Suggestion(cpus=2),
+            Suggestion(cpus=2, tasks=2),
             {"cpu": "2", "node": "2", "mem": "2G"},
         ),
         (
             "-N2 -n4 --mem=1G",
             {"nodes": 2, "cpus": 4, "tasks": 4, "memory_bytes": 2 * GIB},
-            Suggestion(cpus=2, memory_bytes=GIB),
-            {"cpu": "2", "node": "1", "mem": "1G"},
+            Suggestion(memory_bytes=GIB, tasks=4),
+            {"cpu": "4", "node": "2", "mem": "1G"},
         ),
         (
             "-N2 --gres=gpu:2 -t 60 --mem=1G",

@@ -51,6 +51,10 @@ def test_text_and_json_give_the_same_attempts(version, name):
         other = reference[key]
         assert job.cpu_time_s == pytest.approx(other.cpu_time_s, abs=0.005)
         unlike = {"name": None, "steps": (), "notes": (), "cpu_time_s": None, "system_time_s": None, "exit_code": None}
+        unlike["request"] = None  # Each form shows other parts of it.
+        if job.step_summary:
+            uneven_cpu_s = pytest.approx(other.step_summary.uneven_cpu_s, abs=0.005)
+            job = replace(job, step_summary=replace(job.step_summary, uneven_cpu_s=uneven_cpu_s))
         unlike["sluid"] = None  # Not in the JSON of these versions.
         if (version, name) != ("24.11", "sacct-ALL.psv"):
             unlike["script"] = None  # Only that pair has the submit line on both sides.

@@ -12,6 +12,7 @@ from joulebook.core.jobs import Job
 # The lengths of the user's runs that have this job's request, whatever their names.
 Similar = Callable[[Job], Lengths | None]
 
+_NO_SLOWER = 1.01
 _CHECKPOINTS = "Write checkpoints, and go on in a second job"
 
 
@@ -27,7 +28,7 @@ def sized_time_s(grounds: Grounds, wanted: int | None, slowdown: float, similar:
     held_s = grounds.job.time_limit_s
     # A session lasts for as long as its user stays.
     is_session = all(run.ending == "closed" for run in grounds.whole)
-    for_cut_s = grounds.longest_whole_s * slowdown * SLOW_DAY if slowdown > 1 and not is_session else 0
+    for_cut_s = grounds.longest_whole_s * slowdown * SLOW_DAY if slowdown > _NO_SLOWER and not is_session else 0
     for_kill_s = _after_timeouts_s(grounds)
     if not held_s:
         if for_cut_s:

@@ -35,7 +35,7 @@ def test_the_outbox_needs_no_settings_and_changes_nothing(mail, tmp_path):
     written = {str(path.relative_to(tmp_path / "out")) for path in tmp_path.rglob("*.eml")}
     assert written == {"alice.eml", "bob.eml", "carol.eml", "%2E.%2Fup.eml", "digests/prof.eml"}
     for body in parsed((tmp_path / "out/alice.eml").read_bytes())[1:]:
-        assert "--cpus-per-task=10" in body and "4.12 kWh and 1.24 kg" in body
+        assert "--cpus-per-task=10" in body and "freed 960 CPU-hours" in " ".join(body.split())
 
 
 def test_each_mail_holds_only_what_its_reader_may_see(mail):
@@ -72,4 +72,5 @@ def test_memory_is_not_cut_to_one_tasks_peak_where_the_dump_does_not_count_tasks
     done = joulebook("mail", *database, "--since", "2026-03-09", "--until", "2026-03-16", "--outbox", tmp_path / "out")
     assert done.stderr == ""
     _, text, _ = parsed((tmp_path / "out/alice.eml").read_bytes())
-    assert "--cpus-per-task=5 --mem=64G" in text and "no cut is suggested" in " ".join(text.split())
+    assert "Ask for 5 CPUs and 64 GB" in (words := " ".join(text.split())) and "a listing with NTasks" in words
+    assert "--mem" not in text

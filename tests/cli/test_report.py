@@ -127,7 +127,7 @@ def test_the_manager_is_asked_for_thirty_days_unless_told_otherwise(monkeypatch,
     assert (manager.asked[0].since_s, manager.asked[0].ids) == (None, ("1", "2"))
 
 
-@pytest.mark.parametrize(("cluster", "names"), [("here", ["n1"]), (None, ["n1"]), ("elsewhere", [])])
+@pytest.mark.parametrize(("cluster", "names"), [("here", ["n1", "n9"]), (None, ["n1", "n9"]), ("elsewhere", [])])
 def test_local_node_sizes_serve_only_their_own_cluster(cluster, names):
     listing = Listing([Job(id="1", cluster=cluster, node_list="n[1-2]")])
     manager = StandIn([NodeInfo("n1", "here"), NodeInfo("n9", "here")])

@@ -43,7 +43,7 @@ def test_a_gpu_at_zero_for_an_hour_brings_one_mail_however_often_the_watcher_res
         assert "1 of its 2 GPUs on n1a has been at 0% for 1h 00m, since 2026-03-02 10:10 UTC." in part
         assert "1 GPU-hours" in part and "22.8 GPU-hours more" in part and "scancel 7" in part
         assert "will be cancelled" not in part
-        assert "next time" not in part  # It did use both at first.
+        assert "--gres" not in part
     assert events(cluster) == ["alert.raised"]
 
 
@@ -68,7 +68,8 @@ def test_one_core_of_many_is_reported_but_not_where_it_drives_a_gpu(cluster_with
     cluster.run_until(180)
     assert cluster.subjects() == ["Your job 1 is using one core of many"]
     assert "21 core-hours" in cluster.smtp.received[0].text
-    assert "--cpus-per-task=1" in cluster.smtp.received[0].text
+    text = cluster.smtp.received[0].text
+    assert "joulebook report --job 1" in text and "--cpus-per-task" not in text, "it may yet need its cores"
 
 
 @pytest.mark.parametrize(

@@ -90,9 +90,9 @@ def test_links_lead_through_every_job_once(watcher):
 def test_the_client_joins_pages_into_the_report_of_a_single_page(watcher):
     settings = load_settings()
     with closing(watcher_client(Namespace(watcher=watcher.url, token_file=watcher.token_file()), settings)) as client:
-        whole = read_report(client, settings, JobQuery())
+        whole = read_report(client, JobQuery())
         assert len(whole.jobs) == 7 and whole.jobs[0].findings
-        assert read_report(client, settings, JobQuery(), limit=2) == whole
+        assert read_report(client, JobQuery(), limit=2) == whole
 
 
 @pytest.mark.parametrize(

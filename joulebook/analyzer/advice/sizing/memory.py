@@ -82,7 +82,8 @@ def less_memory(grounds: Grounds, wanted: int | None, cpus: int | None) -> int |
     if for_steps > most * headroom:
         grounds.say("Its steps each hold a part of the memory, and one needs its part. Size them one by one.")
     elif _rounded(most * headroom) == node_bytes:
-        grounds.say(f"One node may need {size(most)}, which leaves little to cut. More runs that agree would help.")
+        more = "More runs that agree" if most <= peak_bytes / nodes else "Samples, or a listing with NTasks and Start,"
+        grounds.say(f"One node may need {size(min(most, held / nodes))}. {more} might allow a cut in memory.")
     return None
 
 

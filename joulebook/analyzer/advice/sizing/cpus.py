@@ -36,12 +36,7 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
     each = _cores_each(grounds, width, is_wanted=bool(wanted)) if may_cut else None
     if each is None:
         return Cpus()
-    if (
-        grounds.nodes > 1
-        and (grounds.ranks or 1) % grounds.nodes
-        and each * part < held_cpus
-        and not fewer_nodes(grounds)
-    ):
+    if each * part < held_cpus and not _can_pin(grounds) and not fewer_nodes(grounds):
         # Narrower ranks could crowd onto one node, and outgrow its memory.
         grounds.say(
             "CPUs on several nodes are cut only where each node is known to get the same number of ranks. A listing "
@@ -120,6 +115,13 @@ def _cores_each(grounds: Grounds, width: int, *, is_wanted: bool) -> int | None:
     # Headroom is rounded down, because a program with two busy threads gains nothing from a third core.
     for_mean = 1 if busy <= ONE_CORE else max(whole(busy - (ONE_CORE - 1)), floor(busy * headroom + 1e-9))
     return max(for_mean, whole(need.most / width - (ONE_CORE_AT_PEAK - 1)))
+
+
+def _can_pin(grounds: Grounds) -> bool:
+    """Whether each node will get the same number of ranks. A number of CPUs that is given in words pins none."""
+    request = grounds.request
+    is_in_words = request.memory_per == "cpu" and request.cpus and not grounds.has_script
+    return grounds.nodes == 1 or not ((grounds.ranks or 1) % grounds.nodes or is_in_words)
 
 
 def _may_not_fit_evenly(run: JobReport) -> bool:

@@ -67,6 +67,9 @@ def less_memory(grounds: Grounds, wanted: int | None, cpus: int | None) -> int |
         held_cpus = job.cpus or nodes
         node_cpus = min(grounds.fleet.job_model(job).cpus, held_cpus - nodes + 1)
         most = max(most, min(most * node_cpus * nodes / held_cpus, peak_bytes))
+        if request.memory_per == "cpu":  # Or it gets the largest task alone, with only that one's CPUs.
+            task_bytes = max([run.job.peak_task_memory_bytes or 0 for run in grounds.ended])
+            most = max(most, task_bytes * (grounds.ranks or held_cpus) / nodes)
     headroom = rule.headroom + max(rule.uncertain_headroom - rule.headroom, 0) * need.doubt if rule else 1
     summaries = grounds.summaries()
     if request.memory_per is None and any(one.divides_memory for one in summaries):

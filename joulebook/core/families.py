@@ -1,7 +1,8 @@
 """A family is a user's jobs with one name and one script. Energy is before PUE, and unknown is None."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,9 +25,8 @@ def family_key(job: Job) -> FamilyKey:
 NameKey = tuple[str | None, str | None, str | None]
 
 
-def name_key(job: Job) -> NameKey:
-    """Equal for all the runs that can be of one family."""
-    return job.cluster, job.user, job.name
+# Equal for all the runs that can be of one family.
+name_key: Callable[[Job], NameKey] = attrgetter("cluster", "user", "name")
 
 
 def in_families(reports: Iterable[JobReport]) -> Iterator[list[JobReport]]:

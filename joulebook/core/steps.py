@@ -57,6 +57,13 @@ def without_steps(job: Job) -> Job:
     return replace(with_step_summary(job), steps=()) if job.steps else job
 
 
+def is_plain_step(step_id: str | None, state: str | None, peak_bytes: int | None, polled: bool) -> bool:
+    """Whether it adds nothing to what the record of a job on one node says."""
+    if step_id == "extern":
+        return (peak_bytes or 0) <= SHELL_BYTES
+    return step_id == "batch" and (state not in KILLED_STATES or (polled and state != "OUT_OF_MEMORY"))
+
+
 class _Overlap:
     """Which of some steps ran at once. Without their times, all may have."""
 
@@ -89,10 +96,7 @@ class _Overlap:
 def _is_plain(job: Job) -> bool:
     """A script alone on one node, whose record says it all."""
     for step in job.steps:
-        if step.id == "extern":
-            if (step.peak_memory_bytes or 0) > SHELL_BYTES:
-                return False
-        elif step.id != "batch" or step.state == "OUT_OF_MEMORY" or _is_partial(step):
+        if not is_plain_step(step.id, step.state, step.peak_memory_bytes, step.polled):
             return False
     return (job.nodes or 1) == 1
 

@@ -71,7 +71,8 @@ class Advisor:
         """
         advised, explanations = list(reports), dict[str, Explanation]()
         for at, run, family, verdicts in self._judged(reports, others, set(withheld), sizes=True):
-            explanations.update({judge.name: judge.explanation for judge, _ in verdicts})
+            for judge, _ in verdicts:
+                explanations[judge.name] = judge.explanation
             advised[at] = self._advised(run, family.plan, verdicts)
         return advised, explanations
 
@@ -102,7 +103,7 @@ class Advisor:
                 unknown.append(run)
         for runs in in_families([*unknown, *map(_with_summary, others)]):
             own = [places.get(id(run)) for run in runs]
-            if own.count(None) == len(own):
+            if own[0] is None and own.count(None) == len(own):
                 continue
             family = self._study(runs)
             verdicts = {id(run): self._verdicts(run, family) for run, at in zip(runs, own) if at is not None}
@@ -168,17 +169,21 @@ class Advisor:
     def _similar_runs(self, job: Job) -> Lengths | None:
         user = job.cluster, job.user
         if user not in self._similar:
-            lengths: defaultdict[Hashable, Lengths] = defaultdict(Lengths)
+            alike: defaultdict[Hashable, list[Job]] = defaultdict(list)
             for other in self.user_jobs(job):
-                if other.finished and other.elapsed_s:
-                    lengths[similarity(other)].learn(other, self._rulebook.min_elapsed_s)
-            enough = self._rulebook.enough.similar_runs
-            self._similar[user] = {key: own for key, own in lengths.items() if own.completed >= enough}
-        return self._similar[user].get(similarity(job))
+                alike[similarity(other)].append(other)
+            self._similar[user] = learnt = {}
+            for key, jobs in alike.items():
+                if len(jobs) >= self._rulebook.enough.similar_runs:
+                    learnt[key] = lengths = Lengths()
+                    for other in jobs:
+                        if other.finished and other.elapsed_s:
+                            lengths.learn(other, self._rulebook.min_elapsed_s)
+        return self._similar[user].get(similarity(job)) if self._similar[user] else None
 
     def _advised(self, report: JobReport, plan: Plan | None, verdicts: Verdicts) -> JobReport:
         suggestion = plan.suggestion if plan else None
-        if suggestion and not suggestion.changes_request and not (verdicts and suggestion.note):
+        if suggestion and not (verdicts and suggestion.note) and not suggestion.changes_request:
             suggestion = None
         if not verdicts and suggestion is report.suggestion and not report.findings:
             return report

@@ -1,10 +1,8 @@
 """What a finding concerns, and what following the advice would have saved or freed."""
 
-from collections.abc import Iterable
-
 from msgspec import Struct
 
-from joulebook.analyzer.advice.judging import Judge
+from joulebook.analyzer.advice.judging import Verdicts
 from joulebook.analyzer.advice.sizing import Plan
 from joulebook.analyzer.efficiency import allocated_gpu_s, cores_blocked
 from joulebook.analyzer.estimate.model import held_share
@@ -43,26 +41,32 @@ def at_stake_j(report: JobReport, stake: Stake, fleet: Fleet) -> float | None:
     return energy.wasted_gpu_j if stake == "gpus" else energy.wasted_j if stake == "waste" else energy.total_j
 
 
-def gains(report: JobReport, verdicts: Iterable[tuple[Judge, Verdict]], plan: Plan | None, fleet: Fleet) -> list[Gain]:
+def gains(report: JobReport, verdicts: Verdicts, plan: Plan | None, fleet: Fleet) -> list[Gain]:
     """One for each verdict, at an unchanged run time. Each joule and hour is promised once, so they add up."""
-    verdicts = list(verdicts)
     found, energy = [_NO_GAIN] * len(verdicts), report.energy
     if energy is None:
         return found
     for at, (judge, verdict) in enumerate(verdicts):
         # The run would not have been needed at all, so nothing is left for another change to gain.
-        if verdict.run_lost or judge.name == "interactive-idle" or (judge.name, report.ending) == ("timeout", "idled"):
+        if (
+            verdict.run_lost
+            or judge.name == "interactive-idle"
+            or (judge.name == "timeout" and report.ending == "idled")
+        ):
             found[at] = _of_needless_run(report, energy, fleet, verdict)
             return found
-    claimed = {"time_limit_s"}  # which frees no hardware
-    for at, (judge, _) in enumerate(verdicts if plan else ()):
-        if plan and (resource := ANSWERED_BY.get(judge.name)) and resource not in claimed:
-            claimed.update(("cpus", "nodes") if resource in ("cpus", "nodes") else (resource,))
-            found[at] = (
-                _of_fewer_gpus(report, energy, plan)
-                if resource == "gpus"
-                else _of_cut(report, energy, plan, fleet, resource)
-            )
+    if plan is None:
+        return found
+    has_cpus = plan.cpus is not None
+    has_memory, has_gpus = plan.suggestion.memory_bytes is not None, plan.suggestion.gpus is not None
+    for at, (judge, _) in enumerate(verdicts if has_cpus or has_memory or has_gpus else ()):
+        resource = ANSWERED_BY.get(judge.name)
+        if has_cpus and resource in ("cpus", "nodes"):
+            found[at], has_cpus = _of_cut(report, energy, plan, fleet, of_memory=False), False
+        elif has_memory and resource == "memory_bytes":
+            found[at], has_memory = _of_cut(report, energy, plan, fleet, of_memory=True), False
+        elif has_gpus and resource == "gpus":
+            found[at], has_gpus = _of_fewer_gpus(report, energy, plan), False
     return found
 
 
@@ -81,7 +85,7 @@ def _of_needless_run(report: JobReport, energy: Energy, fleet: Fleet, verdict: V
     return Gain(energy.total_j * share, saved_j, baseline_j * share, cpu_hours or None, gpu_hours or None)
 
 
-def _of_cut(report: JobReport, energy: Energy, plan: Plan, fleet: Fleet, resource: str) -> Gain:
+def _of_cut(report: JobReport, energy: Energy, plan: Plan, fleet: Fleet, *, of_memory: bool) -> Gain:
     """A job takes the share of a node that its cores or its memory come to, whichever is larger."""
     job, nodes, threads = report.job, _nodes(report, fleet), report.threads_per_core
     cores, memory_bytes = (job.cpus or 0) / threads, job.memory_bytes or 0
@@ -89,11 +93,11 @@ def _of_cut(report: JobReport, energy: Energy, plan: Plan, fleet: Fleet, resourc
     blocked = _cores_blocked(report, nodes, memory_bytes)
     still_blocked = _cores_blocked(report, nodes, min(plan.suggestion.memory_bytes or memory_bytes, memory_bytes))
     taken = max(kept, still_blocked)
-    freed = blocked - max(taken, cores) if resource == "memory_bytes" else cores - taken
+    freed = blocked - max(taken, cores) if of_memory else cores - taken
     if freed <= 0 or not job.elapsed_s:
         return _NO_GAIN
     cpu_hours = freed * threads * job.elapsed_s / HOUR_S
-    if resource == "memory_bytes":  # Others paid for these cores, so the job's own energy stays.
+    if of_memory:  # Others paid for these cores, so the job's own energy stays.
         return Gain(freed_j=freed / nodes.cores * nodes.idle_watts * job.elapsed_s, cpu_hours_freed=cpu_hours)
     freed_j = _part_of_waste_j(_wasted_by_cpus_j(energy), cores, report.cpu_efficiency, freed)
     return Gain(freed_j, None, freed_j, cpu_hours)

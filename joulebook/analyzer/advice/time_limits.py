@@ -1,6 +1,7 @@
 """Learns how long work takes, one run at a time, so that a back-test can ask at any moment of the past."""
 
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from joulebook.analyzer.rules.time_limit_overestimate import TimeLimitOverestima
 from joulebook.core.jobs import Job
 from joulebook.core.units import HOUR_S
 
+_SIMILAR = attrgetter("cluster", "user", "account", "script", "partition", "nodes", "cpus", "gpus", "time_limit_s")
 Size = tuple[int | None, float | None, float]
 
 
@@ -49,7 +51,7 @@ def size_of(job: Job) -> Size:
 
 def similarity(job: Job) -> Hashable:
     """Many sweeps give each run a name of its own, but keep the script and the request."""
-    return job.cluster, job.user, job.account, job.script, job.partition, size_of(job), job.time_limit_s
+    return _SIMILAR(job)
 
 
 def overestimate_rule(job: Job, own: Lengths, rulebook: Rulebook) -> TimeLimitOverestimate | None:

@@ -6,7 +6,7 @@ from sys import intern
 from msgspec.structs import replace
 
 from joulebook.core.jobs import UNFINISHED_STATES, Job, Period, Request, Step
-from joulebook.core.steps import KILLED_STATES, with_step_summary, without_steps
+from joulebook.core.steps import KILLED_STATES, is_plain_step, with_step_summary, without_steps
 from joulebook.core.units import DAY_S, YEAR_S
 from joulebook.managers.slurm import use
 from joulebook.managers.slurm.rows import Row
@@ -28,7 +28,11 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
     if last.node_memory_bytes and any(step.step == "batch" and step.cpus == last.cpus for step in steps):
         last.nodes, last.memory_bytes = 1, last.node_memory_bytes  # The script's node has all its CPUs.
     tasks, metered = last.tasks or 0, last.energy_j
+    is_plain = (last.nodes or 1) == 1
     for step in steps:
+        is_plain = is_plain and is_plain_step(
+            step.step, step.state, step.total_peak_bytes or step.task_peak_bytes, step.polled
+        )
         if step.notes:
             notes += step.notes
         metered = metered or step.energy_j
@@ -97,18 +101,29 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
         cpus=last.cpus,
         tasks=tasks or None,
         memory_bytes=last.memory_bytes,
-        request=last.request if (last.nodes or 1) == 1 else _request_by_placement(last, steps),
         gpus=_whole_if_it_is(last.gpus),
-        steps=tuple([_step(step) for step in steps]),
+        steps=() if is_plain and not keep_steps else tuple([_step(step) for step in steps]),
         cpu_time_s=cpu_time_s,
         system_time_s=system_time_s,
         peak_memory_bytes=peak_bytes,
         node_energy_j=energy_j,
     )
-    if attempt or periods or notes or last.gpus or last.gpu_type or task_bytes or unseen_cpu_s or last.comment:
+    request = last.request if (last.nodes or 1) == 1 else _request_by_placement(last, steps)
+    if (
+        attempt
+        or request
+        or periods
+        or notes
+        or last.gpus
+        or last.gpu_type
+        or task_bytes
+        or unseen_cpu_s
+        or last.comment
+    ):
         job = replace(
             job,
             attempt=attempt,
+            request=request,
             comment=last.comment,
             periods=periods,
             gpu_type=last.gpu_type and intern(last.gpu_type),
@@ -118,7 +133,7 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
             unseen_cpu_s=unseen_cpu_s,
             notes=tuple(dict.fromkeys(notes)),
         )
-    return with_step_summary(job) if keep_steps else without_steps(job)
+    return job if is_plain else with_step_summary(job) if keep_steps else without_steps(job)
 
 
 def _check_row(row: Row, notes: list[str]) -> None:

@@ -24,7 +24,10 @@ class Cpus(NamedTuple):
 
 def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
     """`wanted` is what a site's own rule asks for."""
-    job, width = grounds.job, _width(grounds)
+    job = grounds.job
+    if not wanted and (job.cpus or 0) <= grounds.threads_per_core:
+        return Cpus()
+    width = _width(grounds)
     part = width * grounds.cpus_per_core
 
     def in_parts(cpus: float) -> int:

@@ -36,7 +36,7 @@ class Need(NamedTuple):
 def latest_run(runs: Sequence[JobReport]) -> JobReport | None:
     """The run whose request a suggestion replaces: of those that ran and have ended, the last to be submitted."""
     ended = [run for run in runs if run.job.elapsed_s and run.job.finished]
-    return max(ended, key=in_order_of_submission, default=None)
+    return max(ended, key=in_order_of_submission) if len(ended) > 1 else ended[0] if ended else None
 
 
 class Grounds:

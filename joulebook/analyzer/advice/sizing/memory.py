@@ -19,6 +19,8 @@ _WORTH_IT = 1.1
 
 def more_memory(grounds: Grounds, wanted: int | None) -> int | None:
     """`wanted` is what a site's own rule asks for."""
+    if not wanted and len(grounds.whole) == len(grounds.ended):
+        return None
     job, rule = grounds.job, grounds.rule("out-of-memory", OutOfMemory)
     held, needed = node_memory_bytes(job) or 0, (wanted or 0) / grounds.nodes
     killed = [run for run in grounds.ended if ran_out_of_memory(run) and (node_memory_bytes(run.job) or 0) >= held]

@@ -48,6 +48,8 @@ def sized_time_s(grounds: Grounds, wanted: int | None, slowdown: float, similar:
 
 def _after_timeouts_s(grounds: Grounds) -> float:
     """0 unless a run was still at work when it reached as long a limit as the latest has."""
+    if len(grounds.whole) == len(grounds.ended):
+        return 0
     rule, held_s = grounds.rule("timeout", Timeout), grounds.job.time_limit_s
     killed = [
         run
@@ -84,6 +86,8 @@ def _fitted_s(grounds: Grounds, limit_s: int, held_s: float, *, after_kill: bool
 
 def _shorter_s(grounds: Grounds, wanted: int | None, slowdown: float, similar: Similar) -> int | None:
     job, rulebook, own = grounds.job, grounds.rulebook, Lengths()
+    if not wanted and not overestimate_rule(job, Lengths(longest_s=grounds.longest_whole_s), rulebook):
+        return None
     for run in grounds.ended:
         own.learn(run.job, rulebook.min_elapsed_s)
     for other in (run.job for run in grounds.running):

@@ -44,6 +44,8 @@ class Instance:
                 events.setdefault(str(event["jobid"]), []).append(event)
         for job in jobs:
             job.update(username="alice", userid=os.getuid(), bank="physics")
+            for inner in job.get("jobs", ()):
+                inner.update(userid=os.getuid())
             if str(job["id"]) == WAITING:
                 job.update(username="bob", userid=4242, bank="biology")
             for event in events[str(job["id"])]:

@@ -82,8 +82,9 @@ class Client:
     def named(self, numbers: Sequence[str], *, inner: bool = False) -> Answer:
         """Those of these jobs that Flux still has."""
         answer = Answer([], [])
-        # The filter is for the inner jobs. It does not apply to those that are named.
-        recursion = ["--recursive", "--filter=active,inactive", "--count=0"] if self._recursion(inner) else []
+        # The filters are for the inner jobs. They do not apply to those that are named.
+        filters = ["--filter=active,inactive", "--user=all", "--count=0"]
+        recursion = ["--recursive", *filters] if self._recursion(inner) else []
         for batch in chunks(numbers, IDS_AT_A_TIME):
             try:
                 part = self.jobs(*recursion, *batch)

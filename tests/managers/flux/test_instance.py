@@ -73,7 +73,11 @@ def test_a_user_gets_their_own_jobs_with_the_gpus_of_r(instance):
         asked(JobQuery(ids=("812_3",)))
 
 
-def test_inner_jobs_are_followed_if_asked_for(instance):
+@pytest.mark.parametrize("is_own", [True, False], ids=["own", "a guest's"])
+def test_inner_jobs_are_followed_if_asked_for(instance, is_own):
+    with instance.changed() as state:
+        for inner in (inner for job in state["jobs"] for inner in job.get("jobs", ())):
+            inner["userid"] += not is_own
     ended = {job.id: job for job in manager(recursive=True).feed().ended(0, time.time())}
     assert ended[flux.INNER].parent == asked()[flux.BATCH].key
     assert asked(JobQuery(ids=(flux.INNER,)), recursive=True)[flux.INNER] == ended[flux.INNER]

@@ -15,9 +15,10 @@ demo: setup
 	$(BIN)/joulebook demo
 
 # Many tests wait for a real Slurm or watcher, so a few workers pay off even on two cores.
+# TESTS takes pytest's paths and flags, as in: make test TESTS="tests/web -x"
 test: setup
 	$(BIN)/python -m compileall -q joulebook  # The tests start it hundreds of times.
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
 
 docs: setup
 	$(BIN)/python -m docs.generate

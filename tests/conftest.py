@@ -4,6 +4,8 @@ import sys
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.support.lanes"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

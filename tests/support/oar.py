@@ -60,11 +60,14 @@ class Lab:
 
 @contextmanager
 def oar_lab():
+    # First, since only root may run some of OAR's programs.
+    if os.geteuid():
+        pytest.skip("OAR's lab needs root")
     for name in ("Almighty", "oarsub", "oarnodechecklist", "mini_httpd", "sshd", "pg_ctlcluster", "ip", "unshare"):
         needs.program(name)
     unshare = ["unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
-    if os.geteuid() or subprocess.run([*unshare, "true"], capture_output=True, check=False).returncode:
-        pytest.skip("OAR's lab needs root, and namespaces of its own")
+    if subprocess.run([*unshare, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("OAR's lab needs namespaces of its own")
     with tempfile.TemporaryDirectory(prefix="oar-lab-") as folder, tempfile.TemporaryFile("w+") as errors:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
         # Closing its input ends the first process, and the kernel then ends all the others.

@@ -43,9 +43,14 @@ def secret_file(path, text="test-only"):
     return str(path)
 
 
-def real_tree(archive, folder):
+def unpack_capture(archive, folder, is_wanted):
     with tarfile.open(shared(f"data/sysfs/{archive}")) as tar:
-        tar.extractall(folder, [member for member in tar if "/cgroup" not in member.name], filter="data")
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python 3.11.2 has no filters.
+        tar.extractall(folder, [member for member in tar if is_wanted(member.name)])
+
+
+def real_tree(archive, folder):
+    unpack_capture(archive, folder, lambda name: "/cgroup" not in name)
     return folder / "sys"
 
 

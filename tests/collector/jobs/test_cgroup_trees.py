@@ -1,13 +1,12 @@
 import re
 import shutil
-import tarfile
 
 import pytest
 
 from joulebook.collector.jobs.node_jobs import job_layout
 from joulebook.core.samples import Usage
-from tests.support import needs
 from tests.support.job_trees import SCOPE, Tree, by_id
+from tests.support.sensors import unpack_capture
 
 # The captures hold thousands of other files, which take seconds to unpack.
 WANTED = re.compile(
@@ -21,8 +20,7 @@ def tree(tmp_path):
 
 
 def unpack(relative, folder):
-    with tarfile.open(needs.shared(f"data/sysfs/{relative}")) as archive:
-        archive.extractall(folder, [member for member in archive if WANTED.search(member.name)], filter="data")
+    unpack_capture(relative, folder, WANTED.search)
 
 
 def ceems(folder, version):

@@ -34,6 +34,7 @@ from joulebook.core.usage import (
     Runs,
     SystemTime,
 )
+from joulebook.core.waits import Wait, WaitKind, WaitReason
 
 __all__ = [
     "DRAINED",
@@ -89,6 +90,9 @@ __all__ = [
     "Suggestion",
     "SystemTime",
     "UsageError",
+    "Wait",
+    "WaitKind",
+    "WaitReason",
     "expand_hosts",
     "fold_hosts",
     "read_secret",

@@ -2,6 +2,9 @@
 
 from datetime import UTC, datetime
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from joulebook.analyzer.render import quantities as show
 from joulebook.budget.budgets_words import shown_amounts, shown_time
 from joulebook.budget.priority import Standing, Standings, budget_name
@@ -11,6 +14,7 @@ from joulebook.core.jobs import Job
 from joulebook.core.settings import Settings
 from joulebook.core.shares import NEUTRAL_FACTOR
 from joulebook.core.text import printable
+from joulebook.core.waits import WaitReason
 
 _CONSEQUENCES = {"hold": " New jobs stay pending.", "deprioritise": " Jobs get the lowest priority.", "warn": ""}
 _CAUSES = {
@@ -21,38 +25,90 @@ _CAUSES = {
     "carbon": "its green start",
 }
 _WORST_FIRST = ("exhausted", "warning", "ok")
+_OUTLOOKS = {True: "Waiting helps.", False: "Waiting will not help.", None: "Waiting may help."}
 
 
-def explain(
-    job: Job,
-    standing: Standing,
-    settings: Settings,
-    admission: Delay | None,
-    *,
-    is_held: bool,
-    is_ranked: bool,
-    stale: bool,
-) -> Why:
-    """`is_held` and `is_ranked` say whether joulebook has set a limit and a priority for it in the manager."""
+class Situation(Struct, frozen=True, kw_only=True):
+    """How a job stands in its manager, and what joulebook has set there."""
+
+    manager: str
+    reason: WaitReason | None
+    admission: Delay | None
+    is_held: bool  # by a limit or a hold, for a budget
+    is_ranked: bool
+    reason_is_ours: bool
+
+
+def explain(job: Job, standing: Standing, settings: Settings, situation: Situation, *, stale: bool) -> Why:
+    manager, reason = situation.manager, situation.reason
     if job.state != "PENDING":
-        return Why(job=job.id, state=job.state, summary=f"Job {job.id} is not waiting: its state is {job.state}.")
+        summary = f"Job {job.id} is not waiting: its state is {job.state}."
+        return Why(job=job.id, state=job.state, summary=summary, manager=manager)
     policy = settings.budgets.when_exhausted
-    in_force = is_held if policy == "hold" else is_ranked and policy == "deprioritise"
-    delays = [_of_budget(budget, settings, in_force) for budget in standing.exhausted]
-    if is_held and not standing.held:
+    budgets = [
+        _of_budget(
+            budget, settings, situation.is_held if policy == "hold" else situation.is_ranked and policy != "warn"
+        )
+        for budget in standing.exhausted
+    ]
+    gates = budgets if policy == "hold" else []
+    if situation.is_held and not standing.held:
         text = "No budget calls for it any more, but joulebook's limit on new jobs is still set."
         remedy = "The next round of feedback lifts it. If it stays, ask an administrator."
-        delays.append(Delay(cause="budget", in_force=True, text=text, until=None, remedy=remedy))
-    delays += [admission] if admission else []
-    delays += _of_share(job, standing, settings, is_ranked)
-    causes = list(dict.fromkeys(delay.cause for delay in delays if delay.in_force))
-    if causes:
-        summary = f"Job {job.id} is delayed by {' and by '.join(_CAUSES[cause] for cause in causes)}."
-    elif delays:
-        summary = f"joulebook has set nothing in the manager that delays job {job.id}."
+        gates.append(Delay(cause="budget", in_force=True, text=text, until=None, remedy=remedy))
+    gates += [situation.admission] if situation.admission else []
+    delays = gates
+    # A priority orders the jobs that wait for their turn, and does nothing to any other.
+    if reason is None or reason.kind == "turn":
+        delays = [
+            *(budgets if policy != "hold" else ()),
+            *gates,
+            *_of_share(job, standing, settings, situation.is_ranked),
+        ]
+    in_force = [delay for delay in delays if delay.in_force]
+    causes = " and by ".join(dict.fromkeys(_CAUSES[delay.cause] for delay in in_force))
+    if reason is None:
+        summary = _without_reason(job, causes, bool(delays))
     else:
-        summary = f"No budget, malus or power cap is delaying job {job.id}."
-    return Why(job=job.id, state=job.state, summary=summary, factor=standing.factor, delays=delays, stale=stale)
+        summary = f"Job {job.id} is pending: {manager} says {reason.code.rstrip('.')}."
+        if situation.reason_is_ours:
+            reason = _as_ours(reason, [delay for delay in gates if delay.in_force], settings)
+            summary += f" It is delayed by {causes}." if causes else " joulebook has yet to let it in."
+        elif reason.kind == "turn" and causes and not any(delay.in_force for delay in gates):
+            verb = "is" if reason.waiting_helps else "may be"
+            summary += f" {_OUTLOOKS[reason.waiting_helps]} It {verb} delayed by {causes}."
+        else:
+            summary += f" {_OUTLOOKS[reason.waiting_helps]}" + f" It is also delayed by {causes}." * bool(causes)
+    return Why(
+        job=job.id,
+        state=job.state,
+        summary=summary,
+        manager=manager,
+        reason=reason,
+        factor=standing.factor,
+        delays=delays,
+        stale=stale,
+    )
+
+
+def _without_reason(job: Job, causes: str, has_delays: bool) -> str:
+    if causes:
+        return f"Job {job.id} is delayed by {causes}."
+    if has_delays:
+        return f"joulebook has set nothing in the manager that delays job {job.id}."
+    return f"No budget, malus or power cap is delaying job {job.id}."
+
+
+def _as_ours(reason: WaitReason, gates: list[Delay], settings: Settings) -> WaitReason:
+    """The manager's own remedy would undo what joulebook has set, or be refused."""
+    if gates:
+        helps = all(delay.until for delay in gates) or None
+        text, remedy = "joulebook has set this, for the cause below.", "See below."
+    else:
+        helps = settings.feedback.mode == "apply" or None
+        text = "It is kept back for joulebook, whose next round lets it go if nothing speaks against that."
+        remedy = "Nothing. If it stays so, ask an administrator."
+    return replace(reason, text=text, waiting_helps=helps, until=None, remedy=remedy, command=None)
 
 
 def submission_notices(standings: Standings, acts: bool, expires_s: float) -> str:

@@ -32,7 +32,7 @@ COMMANDS = {
     "estimate": "what a job would draw, and whether it fits its budget",
     "fairshare": "each user's factor, and the usage behind it",
     "feedback": "one round of budgets and priorities for the manager",
-    "why": "whether a budget or a malus is delaying a job",
+    "why": "why a job is pending, whether waiting helps, and what to do",
     "power": "show the live power against its caps, and set a temporary cap",
     "replay": "try scheduling policies on a trace or on the site's own history",
     "distribute": "sample a cluster through short jobs, where nodes allow no daemon",

@@ -1,9 +1,11 @@
-"""`joulebook why JOB`: what of joulebook's is delaying a job, until when, and what to do."""
+"""`joulebook why JOB`: what is delaying a job, whether waiting helps, and what to do."""
 
+import logging
 import re
 import time
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import msgspec
@@ -14,7 +16,15 @@ from joulebook.cli.remote import add_watcher_arguments, watcher_client
 from joulebook.cli.stored import add_database_argument, database_files, open_database, stored_source
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.feedback import PRIORITY_PATH, Delay, Why
+from joulebook.core.jobs import Job
 from joulebook.core.settings import Settings
+from joulebook.core.text import printable
+from joulebook.core.waits import WaitReason
+
+if TYPE_CHECKING:
+    from joulebook.watcher.site import Site
+
+logger = logging.getLogger(__name__)
 
 _JOB_ID = re.compile(r"\w[\w.+:,%\[\]-]{0,999}")
 _TITLES = {
@@ -52,7 +62,10 @@ def run(arguments: Namespace, settings: Settings) -> int:
     else:
         document = msgspec.to_builtins(answer)
         about = {name: document[name] for name in ("job", "state", "factor", "summary", "green")}
-        rows = [about | delay for delay in document["delays"] or [dict.fromkeys(Delay.__struct_fields__)]]
+        # These columns come last, since scripts may count on the places of the others.
+        reason = document["reason"] or dict.fromkeys(WaitReason.__struct_fields__)
+        last = {"manager": answer.manager} | {f"reason_{name}": value for name, value in reason.items()}
+        rows = [about | delay | last for delay in document["delays"] or [dict.fromkeys(Delay.__struct_fields__)]]
         write_rows(rows, arguments, document=document)
     return 0
 
@@ -64,13 +77,35 @@ def _from_database(arguments: Namespace, settings: Settings, cluster: str | None
         from joulebook.watcher.feedback.why import find_job, why
         from joulebook.watcher.site import Site
 
-        if (job := find_job(connection, arguments.job, EVERYTHING, cluster)) is None:
+        site, job = Site(settings), find_job(connection, arguments.job, EVERYTHING, cluster)
+        if job is None or job.state == "PENDING":
+            job = _from_queue(site, arguments.job, job.cluster if job else cluster) or job
+        if job is None:
             raise JoulebookError(
-                f"{database.name} holds no job {arguments.job}. A new one is there once the watcher, or `joulebook "
-                "feedback`, has next asked the manager."
+                f"{database.name} holds no job {arguments.job}, and no manager that can be asked from here has it in "
+                "its queue."
             )
-        site = Site(settings).of(job.cluster)
+        site = site.of(job.cluster)
         return why(connection, read_outlook(connection, site, time.time()), job, site)
+
+
+def _from_queue(site: "Site", job_id: str, cluster: str | None) -> Job | None:
+    """As the manager has it now. Nothing is stored, so it needs no leave to write."""
+    from joulebook.managers.feeds import with_limits
+    from joulebook.managers.lookup import local_manager
+    from joulebook.watcher.feedback.why import choose_job
+
+    found = []
+    for own in site.clusters():
+        if cluster and own.cluster not in (None, cluster):
+            continue
+        try:
+            feed = manager.feed() if (manager := local_manager(own.settings)) else None
+            if feed and cluster in (None, feed.cluster()) and (job := choose_job(feed.queue(), job_id)):
+                found += with_limits(feed, [job])
+        except JoulebookError as error:
+            logger.warning("%s", own.about(f"the manager cannot be asked, so this rests on the books alone: {error}"))
+    return choose_job(found, job_id)
 
 
 def _write_text(answer: Why, arguments: Namespace, settings: Settings) -> None:
@@ -79,15 +114,24 @@ def _write_text(answer: Why, arguments: Namespace, settings: Settings) -> None:
     with open_output(arguments) as stream:
         screen = Screen(stream)
         screen.paragraph(answer.summary, style="bold")
-        if answer.green:
-            screen.paragraph(answer.green)
+        if reason := answer.reason:
+            screen.heading(answer.manager or "The manager")
+            screen.paragraph(reason.text, lead="  Why:    ")
+            if reason.until:
+                screen.paragraph(show.moment(reason.until.timestamp(), settings.zone), lead="  Until:  ")
+            screen.paragraph(reason.remedy, lead="  To do:  ")
+            if reason.command:  # On one line, however long, so that it can be pasted.
+                stream.write(f"{' ' * 12}{printable(reason.command)}\n")
         for delay in answer.delays:
             screen.heading(_TITLES[delay.cause] + ("" if delay.in_force else " (not applied to this job)"))
             screen.paragraph(delay.text, lead="  Why:    ")
             if delay.until:
                 screen.paragraph(show.moment(delay.until.timestamp(), settings.zone), lead="  Until:  ")
             screen.paragraph(delay.remedy, lead="  To do:  ")
-        if answer.state == "PENDING":
+        if answer.green:
+            screen.blank()
+            screen.paragraph(answer.green)
+        if answer.state == "PENDING" and not answer.reason:
             screen.blank()
             screen.paragraph("The manager may have reasons of its own, such as busy nodes. Its queue shows them.")
         if answer.stale:

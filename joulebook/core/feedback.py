@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from joulebook.core.waits import WaitReason
+
 PRIORITY_PATH = "/api/v1/priority"
 
 LeverName = Literal[
@@ -100,6 +102,8 @@ class Why(Struct, frozen=True, kw_only=True):
     job: str
     state: str | None
     summary: str
+    manager: str | None = None  # its name, as its makers write it
+    reason: WaitReason | None = None  # the manager's own
     factor: float | None = None
     delays: list[Delay] = []
     stale: bool = False

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from joulebook.core.parts import PartUse
 from joulebook.core.usage import JobUsage
+from joulebook.core.waits import Wait
 
 UNFINISHED_STATES = frozenset({"PENDING", "RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING", "RESIZING"})
 # Samples take this off a job again.
@@ -116,6 +117,7 @@ class Job(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     state: str | None = None  # in Slurm's words, without "by UID"
     exit_code: int | None = None
     blocked: bool = False  # It is pending, and would not start on an empty cluster: held, deferred or dependent.
+    wait: Wait | None = None  # why it is pending, by its manager's word
 
     submit_s: float | None = None
     start_s: float | None = None

@@ -12,6 +12,7 @@ from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
+from joulebook.core.waits import Wait, WaitReason
 from joulebook.managers.levers import Levers
 
 
@@ -99,6 +100,7 @@ class Abilities(Struct, frozen=True, kw_only=True):
     cancels: bool = False
     owner_commands: OwnerCommands = OwnerCommands()
     power_saving: PowerSavingWords | None = None  # where it can power idle nodes down by itself
+    wait_reason: Callable[[Job, Wait], WaitReason] | None = None  # puts a pending job's `wait` into words
     lacks: tuple[str, ...] = ()  # what cannot be done or known under this manager, as sentences
 
 

@@ -14,6 +14,8 @@ from joulebook.analyzer.advice import Advisor
 from joulebook.core.seldom import Seldom
 from joulebook.core.wire import Role
 from joulebook.watcher.books import Books
+from joulebook.watcher.clusters import cluster_books, task_name
+from joulebook.watcher.following.asking import Asker
 from joulebook.watcher.ingest import Ingest
 from joulebook.watcher.limits.replies import LimitReplies
 from joulebook.watcher.service import Timers
@@ -46,6 +48,8 @@ class Context:
         self.stream_health = StreamHealth(books.database, series.archive) if series.url else None
         self.limits = LimitReplies(books)
         self.shares = ShareFeed(books)
+        running = {state.name for state in timers.states}
+        self.askers = {own: Asker(own) for own in cluster_books(books) if task_name("manager", own) in running}
         self.callers = Callers(books.database)
         self.identities = Identities(books.database, books.site.settings, self.callers)
         self.streams = Streams(books.database, books.site.settings.web.max_streams)

@@ -87,12 +87,14 @@ def test_a_job_that_does_not_fit_is_held_and_starts_when_the_cap_is_raised(site)
     after = site.lab.submit("sleep 600", f"--dependency=afterany:{array}_1", user="bob")
     first, second, third = (f"{array}_{task}" for task in (1, 2, 3))
     assert site.shown(array, "PriorityLong") == "0 0 0"
+    assert "joulebook has yet to let it in" in " ".join(site.joulebook("why", second, settings=SETTINGS).stdout.split())
 
     assert site.apply()["notes"] == []
     site.wait_until_running(first)
     assert [site.shown(job, "Reason") for job in (second, third, after)] == ["JobHeldAdmin"] * 3
     assert site.lab.run(["scontrol", "release", second], user="alice", check=False).returncode
-    assert "is delayed by the power cap" in site.joulebook("why", second, settings=SETTINGS).stdout
+    told = site.joulebook("why", second, settings=SETTINGS).stdout
+    assert "Slurm says JobHeldAdmin. It is delayed by the power cap" in told and "scontrol" not in told
 
     # The meter still reads idle, and the first task counts all the same.
     site.joulebook("power", "set", "450", settings=SETTINGS)
@@ -143,7 +145,7 @@ def test_a_deferred_job_gets_the_clean_windows_start_time(site):
     site.apply()
     assert site.shown(green, "StartTime") == str(hour_s + 3 * 3600)
     assert site.shown(green, "PriorityLong") != "0"
-    assert "is delayed by its green start" in site.joulebook("why", green, settings=SETTINGS).stdout
+    assert "BeginTime. It is delayed by its green start" in site.joulebook("why", green, settings=SETTINGS).stdout
     site.undo()
     site.wait_until_running(plain, green)
 

@@ -123,7 +123,8 @@ def test_the_efficient_users_job_starts_first_only_with_feedback(site):
     applied = site.feedback("--apply")
     assert [change["state"] for change in applied["changes"]] == ["done", "done"]
     assert site.factors()[efficient] > site.factors()[wasteful]
-    assert "delayed by the malus" in site.joulebook("why", wasteful).stdout
+    wait_for(lambda: "Priority" in site.text("squeue", "-h", "-j", wasteful, "-o", "%r"), "the reason")
+    assert "delayed by the malus" in " ".join(site.joulebook("why", wasteful).stdout.split())
     assert site.unblock() == {efficient}
 
     # The same two jobs in the same order, with feedback undone.
@@ -188,8 +189,9 @@ def test_an_account_over_its_budget_waits_while_another_runs_and_starts_after_a_
         over, other = submitted.stdout.strip(), site.lab.submit("sleep 600", user="bob")
         assert site.unblock() == {other}
         wait_for(lambda: "AssocGrpJobsLimit" in site.text("squeue", "-h", "-j", over, "-o", "%r"), "the reason")
-        answer = wait_for(lambda: site.joulebook("why", over, "--format=json", check=False).stdout, "the job")
-        delay = json.loads(answer)["delays"][0]
+        answer = json.loads(site.joulebook("why", over, "--format=json").stdout)
+        assert answer["summary"].endswith("Slurm says AssocGrpJobsLimit. It is delayed by a budget.")
+        (delay,) = answer["delays"]
         assert (delay["cause"], delay["in_force"], delay["until"]) == ("budget", True, "2040-01-01T00:00:00Z")
         assert site.queue("PENDING") == {over}
 

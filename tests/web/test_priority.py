@@ -1,11 +1,14 @@
+import csv
 import json
 import time
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from joulebook.core.admission import Deferral
 from joulebook.core.settings.loading import load_settings
+from joulebook.core.waits import Wait
 from joulebook.store.admission import save_deferrals
 from joulebook.store.database import Database
 from joulebook.store.shares import read_totals
@@ -21,7 +24,16 @@ FEED = "/api/v1/priority"
 
 @pytest.fixture(scope="module")
 def watcher(tmp_path_factory):
-    watcher = Watcher(tmp_path_factory.mktemp("watcher"), SETTINGS + "feedback = {every_s = 0.1}")
+    yield from filled_watcher(tmp_path_factory.mktemp("watcher"))
+
+
+@pytest.fixture
+def own_watcher(tmp_path):
+    yield from filled_watcher(tmp_path)
+
+
+def filled_watcher(folder):
+    watcher = Watcher(folder, SETTINGS + "feedback = {every_s = 0.1}")
     with Database(watcher.db) as database:
         watcher.books = Books(database, load_settings(watcher.config))
         fill(watcher.books, int(time.time()))
@@ -123,3 +135,30 @@ def test_green_starts_are_listed_for_those_who_may_see_the_job(watcher):
 
     assert [(one["job"], one["forecast_saving_g"], one["saving_g"]) for one in listed("bob")] == [("12", 40, None)]
     assert listed("alice") == listed("bob", "?days=1") == []
+
+
+def test_energy_is_blamed_only_where_the_job_waits_for_its_turn_and_the_page_agrees(own_watcher, joulebook):
+    watcher = own_watcher
+    with watcher.books.database.read() as connection:
+        job = find_job(connection, "11", EVERYTHING)
+    Round(watcher.books, MemoryLevers(), "test").run(acts=True)
+
+    def answer(wait):
+        watcher.books.put_jobs([replace(job, wait=wait, partition="main", time_limit_s=7200)])
+        return watcher.get(f"{FEED}/11").json()
+
+    assert answer(Wait("Priority"))["summary"].endswith("Waiting helps. It is delayed by the malus for waste.")
+    assert answer(Wait("None"))["summary"].endswith("It may be delayed by the malus for waste.")
+    for code in ("Resources", "Dependency", "JobHeldUser", "AssocGrpJobsLimit", "Licenses"):
+        assert answer(Wait(code))["delays"] == []
+    arrived_held = answer(Wait("JobHeldUser", by_joulebook=True))
+    assert "joulebook has yet to let it in" in arrived_held["summary"] and not arrived_held["reason"]["command"]
+
+    stuck = answer(Wait("PartitionTimeLimit", limit=3600, limit_of="the partition <main>"))
+    assert (stuck["delays"], stuck["reason"]["waiting_helps"]) == ([], False)
+    wait_for(lambda: "PartitionTimeLimit" in watcher.get("/jobs/11").text)
+    page = watcher.get("/jobs/11").text
+    assert all(words in page for words in (stuck["summary"], stuck["reason"]["command"], "partition &lt;main&gt;"))
+    assert "malus" not in page
+    (row,) = csv.DictReader(joulebook("why", "11", *watcher.flags(), "--format=csv").stdout.splitlines())
+    assert (row["manager"], row["reason_code"]) == ("Slurm", "PartitionTimeLimit")

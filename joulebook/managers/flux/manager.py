@@ -16,6 +16,7 @@ from joulebook.managers.flux.flags import flux_flags
 from joulebook.managers.flux.ids import INSIDE, decimal_path
 from joulebook.managers.flux.levers import PRIORITY_RANGE, FluxLevers
 from joulebook.managers.flux.listings import GPUS_UNKNOWN, is_flux_listing, read_saved
+from joulebook.managers.flux.reasons import wait_reason
 from joulebook.managers.levers import Levers
 from joulebook.managers.protocol import Abilities, Feed, OwnerCommands, ReadOptions, Source
 
@@ -27,6 +28,7 @@ class Flux:
         levers=("priority", "hold", "drain"),
         priority_range=PRIORITY_RANGE,
         cancels=True,
+        wait_reason=wait_reason,
         owner_commands=OwnerCommands(
             look="flux exec --label-io --jobid={raw_id} {command}", cancel="flux cancel {ids}"
         ),

@@ -1,12 +1,14 @@
 """A job as `flux jobs --json` gives it, and the attempt that it stands for."""
 
 from collections.abc import Collection
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Raw, Struct
 
 from joulebook.core.hostlist import fold_hosts
 from joulebook.core.jobs import Job, JobKey, Period
+from joulebook.core.waits import Wait
+from joulebook.managers.feeds import kept_wait
 from joulebook.managers.flux.ids import INSIDE, decimal_id
 from joulebook.managers.flux.resources import Share, hosts_in_order
 from joulebook.managers.wait_status import exit_code_of
@@ -49,6 +51,8 @@ class Record(Struct, frozen=True, kw_only=True):
     result: str | None = None
     waitstatus: Count | None = None
     exception: JobException | None = None
+    dependencies: tuple[str, ...] | None = None
+    annotations: Any = None  # A scheduler may put anything there.
     jobs: tuple[Raw, ...] = ()  # of the instance that it runs
 
     @property
@@ -76,6 +80,15 @@ class Holding(NamedTuple):
 
     shares: dict[int, Share]
     releases: list[tuple[float, frozenset[int]]]
+
+
+def _wait(record: Record) -> Wait:
+    if record.urgency == HOLD_URGENCY:
+        return kept_wait("held")
+    match record.annotations:
+        case {"sched": {"reason_pending": str(said)}} if record.state == "SCHED":
+            return kept_wait(record.state, said)
+    return kept_wait(record.state, ", ".join(record.dependencies or ()))
 
 
 def job_of(
@@ -110,6 +123,7 @@ def job_of(
         state=state_of(record),
         exit_code=None if record.waitstatus is None else exit_code_of(record.waitstatus),
         blocked=record.waits and (record.state == "DEPEND" or record.urgency == HOLD_URGENCY),
+        wait=_wait(record) if record.waits else None,
         submit_s=record.t_submit,
         start_s=start_s,
         end_s=end_s,

@@ -12,6 +12,7 @@ from joulebook.managers.kubernetes.feed import KubernetesFeed
 from joulebook.managers.kubernetes.levers import KubernetesLevers
 from joulebook.managers.kubernetes.listings import is_pod_listing, read_saved
 from joulebook.managers.kubernetes.options import cluster_name, options_of
+from joulebook.managers.kubernetes.reasons import wait_reason
 from joulebook.managers.levers import Levers
 from joulebook.managers.protocol import Abilities, Feed, ReadOptions, Source
 
@@ -21,6 +22,7 @@ class Kubernetes:
         title="Kubernetes",
         export_command="kubectl get pods -A -o json > pods.json",
         levers=("gate",),
+        wait_reason=wait_reason,
         lacks=(
             "Kubernetes records no CPU time, memory or energy, so a pod's use is known only where it was sampled.",
             "It keeps no history, so a pod that is deleted while the watcher is away has no end on record.",

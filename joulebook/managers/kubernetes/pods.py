@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from joulebook.core.jobs import Job
+from joulebook.core.waits import Wait
 from joulebook.core.wire import MAX_CLOCK_SKEW_MS
-from joulebook.managers.feeds import kept_comment
+from joulebook.managers.feeds import kept_comment, kept_wait
 from joulebook.managers.kubernetes.options import Options
 from joulebook.managers.kubernetes.records import Metadata, Pod, PodSpec, Quantities, Resources, Termination, amount
 
@@ -47,6 +48,7 @@ def job_of(pod: Pod, cluster: str, options: Options, now_s: float, *, is_deleted
         exit_code=max((one.exit_code for one in _terminations(pod)), default=None) if end_s else None,
         comment=kept_comment(about.annotations.get(_COMMENT)) if is_waiting else None,
         blocked=is_waiting and any(gate.name != options.gate for gate in spec.scheduling_gates),
+        wait=_wait(pod, options) if is_waiting else None,
         submit_s=submit_s,
         start_s=start_s,
         end_s=end_s,
@@ -91,6 +93,16 @@ def times_s(pod: Pod) -> Iterator[float]:
     times += [one.last_transition_time for one in pod.status.conditions]
     times += [one.finished_at for one in _terminations(pod)]
     return (time_s for time in times if time and (time_s := time.timestamp()) < _LAST_TIME_S)
+
+
+def _wait(pod: Pod, options: Options) -> Wait:
+    if gates := [gate.name for gate in pod.spec.scheduling_gates]:
+        return kept_wait("SchedulingGated", ", ".join(gates), ours=gates == [options.gate])
+    for one in pod.status.conditions:
+        # The condition still speaks of gates after the last is lifted, until the scheduler has been there.
+        if (one.type, one.status) == ("PodScheduled", "False") and one.reason and one.reason != "SchedulingGated":
+            return kept_wait(one.reason, one.message)
+    return kept_wait("Pending")
 
 
 def _requests(spec: PodSpec) -> Counter[str]:

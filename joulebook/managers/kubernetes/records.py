@@ -78,6 +78,8 @@ class Condition(_Record, frozen=True):
     type: str
     status: str
     last_transition_time: Time = None
+    reason: str | None = None
+    message: str | None = None
 
 
 class PodStatus(_Record, frozen=True):

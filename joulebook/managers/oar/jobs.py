@@ -6,6 +6,8 @@ from typing import Any
 
 from joulebook.core.hostlist import fold_hosts
 from joulebook.core.jobs import Job, JobKey
+from joulebook.core.waits import Wait
+from joulebook.managers.feeds import kept_wait
 from joulebook.managers.oar.records import ENDED, PAUSED, STARTING, WAITING, Record, Text
 from joulebook.managers.oar.requests import Request, requests_in
 from joulebook.managers.oar.resources import Inventory, node_name, resource_of
@@ -93,12 +95,25 @@ def job_of(record: Record, relations: Relations, inventory: Inventory, cluster: 
         state=state,
         exit_code=None if record.exit_code is None or record.state not in ENDED else exit_code_of(record.exit_code),
         blocked=state == "PENDING" and is_deferred,
+        wait=_wait(record, relations) if state == "PENDING" else None,
         submit_s=record.submission_time,
         time_limit_s=limit_s or request.time_limit_s,
         notes=tuple(_notes(record, container, len(requests))),
         **_times(record, now_s),
         **sizes,
     )
+
+
+def _wait(record: Record, relations: Relations) -> Wait:
+    if record.state == "Hold":
+        return kept_wait("Hold")
+    if relations.waits_for_a_job(record):
+        return kept_wait("dependency", ", ".join(map(str, record.anteriors)))
+    if record.is_reservation:
+        return kept_wait("reservation", until_s=record.start_time or None)
+    # A job that has been given a place has its size there, and one that has not has the scheduler's complaint.
+    message = str(record.message or "")
+    return kept_wait(record.state, None if _MESSAGE.match(message) else message)
 
 
 def state_of(record: Record) -> str:

@@ -19,6 +19,7 @@ from joulebook.managers.oar.feed import LAST_TIME_S, OarFeed, is_job_id, whole_p
 from joulebook.managers.oar.levers import OarLevers
 from joulebook.managers.oar.options import Options, cluster_name, options_of
 from joulebook.managers.oar.power_saving import power_saving_lines
+from joulebook.managers.oar.reasons import wait_reason
 from joulebook.managers.oar.requests import oarsub_flags
 from joulebook.managers.oar.rest_client import RestClient
 from joulebook.managers.protocol import Abilities, OwnerCommands, PowerSavingWords, ReadOptions, Source
@@ -30,6 +31,7 @@ class Oar:
         export_command="oarstat -f -J --sql 'stop_time > 0'",
         levers=("hold",),
         cancels=True,
+        wait_reason=wait_reason,
         owner_commands=OwnerCommands(
             look="OAR_JOB_ID={raw_id} oarsh {node} {command}",
             cancel="oardel {ids}",

@@ -25,13 +25,14 @@ from joulebook.managers.slurm.commands import (
     queue_rows,
     text_of,
 )
-from joulebook.managers.slurm.feeds import ENDING_STATES, SlurmFeed, node_info, queued_job, waiting_job
+from joulebook.managers.slurm.feeds import ENDING_STATES, Pending, SlurmFeed, node_info, queued_job, waiting_job
+from joulebook.managers.slurm.limits import Limits
 from joulebook.managers.slurm.sacct import SACCT_TIMEOUT_S, read_dumps, sacct_command, sacct_time
 
 _QUEUE_FIELDS = (
     *("JobArrayID", "JobID", "UserName", "Account", "Partition", "State", "SubmitTime", "StartTime", "TimeUsed"),
     *("TimeLimit", "NodeList", "tres-alloc", "RestartCnt", "Name"),
-    *("Comment", "Reason", "EligibleTime"),
+    *("Comment", "Reason", "EligibleTime", "Dependency", "Licenses", "Reservation", "QOS", "admin_comment"),
 )
 # From this release on, OverSubscribe is NO for an ordinary job too, and a new field tells of whole nodes.
 _FIRST_WITH_EXCLUSIVE = (26, 5)
@@ -44,6 +45,7 @@ class CommandFeed(SlurmFeed):
 
     def __init__(self) -> None:
         self._cluster: str | None = None
+        self._limits = Limits(self.cluster)
 
     def cluster(self) -> str:
         if self._cluster is None:
@@ -62,6 +64,9 @@ class CommandFeed(SlurmFeed):
             except ValueError as error:
                 warn_of_unread(f"job {printable(cells[0][:40])} of squeue", [str(error)])
         return jobs
+
+    def with_limits(self, jobs: list[Job]) -> list[Job]:
+        return list(map(self._limits.added_to, jobs))
 
     def last_switch(self, job: Job) -> tuple[float, float] | None:
         try:
@@ -139,7 +144,7 @@ class CommandFeed(SlurmFeed):
 
 
 def _queued(cells: list[str], cluster: str, asked_s: int, *, exclusive: bool) -> Job:
-    *facts, comment, reason, eligible = cells
+    *facts, comment, reason, eligible, dependency, licences, reservation, qos, admin_comment = cells
     job_id, raw_id, user, account, partition, state, submit, start, used, limit, hosts, tres, restarts, name = facts
     start_s, elapsed_s = float(start) if start.isdecimal() else None, values.duration_s(used)
     job = Job(
@@ -160,8 +165,9 @@ def _queued(cells: list[str], cluster: str, asked_s: int, *, exclusive: bool) ->
         time_limit_s=values.duration_s(limit) if limit[:1].isdigit() else None,
         node_list=values.host_list(hosts),
     )
-    is_deferred = eligible.isdecimal() and int(eligible) > asked_s + 1
-    return waiting_job(queued_job(job, tres), comment, reason, is_deferred=is_deferred, exclusive=exclusive)
+    deferred_s = int(eligible) if eligible.isdecimal() and int(eligible) > asked_s + 1 else None
+    pending = Pending(reason, deferred_s, dependency, licences, reservation, qos, admin_comment)
+    return waiting_job(queued_job(job, tres), comment, pending, exclusive=exclusive)
 
 
 def _node(line: str) -> NodeInfo | None:

@@ -33,9 +33,9 @@ def text_of(words: list[str], timeout_s: float = LISTING_TIMEOUT_S, advice: str 
         return output.read().decode(errors="replace")
 
 
-def lines_of(words: list[str]) -> list[str]:
+def lines_of(words: list[str], timeout_s: float = LISTING_TIMEOUT_S) -> list[str]:
     """Split at line feeds alone, since a user's text can hold what else Python takes for a line's end."""
-    return text_of(words).split("\n")[:-1]
+    return text_of(words, timeout_s).split("\n")[:-1]
 
 
 def configuration(timeout_s: float = LISTING_TIMEOUT_S, advice: str = "") -> dict[str, str]:
@@ -55,9 +55,9 @@ def queue_rows(fields: Sequence[str], *options: str) -> list[list[str]]:
     return [list(row) for row in chunks(cells, len(fields))]
 
 
-def accounting_rows(*words: str, fields: Sequence[str]) -> list[list[str]]:
+def accounting_rows(*words: str, fields: Sequence[str], timeout_s: float = LISTING_TIMEOUT_S) -> list[list[str]]:
     """Of `sacctmgr show`."""
-    shown = lines_of(["sacctmgr", "--noheader", "--parsable2", "show", *words, f"format={','.join(fields)}"])
+    shown = lines_of(["sacctmgr", "--noheader", "--parsable2", "show", *words, f"format={','.join(fields)}"], timeout_s)
     return [cells for line in shown if len(cells := line.split("|")) == len(fields)]
 
 

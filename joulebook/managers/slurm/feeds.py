@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,13 +11,17 @@ from joulebook.core.chunks import chunks
 from joulebook.core.jobs import UNFINISHED_STATES, Job, Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.units import MIB
-from joulebook.managers.feeds import kept_comment, warn_of_unread
+from joulebook.core.waits import Wait
+from joulebook.managers.feeds import kept_comment, kept_wait, warn_of_unread
 from joulebook.managers.slurm import values
+from joulebook.managers.slurm.limits import limit_name
 
 ENDING_STATES = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"),
     *("REQUEUED", "RESIZING", "TIMEOUT"),
 )
+# The AdminComment of a job that job_submit.lua has held. Its owner cannot set one.
+MARK = "joulebook=held"
 _STILL_RUNNING = frozenset({"RESIZING", "SIGNALING", "STOPPED"})
 _STILL_WAITING = frozenset({"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"})
 # The reasons for which a job would start as soon as there was room. Any other is a hold, a limit or a dependency.
@@ -53,16 +58,40 @@ class SlurmFeed(ABC):
     def _listing(self, raw_ids: Sequence[str]) -> Listing: ...
 
 
-def waiting_job(job: Job, comment: str | None, reason: str | None, *, is_deferred: bool, exclusive: bool) -> Job:
+class Pending(NamedTuple):
+    """What the controller says of a job's wait."""
+
+    reason: str | None
+    deferred_until_s: float | None
+    dependency: str | None
+    licences: str | None
+    reservation: str | None
+    qos: str | None
+    admin_comment: str | None
+
+
+def waiting_job(job: Job, comment: str | None, pending: Pending, *, exclusive: bool) -> Job:
     """Adds what matters only while a job is pending."""
     if job.state != "PENDING":
         return job
     return replace(
         job,
         comment=kept_comment(comment),
-        blocked=is_deferred or not (reason or "None").startswith(_FOR_ROOM),
+        blocked=pending.deferred_until_s is not None or not (pending.reason or "None").startswith(_FOR_ROOM),
+        wait=_wait(job, pending),
         exclusive=exclusive or None,
     )
+
+
+def _wait(job: Job, pending: Pending) -> Wait:
+    code = pending.reason or "None"
+    if code == "BeginTime" or (code == "None" and pending.deferred_until_s):
+        return kept_wait("BeginTime", until_s=pending.deferred_until_s)
+    if (limit := limit_name(code)) and limit.of_qos:
+        return kept_wait(code, pending.qos)
+    about = {"Dependency": pending.dependency, "Licenses": pending.licences, "Reservation": pending.reservation}
+    ours = code == "JobHeldUser" and pending.admin_comment == MARK and not job.attempt
+    return kept_wait(code, about.get(code.removesuffix("NeverSatisfied")), ours=ours)
 
 
 def queued_job(job: Job, tres: str) -> Job:

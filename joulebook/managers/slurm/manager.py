@@ -27,6 +27,7 @@ from joulebook.managers.slurm.flags import sbatch_flags
 from joulebook.managers.slurm.json_dump import is_slurm_json, json_start
 from joulebook.managers.slurm.levers import SlurmLevers
 from joulebook.managers.slurm.power_saving import power_saving_lines
+from joulebook.managers.slurm.reasons import wait_reason
 from joulebook.managers.slurm.rest_feed import RestFeed
 from joulebook.managers.slurm.sacct import SACCT_ADVICE, SACCT_TIMEOUT_S, read_dumps, sacct_command, sacct_time
 
@@ -39,6 +40,7 @@ class Slurm:
         export_command=columns.EXPORT_COMMAND,
         levers=("job_limit", "site_factor", "comment", "hold", "start_time", "licence", "watts", "drain"),
         cancels=True,
+        wait_reason=wait_reason,
         owner_commands=OwnerCommands(
             look="srun --jobid={raw_id} --overlap -N1 -n1 -w {node} {command}",
             cancel="scancel {ids}",

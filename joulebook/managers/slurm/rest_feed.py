@@ -15,7 +15,7 @@ from joulebook.core.nodes import NodeInfo
 from joulebook.core.settings import Settings
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import values
-from joulebook.managers.slurm.feeds import ENDING_STATES, SlurmFeed, node_info, queued_job, waiting_job
+from joulebook.managers.slurm.feeds import ENDING_STATES, Pending, SlurmFeed, node_info, queued_job, waiting_job
 from joulebook.managers.slurm.rest_client import RestClient
 from joulebook.managers.slurm.sacct import read_dumps
 
@@ -56,6 +56,12 @@ class _Queued(Struct, gc=False):
     tres_alloc_str: str | None = None
     comment: str | None = None
     state_reason: str | None = None
+    state_description: str | None = None
+    dependency: str | None = None
+    licenses: str | None = None
+    resv_name: str | None = None
+    qos: str | None = None
+    admin_comment: str | None = None
     eligible_time: _Number = None
     shared: str | list[str] | None = None
 
@@ -241,11 +247,16 @@ def _job(queued: _Queued, cluster: str, now_s: int) -> Job:
         time_limit_s=(_whole(queued.time_limit) or 0) * 60 or None,
         node_list=values.host_list(queued.nodes or ""),
     )
+    eligible_s = _whole(queued.eligible_time) or 0
+    pending = Pending(
+        queued.state_description or queued.state_reason,  # as squeue has it
+        eligible_s if eligible_s > now_s + 1 else None,
+        *(queued.dependency, queued.licenses, queued.resv_name, queued.qos, queued.admin_comment),
+    )
     return waiting_job(
         queued_job(job, queued.tres_alloc_str or queued.tres_req_str or ""),
         queued.comment,
-        queued.state_reason,
-        is_deferred=(_whole(queued.eligible_time) or 0) > now_s + 1,
+        pending,
         exclusive=queued.shared in ("none", ["none"]),
     )
 

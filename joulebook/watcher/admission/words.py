@@ -70,16 +70,6 @@ def saving_remark(connection: Connection, site: Site, job: Job) -> str | None:
     return next(map(_of_saving, savings(connection, site, *same_job(job)).deferrals), None)
 
 
-def job_remarks(connection: Connection, site: Site, job: Job, now_s: float) -> list[str]:
-    """For a job's page: what admission keeps it waiting for, or what its green start came to."""
-    if job.state != "PENDING":
-        return list(filter(None, [saving_remark(connection, site, job)]))
-    settings = site.of(job.cluster).settings
-    delay = admission_delay(connection, job, settings, now_s)
-    remarks = [f"{delay.text} {delay.remedy.removeprefix('Nothing. ')}"] if delay and delay.in_force else []
-    return remarks if delay and delay.cause == "carbon" else [*remarks, *filter(None, [green_remark(job, settings)])]
-
-
 def period_remark(connection: Connection, site: Site, user: str, since_s: float, until_s: float) -> str | None:
     """For a user's mail, on their deferred jobs that ended in that time."""
     found = savings(connection, site, *ended_within(user, since_s, until_s), since_s=since_s - 2 * LONGEST_GREEN_S)

@@ -1,15 +1,18 @@
-"""Finds a job by the id that someone typed, and says what of joulebook's is delaying it."""
+"""Finds a job by the id that someone typed, and says what is delaying it: the manager's reason, and joulebook's."""
 
 import re
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from joulebook.budget.priority_words import explain
+from joulebook.budget.priority_words import Situation, explain
 from joulebook.core.errors import UsageError
-from joulebook.core.feedback import Why
+from joulebook.core.feedback import Delay, Why
 from joulebook.core.jobs import Job
+from joulebook.core.waits import WaitReason
 from joulebook.managers.job_ids import kept_ids
+from joulebook.managers.wait_reasons import manager_reason
 from joulebook.store import feedback, journal
 from joulebook.store.schema.jobs import jobs
 from joulebook.store.visibility import Visibility, visible
@@ -18,21 +21,34 @@ from joulebook.watcher.feedback.outlook import Outlook
 from joulebook.watcher.site import Site
 
 _CLAIMED_ON_JOBS = ("site_factor", "priority", "hold")
-_TASK = re.compile(r"([0-9]+)_([0-9]{1,9})")
+_TASKS = re.compile(r"([0-9]+)_(?:([0-9]{1,9})|\[.*)")
 _RANGE = re.compile(r"([0-9]+)(?:-([0-9]+)(?::([1-9][0-9]*))?)?")
+_MAX_COMPONENTS = 128  # of a heterogeneous job in Slurm
 
 
 def find_job(connection: Connection, job_id: str, visibility: Visibility, cluster: str | None = None) -> Job | None:
-    """The waiting attempt that the id names, else the latest."""
+    """The stored job that `choose_job` picks."""
     allowed = visible(visibility, jobs)
     if cluster is not None:
         allowed &= jobs.c.cluster == cluster
-    found = feedback.jobs_named(connection, kept_ids([job_id]), allowed)
-    if not found and (task := _TASK.fullmatch(job_id)):
-        found = [job for job in feedback.jobs_named(connection, [task[1]], allowed) if _has_task(job, int(task[2]))]
+    found = feedback.jobs_named(connection, _names(job_id), allowed)
+    if not found and (tasks := _TASKS.fullmatch(job_id)):
+        found = feedback.jobs_named(connection, [tasks[1]], allowed)
+    return choose_job(found, job_id)
+
+
+def choose_job(among: Iterable[Job], job_id: str) -> Job | None:
+    """The waiting attempt that the id names, else the latest. Of an array's parts, one that is stuck comes first."""
+    among, names = list(among), set(_names(job_id))
+    found = [job for job in among if not names.isdisjoint((job.id, job.raw_id, job.array_id))]
+    if not found and (tasks := _TASKS.fullmatch(job_id)):
+        # A range shrinks as its tasks start, so one that was copied from the queue stands for the whole array.
+        found = [job for job in among if job.array_id == tasks[1] and (not tasks[2] or _has_task(job, int(tasks[2])))]
     if len(clusters := sorted({job.cluster for job in found if job.cluster})) > 1:
         raise UsageError(f"there is a job {job_id} on {' and on '.join(clusters)}. Say which, with --cluster.")
-    return max(found, key=lambda job: (job.state == "PENDING", job.submit_s or 0), default=None)
+    if pending := [job for job in found if job.state == "PENDING"]:
+        return max(pending, key=lambda job: (_is_stuck(job), job.submit_s or 0))
+    return max(found, key=lambda job: job.submit_s or 0, default=None)
 
 
 def why(connection: Connection, outlook: Outlook, job: Job, site: Site) -> Why:
@@ -51,10 +67,47 @@ def why(connection: Connection, outlook: Outlook, job: Job, site: Site) -> Why:
     else:  # A job at the foot of the range has no value of its own, and is behind those that do.
         is_ranked = not standing.site_factor and feedback.has_ranked_jobs(connection, job.cluster or "")
     delay = admission_delay(connection, job, site.settings, outlook.time_s)
-    answer = explain(job, standing, site.settings, delay, is_held=is_held, is_ranked=is_ranked, stale=outlook.stale)
+    manager, reason = manager_reason(job)
+    situation = Situation(
+        manager=manager,
+        reason=reason,
+        admission=delay,
+        is_held=is_held,
+        is_ranked=is_ranked,
+        reason_is_ours=reason is not None and _is_ours(connection, job, reason, delay, site, is_held=is_held),
+    )
+    answer = explain(job, standing, site.settings, situation, stale=outlook.stale)
     if job.state == "PENDING":
         return answer if delay and delay.cause == "carbon" else replace(answer, green=green_remark(job, site.settings))
     return replace(answer, green=saving_remark(connection, site, job))
+
+
+def _is_ours(
+    connection: Connection, job: Job, reason: WaitReason, admission: Delay | None, site: Site, *, is_held: bool
+) -> bool:
+    """Whether the manager's reason is the effect of a lever that joulebook has moved."""
+    if job.wait is None or job.wait.by_joulebook:
+        return job.wait is not None
+    if reason.kind == "job_limit":
+        return is_held and not job.wait.limit
+    if reason.kind == "licence":
+        licences = re.findall(r"[\w.@-]+", job.wait.detail or "")
+        return admission is not None and admission.in_force and site.settings.admission.licence in licences
+    if reason.kind not in ("hold", "start_time"):
+        return False
+    first_task = re.sub(r"_\[([0-9]+).*", r"_\1", job.id)
+    targets = [f"{job.cluster}/{name}" for name in {job.raw_id or job.id, first_task}]
+    return any(not claim.by_hand for claim in journal.read_claims(connection, reason.kind, targets).values())
+
+
+def _names(job_id: str) -> list[str]:
+    components = range(_MAX_COMPONENTS if job_id.isdecimal() else 0)
+    return [*kept_ids([job_id]), *(f"{job_id}+{number}" for number in components)]
+
+
+def _is_stuck(job: Job) -> bool:
+    _, reason = manager_reason(job)
+    return reason is not None and reason.waiting_helps is False
 
 
 def _has_task(job: Job, number: int) -> bool:

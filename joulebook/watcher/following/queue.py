@@ -12,6 +12,7 @@ from joulebook.core.jobs import Job
 from joulebook.core.seldom import Seldom
 from joulebook.core.text import printable
 from joulebook.core.units import DAY_S
+from joulebook.managers.feeds import with_limits
 from joulebook.managers.protocol import Feed
 from joulebook.store.jobs import unfinished_jobs
 from joulebook.watcher.books import Books
@@ -29,7 +30,7 @@ _REMEMBERED_AFTER_END_S = 600
 _skipped = Seldom(DAY_S, most=100)
 _facts = attrgetter(
     *("state", "raw_id", "user", "account", "partition", "name", "start_s", "time_limit_s"),
-    *("node_list", "cpus", "memory_bytes", "gpus", "comment"),
+    *("node_list", "cpus", "memory_bytes", "gpus", "comment", "wait"),
 )
 
 
@@ -40,7 +41,7 @@ class QueueView:
         with books.database.read() as connection:
             own = (stored for stored in unfinished_jobs(connection) if stored.job.cluster == self._cluster)
             self._stored = {stored.job.key: stored for stored in own}
-        queue = feed.queue()
+        queue = with_limits(feed, feed.queue())
         self._live = {job.key: job for job in queue if not job.finished}
         self._named = {(job.raw_id, job.submit_s): job for job in queue if not feed.is_placeholder(job)}
         self._switches_left = SWITCHES_IN_A_ROUND

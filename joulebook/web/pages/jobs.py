@@ -1,6 +1,5 @@
 """The list of jobs, and one job."""
 
-import time
 from typing import Annotated
 
 from fastapi import Depends, Query, Request, Response
@@ -11,7 +10,9 @@ from joulebook.core.jobs import JobQuery
 from joulebook.managers.job_ids import kept_ids
 from joulebook.store.job_pages import latest_reports
 from joulebook.store.summaries import StoredReport
-from joulebook.watcher.admission.words import job_remarks
+from joulebook.watcher.admission.words import saving_remark
+from joulebook.watcher.clusters import books_of
+from joulebook.watcher.feedback.why import why
 from joulebook.watcher.stored_reports import stored_advisor, stored_report
 from joulebook.web.access import visibility
 from joulebook.web.context import JobReader, TheBooks
@@ -19,6 +20,7 @@ from joulebook.web.filters import TheJobQuery
 from joulebook.web.headers import PLOTLY, allowing
 from joulebook.web.pages.jobs_wording import domain_shares, job_figures, method_steps
 from joulebook.web.pages.shell import Entry, page, page_router
+from joulebook.web.priorities import current_reading
 from joulebook.web.problems import RefusalError
 
 NAVIGATION = Entry(20, "Jobs", "jobs")
@@ -81,7 +83,9 @@ def one_job(request: Request, books: TheBooks, caller: JobReader, latest: TheJob
         report = stored_report(
             connection, [latest], stored_advisor(connection, settings), visibility(caller, connection)
         )
-        admission = job_remarks(connection, books.site, latest.report.job, time.time())
+        job, own = latest.report.job, books_of(books, latest.report.job.cluster)
+        waiting = why(connection, current_reading(own).outlook, job, own.site) if job.state == "PENDING" else None
+        green = waiting.green if waiting else saving_remark(connection, books.site, job)
     (entry,) = report.jobs
     answer = page(
         request,
@@ -89,8 +93,9 @@ def one_job(request: Request, books: TheBooks, caller: JobReader, latest: TheJob
         caller=caller,
         report=report,
         entry=entry,
-        admission=admission,
         gains=add_gains,
+        waiting=waiting,
+        green=green,
         figures=job_figures(entry, report.currency),
         domains=domain_shares(entry.energy),
         method=method_steps(entry, report),

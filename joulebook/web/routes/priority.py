@@ -1,44 +1,32 @@
 """The priority feed, and what delays one job."""
 
-import hashlib
-import threading
+import asyncio
 import time
-from typing import Annotated, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Path, Request, Response
 from msgspec.structs import asdict
 
-from joulebook.core.feedback import PRIORITY_PATH, JobPriority, PriorityFeed, Why
-from joulebook.watcher.books import Books
-from joulebook.watcher.clusters import books_of
-from joulebook.watcher.feedback.outlook import Outlook, job_priorities, priority_feed, read_outlook
+from joulebook.core.feedback import PRIORITY_PATH, PriorityFeed, Why
+from joulebook.core.jobs import Job
+from joulebook.watcher.clusters import books_of, cluster_books
+from joulebook.watcher.feedback.outlook import priority_feed
 from joulebook.watcher.feedback.why import find_job, why
+from joulebook.watcher.following.asking import LEAST_GAP_S, LONGEST_WAIT_S
 from joulebook.web.access import FACTOR_READERS, factor_visibility, visibility
 from joulebook.web.bodies import json_response, polled_response
 from joulebook.web.callers import Caller
-from joulebook.web.context import JobReader, TheBooks, require
+from joulebook.web.context import JobReader, TheBooks, TheContext, require
 from joulebook.web.filters import Cluster
 from joulebook.web.openapi import answers
+from joulebook.web.priorities import current_reading, encoded_jobs
 from joulebook.web.problems import RefusalError
 
 router = APIRouter()
 
-# However often it is polled, working it out takes at most a twentieth of the time, or one turn in every_s.
-_KEPT_PER_WORK = 20
-
-
-class _Reading(NamedTuple):
-    outlook: Outlook
-    jobs: list[JobPriority]
-    encoded: bytes
-    digest: str
-    until_s: float
-
-
-_readings: WeakKeyDictionary[Books, _Reading] = WeakKeyDictionary()
-_working = threading.Lock()
+# For a job that is known, the last poll's reason will do if the manager is slow.
+_REFRESH_WAIT_S = LEAST_GAP_S + 2
 
 
 @router.get(PRIORITY_PATH, responses=answers(PriorityFeed) | {304: {"description": "Nothing has changed."}})
@@ -48,13 +36,13 @@ def list_priorities(
     """A factor from 0 to 1 for each pending job, with its reasons. Send the ETag back as If-None-Match to poll."""
     if cluster is not None:
         books.site.settings.check_cluster(cluster)
-    reading = _reading(books_of(books, cluster))
+    reading = current_reading(books_of(books, cluster))
     encoded, digest = reading.encoded, reading.digest
     with books.database.read() as connection:
         allowed = factor_visibility(caller, connection)
     if cluster is not None or not allowed.everything:
         seen = (job for job in reading.jobs if allowed.allows(job.user, job.account))
-        encoded, digest = _encoded([job for job in seen if cluster in (None, job.cluster)])
+        encoded, digest = encoded_jobs([job for job in seen if cluster in (None, job.cluster)])
 
     def feed() -> bytes:
         without_jobs = asdict(priority_feed(reading.outlook, [], time.time()))
@@ -65,36 +53,36 @@ def list_priorities(
 
 
 @router.get(PRIORITY_PATH + "/{job_id}", responses=answers(Why))
-def explain_job(
-    books: TheBooks,
+async def explain_job(
+    context: TheContext,
     caller: JobReader,
     job_id: Annotated[str, Path(max_length=1000)],
     cluster: Cluster = None,
 ) -> Response:
-    """Whether a budget, the malus, a power cap or a green start delays the job, until when, and what to do."""
-    with books.database.read() as connection:
-        found = find_job(connection, job_id, visibility(caller, connection), cluster)
-        if found is None:
-            raise RefusalError(404, f"no job {job_id} is known among those that you may see. A new one takes a moment.")
-        own = books_of(books, found.cluster)
-        answer = why(connection, _reading(own).outlook, found, own.site)
-    return json_response(answer)
+    """Why the job waits: the manager's own reason, and any budget, malus, power cap or green start.
 
+    For a job that is pending or unknown, the watcher reads the manager's queue first, which can take some seconds.
+    """
+    books = context.books
 
-def _reading(books: Books) -> _Reading:
-    with _working:
-        began_s = time.monotonic()
-        if books not in _readings or began_s >= _readings[books].until_s:
-            with books.database.read() as connection:
-                outlook = read_outlook(connection, books.site, time.time())
-                jobs = job_priorities(connection, outlook)
-            encoded, digest = _encoded(jobs)
-            ended_s = time.monotonic()
-            kept_s = min(_KEPT_PER_WORK * (ended_s - began_s), books.site.settings.feedback.every_s)
-            _readings[books] = _Reading(outlook, jobs, encoded, digest, ended_s + kept_s)
-        return _readings[books]
+    def find() -> Job | None:
+        with books.database.read() as connection:
+            return find_job(connection, job_id, visibility(caller, connection), cluster)
 
+    def explained(job: Job) -> Why:
+        own = books_of(books, job.cluster)
+        with books.database.read() as connection:
+            return why(connection, current_reading(own).outlook, job, own.site)
 
-def _encoded(jobs: list[JobPriority]) -> tuple[bytes, str]:
-    encoded = msgspec.json.encode(jobs)
-    return encoded, hashlib.sha256(encoded).hexdigest()[:32]
+    found, is_current = await asyncio.to_thread(find), True
+    # Someone else's job takes the same way as one that does not exist.
+    if found is None or found.state == "PENDING":
+        named = cluster_books(books_of(books, found.cluster if found else cluster))
+        timeout_s = _REFRESH_WAIT_S if found else LONGEST_WAIT_S
+        if askers := [context.askers[own] for own in named if own in context.askers]:
+            is_current = all(await asyncio.gather(*(asker.read_queue(timeout_s) for asker in askers)))
+            found = await asyncio.to_thread(find)
+    if found is None:
+        doubt = "" if is_current else " The manager has not answered, so a new one may be missing."
+        raise RefusalError(404, f"no job {job_id} is known among those that you may see.{doubt}")
+    return json_response(await asyncio.to_thread(explained, found))

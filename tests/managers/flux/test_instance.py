@@ -13,6 +13,7 @@ from joulebook.core.settings import Settings
 from joulebook.core.settings.loading import load_settings
 from joulebook.managers.flux.manager import Flux
 from joulebook.managers.protocol import ReadOptions
+from joulebook.managers.wait_reasons import manager_reason
 from joulebook.store.database import Database
 from joulebook.watcher.books import Books
 from joulebook.watcher.feedback.round import Round
@@ -195,10 +196,24 @@ def test_feedback_ranks_holds_releases_and_undoes(instance, tmp_path, joulebook)
         set_budget(database, 1e-9, account="biology")
         assert in_process() == in_process() == 0
         why = joulebook("why", "ƒ5mLo8cw", "--config", config, "--db", path)
-        assert f"Job {flux.WAITING} is delayed" in why.stdout, why.stderr
+        assert f"Job {flux.WAITING} is pending: Flux says held. It is delayed by a budget." in why.stdout, why.stderr
         set_budget(database, 1000, account="biology")
         assert in_process() == ranked
         set_budget(database, 1e-9, account="biology")
         assert in_process() == 0
         assert feedback("--undo") == 16
     assert instance.urgency(flux.HELD) == 0
+
+
+def test_a_waiting_job_has_fluxs_own_reason(instance):
+    def reason(job_id, **facts):
+        with instance.changed() as state:
+            next(job for job in state["jobs"] if str(job["id"]) == job_id).update(facts)
+        return manager_reason(next(job for job in manager().feed().queue() if job.id == job_id))[1]
+
+    assert reason(flux.RUNNING) is None
+    assert reason(flux.HELD).command == f"flux job urgency {flux.HELD} default"
+    said = {"sched": {"reason_pending": "insufficient resources"}}
+    assert "insufficient resources" in reason(flux.WAITING, annotations=said).text
+    assert reason(flux.WAITING, annotations={"sched": 3}).kind == "turn"
+    assert "after-success=ƒ2" in reason(flux.WAITING, state="DEPEND", dependencies=["after-success=ƒ2"]).text

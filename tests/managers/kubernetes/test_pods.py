@@ -7,6 +7,7 @@ from joulebook.managers.kubernetes.listings import read_saved
 from joulebook.managers.kubernetes.options import Options
 from joulebook.managers.kubernetes.records import amount
 from joulebook.managers.protocol import Source
+from joulebook.managers.wait_reasons import manager_reason
 from tests.managers.cases.kubernetes import CREATED_S, made
 from tests.support.kubernetes import ended_status, stamp
 from tests.support.needs import shared
@@ -143,3 +144,13 @@ def test_a_waiting_pods_annotation_is_its_comment():
     asking = {"joulebook/comment": "green:24h"}
     assert job(made("fit", {}), annotations=asking).comment == "green:24h"
     assert job(made("fit", {"startTime": stamp(CREATED_S)}), annotations=asking).comment is None
+
+
+def test_a_waiting_pod_has_the_schedulers_reason_or_its_gates():
+    said = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "1 Insufficient cpu."}
+    pod = made("fit", {"conditions": [said]})
+    _, reason = manager_reason(job(pod))
+    assert (reason.code, reason.text.endswith("says: 1 Insufficient cpu.")) == ("Unschedulable", True)
+    for gates, ours in (([Options().gate], True), ([Options().gate, "kueue.x-k8s.io/admission"], False)):
+        pod["spec"]["schedulingGates"] = [{"name": name} for name in gates]
+        assert (job(pod).wait.code, job(pod).wait.by_joulebook) == ("SchedulingGated", ours)

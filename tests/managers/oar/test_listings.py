@@ -14,6 +14,7 @@ from joulebook.managers.oar.options import Options
 from joulebook.managers.oar.requests import Request, requests_in
 from joulebook.managers.oar.resources import Inventory, resource_of
 from joulebook.managers.protocol import ReadOptions, Source
+from joulebook.managers.wait_reasons import manager_reason
 from tests.support import needs
 
 CAPTURES = Path(__file__).with_name("captures")
@@ -168,3 +169,15 @@ def test_threads_make_cores_and_properties_can_have_other_names():
 )
 def test_a_suggestion_is_a_whole_request(sizes, suggestion, flags):
     assert Oar(Settings()).flags(Job(id="1", time_limit_s=172_800, **sizes), suggestion) == flags
+
+
+def test_a_waiting_job_has_oars_own_reason():
+    def reason(**changes):
+        waiting = record(2, **{"state": "Waiting"} | changes)
+        return manager_reason(by_id(record(state="Running", stopTime=0), waiting)["2"])[1]
+
+    assert reason(state="Hold").command == "oarresume 2"
+    assert "depends on other jobs: 1." in reason(dependencies=[1]).text
+    assert reason(reservation="Scheduled").until.timestamp() == T + 10
+    assert reason(message="R=1,W=0:5:0,J=B (Karma=0.000,quota_ok)").kind == "turn"
+    assert reason(message="Not enough matching resources").text.endswith("says: Not enough matching resources")

@@ -13,8 +13,8 @@ from joulebook.managers.slurm.commands import (
     secret_delimiter,
     text_of,
 )
+from joulebook.managers.slurm.feeds import MARK
 from joulebook.managers.slurm.levers.commands import order
-from joulebook.managers.slurm.levers.queue import MARK
 
 # sacctmgr takes a comma for a list of names, and drops quotes.
 _AMBIGUOUS = re.compile(r"""[,"'\x00-\x1f]""")

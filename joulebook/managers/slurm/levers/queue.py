@@ -11,10 +11,8 @@ from joulebook.core.feedback import HELD, HELD_AT_SUBMISSION, Move, Position
 from joulebook.managers.slurm.commands import (
     queue_rows,
 )
+from joulebook.managers.slurm.feeds import MARK
 from joulebook.managers.slurm.levers.commands import order
-
-# The AdminComment of a job that job_submit.lua has held. Its owner cannot set one.
-MARK = "joulebook=held"
 
 _FIELDS = (
     *("JobArrayID", "JobID", "UserName", "Account", "State", "Reason", "PriorityLong", "SubmitTime", "EligibleTime"),

@@ -52,7 +52,7 @@ def of_partition_time(job: Job, wait: Wait) -> WaitReason:
 
 def of_partition_nodes(job: Job, wait: Wait) -> WaitReason:
     reason = partial(WaitReason, code=wait.code, command='sinfo -o "%P %s %F"')
-    remedy = "Submit it again with other --nodes, or to another partition. This lists their sizes:"
+    remedy = "Cancel it, and submit it with other --nodes or to another partition. This lists their sizes:"
     if wait.limit is not None and job.nodes and job.nodes > wait.limit:
         text = f"It asks for {job.nodes} nodes, and {wait.limit_of} allows a job {wait.limit:.0f}."
         return reason(text=text, waiting_helps=False, remedy=remedy)
@@ -75,7 +75,8 @@ def of_limit(job: Job, wait: Wait, name: LimitName) -> WaitReason:
     asked, limit = _asked(job, name), wait.limit
     figure = "" if limit is None else f" is {_amount(name, limit)}"
     flag = _FLAGS.get(name.resource, "its request") + ", --time" * bool(name.minutes)
-    again = f"Submit it again, changing {flag} or {'--qos' if name.of_qos else '--account'}. This lists the limits:"
+    flag += " or --qos" if name.of_qos else " or --account"
+    again = f"Cancel it and submit it again, changing {flag}. This lists the limits:"
 
     if name.bound == "Min":
         return reason(

@@ -206,15 +206,16 @@ def test_of_a_heterogeneous_job_the_component_that_is_stuck_is_shown(site):
 def test_reservations_and_nodes_that_are_out_of_service(site):
     create = "scontrol create reservationname=later start=now+1day duration=60 users=alice nodes=n1"
     site.lab.run(create.split())
-    site.lab.run(["scontrol", "update", "node=n2", "state=drain", "reason=fan"])
+    site.lab.run(["scontrol", "update", "node=n1,n2", "state=drain", "reason=fan"])
     try:
         reserved, drained = site.submit("--reservation=later", "Reservation"), site.submit("-w n2", "ReqNodeNotAvail")
         assert "reservation (later) has not begun" in site.why(reserved, source=site.database)["reason"]["text"]
         assert "fan" in site.follow(site.why(drained, source=site.database)["reason"])
+        # Slurm refuses to delete one that a job waits for.
+        site.lab.run(["scontrol", "update", "reservation=later", "start=now", "end=now+2"])
+        wait_for(lambda: "deleted" in site.reasons(reserved).lower(), lambda: site.reasons(reserved), 90)
     finally:
-        site.lab.run(["scontrol", "update", "node=n2", "state=resume"])
-        site.lab.run(["scontrol", "delete", "reservation=later"])
-    wait_for(lambda: "deleted" in site.reasons(reserved).lower(), lambda: site.reasons(reserved))
+        site.lab.run(["scontrol", "update", "node=n1,n2", "state=resume"])
     reason = site.why(reserved, source=site.database)["reason"]
     assert reason["waiting_helps"] is False
     site.follow(reason)

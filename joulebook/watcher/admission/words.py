@@ -26,7 +26,12 @@ def current_waits(connection: Connection, cluster: str, settings: Settings, now_
 
 def admission_delay(connection: Connection, job: Job, settings: Settings, now_s: float) -> Delay | None:
     cluster = job.cluster or ""
-    if (waiting := current_waits(connection, cluster, settings, now_s).get(job.id)) is None:
+    waits = current_waits(connection, cluster, settings, now_s)
+    waiting = waits.get(job.id)
+    if waiting is None and job.blocked and job.array_id:
+        # Holding some tasks of an array splits the range that the round saw.
+        waiting = next((one for job_id, one in waits.items() if job_id.startswith(f"{job.array_id}_[")), None)
+    if waiting is None:
         return None
     is_green = waiting.cause == "carbon"
     places = [("hold", waiting.target), ("start_time", waiting.target)]

@@ -150,7 +150,7 @@ def test_a_green_pod_keeps_its_gate_until_the_grid_is_cleaner(cluster, site, tmp
     site("budget", "set", "biology", "--kwh", "1", "--since", "2020-01-01", "--until", "2020-02-01")
     site("feedback", "--apply", more=more)
     assert (cluster.gates("green"), cluster.gates("plain")) == ([GATE], [])
-    assert "delayed by its green start" in site("why", "green.physics", more=more)
+    assert "SchedulingGated. It is delayed by its green" in " ".join(site("why", "green.physics", more=more).split())
     cluster.kubectl("annotate", "pod", "green", "-n", "physics", "joulebook/comment-")
     site("feedback", "--apply", more=more)
     assert cluster.gates("green") == []

@@ -32,6 +32,7 @@ from joulebook.managers.slurm.values import STATES
 from joulebook.store.database import Database
 from joulebook.store.tokens import create_token
 from joulebook.watcher.books import Books
+from joulebook.watcher.service import Timers
 from joulebook.web.context import Context
 from joulebook.web.routes.batches import take_batch
 from tests.fuzz import seeds
@@ -191,7 +192,7 @@ def batch(trial):
         token = database.write(partial(create_token, role="collector", now_s=0))
         signed = {b"authorization": f"Bearer {token}".encode()}
         requests = [*((data, signed | headers) for data in payloads), (_good_batch(), signed)]
-        *odd, good = asyncio.run(_send(Context(books, None), requests))
+        *odd, good = asyncio.run(_send(Context(books, Timers([])), requests))
         assert good == 200 and {*odd} <= {200, 400, 403, 413}, f"the replies are {odd} and {good}"
         trial.accepted = 200 in odd
         books.keep()

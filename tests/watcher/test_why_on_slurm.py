@@ -235,9 +235,7 @@ def test_slurmrestd_gives_the_same_reasons(site, tmp_path):
         wait_for((site.lab.dir / socket).exists)
         source = ["--db", site.watcher.db, "--config", tmp_path / "rest.toml"]
         over_rest = [site.why(job, source=source)["reason"] for job in jobs]
-    assert over_rest[1:] == [site.why(job, source=site.database)["reason"] for job in jobs[1:]]
-    assert over_rest[0]["waiting_helps"] is False
-    assert re.search("main.* 1-00:00:00", site.follow(over_rest[0]))
+    assert over_rest == [site.why(job, source=site.database)["reason"] for job in jobs]
 
 
 FLOOD = """

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import Job
+from joulebook.core.nodes import NodeInfo
 from joulebook.core.seldom import Seldom
 from joulebook.core.text import printable
 from joulebook.core.units import HOUR_S, MIB
@@ -118,12 +119,12 @@ class Limits:
             account = row["ParentName"]
 
     def _partitions(self) -> _Table:
-        def read() -> _Table:
-            lines = text_of(["scontrol", "--oneliner", "--all", "show", "partition"], QUICK_TIMEOUT_S).splitlines()
-            rows = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines)
-            return {(row.get("PartitionName", ""),): row for row in rows}
+        return self._table("partitions", self._read_partitions)
 
-        return self._table("partitions", read)
+    def _read_partitions(self) -> _Table:
+        lines = text_of(["scontrol", "--oneliner", "--all", "show", "partition"], QUICK_TIMEOUT_S).splitlines()
+        rows = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines)
+        return {(row.get("PartitionName", ""),): row for row in rows}
 
     def _table(self, name: str, read: Callable[[], _Table]) -> _Table:
         read_s, table = self._tables.get(name, (-math.inf, {}))
@@ -135,6 +136,21 @@ class Limits:
                     log.warning("the limits of Slurm's %s cannot be read: %s", name, error)
             self._tables[name] = time.monotonic(), table
         return table
+
+
+class PartitionTimes(Limits):
+    """For a feed without Slurm's commands, whose nodes give this one limit."""
+
+    def __init__(self, cluster: Callable[[], str], nodes: Callable[[], list[NodeInfo]]) -> None:
+        super().__init__(cluster)
+        self._nodes = nodes
+
+    def _limit(self, job: Job, wait: Wait) -> tuple[float, str] | None:
+        return self._of_partitions(job, "MaxTime") if wait.code == "PartitionTimeLimit" else None
+
+    def _read_partitions(self) -> _Table:
+        limits_s = (pair for node in self._nodes() for pair in node.time_limits_s)
+        return {(name,): {"MaxTime": f"{limit_s // 3600}:{limit_s // 60 % 60:02}:00"} for name, limit_s in limits_s}
 
 
 def _accounting(words: list[str], fields: tuple[str, ...], keys: int) -> _Table:

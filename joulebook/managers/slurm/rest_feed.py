@@ -16,6 +16,7 @@ from joulebook.core.settings import Settings
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.feeds import ENDING_STATES, Pending, SlurmFeed, node_info, queued_job, waiting_job
+from joulebook.managers.slurm.limits import PartitionTimes
 from joulebook.managers.slurm.rest_client import RestClient
 from joulebook.managers.slurm.sacct import read_dumps
 
@@ -138,6 +139,7 @@ class RestFeed(SlurmFeed):
         self._client = RestClient(settings)
         self._cluster: str | None = None
         self._switches: dict[JobKey, tuple[float, float]] = {}
+        self._limits = PartitionTimes(self.cluster, self.nodes)
 
     def cluster(self) -> str:
         if self._cluster is None:
@@ -164,6 +166,9 @@ class RestFeed(SlurmFeed):
             if (at_s := _whole(queued.suspend_time))
         }
         return jobs
+
+    def with_limits(self, jobs: list[Job]) -> list[Job]:
+        return list(map(self._limits.added_to, jobs))
 
     def last_switch(self, job: Job) -> tuple[float, float] | None:
         return self._switches.get(job.key)

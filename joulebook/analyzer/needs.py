@@ -1,5 +1,7 @@
 """The least and the most that one run can have needed, and why. A cut rests on the most, and a raise on the least."""
 
+from math import ceil
+
 from msgspec import Struct
 from msgspec.structs import astuple
 
@@ -83,7 +85,7 @@ def cores_seen(report: JobReport) -> Bounds:
         if job.unseen_cpu_s:
             return Bounds(mean, None, "the CPU time of a killed step can miss its children")
         return Bounds(0, None, "its CPU time is not on record")
-    least, why = mean, "that is its mean"
+    least, why = mean, "that is its mean, in which bursts do not show"
     if summary and summary.peak_cores > mean:
         least, why = summary.peak_cores, "that is the peak over its steps"
     usage = sampled_usage(job)
@@ -131,7 +133,7 @@ def gpus_seen(report: JobReport) -> Bounds:
     if job.idle_gpus and not job.peak_gpu_memory_bytes:
         return Bounds(0, 0, "it never touched one")
     if job.gpu_utilization or job.peak_gpu_memory_bytes:
-        return Bounds(held * (job.gpu_utilization or 0), held, "accounting does not show which of them it drove")
+        return Bounds(ceil(held * (job.gpu_utilization or 0)), held, "accounting does not show which of them it drove")
     return Bounds(0, None, "their use is not on record")
 
 

@@ -170,6 +170,11 @@ class Job(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     def finished(self) -> bool:
         return self.state not in UNFINISHED_STATES
 
+    @property
+    def held_request(self) -> tuple[object, ...]:
+        """Equal for runs that were given the same."""
+        return self.nodes, self.cpus, self.memory_bytes, self.gpus or 0, self.time_limit_s
+
     def held_periods(self) -> tuple[Period, ...]:
         """Every stretch in which the job held resources."""
         return self.periods or (

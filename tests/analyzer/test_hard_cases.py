@@ -246,6 +246,12 @@ def test_a_timeout_is_a_saving_where_a_later_run_did_its_work_again():
     assert finding.saved_j + finding.freed_j == pytest.approx(finding.saving_j) and finding.saved_j > 0
 
 
+def test_a_change_that_has_been_made_is_not_among_those_to_make():
+    killed = script(1, 10, "9G", busy=16, state="OUT_OF_MEMORY")
+    assert len(best_changes(reported(*killed), 3)) == 1
+    assert best_changes(reported(*killed, *script(2, 10, "99G", at=20, busy=16, gb=128)), 3) == []
+
+
 def test_a_run_that_idled_until_its_limit_is_not_told_to_ask_for_more_time():
     entry = only(*timeouts(0, busy=0.001, used="cpu=00:01:26,mem=6G"))
     finding = entry.findings[0]

@@ -83,7 +83,9 @@ class Bench:
         case = (run.job.partition, False, False, False, False, False, True)
         judges = [judge for judge in self._judges.get(case) or self._select(case) if judge.traits.needs == "waste"]
         share = left_j / (energy.wasted_j or 1)
-        found = self._ask(judges, of_job(run))
+        evidence = of_job(run)  # The rule is to speak only of what no other has.
+        evidence = replace(evidence, cpu_efficiency=None) if "cpus" in stakes else evidence
+        found = self._ask(judges, replace(evidence, gpu_utilization=None) if "gpus" in stakes else evidence)
         more = [(judge, replace(verdict, stake_share=verdict.stake_share * share)) for judge, verdict in found]
         return sorted(verdicts + more, key=lambda pair: pair[0].place)
 

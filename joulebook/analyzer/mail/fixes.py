@@ -6,7 +6,6 @@ from heapq import nlargest
 
 from msgspec import Struct
 
-from joulebook.analyzer.advice.time_limits import size_of
 from joulebook.analyzer.families import families
 from joulebook.analyzer.gains import ANSWERED_BY, add_gains
 from joulebook.analyzer.mail.names import MAX_SENTENCE_CHARACTERS, clipped, family_name, job_name
@@ -14,7 +13,6 @@ from joulebook.analyzer.mail.periods import Period
 from joulebook.analyzer.mail.records import Fix, Fixed, PeriodProblem
 from joulebook.analyzer.mail.sums import ran_in
 from joulebook.core.families import Family, Problem
-from joulebook.core.jobs import Job
 from joulebook.core.results import EASIEST_FIRST, Explanation, Finding, JobReport, Report, Suggestion
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH
@@ -91,12 +89,8 @@ def _standing(active: ActiveFamily) -> list[Problem]:
         if (job := last_hits.get((problem.rule, problem.job_id)))
         and not problem.fixed
         and problem.rule not in moot
-        and not (problem.clean_runs and _request(job) != _request(family.latest))
+        and not (problem.clean_runs and job.held_request != family.latest.held_request)
     ]
-
-
-def _request(job: Job) -> tuple[object, ...]:
-    return size_of(job), job.memory_bytes, job.time_limit_s
 
 
 def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str, Explanation]) -> Fix:

@@ -127,11 +127,22 @@ def best_changes(report: Report, how_many: int) -> list[Change]:
         gain_j, wasted_j, at_stake_j = gains.rank
         return gain_j, wasted_j, sum(map(_reserved_cpu_s, runs)), at_stake_j, len(runs)
 
-    ranked = (
-        (add_gains([finding for entry in runs for finding in entry.findings]), runs)
-        for runs in in_families(entry for entry in report.jobs if entry.findings)
-    )
+    standing = (own for runs in in_families(report.jobs) if (own := _not_yet_changed(runs)))
+    ranked = ((add_gains([finding for entry in runs for finding in entry.findings]), runs) for runs in standing)
     return [_change(*pair, report) for pair in heapq.nlargest(how_many, ranked, key=lambda pair: rank(*pair))]
+
+
+def _not_yet_changed(runs: list[JobReport]) -> list[JobReport]:
+    """Those with findings, less any whose request the family has since changed, with no such finding after that."""
+    found, latest = [entry for entry in runs if entry.findings], runs[-1]
+    if not found or latest.job.state != "COMPLETED" or (latest.suggestion and latest.suggestion.changes_request):
+        return found
+    rules, request = {finding.rule for finding in latest.findings}, latest.job.held_request
+    return [
+        entry
+        for entry in found
+        if entry.job.held_request == request or not rules.isdisjoint(finding.rule for finding in entry.findings)
+    ]
 
 
 def _change(gains: Gains, runs: list[JobReport], report: Report) -> Change:

@@ -129,7 +129,7 @@ class Grounds:
             other = run.job
             if (other.elapsed_s or 0) > SLOW_DAY * self.longest_whole_s + POLLED_S and run.ending != "idled":
                 return f"Job {other.id} has outlasted all that completed. A cut can follow once one like it completes."
-            if not other.finished and _request_of(other) != _request_of(job):
+            if not other.finished and other.held_request != job.held_request:
                 return f"Job {other.id} is running with another request. A cut can follow once it has ended."
         for other in (run.job for run in self.whole):
             if (other.cpus or 0) >= (job.cpus or 0) and (other.memory_bytes or 0) >= (job.memory_bytes or 0):
@@ -162,7 +162,3 @@ class Grounds:
             return max(self.request.tasks, *(count or 0 for count in counts))
         ranks = counts.pop() if len(counts) == 1 else None
         return ranks if ranks and ranks >= (ranks_of(self.job) or 0) else None
-
-
-def _request_of(job: Job) -> tuple[object, ...]:
-    return job.nodes, job.cpus, job.memory_bytes, job.gpus or 0, job.time_limit_s

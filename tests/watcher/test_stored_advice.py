@@ -1,0 +1,69 @@
+"""Advice from a database rests on all of a family's runs, wherever they lie."""
+
+import msgspec
+import pytest
+from sqlalchemy import select
+
+from joulebook.core.jobs import JobQuery, Step
+from joulebook.core.units import GIB, HOUR_S, MIB
+from joulebook.store.database import Database
+from joulebook.store.schema.jobs import job_days, jobs, summaries
+from joulebook.store.summaries import read_reports
+from joulebook.store.visibility import EVERYTHING, Visibility
+from joulebook.watcher.stored_reports import stored_advisor, stored_report, without_steps
+from tests.support.mail_site import job, settings_with, store_jobs
+
+
+@pytest.fixture
+def database(tmp_path):
+    with Database(tmp_path / "site.db") as made:
+        yield made
+
+
+def advised(database, job_id, visibility=EVERYTHING):
+    with database.read() as connection:
+        stored = map(without_steps, read_reports(connection, JobQuery(ids=(job_id,))))
+        (entry,) = stored_report(connection, stored, stored_advisor(connection, settings_with()), visibility).jobs
+    return entry
+
+
+def test_a_coordinator_gets_no_flags_that_rest_on_runs_in_other_accounts(database):
+    small = {"peak_memory_bytes": 4 * GIB}
+    store_jobs(database, [job(1, "alice", "a", 0, **small), job(3, "alice", "b", 0, **small)])
+    store_jobs(database, [job(2, "alice", "a", 1, account="secret", peak_memory_bytes=12 * GIB)])
+    coordinator = Visibility(user="carol", accounts=frozenset({"physics"}))
+    assert advised(database, "1", Visibility(user="alice")).suggestion.flags == "--mem=24G"
+    assert advised(database, "1", coordinator).suggestion is None
+    assert advised(database, "3", coordinator).suggestion.flags == "--mem=8G"
+
+
+def test_one_run_of_a_sweep_with_many_names_has_the_sweeps_time_limit(database):
+    store_jobs(database, [job(at, "alice", f"case-{at}", at, hours=1, time_limit_s=24 * HOUR_S) for at in range(30)])
+    assert advised(database, "7").suggestion.flags == "--time=03:00:00"
+
+
+def test_a_timeout_loses_its_label_when_the_chains_next_run_arrives(database):
+    def labels():
+        with database.read() as connection:
+            return set(connection.scalars(select(job_days.c.findings)))
+
+    def link(day):
+        return job(day + 1, "alice", "md", day, hours=24, use=0.99, state="TIMEOUT", time_limit_s=24 * HOUR_S)
+
+    store_jobs(database, [link(0)])
+    assert labels() == {"timeout"}
+    store_jobs(database, [link(1)])
+    assert labels() == {None}
+
+
+def test_a_farm_that_was_stored_with_its_largest_steps_peak_is_not_cut_to_that(database):
+    farm = job(1, "alice", "farm", 0, cpus=16, peak_memory_bytes=3500 * MIB)
+    times = (farm.start_s, farm.end_s, farm.elapsed_s)
+    steps = [Step(str(at), "sim", "COMPLETED", *times, "n1", 1, 1, 35_000, 3500 * MIB) for at in range(16)]
+    store_jobs(database, [farm])
+    record = msgspec.msgpack.encode(msgspec.structs.replace(farm, steps=tuple(steps)))
+    database.write(lambda connection: connection.execute(jobs.update().values(record=record)))
+    with database.read() as connection:
+        assert b"farm" not in connection.scalar(select(summaries.c.data)), "the summary refers to the record"
+    entry = advised(database, "1")
+    assert (entry.job.peak_memory_bytes, entry.suggestion) == (16 * 3500 * MIB, None)

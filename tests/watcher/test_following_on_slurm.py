@@ -187,6 +187,7 @@ def test_accounts_and_nodes_are_known(day, way):
         nodes = manager_nodes(connection)
     assert (tree["physics", None].parent, tree["physics", None].shares) == ("science", 7)
     assert (tree["biology", None].coordinators, tree["biology", "bob"].shares) == (("alice",), None)
+    assert [one.time_limits_s for one in nodes] == [(("main", 86_400),)] * 2
     assert [(one.name, one.cluster, one.cores, one.memory_bytes, one.gpus, one.partitions) for one in nodes] == [
         (name, "lab", 2, 2000 * 2**20, 2, ("main",)) for name in ("n1", "n2")
     ]

@@ -93,6 +93,16 @@ def test_an_unknown_user_gets_slurms_reason(lab):
     assert (done.returncode, "Invalid user" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
 
 
+def test_one_job_is_advised_on_with_the_other_runs_of_its_family(lab):
+    runs = [lab.submit("sleep 2", "-J", "alike", "--mem=1500M", "-t", "20:00:00", user="bob") for _ in range(3)]
+    lab.wait(*runs)
+    eager = lab.dir / "eager.toml"
+    eager.write_text("[rules]\nmin_elapsed_s = 1\n")
+    (alone,) = report(lab, "--config", eager, "--job", runs[0]).values()
+    assert alone["suggestion"]["runs"] == 3
+    assert alone["suggestion"] == report(lab, "--config", eager, "--user", "bob")[runs[0], 0]["suggestion"]
+
+
 def test_nodes_come_from_sinfo(lab):
     script = (
         "import msgspec; from joulebook.core.settings import Settings; from joulebook.managers.lookup import "

@@ -92,7 +92,7 @@ def _request(words: list[str]) -> tuple[JobRequest, list[str], list[str]]:
         job_request(flags.given)
     except InputError as error:
         raise UsageError(str(error)) from None
-    written = Options([], [])
+    written = Options([], [], [])
     if rest:
         with closing(open_input(rest[0])) as stream:
             written = script_options(text_lines(stream, input_name(rest[0])), input_name(rest[0]))

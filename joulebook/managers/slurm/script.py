@@ -1,8 +1,8 @@
 """Reads what a job asks for from its #SBATCH lines, the environment and sbatch's flags, as sbatch does."""
 
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import length_hint
 from typing import NamedTuple
 
 from joulebook.core.errors import InputError
@@ -21,26 +21,44 @@ _SHORT = {
     "t": "time",
     "w": "nodelist",
 }
-_SHORT_SWITCHES = "hHkOQsvVW"
+_OTHER_SHORT = {
+    "B": "extra-node-info",
+    "C": "constraint",
+    "F": "nodefile",
+    "M": "clusters",
+    "m": "distribution",
+    "q": "qos",
+    "S": "core-spec",
+}
+SHORT_SWITCHES = "hHkOQsvVW"
 _WANTED = (
     *_SHORT.values(),
     *("cpus-per-gpu", "exclusive", "gpus-per-node", "gpus-per-task", "gres", "mem", "mem-per-cpu", "mincpus"),
     *("ntasks-per-gpu", "ntasks-per-node"),
 )
-_NOT_MODELLED = ("gpus-per-socket", "ntasks-per-socket", "nodefile", "constraint", "cpu-freq", "gpu-freq")
+_NOT_MODELLED = (
+    *("constraint", "cpu-freq", "gpu-freq", "gpus-per-socket", "nodefile", "ntasks-per-socket", "segment"),
+    "tres-per-task",
+)
 # These take a value only if it is attached.
 _SWITCHES = (
     *("contiguous", "exclusive", "get-user-env", "hold", "ignore-pbs", "nice", "no-kill", "no-requeue", "overcommit"),
     *("oversubscribe", "parsable", "propagate", "quiet", "reboot", "requeue", "spread-job", "test-only"),
     *("use-min-nodes", "verbose", "wait"),
 )
-_OTHERS = re.compile(
-    r"acctg-freq|batch|bbf?|begin|chdir|cluster(s|-constraint)?|comment|container(-id)?|core-spec|cores-per-socket|"
-    r"deadline|delay-boot|dependency|distribution|error|exclude|export(-file)?|extra(-node-info)?|[gu]id|gpu-bind|"
-    r"gres-flags|hint|input|kill-on-invalid-dep|licenses|mail-(type|user)|mcs-label|mem-(bind|per-gpu)|network|"
-    r"ntasks-per-core|open-mode|output|power|prefer|priority|profile|qos|reservation|signal|sockets-per-node|switches|"
-    r"thread-spec|threads-per-core|time-min|tmp|wait-all-nodes|wckey|wrap"
+_OTHERS = (
+    *("acctg-freq", "batch", "bb", "bbf", "begin", "chdir", "cluster", "cluster-constraint", "clusters", "comment"),
+    *("container", "container-id", "core-spec", "cores-per-socket", "deadline", "delay-boot", "dependency"),
+    *("distribution", "error", "exclude", "export", "export-file", "extra", "extra-node-info", "gid", "gpu-bind"),
+    *("gres-flags", "hint", "input", "kill-on-invalid-dep", "licenses", "mail-type", "mail-user", "mcs-label"),
+    *("mem-bind", "mem-per-gpu", "network", "ntasks-per-core", "open-mode", "output", "power", "prefer", "priority"),
+    *("profile", "qos", "reservation", "signal", "sockets-per-node", "switches", "thread-spec", "threads-per-core"),
+    *("time-min", "tmp", "tres-bind", "uid", "wait-all-nodes", "wckey", "wrap"),
 )
+_KNOWN = frozenset({*_WANTED, *_SWITCHES, *_NOT_MODELLED, *_OTHERS, "tasks-per-node"})
+# Unlike a shell's, sbatch's words end at any bare #, and a backslash escapes within single quotes too.
+_WORD = re.compile(r"""\s*+((?:\\.?|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[^\s"'\\#])*+)""", re.ASCII)
+_QUOTING = re.compile(r"""\\(.?)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'""")
 _VARIABLES = {
     "SBATCH_ARRAY_INX": "array",
     "SBATCH_MEM_PER_NODE": "mem",
@@ -53,22 +71,32 @@ _VARIABLES = {
         )
     },
 }
-_HETEROGENEOUS = "a heterogeneous job cannot be estimated as a whole. Give the flags of one part at a time."
+_HETEROGENEOUS = "a heterogeneous job cannot be taken as a whole. Give one part at a time, as a job of its own."
+
+
+class Place(NamedTuple):
+    """Where some words stand in a script."""
+
+    line: int  # from 1
+    start: int
+    end: int
 
 
 class Option(NamedTuple):
     name: str  # the long one
     value: str
     where: str
+    place: Place | None = None
 
 
 class Options(NamedTuple):
     given: list[Option]  # a later one overrides an earlier one
     notes: list[str]
+    others: list[Option]  # those that an estimate has no use for
 
 
 def script_options(lines: Iterable[tuple[int, str]], name: str) -> Options:
-    found, has_begun = Options([], []), False
+    found, has_begun = Options([], [], []), False
     for number, line in lines:
         where = f"{name}, line {number}"
         if number > MAX_HEAD_LINES:
@@ -83,12 +111,15 @@ def script_options(lines: Iterable[tuple[int, str]], name: str) -> Options:
             found.notes.append(f"{where} comes after the first command, so sbatch passes over it and those below.")
             break
         else:
-            options, rest = flag_options(_words(line.removeprefix("#SBATCH"), where), where)
+            words, places = _words(line, number, where)
+            options, rest = flag_options(words, where, places)
             if rest:
-                problem = _HETEROGENEOUS if rest[0] in ("hetjob", "packjob") else f"{rest[0][:40]!r} is no option."
+                is_separator = rest[0].lower() in ("hetjob", "packjob")
+                problem = _HETEROGENEOUS if is_separator else f"{rest[0][:40]!r} is no option."
                 raise InputError(f"{where}: {problem}")
             found.given.extend(options.given)
             found.notes.extend(options.notes)
+            found.others.extend(options.others)
     return found
 
 
@@ -96,49 +127,56 @@ def environment_options(environment: Mapping[str, str]) -> list[Option]:
     return [Option(name, environment[key], key) for key, name in _VARIABLES.items() if key in environment]
 
 
-def flag_options(words: Sequence[str], where: str) -> tuple[Options, list[str]]:
-    """The options, and the words after them: the script and its arguments."""
-    found, remaining = Options([], []), iter(words)
+def flag_options(words: Sequence[str], where: str, places: Sequence[Place] = ()) -> tuple[Options, list[str]]:
+    """The options, and the words after them: the script and its arguments. `places` are those of the words."""
+    found, remaining = Options([], [], []), iter(list(words))
     for word in remaining:
         if word == ":":
             raise InputError(f"{where}: {_HETEROGENEOUS}")
         if word in ("-", "--") or not word.startswith("-"):
             return found, [*([] if word == "--" else [word]), *remaining]
+        first = -1 - length_hint(remaining)
         name, value = _long(word, remaining, where) if word.startswith("--") else _short(word, remaining, where)
-        if name in _WANTED:
-            found.given.append(Option(name, value, where))
-        elif name in _NOT_MODELLED:
+        place = places[first]._replace(end=places[-1 - length_hint(remaining)].end) if places else None
+        (found.given if name in _WANTED else found.others).append(Option(name, value, where, place))
+        if name in _NOT_MODELLED:
             found.notes.append(f"--{name} is not taken into account.")
-        elif word.startswith("--") and name not in _SWITCHES and not _OTHERS.fullmatch(name):
+        elif word.startswith("--") and name not in _KNOWN:
             found.notes.append(f"{where}: --{name[:40]} is not known here, and is passed over.")
     return found, []
 
 
-def _words(text: str, where: str) -> list[str]:
-    try:
-        return shlex.split(text, comments=True)
-    except ValueError:
-        raise InputError(f"{where}: a quote is not closed.") from None
+def _words(line: str, number: int, where: str) -> tuple[list[str], list[Place]]:
+    words, places, at = [], [], len("#SBATCH")
+    while (found := _WORD.match(line, at)) and found[1]:
+        words.append(_QUOTING.sub(_unquoted, found[1]))
+        places.append(Place(number, *found.span(1)))
+        at = found.end()
+    if line[at:].lstrip().startswith(("'", '"')):
+        raise InputError(f"{where}: a quote is not closed.")
+    return words, places
+
+
+def _unquoted(found: re.Match[str]) -> str:
+    return found[1] or re.sub(r"\\(.)", r"\1", found[2] or found[3] or "")
 
 
 def _long(word: str, remaining: Iterator[str], where: str) -> tuple[str, str]:
     name, equals, value = word[2:].partition("=")
-    name = "ntasks-per-node" if name == "tasks-per-node" else name
-    known = {*_WANTED, *_SWITCHES, *_NOT_MODELLED}
-    if name not in known and not _OTHERS.fullmatch(name):
-        starting = [one for one in known if one.startswith(name)]
+    if name not in _KNOWN:
+        starting = [one for one in _KNOWN if one.startswith(name)]
         if len(starting) != 1:  # It may be a plug-in's, and nothing says whether the next word is its value.
             return name, value
         name = starting[0]
+    name = "ntasks-per-node" if name == "tasks-per-node" else name
     return name, value if equals or name in _SWITCHES else _next(word, remaining, where)
 
 
 def _short(word: str, remaining: Iterator[str], where: str) -> tuple[str, str]:
-    rest = word[1:].lstrip(_SHORT_SWITCHES)
+    rest = word[1:].lstrip(SHORT_SWITCHES)
     if not rest or "k" in word[: -len(rest)]:
-        return "", ""
-    name = "constraint" if rest[0] == "C" else _SHORT.get(rest[0], "")
-    return name, rest[1:] or _next(word, remaining, where)
+        return "overcommit" if "O" in word.partition("k")[0] else "", ""
+    return _SHORT.get(rest[0]) or _OTHER_SHORT.get(rest[0], ""), rest[1:] or _next(word, remaining, where)
 
 
 def _next(word: str, remaining: Iterator[str], where: str) -> str:

@@ -21,16 +21,58 @@ _COUNT = re.compile(r"(\d{1,9})([kKmM]?)", re.ASCII)
 _ARRAY_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", re.ASCII)
 _MAX_ARRAY_INDEX = 4_000_000  # the most that MaxArraySize allows
 
+MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 
-def job_request(options: Iterable[Option]) -> JobRequest:
-    given: dict[str, Option] = {}
-    for option in options:
-        if option.name in ("mem", "mem-per-cpu"):
-            given = {name: one for name, one in given.items() if not name.startswith("mem")}
-        given[option.name] = option
 
-    def read(name: str, parse: Callable[[str], Value], example: str = "4") -> Value | None:
-        if (option := given.get(name)) is None:
+class Asked:
+    """The options that count, and the job's shape as sbatch works it out from them."""
+
+    def __init__(self, options: Iterable[Option]) -> None:
+        self.given: dict[str, Option] = {}
+        for option in options:
+            if option.name in MEMORY_OPTIONS:
+                self.given = {name: one for name, one in self.given.items() if name not in MEMORY_OPTIONS}
+            self.given[option.name] = option
+        nodes = self.read("nodes", lambda text: count_of(re.split("[-,]", text)[0]))
+        nodes = nodes or self.read("nodelist", count_hosts, "n[01-04]")
+        tasks, self.node_tasks = self.read("ntasks", count_of), self.read("ntasks-per-node", count_of)
+        self.task_cpus = self.read("cpus-per-task", count_of) or 1
+        # GPUs, by their type.
+        self.of_job = self.read("gpus", gpus_of, "a100:2") or {}
+        self.of_task = self.read("gpus-per-task", gpus_of, "a100:1") or {}
+        self.of_node = self.read("gpus-per-node", gpus_of, "a100:2") or {}
+        self.of_node = self.of_node or self.read("gres", gpus_in_gres, "gpu:a100:2") or {}
+        if nodes is None and tasks and self.node_tasks:
+            nodes = ceil(tasks / self.node_tasks)
+        devices = max(sum(self.of_job.values()), sum(self.of_node.values()) * (nodes or 1))
+        if tasks_per_gpu := self.read("ntasks-per-gpu", count_of):
+            if devices:
+                tasks = tasks or devices * tasks_per_gpu
+            else:
+                self.of_job = {"": (devices := ceil((tasks or 1) / tasks_per_gpu))}
+        if tasks is None and self.of_task and self.of_job:
+            tasks = max(devices // max(sum(self.of_task.values()), 1), 1)
+        self.nodes = nodes
+        self.tasks = tasks or (nodes or 1) * (self.node_tasks or 1)
+        self.devices = max(devices, sum(self.of_task.values()) * self.tasks)
+        least_cpus = (self.read("mincpus", count_of) or 1) * (nodes or 1)
+        gpu_cpus = self.read("cpus-per-gpu", count_of) or 0
+        self.cpus = max(self.tasks * self.task_cpus, gpu_cpus * self.devices, least_cpus)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.given
+
+    def text(self, name: str) -> str | None:
+        return self.read(name, str)
+
+    def size_bytes(self, name: str) -> int | None:
+        return self.read(name, bytes_of, "16G" if name == "mem" else "2G")
+
+    def limit_s(self, name: str = "time") -> int | None:
+        return self.read(name, time_limit_s, "1-12:00:00")
+
+    def read(self, name: str, parse: Callable[[str], Value], example: str = "4") -> Value | None:
+        if (option := self.given.get(name)) is None:
             return None
         try:
             return parse(option.value)
@@ -38,41 +80,25 @@ def job_request(options: Iterable[Option]) -> JobRequest:
             problem = f"--{name} cannot be {option.value[:40]!r}. Write it like --{name}={example}."
             raise InputError(f"{option.where}: {problem}") from None
 
-    nodes = read("nodes", lambda text: _count(re.split("[-,]", text)[0])) or read("nodelist", count_hosts, "n[01-04]")
-    tasks, tasks_per_node = read("ntasks", _count), read("ntasks-per-node", _count)
-    per_task = read("cpus-per-task", _count) or 1
-    of_job, of_task = read("gpus", _gpus, "a100:2") or {}, read("gpus-per-task", _gpus, "a100:1") or {}
-    of_node = read("gpus-per-node", _gpus, "a100:2") or read("gres", _gpus_in_gres, "gpu:a100:2") or {}
-    if nodes is None and tasks and tasks_per_node:
-        nodes = ceil(tasks / tasks_per_node)
-    devices = max(sum(of_job.values()), sum(of_node.values()) * (nodes or 1))
-    if tasks_per_gpu := read("ntasks-per-gpu", _count):
-        if devices:
-            tasks = tasks or devices * tasks_per_gpu
-        else:
-            of_job = {"": (devices := ceil((tasks or 1) / tasks_per_gpu))}
-    if tasks is None and of_task and of_job:
-        tasks = max(devices // max(sum(of_task.values()), 1), 1)
-    tasks = tasks or (nodes or 1) * (tasks_per_node or 1)
-    devices = max(devices, sum(of_task.values()) * tasks)
-    least_cpus = (read("mincpus", _count) or 1) * (nodes or 1)
-    cpus = max(tasks * per_task, (read("cpus-per-gpu", _count) or 0) * devices, least_cpus)
-    per_cpu_bytes = read("mem-per-cpu", _bytes, "2G")
+
+def job_request(options: Iterable[Option]) -> JobRequest:
+    asked = Asked(options)
+    per_cpu_bytes = asked.size_bytes("mem-per-cpu")
     fields = {
-        "account": read("account", str.lower) or None,
-        "partition": read("partition", str) or None,
-        "name": read("job-name", str) or None,
-        "node_list": read("nodelist", str) or None,
-        "nodes": nodes,
-        "cpus": cpus,
-        "gpus": max(_boards(of_job), _boards(of_task) * tasks),
-        "gpus_per_node": _boards(of_node),
-        "gpu_type": next((kind for kind in (*of_job, *of_node, *of_task) if kind), None),
-        "memory_bytes_per_node": read("mem", _bytes, "16G"),
-        "memory_bytes": per_cpu_bytes and per_cpu_bytes * cpus,
-        "exclusive": "exclusive" in given and given["exclusive"].value not in ("user", "mcs"),
-        "time_limit_s": read("time", _time_limit_s, "1-12:00:00"),
-        "array_tasks": read("array", _array_tasks, "0-15:4%2") or 1,
+        "account": asked.read("account", str.lower) or None,
+        "partition": asked.text("partition") or None,
+        "name": asked.text("job-name") or None,
+        "node_list": asked.text("nodelist") or None,
+        "nodes": asked.nodes,
+        "cpus": asked.cpus,
+        "gpus": max(_boards(asked.of_job), _boards(asked.of_task) * asked.tasks),
+        "gpus_per_node": _boards(asked.of_node),
+        "gpu_type": next((kind for kind in (*asked.of_job, *asked.of_node, *asked.of_task) if kind), None),
+        "memory_bytes_per_node": asked.size_bytes("mem"),
+        "memory_bytes": per_cpu_bytes and per_cpu_bytes * asked.cpus,
+        "exclusive": asked.text("exclusive") not in (None, "user", "mcs"),
+        "time_limit_s": asked.limit_s(),
+        "array_tasks": asked.read("array", _array_tasks, "0-15:4%2") or 1,
     }
     try:
         return msgspec.convert(fields, JobRequest)
@@ -80,20 +106,20 @@ def job_request(options: Iterable[Option]) -> JobRequest:
         raise InputError(f"the job asks for more than can be estimated: {error}") from None
 
 
-def _count(text: str) -> int:
+def count_of(text: str) -> int:
     found = _COUNT.fullmatch(text)
     if not found or not int(found[1]):
         raise ValueError(text)
     return int(found[1]) * {"": 1, "k": 2**10, "m": 2**20}[found[2].lower()]
 
 
-def _bytes(text: str) -> int:
+def bytes_of(text: str) -> int:
     if not re.fullmatch(r"\d{1,15}(?:[KMGT]B?)?", text, re.ASCII | re.IGNORECASE):
         raise ValueError(text)
     return size_bytes(text, MIB) or 0
 
 
-def _time_limit_s(text: str) -> int | None:
+def time_limit_s(text: str) -> int | None:
     """Rounded up to minutes. None for no limit."""
     if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
         return None
@@ -121,7 +147,7 @@ def _array_tasks(text: str) -> int:
     return named.count(1)
 
 
-def _gpus(text: str) -> dict[str, int]:
+def gpus_of(text: str) -> dict[str, int]:
     """By type, from a100:2,t4:1. A type alone is one."""
     counts: dict[str, int] = {}
     for part in text.split(","):
@@ -134,10 +160,10 @@ def _gpus(text: str) -> dict[str, int]:
     return counts
 
 
-def _gpus_in_gres(text: str) -> dict[str, int]:
+def gpus_in_gres(text: str) -> dict[str, int]:
     parts = (part.removeprefix("gres/").removeprefix("gres:").partition(":") for part in text.split(","))
     wanted = ",".join(rest or "1" for name, _, rest in parts if name == "gpu")
-    return _gpus(wanted) if wanted else {}
+    return gpus_of(wanted) if wanted else {}
 
 
 def _boards(counts: dict[str, int]) -> float:

@@ -151,9 +151,12 @@ def _summary(job: Job, script: list[Step], overlap: _Overlap) -> StepSummary:
         widths.append(nodes / _node_count(step, job))
         uneven_s += max((step.cpu_time_s or 0) - ((own_tasks or 1) - 1) * (step.least_task_cpu_s or 0), 0)
         # A step that holds only a part of the job may have asked for just that, and would not start with less.
-        is_part = step.name not in _MPI_DAEMONS and 0 < (step.cpus or 0) < cpus
+        # mpirun's daemons take whatever their nodes have.
+        may_ask = step.name not in _MPI_DAEMONS
+        is_part = may_ask and 0 < (step.cpus or 0) < cpus
         held_cpus.append(step.cpus or 0 if is_part else 0)
-        held_bytes.append(step.memory_bytes or 0 if (step.memory_bytes or 0) < (job.memory_bytes or 0) else 0)
+        own_bytes = step.memory_bytes or 0
+        held_bytes.append(own_bytes if may_ask and own_bytes < (job.memory_bytes or 0) else 0)
         if is_part:
             cpu_bytes = max(cpu_bytes, (step.peak_memory_bytes or 0) / (step.cpus or 1))
 

@@ -187,6 +187,12 @@ def test_the_daemons_of_mpirun_are_not_its_ranks():
     assert entry.suggestion.cpus is None and "--ntasks" not in entry.suggestion.flags
 
 
+def test_a_daemon_of_mpirun_does_not_need_all_the_memory_that_it_was_given():
+    daemon = step("1.0", 10, "1G", cpus=32, gb=32, busy=31, JobName="orted", NodeList="n2")
+    entry = only(job(1, 10, cpus=64, nodes=2), step("1.batch", 10, "1G", cpus=32, gb=32, busy=31), daemon)
+    assert entry.suggestion.memory_bytes <= 8 * GIB
+
+
 def test_one_short_step_on_every_node_does_not_show_ranks_that_were_started_over_ssh():
     hostname = step("1.0", 1 / 3600, "1M", tasks=4, cpus=64, nodes=4, busy=0)
     entry = only(job(1, 10, cpus=64, nodes=4), step("1.batch", 10, "2G", busy=16), hostname)

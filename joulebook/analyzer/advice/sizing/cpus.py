@@ -54,6 +54,7 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
         [
             one.fixed_cpus if one.ranks == width else max(one.fixed_cpus, one.task_cpus * (grounds.ranks or 0))
             for one in grounds.summaries()
+            if not grounds.request.steps_follow
         ],
         default=0,
     )
@@ -62,7 +63,7 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
     limit_s, longest_s = longest_allowed_s(grounds) or inf, grounds.longest_whole_s
     while cpus < held_cpus:
         cores = cpus / grounds.cpus_per_core
-        needed_s = max([_slowed_s(run, cores, width, grounds.ranks) for run in _telling_runs(grounds)])
+        needed_s = max([_slowed_s(run, cores, width, grounds) for run in _telling_runs(grounds)])
         if needed_s * SLOW_DAY <= limit_s or needed_s <= longest_s:
             return (
                 Cpus()
@@ -147,7 +148,7 @@ def _telling_runs(grounds: Grounds) -> list[JobReport]:
     ]
 
 
-def _slowed_s(run: JobReport, cores: float, width: int, ranks: int | None) -> float:
+def _slowed_s(run: JobReport, cores: float, width: int, grounds: Grounds) -> float:
     """The longest that the run can take on these cores, if all its work came in bursts as wide as it could go.
 
     That is Brent's bound, for `width` tasks that wait for one another.
@@ -160,8 +161,8 @@ def _slowed_s(run: JobReport, cores: float, width: int, ranks: int | None) -> fl
         return max(elapsed_s, job.time_limit_s or 0) * held / cores
     cpu_s = job.cpu_time_s or 0
     if summary and summary.launched:
-        cpu_s = summary.uneven_cpu_s
-        if not ranks and cores > 1:  # Each of its uncounted tasks may have used all that it held.
+        cpu_s = cpu_s if grounds.request.steps_follow else summary.uneven_cpu_s
+        if not grounds.ranks and cores > 1:  # Each of its uncounted tasks may have used all that it held.
             return elapsed_s * held / cores
     longer_s = (cpu_s + job.unseen_cpu_s) * width * (1 / cores - 1 / (job.cpus or held))
     return min(elapsed_s + longer_s, elapsed_s * held / cores)

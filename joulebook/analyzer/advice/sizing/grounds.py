@@ -64,6 +64,8 @@ class Grounds:
                 self.request = recorded = replace(recorded, memory_per=memory_per)
         if script is not None:
             cpus = recorded.cpus or (script.cpus if script.exclusive else None)
+            # The record leaves out what was asked for by the GPU or by the node.
+            cpus = None if script.cpus == job.cpus else cpus
             self.request = replace(script, cpus=cpus, memory_per=script.memory_per or recorded.memory_per)
         if self.request is not (job.request or _NO_REQUEST):
             self.job = replace(job, request=self.request)

@@ -78,7 +78,8 @@ def less_memory(grounds: Grounds, wanted: int | None, cpus: int | None) -> int |
         grounds.say("Its steps divide the memory in a way that only the script shows, so `joulebook fix` can cut it.")
         return None
     if request.memory_per == "cpu":  # Each step then has the memory of its own CPUs alone.
-        for_steps = max([one.cpu_bytes for one in summaries], default=0) * headroom * (cpus or job.cpus or 1) / nodes
+        counted = (None if request.steps_follow else cpus) or job.cpus or 1
+        for_steps = max([one.cpu_bytes for one in summaries], default=0) * headroom * counted / nodes
     else:
         for_steps = max([one.fixed_bytes for one in summaries], default=0) / nodes
     node_bytes = _rounded(max(most * headroom, for_steps, (wanted or 0) / nodes, request.least_memory_bytes or 0))

@@ -16,6 +16,7 @@ from joulebook.core.text import printable
 # Each is a module here with `add_arguments(parser)` and `run(arguments, settings) -> int`.
 COMMANDS = {
     "report": "energy, CO₂e and advice for jobs",
+    "fix": "change a job script to ask for what its runs needed",
     "run": "run a command and report what it drew",
     "collect": "sample this node's sensors and jobs",
     "serve": "run the watcher: take in samples and jobs, and keep the books",

@@ -78,7 +78,7 @@ def open_output(arguments: Namespace, default_stream: TextIO | None = None) -> I
         with _naming_failures(name), open(name, "a", encoding="utf-8", errors="replace") as stream:
             yield stream
     else:
-        with _naming_failures(name), _replacing(Path(os.path.realpath(name))) as stream:
+        with _naming_failures(name), replacing(Path(os.path.realpath(name))) as stream:
             yield stream
 
 
@@ -173,7 +173,8 @@ def _draft_path(path: Path) -> Path:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[TextIO]:
+def replacing(path: Path) -> Iterator[TextIO]:
+    """A draft beside the file, which takes its place only once all of it has been written."""
     draft = _draft_path(path)
     try:
         with draft.open("x", encoding="utf-8", errors="replace") as stream:

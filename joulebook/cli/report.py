@@ -4,7 +4,8 @@ import gc
 import logging
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -31,6 +32,7 @@ from joulebook.cli.stored import add_database_argument, database_files, open_dat
 from joulebook.core.blocks import Block
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.jobs import Job, JobQuery, Listing
+from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
@@ -47,6 +49,12 @@ Run this on a login node, or save your manager's listing there and name the file
 To measure a command on this machine: joulebook run -- CMD"""
 
 logger = logging.getLogger(__name__)
+
+
+class Found(NamedTuple):
+    report: Report
+    view: View
+    nodes: Sequence[NodeInfo] = ()  # of the cluster that the jobs ran on, where they are known here
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -68,21 +76,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> int:
     query = job_query(arguments, settings)
-    if arguments.columns and not arguments.files:
-        raise UsageError("--columns names the fields of a file. Name the file too, or - for standard input.")
-    source = stored_source(arguments, settings)
     check_output(arguments, [*arguments.files, *database_files(arguments, settings)])
     # The records hold no cycles, and looking for some again and again among 100,000 jobs is slow.
     gc.disable()
     try:
-        with Progress("Reading") as progress:
-            if source == "database":
-                report, view = _from_database(arguments, settings, query)
-            elif source == "watcher":
-                progress.stage("Asking the watcher")
-                report, view = watcher_report(arguments, settings, query), View(empty_advice=_advice_for_stored(query))
-            else:
-                report, view = _gather(arguments, settings, query, progress)
+        report, view, _ = find_jobs(arguments, settings, query)
         view = replace(view, by=arguments.by, detail=bool(query.ids), limit=arguments.limit)
         if arguments.cite:
             view = replace(view, citation=citation(report, settings))
@@ -95,7 +93,21 @@ def run(arguments: Namespace, settings: Settings) -> int:
     return 0
 
 
-def _gather(arguments: Namespace, settings: Settings, query: JobQuery, progress: Progress) -> tuple[Report, View]:
+def find_jobs(arguments: Namespace, settings: Settings, query: JobQuery) -> Found:
+    """From the FILEs, else the database or the watcher, else the local manager."""
+    if arguments.columns and not arguments.files:
+        raise UsageError("--columns names the fields of a file. Name the file too, or - for standard input.")
+    source = stored_source(arguments, settings)
+    with Progress("Reading") as progress:
+        if source == "database":
+            return _from_database(arguments, settings, query)
+        if source == "watcher":
+            progress.stage("Asking the watcher")
+            return Found(watcher_report(arguments, settings, query), View(empty_advice=_advice_for_stored(query)))
+        return _gather(arguments, settings, query, progress)
+
+
+def _gather(arguments: Namespace, settings: Settings, query: JobQuery, progress: Progress) -> Found:
     options = read_options(arguments, settings, progress, keep_steps=bool(query.ids))
     blocks: Iterable[Block] = ()
     earlier: list[Job] = []
@@ -121,7 +133,7 @@ def _gather(arguments: Namespace, settings: Settings, query: JobQuery, progress:
     report = analyse(
         listing, settings, blocks=blocks, nodes=nodes, query=query, flags=flag_writer(settings), earlier=earlier
     )
-    return report, View(scope=scope, empty_advice=advice)
+    return Found(report, View(scope=scope, empty_advice=advice), nodes)
 
 
 def _other_runs(
@@ -138,8 +150,9 @@ def _other_runs(
     return [job for job in found.jobs if job.key not in listed and job.parent is None]
 
 
-def _from_database(arguments: Namespace, settings: Settings, query: JobQuery) -> tuple[Report, View]:
+def _from_database(arguments: Namespace, settings: Settings, query: JobQuery) -> Found:
     with open_database(arguments, settings) as database, database.read() as connection:
+        from joulebook.store.nodes import known_hardware
         from joulebook.store.summaries import read_reports
         from joulebook.watcher.site import Site
         from joulebook.watcher.stored_reports import (
@@ -158,7 +171,8 @@ def _from_database(arguments: Namespace, settings: Settings, query: JobQuery) ->
         if query == JobQuery(since_s=query.since_s, until_s=query.until_s):
             sentences = holder_sentences(connection, Site(settings), query.since_s, query.until_s, only_with_idle=True)
             scope = " ".join(sentences) or None
-    return report, View(scope=scope, empty_advice=_advice_for_stored(query))
+        nodes = known_hardware(connection)
+    return Found(report, View(scope=scope, empty_advice=_advice_for_stored(query)), nodes)
 
 
 def _default_window(query: JobQuery, settings: Settings) -> tuple[JobQuery, str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from joulebook.core.errors import InputError
 
 MAX_HEAD_LINES = 10_000
+MAX_SCRIPT_BYTES = 4 * 2**20  # Slurm's own default
 
 _SHORT = {
     "A": "account",

@@ -111,7 +111,7 @@ def _command(words: list[str]) -> list[str]:
             return command if command and (not in_text or _is_unmistakable(command[0])) else []
         if word.partition("=")[0] == "--wrap":
             return [word[7:], *words[at:]] if word[7:] else words[at:]
-        takes, attached = _long_option(tool, word) if word.startswith("--") else _short_options(tool, word)
+        takes, attached = option_takes(tool, word)
         # The words of a text can look like options, so the doubt lasts to the end of the line.
         in_text = in_text or takes in ("text", "unknown")
         if not attached and takes in ("word", "text"):
@@ -121,8 +121,12 @@ def _command(words: list[str]) -> list[str]:
     return []
 
 
+def option_takes(tool: str, word: str) -> tuple[_Takes, bool]:
+    """What an option of sbatch, srun or salloc takes, and whether that is attached to it."""
+    return _long_option(tool, word) if word.startswith("--") else _short_options(tool, word)
+
+
 def _long_option(tool: str, word: str) -> tuple[_Takes, bool]:
-    """What the option takes, and whether that is attached to it."""
     name, equals, _ = word[2:].partition("=")
     if _SWITCHES.fullmatch(name) or (tool, name) == ("sbatch", "wait"):
         return "nothing", False

@@ -1,0 +1,1 @@
+"""Puts a suggestion into a job script."""

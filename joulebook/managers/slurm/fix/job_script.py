@@ -1,0 +1,147 @@
+"""A user's job script, and which runs are its own."""
+
+import re
+from collections.abc import Sequence
+from math import ceil, inf, isclose
+from pathlib import Path
+from posixpath import basename
+
+from joulebook.core.errors import InputError, LimitError
+from joulebook.core.jobs import Job
+from joulebook.core.nodes import NodeInfo
+from joulebook.core.results import JobReport
+from joulebook.managers.slurm.script import MAX_HEAD_LINES, MAX_SCRIPT_BYTES, script_options
+from joulebook.managers.slurm.script_request import Asked
+
+_OTHER_MANAGERS = {
+    "#PBS": "PBS",
+    "#BSUB": "LSF",
+    "#$": "Grid Engine",
+    "#OAR": "OAR",
+    "#HQ": "HyperQueue",
+    "#flux:": "Flux",
+}
+_DIRECTIVE = re.compile(rf"^({'|'.join(map(re.escape, _OTHER_MANAGERS))})[ \t]+(-\S*)", re.MULTILINE | re.IGNORECASE)
+# sbatch translates these, and they then override its own.
+_TRANSLATED = (("#PBS", "-l"), ("#BSUB", "-n"), ("#BSUB", "-M"), ("#BSUB", "-W"), ("#BSUB", "-x"))
+# A listing may give memory in rounded gigabytes.
+_ROUNDING = 0.03
+
+
+class JobScript:
+    def __init__(self, data: bytes, name: str) -> None:
+        if len(data) > MAX_SCRIPT_BYTES:
+            raise LimitError(f"{name} is larger than 4 MiB, which sbatch does not take. Name the job script first.")
+        self.data, self.name = data, name
+        self.text = data.decode(errors="surrogateescape")
+        lines = self.text.split("\n")
+        found = script_options(enumerate(lines, 1), name)
+        self.options, self.asked = [*found.given, *found.others], Asked([*found.given, *found.others])
+        self.notes = [note for note in found.notes if "sbatch passes over" in note]
+        self._refuse_others(lines)
+        self.job_name = self.asked.text("job-name") or basename(name)
+        # Bad values are named before any run is looked for.
+        self.limit_s, self.least_limit_s = self.asked.limit_s(), self.asked.limit_s("time-min")
+        self.node_bytes, self.cpu_bytes, self.gpu_bytes = map(
+            self.asked.size_bytes, ("mem", "mem-per-cpu", "mem-per-gpu")
+        )
+        self.is_exclusive = self.asked.text("exclusive") == ""
+
+    def _refuse_others(self, lines: list[str]) -> None:
+        name = self.name
+        for marker, option in _DIRECTIVE.findall("\n".join(lines[:MAX_HEAD_LINES])):
+            manager = next(title for own, title in _OTHER_MANAGERS.items() if own.lower() == marker.lower())
+            if not self.options:
+                raise InputError(f"{name} is a script for {manager}, and fix edits only Slurm's #SBATCH lines.")
+            if (marker, option[:2]) in _TRANSLATED and "ignore-pbs" not in self.asked:
+                raise InputError(
+                    f"{name} has `{marker} {option[:2]}`, with which sbatch overrides the #SBATCH lines. "
+                    "Remove that line, or add #SBATCH --ignore-pbs."
+                )
+        if lines[0].startswith("\ufeff"):
+            raise InputError(f"{name} begins with a byte order mark, which sbatch refuses. Convert it with dos2unix.")
+        if "\r#" in lines[0]:
+            raise InputError(f"{name} ends its lines with carriage returns alone. Convert it with mac2unix.")
+        if not self.options and not self.text.startswith("#!"):
+            raise InputError(f"{name} is not a job script: it has no #! line and no #SBATCH line. Name that first.")
+        if any(line.startswith("#SBATCH") for line in lines[MAX_HEAD_LINES:]):
+            raise LimitError(f"{name} has #SBATCH lines below line {MAX_HEAD_LINES:,}, the last that is read for them.")
+
+    def own_runs(self, reports: Sequence[JobReport]) -> list[JobReport]:
+        """Those of its file and job name, and those of its file that only `sbatch -J` can have named otherwise."""
+        of_file = [run for run in reports if basename(run.job.script or "") == basename(self.name)]
+        # A listing from elsewhere has other paths. But where some fit, the rest are another folder's.
+        of_file = [run for run in of_file if self._is_at(run.job.script or "")] or of_file
+        named = [run for run in of_file if run.job.name == self.job_name]
+        renamed = [run for run in of_file if run.job.name != self.job_name and not self.difference_from(run)]
+        by_name = [run for run in reports if run.job.name == self.job_name]
+        if not named and not renamed:
+            return by_name or of_file
+        return [*named, *renamed, *(run for run in by_name if run.job.script is None)]
+
+    def _is_at(self, submitted: str) -> bool:
+        path = Path(self.name)
+        parts = tuple(part for part in Path(submitted).parts if part != "..")
+        return any(own.parts[-len(parts) :] == parts for own in (path.absolute(), path.resolve()))
+
+    def nodes_in(self, job: Job) -> int:
+        return job.nodes or self.asked.nodes or 1
+
+    def asked_in(self, job: Job) -> Asked:
+        """With the number of nodes that the job was given, where the script leaves a choice."""
+        if (nodes := self.asked.given.get("nodes")) is None or nodes.value.isdecimal():
+            return self.asked
+        return Asked([*self.options, nodes._replace(value=str(self.nodes_in(job)))])
+
+    def cpus_in(self, job: Job) -> int:
+        """What it asks for. Some versions of Slurm hold --ntasks-per-node on each node, even for fewer tasks."""
+        asked = self.asked_in(job)
+        return max(asked.cpus, (asked.node_tasks or 0) * self.nodes_in(job) * asked.task_cpus)
+
+    def memory_in(self, job: Job) -> float | None:
+        """What it would hold in that job's place. None where that is the site's choice, or all of a node's."""
+        if self.cpu_bytes:
+            # Slurm counts the CPUs that it asked for or those that it was given, by its settings.
+            choices = [self.cpu_bytes * cpus for cpus in (job.cpus or self.cpus_in(job), self.asked_in(job).cpus)]
+            return next((one for one in choices if _is_about(one, job.memory_bytes)), choices[0])
+        if self.gpu_bytes:
+            return self.gpu_bytes * (ceil(job.gpus or 0) or self.asked.devices) or None
+        return (self.node_bytes or 0) * self.nodes_in(job) or None
+
+    def difference_from(self, run: JobReport, nodes: Sequence[NodeInfo] = ()) -> str | None:
+        """What it asks for that the run did not, if that may be other work. Less memory or time is not."""
+        job, asked = run.job, self.asked_in(run.job)
+        most_nodes = max(map(int, re.findall("[0-9]{1,9}", self.asked.text("nodes") or "")), default=inf)
+        if job.nodes and not (self.asked.nodes or 1) <= job.nodes <= most_nodes:
+            return "another number of nodes"
+        # By a wide margin, since a site may keep some cores for the system.
+        least_cores = min((node.cores for node in nodes if node.cores), default=0) * self.nodes_in(job)
+        if self.is_exclusive and (job.cpus or inf) < least_cores / 2:
+            return "more of its nodes"
+        cpus, is_whole = self.cpus_in(job), self.is_exclusive or "core-spec" in asked or "extra-node-info" in asked
+        if job.cpus and job.cpus != cpus and "overcommit" not in asked:
+            recorded = job.request.cpus if job.request else None
+            if asked.cpus > job.cpus:
+                return "more CPUs"
+            in_cores = cpus * run.threads_per_core
+            if recorded not in (asked.cpus, cpus) and (recorded or job.cpus > in_cores) and not is_whole:
+                return "more CPUs" if recorded and recorded < asked.cpus else "fewer CPUs"
+        gpus = max(asked.devices, sum(asked.of_node.values()) * self.nodes_in(job))
+        # A part of a card counts as a fraction in the record, and as one here.
+        if job.gpus is not None and float(job.gpus).is_integer() and gpus != job.gpus:
+            if gpus > job.gpus and "g." not in (job.gpu_type or ""):
+                return "more GPUs"
+            if gpus < job.gpus and not is_whole and job.cpus == cpus:
+                return "fewer GPUs"
+        memory_bytes = self.memory_in(job)
+        if memory_bytes and job.memory_bytes and not _is_about(memory_bytes, job.memory_bytes):
+            if memory_bytes > job.memory_bytes:
+                return "more memory"
+            if self.cpu_bytes and job.cpus != cpus:
+                return "less memory"
+        shortest_s = self.least_limit_s or self.limit_s or 0
+        return "more time" if shortest_s > (job.time_limit_s or inf) + 59 else None
+
+
+def _is_about(size_bytes: float, other_bytes: float | None) -> bool:
+    return other_bytes is not None and isclose(size_bytes, other_bytes, rel_tol=_ROUNDING)

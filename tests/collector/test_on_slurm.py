@@ -1,15 +1,13 @@
 import json
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from joulebook.core.recording import read_recording
 from tests.support.needs import PROJECT
-from tests.support.slurm import slurm_lab
+from tests.support.slurm import collecting, slurm_lab, wait_until
 
 BURN = "timeout 3 sh -c 'while :; do :; done'"
 TOOLS = Path(sys.executable).parent
@@ -19,27 +17,6 @@ TOOLS = Path(sys.executable).parent
 def lab():
     with slurm_lab("PrologFlags=Contain") as lab:
         yield lab
-
-
-@contextmanager
-def collecting(lab, node, name, *flags):
-    command = [sys.executable, "-m", "joulebook", "collect", "--interval", "0.2", "-o", f"/run/lab/{name}", *flags]
-    words = ["sh", "-c", 'echo $$; exec "$@"', "sh", *command]
-    with lab.popen(words, node=node, stdout=subprocess.PIPE, text=True) as child:
-        pid = child.stdout.readline().strip()
-        try:
-            wait_until((lab.dir / name).exists)
-            yield
-        finally:
-            lab.run(["kill", pid])
-        assert child.wait(60) == 0
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 def latest(path):

@@ -11,6 +11,7 @@ Each test module makes its own fixture:
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -86,6 +87,28 @@ def slurm_lab(extra_conf=""):
     finally:
         subprocess.run([SCRIPT, "down", folder], check=True)
         shutil.rmtree(folder)
+
+
+@contextmanager
+def collecting(lab, node, name, *flags):
+    """A collector on that node, which records to that file in the lab's folder."""
+    command = [sys.executable, "-m", "joulebook", "collect", "--interval", "0.2", "-o", f"/run/lab/{name}", *flags]
+    words = ["sh", "-c", 'echo $$; exec "$@"', "sh", *command]
+    with lab.popen(words, node=node, stdout=subprocess.PIPE, text=True) as child:
+        pid = child.stdout.readline().strip()
+        try:
+            wait_until((lab.dir / name).exists)
+            yield
+        finally:
+            lab.run(["kill", pid])
+        assert child.wait(60) == 0
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
 
 
 def _why_the_kernel_cannot_host_it():

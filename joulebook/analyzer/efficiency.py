@@ -55,10 +55,13 @@ def cpu_share_bounds(job: Job, allocated_s: float | None, threads_per_core: int)
 
 
 def job_threads_per_core(job: Job, model: NodeModel) -> int:
-    """Where nobody has said, a job that was given twice the CPUs it asked for got both threads of each core."""
+    """Where nobody has said, a job that was given twice the CPUs it asked for got both threads of each core.
+
+    Unless that is just what its nodes have, since it may have been given them whole.
+    """
     request = job.request
     if request and not model.threads_known and not request.exclusive and 2 * (request.cpus or 0) == job.cpus:
-        return 2
+        return model.threads_per_core if model.size_known and job.cpus == model.cores * (job.nodes or 1) else 2
     return model.threads_per_core
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, distinct, func, select
 
 from joulebook.core.jobs import Job
 from joulebook.store.schema.jobs import decode_job, jobs
@@ -39,6 +39,14 @@ def user_jobs(connection: Connection, cluster: str | None, user: str | None, at_
         yield from map(decode_job, connection.scalars(select(jobs.c.record).where(jobs.c.id.in_(group))))
 
 
+def names_in_several_accounts(connection: Connection, user: str | None) -> set[tuple[str | None, str | None]]:
+    """Each with its cluster."""
+    theirs = select(jobs.c.cluster, jobs.c.name).where(_is_of(user), jobs.c.parent_row.is_(None))
+    several = func.count(distinct(func.coalesce(jobs.c.account, ""))) > 1
+    found = connection.execute(theirs.group_by(jobs.c.cluster, jobs.c.name).having(several))
+    return {(cluster or None, name) for cluster, name in found}
+
+
 def readable_kinds(connection: Connection, kinds: Iterable[str]) -> set[str]:
     return {kind for kind in kinds if read_note(connection, _note(kind)) == _READABLE}
 
@@ -62,4 +70,8 @@ def _note(kind: str) -> str:
 
 
 def _of_user(cluster: str | None, user: str | None) -> tuple[ColumnElement[bool], ...]:
-    return jobs.c.cluster == (cluster or ""), jobs.c.user.is_(None) if user is None else jobs.c.user == user
+    return jobs.c.cluster == (cluster or ""), _is_of(user)
+
+
+def _is_of(user: str | None) -> ColumnElement[bool]:
+    return jobs.c.user.is_(None) if user is None else jobs.c.user == user

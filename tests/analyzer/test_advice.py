@@ -302,7 +302,7 @@ def test_failures_in_a_row_are_judged_by_their_sum_and_a_success_ends_the_row():
         ({"name": "work"}, False),
         ({"name": "bash", "busy": 1}, False),
         ({"name": "bash", "gpus": 1}, False),
-        ({"name": "bash", "gpus": 1, "gpu_utilization": 0.0}, True),
+        ({"name": "bash", "gpus": 1, "gpu_utilization": 0.0, "idle_gpus": True}, True),
     ],
 )
 def test_an_idle_session(fields, is_idle):
@@ -374,7 +374,7 @@ def test_no_run_is_told_to_ask_for_less_of_what_its_family_ran_out_of():
     alone = advised(*modest)[0].suggestion
     assert alone.flags == "--mem=1280M --time=03:00:00"
     lost = [report(id=state, name="sweep", state=state, memory_bytes=GIB) for state in ("OUT_OF_MEMORY", "TIMEOUT")]
-    assert advised(*modest, *lost)[0].suggestion is None
+    assert not advised(*modest, *lost)[0].suggestion.changes_request
     assert advised(*modest, report(id="4", name="other", state="OUT_OF_MEMORY"))[0].suggestion == alone
 
 

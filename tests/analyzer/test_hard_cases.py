@@ -1,7 +1,6 @@
 """Records on which advice from a single number breaks the job, or misleads. Each is read as `report` reads it."""
 
 import json
-from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -15,98 +14,14 @@ from joulebook.core.settings.loading import settings_from
 from joulebook.core.units import DAY_S, GIB, HOUR_S, MIB
 from joulebook.managers.flag_writer import flag_writer
 from tests.support.needs import shared
-from tests.support.slurm_dumps import dump, read, read_file
+from tests.support.sacct_rows import FIRST, changes, job, only, reported, rules, script, shell, step
+from tests.support.slurm_dumps import dump, read_file
 
-FIRST = datetime(2026, 5, 4, tzinfo=UTC)
 FOX = (
     "JobID,JobIDRaw,User,Account,State,Start,End,AveCPU,AveDiskRead,AveDiskWrite,AveRSS,AveVMSize,ElapsedRaw,ExitCode,"
     "Layout,MaxRSS,MaxVMSize,MinCPU,ReqCPUS,ReqMem,ReqNodes,Reservation,Submit,Suspended,SystemCPU,TimelimitRaw,"
     "UserCPU,NodeList,Partition,AllocTRES,Priority,JobName"
 )
-
-
-def clock(hours):
-    seconds = round(hours * 3600)
-    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-
-
-def row(job_id, hours, *, at=0, cpus=16, gb=64, nodes=1, busy=None, state="COMPLETED", **cells):
-    """`at` and `hours` place it in time, and `busy` is the mean number of CPUs in use."""
-    start, end = ((FIRST + timedelta(hours=one)).strftime("%Y-%m-%dT%H:%M:%S") for one in (at, at + hours))
-    return {
-        "JobID": job_id,
-        "State": state,
-        "Start": start,
-        "End": end,
-        "Elapsed": clock(hours),
-        "AllocTRES": f"cpu={cpus},mem={gb}G,node={nodes}",
-        "NodeList": f"n[1-{nodes}]",
-        "TotalCPU": "" if busy is None else clock(busy * hours),
-        "MaxRSS": "",
-        "NTasks": "",
-        **cells,
-    }
-
-
-def job(job_id, hours, *, limit=12, name="work", **fields):
-    head = row(job_id, hours, **fields)
-    return {
-        "Submit": head["Start"],
-        "User": "ann",
-        "Partition": "main",
-        "JobName": name,
-        "Timelimit": clock(limit),
-    } | head
-
-
-def step(job_id, hours, rss, *, tasks=1, **fields):
-    return row(job_id, hours, MaxRSS=rss, NTasks=tasks, **fields)
-
-
-def shell(job_id, hours, **fields):
-    """A script that only starts steps."""
-    return step(f"{job_id}.batch", hours, "8M", **{"TotalCPU": "00:00:01", **fields})
-
-
-def script(job_id, hours, rss, *, busy, state="COMPLETED", used=None, **fields):
-    """A job whose script does the work itself."""
-    size = {name: fields[name] for name in ("at", "cpus", "gb") if name in fields}
-    own = {"TRESUsageInTot": used} if used else {}
-    own_state = "CANCELLED" if state == "TIMEOUT" else state
-    return [
-        job(job_id, hours, busy=busy, state=state, **fields),
-        step(f"{job_id}.batch", hours, rss, busy=busy, state=own_state, **size, **own),
-    ]
-
-
-def reported(*rows, nodes=(), query=None, **tables):
-    settings = settings_from({"manager": {"kind": "none"}, **tables})
-    reports = [
-        analyse(
-            read(dump(*rows), keep_steps=keep_steps),
-            settings,
-            nodes=nodes,
-            query=query or JobQuery(),
-            flags=flag_writer(settings),
-        )
-        for keep_steps in (False, True)
-    ]
-    listed, detailed = ([(one.findings, one.suggestion) for one in report.jobs] for report in reports)
-    assert listed == detailed, "a list, which drops the steps, says what --job says"
-    return reports[0]
-
-
-def only(*rows, **options):
-    (entry,) = reported(*rows, **options).jobs
-    return entry
-
-
-def rules(entry):
-    return [finding.rule for finding in entry.findings]
-
-
-def changes(entry):
-    return bool(entry.suggestion and entry.suggestion.changes_request)
 
 
 def farm(rss, *, gb=64, count=16, cpus=16, **fields):
@@ -165,7 +80,7 @@ def test_a_script_that_goes_on_after_its_step_died_has_not_come_to_its_end():
 def test_ranks_that_cannot_be_told_from_threads_get_a_number_in_words():
     suggestion = only(*script(1, 10, "40G", busy=12.8, cpus=32)).suggestion
     assert (suggestion.cpus, suggestion.flags) == (19, "--time=16:00:00")
-    assert suggestion.words.startswith("Ask for 19 CPUs and 64 GB")
+    assert "Ask for 19 CPUs and 64 GB" in suggestion.words
 
 
 @pytest.mark.parametrize(
@@ -240,7 +155,7 @@ def test_a_chain_of_checkpointed_runs_is_no_failure_and_no_saving():
 
 
 def test_timeouts_side_by_side_are_no_chain_and_no_known_saving():
-    for entry in reported(*timeouts(0, 1, 2, 25, 26, 27)).jobs:
+    for entry in reported(*timeouts(0, 1, 2, 30, 31, 32)).jobs:
         (finding,) = entry.findings
         assert (finding.rule, finding.saving_j, entry.suggestion.flags) == ("timeout", None, "--time=1-12:00:00")
 

@@ -10,8 +10,9 @@ from joulebook.store.database import Database
 from joulebook.store.schema.jobs import job_days, jobs, summaries
 from joulebook.store.summaries import read_reports
 from joulebook.store.visibility import EVERYTHING, Visibility
+from joulebook.watcher.mail.edition import Edition
 from joulebook.watcher.stored_reports import stored_advisor, stored_report, without_steps
-from tests.support.mail_site import job, settings_with, store_jobs
+from tests.support.mail_site import WEEK, job, settings_with, store_jobs
 
 
 @pytest.fixture
@@ -67,3 +68,23 @@ def test_a_farm_that_was_stored_with_its_largest_steps_peak_is_not_cut_to_that(d
         assert b"farm" not in connection.scalar(select(summaries.c.data)), "the summary refers to the record"
     entry = advised(database, "1")
     assert (entry.job.peak_memory_bytes, entry.suggestion) == (16 * 3500 * MIB, None)
+
+
+def test_a_killed_session_that_was_stored_with_its_shells_cpu_time_is_not_cut_to_that(database):
+    session = job(1, "alice", "jupyter", 0, use=0.0001, state="TIMEOUT")
+    batch = Step("batch", "batch", "CANCELLED", session.start_s, session.end_s, session.elapsed_s, "n1", 32, 1, 12, GIB)
+    store_jobs(database, [session])
+    assert advised(database, "1").findings
+    record = msgspec.msgpack.encode(msgspec.structs.replace(session, steps=(batch,)))
+    database.write(lambda connection: connection.execute(jobs.update().values(record=record)))
+    entry = advised(database, "1")
+    assert (entry.cpu_efficiency, entry.findings, entry.suggestion) == (None, (), None)
+
+
+@pytest.mark.parametrize(("account", "is_shown"), [("physics", True), ("secret", False)])
+def test_a_digest_has_no_advice_that_rests_on_an_old_run_in_another_account(database, account, is_shown):
+    old = job(4711, "alice", "a", -200, hours=30, time_limit_s=48 * HOUR_S, state="CANCELLED", account=account)
+    store_jobs(database, [old, job(2, "alice", "a", 1, use=0.25), job(3, "alice", "a", 2, use=0.25)])
+    pieces = Edition(database, settings_with(domain="example.org", administrators=["boss"]), WEEK).pieces()
+    (text,) = (piece.letter.text for piece in pieces if piece.report is None)
+    assert ("4711" in text) == is_shown

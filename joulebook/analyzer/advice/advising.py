@@ -15,7 +15,10 @@ from joulebook.analyzer.advice.savings import at_stake_j, gains
 from joulebook.analyzer.advice.sizing import Grounds, Plan, latest_run, make_plan
 from joulebook.analyzer.advice.time_limits import Lengths, similarity
 from joulebook.analyzer.assumptions import Assumptions
+from joulebook.analyzer.efficiency import cpu_efficiency
 from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.gains import ANSWERED_BY
+from joulebook.analyzer.gpu_readings import reads_zero
 from joulebook.analyzer.needs import ran_out_of_memory
 from joulebook.analyzer.rules.evidence import of_job, of_runs, use_is_recorded
 from joulebook.analyzer.rules.protocol import MIN_REPEATS, Verdict
@@ -31,6 +34,7 @@ UserJobs = Callable[[Job], Iterable[Job]]
 
 _NOT_YET = Suggestion(runs=0, note="Flags follow once a run has ended.")
 _NOTHING_WANTED = Verdict("")
+_CUTS = ANSWERED_BY.keys() - {"out-of-memory", "timeout"}
 
 
 class _Family(Struct, gc=False):
@@ -40,6 +44,7 @@ class _Family(Struct, gc=False):
     arrays: dict[str, Verdicts]  # by the array's id
     repeats: dict[JobKey, Verdicts]  # on failures in a row
     plan: Plan | None = None
+    is_chain: bool = False
 
 
 class Advisor:
@@ -54,6 +59,7 @@ class Advisor:
         self._bench = Bench(self._rulebook, settings.mail.floor_kwh * J_PER_KWH)
         self._flags, self._fleet = flags, fleet or Fleet(settings, (), Assumptions())
         self._similar: dict[tuple[str | None, str | None], dict[Hashable, Lengths]] = {}
+        self._granted: dict[tuple[str | None, str | None], dict[tuple[str | None, str | None], float]] = {}
         self._remembered: dict[NameKey, dict[object, _Family]] = {}
         # Equal messages and plans are kept once, which matters for a year of a cluster's jobs.
         self._messages: dict[str, str] = {}
@@ -121,6 +127,7 @@ class Advisor:
         family = _Family(endings(runs, self._rulebook), {}, {})
         if family.endings:
             runs[:] = [_with_ending(run, family) for run in runs]
+            family.is_chain = "continued" in family.endings.values()
         if len(runs) == 1:
             return family
         for streak in _failures_in_a_row(runs):
@@ -145,6 +152,8 @@ class Advisor:
             verdicts = [pair for pair in shared if pair[1].concerns is None or pair[1].concerns(run)]
         else:
             verdicts = bench.judge(of_job(run)) if (job.elapsed_s or 0) >= bench.min_elapsed_s else []
+        if family.is_chain:  # Its last run ends early, and nobody knows beforehand which that is.
+            verdicts = [pair for pair in verdicts if pair[0].name != "time-limit-overestimate"]
         if family.repeats and job.key in family.repeats:
             verdicts = sorted(verdicts + family.repeats[job.key], key=lambda pair: pair[0].place)
         return bench.with_waste_explained(run, verdicts)
@@ -162,7 +171,7 @@ class Advisor:
 
         sampled = [run for run in runs if run.job.usage and run.job.finished and run is not latest]
         found = {judge.name for run in (latest, *sampled) for judge, _ in verdicts(run)}
-        grounds = Grounds(runs, latest, self._rulebook, self._fleet, script)
+        grounds = Grounds(runs, latest, self._rulebook, self._fleet, script, self._longest_granted_s)
         plan = make_plan(grounds, found, _wanted(verdicts(latest)), self._similar_runs, self._flags)
         return self._plans.setdefault(plan, plan)
 
@@ -181,10 +190,20 @@ class Advisor:
                             lengths.learn(other, self._rulebook.min_elapsed_s)
         return self._similar[user].get(similarity(job)) if self._similar[user] else None
 
+    def _longest_granted_s(self, job: Job) -> float:
+        user = job.cluster, job.user
+        if user not in self._granted:
+            limits_s = self._granted.setdefault(user, {})
+            for other in filter(_started, self.user_jobs(job)):
+                place = other.partition, other.account
+                limits_s[place] = max(limits_s.get(place, 0), other.time_limit_s or 0)
+        return self._granted[user].get((job.partition, job.account), 0)
+
     def _advised(self, report: JobReport, plan: Plan | None, verdicts: Verdicts) -> JobReport:
         suggestion = plan.suggestion if plan else None
-        if suggestion and not (verdicts and suggestion.note) and not suggestion.changes_request:
-            suggestion = None
+        if plan and suggestion and not suggestion.changes_request and not (verdicts and suggestion.note):
+            wants_cut = plan.why_kept and any(judge.name in _CUTS for judge, _ in verdicts)
+            suggestion = replace(suggestion, note=plan.why_kept) if wants_cut else None
         if not verdicts and suggestion is report.suggestion and not report.findings:
             return report
         findings = []
@@ -256,7 +275,15 @@ def _started(job: Job) -> bool:
 
 
 def _with_summary(run: JobReport) -> JobReport:
+    """A stored report may have been worked out from the bare record, and then claims more than that shows."""
     job = with_step_summary(run.job) if run.job.steps else run.job
+    is_unread = reads_zero(job) and not job.idle_gpus
+    is_unseen = run.cpu_efficiency is not None and bool(job.unseen_cpu_s or job.unseen_nodes)
+    if is_unseen := is_unseen and cpu_efficiency(job, run.threads_per_core) is None:
+        run = replace(run, cpu_efficiency=None)
+    if is_unread or is_unseen:
+        job = replace(job, gpu_utilization=None) if is_unread else job
+        run = replace(run, energy=run.energy and replace(run.energy, wasted_j=None, wasted_gpu_j=None))
     return run if job is run.job else replace(run, job=job)
 
 

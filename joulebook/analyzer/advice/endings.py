@@ -1,7 +1,9 @@
 """What became of the runs that were stopped: whether their work went on, was done again, or was none."""
 
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from math import inf
 
 from joulebook.analyzer.advice.rulebook import Rulebook
 from joulebook.analyzer.needs import sampled_usage
@@ -11,6 +13,10 @@ from joulebook.core.results import Ending, JobReport
 
 # A run that keeps less than this busy is waiting or hung.
 _IDLE_CORES, _IDLE_GPU_USE = 0.1, 0.05
+# A program that drives a GPU can get by on little CPU time, but not on less than this.
+_IDLE_CORES_BESIDE_GPUS = 0.005
+# A chain's spare runs find the work done, and end within this share of their limit.
+_SPARE_SHARE = 0.02
 # The next run of a chain can start while the last one is being killed.
 _OVERLAP_S = 120
 # A script that submits its successor does so by the time it ends. A person takes longer.
@@ -47,7 +53,8 @@ def _idled(run: JobReport) -> bool:
     usage = sampled_usage(job)
     if usage and (cpu := usage.overall.cpu) and cpu.cores and cpu.cores[0][0] == 0 and not job.gpus:
         return 2 * cpu.cores[0][1] > cpu.watched_ms  # It may have worked first, and then hung.
-    return (job.cpu_time_s or 0) < _IDLE_CORES * (job.elapsed_s or 0)
+    is_unread = job.gpus and job.gpu_utilization is None
+    return (job.cpu_time_s or 0) < (_IDLE_CORES_BESIDE_GPUS if is_unread else _IDLE_CORES) * (job.elapsed_s or 0)
 
 
 def _lanes(jobs: list[Job]) -> Iterator[list[Job]]:
@@ -59,7 +66,27 @@ def _lanes(jobs: list[Job]) -> Iterator[list[Job]]:
     by_task: defaultdict[str, list[Job]] = defaultdict(list)
     for job in jobs:
         by_task[job.id.partition("_")[2]].append(job)
-    yield from by_task.values()
+    for own in by_task.values():
+        yield from [own] if all(map(_follows, own, own[1:])) else _side_by_side(own)
+
+
+def _side_by_side(jobs: list[Job]) -> Iterator[list[Job]]:
+    """Parts the chains whose runs each submit the next as they end from the rest."""
+    lanes: list[list[Job]] = []
+    waiting: list[tuple[float, int]] = []  # the end of a lane's last run, which timed out, and the lane
+    for job in jobs:
+        at = bisect_left(waiting, ((job.submit_s or -inf) - _RESUBMIT_S,))
+        before = lanes[waiting[at][1]][-1] if at < len(waiting) else None
+        if before and job.submit_s and _was_sent_by(before, job):
+            lane = waiting.pop(at)[1]
+        else:
+            lane = len(lanes)
+            lanes.append([])
+        lanes[lane].append(job)
+        if job.state == "TIMEOUT":
+            insort(waiting, (_end_s(job), lane))
+    yield from (lane for lane in lanes if len(lane) > 1)
+    yield [lane[0] for lane in lanes if len(lane) == 1]
 
 
 def _endings_in(lane: list[Job]) -> dict[JobKey, Ending]:
@@ -80,12 +107,22 @@ def _endings_in(lane: list[Job]) -> dict[JobKey, Ending]:
         if after and goes_on and after.state == "TIMEOUT":
             continue
         links = [*chain, after] if after and goes_on and after.state in ("COMPLETED", "RUNNING") else chain
-        if len(links) >= _CHAIN_BY_HAND or (len(links) > 1 and all(map(_was_ready_for, links, links[1:]))):
+        is_linked = len(links) >= _CHAIN_BY_HAND or (len(links) > 1 and all(map(_was_ready_for, links, links[1:])))
+        if is_linked and not _is_in_sweep(lane, at + 1 - len(chain), len(links)):
             found |= dict.fromkeys((link.key for link in chain), "continued")
         elif after and not goes_on and after.state == "COMPLETED" and (after.elapsed_s or 0) > (job.elapsed_s or 0):
             found |= dict.fromkeys((link.key for link in chain), "repeated")
         chain = []
     return found
+
+
+def _is_in_sweep(lane: list[Job], first: int, count: int) -> bool:
+    """Nobody submits more of a chain's work before it has completed, so runs that were submitted with it are others."""
+    for done, after in (lane[max(at - 1, 0) : at + 1] for at in (first, first + count) if 0 < at < len(lane)):
+        is_spare = after.state != "TIMEOUT" and (after.elapsed_s or 0) <= _SPARE_SHARE * (after.time_limit_s or 0)
+        if done.state == "COMPLETED" and not is_spare and (after.submit_s or inf) < (done.start_s or 0):
+            return True
+    return False
 
 
 def _end_s(job: Job) -> float:
@@ -94,6 +131,11 @@ def _end_s(job: Job) -> float:
 
 def _follows(job: Job, after: Job) -> bool:
     return (after.start_s or 0) >= _end_s(job) - min(_OVERLAP_S, (job.elapsed_s or 0) / 4)
+
+
+def _was_sent_by(job: Job, after: Job) -> bool:
+    earliest_s = _end_s(job) - min(_RESUBMIT_S, (job.elapsed_s or 0) / 4)
+    return _follows(job, after) and _was_ready_for(job, after) and (after.submit_s or 0) >= earliest_s
 
 
 def _was_ready_for(job: Job, after: Job) -> bool:

@@ -76,7 +76,9 @@ def note_typical_use(use: Use, has_gpus: bool, assumptions: Assumptions) -> None
 
 def held_share(job: Job, period: Held, nodes: NodeSet) -> float:
     """The part of its nodes that the job held."""
-    cpus = period.cpus or 0
+    cpus, model = period.cpus or 0, nodes.groups[0][0]
+    if job.request:  # Its CPUs may be threads that the nodes are not known to have.
+        cpus *= model.threads_per_core / job_threads_per_core(job, model)
     return 1.0 if job.exclusive or cpus >= nodes.cpus else cpus / nodes.cpus
 
 

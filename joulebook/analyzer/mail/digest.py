@@ -1,7 +1,7 @@
 """The digest for administrators and coordinators. It is made of parts, to hold one user's jobs at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from heapq import nlargest
 
 from msgspec import Struct
@@ -15,6 +15,7 @@ from joulebook.analyzer.mail.user_report import first_and_rest
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.usage.hot_gpus import HotGpu, hot_gpus
 from joulebook.core.accounts import Association
+from joulebook.core.jobs import Job
 from joulebook.core.results import JobReport, Report
 from joulebook.core.settings import Settings
 from joulebook.core.unknowns import known_sum
@@ -37,13 +38,21 @@ class Part(Struct, frozen=True, kw_only=True):
     hot_gpus: list[HotGpu]
 
 
-def digest_parts(user: str | None, period: Period, report: Report, settings: Settings) -> list[Part]:
+def digest_parts(
+    user: str | None,
+    period: Period,
+    report: Report,
+    settings: Settings,
+    shared_names: Container[tuple[str | None, str | None]] = (),
+) -> list[Part]:
+    """`shared_names` are the clusters and job names under which the user has ever run in more than one account."""
     by_account: dict[Account, list[JobReport]] = defaultdict(list)
     for entry in report.jobs:
         by_account[entry.job.cluster, entry.job.account].append(entry)
     # A family is sized on all its runs. One that spans accounts is left out, since a coordinator may not see them all.
     every = active_families(report.jobs, period, settings)
     active = [one for one in every if len({run.job.account for run in one.family.runs}) == 1]
+    active = [one for one in active if not _goes_by(one.family.latest, shared_names)]
     parts = []
     for account, jobs in by_account.items():
         runs = ran_in(jobs, period)
@@ -60,6 +69,10 @@ def digest_parts(user: str | None, period: Period, report: Report, settings: Set
             )
         )
     return parts
+
+
+def _goes_by(job: Job, names: Container[tuple[str | None, str | None]]) -> bool:
+    return bool(job.name or job.script) and (job.cluster, job.name) in names
 
 
 def overseen_accounts(tree: Sequence[Association]) -> dict[str, set[Account]]:

@@ -138,6 +138,7 @@ def _write_table(screen: Screen, table: Table) -> None:
             right=column.kind not in ("label", "span"),
             shrinks=column.kind == "label" and column.key != "id",
             optional=column.kind == "extra" or column.key == "state",
+            wraps=column.key == "why",
         )
         for column in table.columns
     ]

@@ -23,6 +23,7 @@ class Column(NamedTuple):
     right: bool = True
     shrinks: bool = False  # free text, which may be cut
     optional: bool = False  # left out where there is no room, the leftmost first
+    wraps: bool = False  # for the last column, where that must be read in full
 
 
 class _Console(Console):
@@ -60,8 +61,11 @@ class Screen:
         lines = [[self._plain(cell) for cell in row] for row in [[column.title for column in columns], *rows]]
         widths, gap = self._fit(columns, [max(map(cell_len, cells)) for cells in zip(*lines)])
         for index, line in enumerate(lines):
-            cells = (self._padded(cell, width, column) for cell, width, column in zip(line, widths, columns) if width)
-            self._print(Text("  " + gap.join(cells), "" if index else "dim"))
+            cells = [self._padded(cell, width, column) for cell, width, column in zip(line, widths, columns) if width]
+            if index and columns[-1].wraps:
+                self.paragraph(line[-1], lead="  " + gap.join([*cells[:-1], ""]))
+            else:
+                self._print(Text("  " + gap.join(cells), "" if index else "dim"))
             if index and remarks and (remark := remarks[index - 1]):
                 self.paragraph(remark, lead="    ", style="yellow")
 

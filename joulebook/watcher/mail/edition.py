@@ -20,6 +20,7 @@ from joulebook.core.text import printable
 from joulebook.store import mail
 from joulebook.store.accounts import account_tree
 from joulebook.store.database import Database
+from joulebook.store.families import names_in_several_accounts
 from joulebook.watcher.mail.links import feedback_url, site_url, unsubscribe_url
 from joulebook.watcher.mail.outbox import Letter, enqueue
 from joulebook.watcher.mail.reports import advised_jobs, renderer, site_news, with_green_starts
@@ -61,7 +62,8 @@ class Edition:
             try:
                 with self._database.read() as connection:
                     jobs = advised_jobs(connection, settings, user, period)
-                parts += digest_parts(user, period, jobs, settings) if readers else []
+                    shared_names = names_in_several_accounts(connection, user) if readers else set()
+                parts += digest_parts(user, period, jobs, settings, shared_names) if readers else []
                 report = user_report(user, period, jobs, settings, news) if user else None
                 if report:
                     with self._database.read() as connection:

@@ -166,7 +166,7 @@ def test_without_grounds_for_flags_a_sentence_says_what_would_be(reports, reason
 
 def test_advice_that_was_followed_is_given_to_no_run_of_the_family():
     found = family([*runs(3, busy=8), run(3, busy=8, cpus=10)])
-    assert found.runs[0].findings and found.suggestion is None
+    assert found.runs[0].findings and not found.suggestion.changes_request and "has changed" in found.suggestion.note
 
 
 def test_a_kill_raises_the_request_until_the_user_has_or_enough_runs_complete():

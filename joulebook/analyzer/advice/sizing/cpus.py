@@ -4,7 +4,7 @@ from math import floor, inf
 from typing import NamedTuple
 
 from joulebook.analyzer.advice.sizing.grounds import SLOW_DAY, Grounds
-from joulebook.analyzer.advice.sizing.time import longest_allowed_s
+from joulebook.analyzer.advice.sizing.time import is_limit_known, longest_allowed_s
 from joulebook.analyzer.needs import cores_seen, memory_seen, node_memory_bytes, sampled_usage
 from joulebook.analyzer.rules.cpu_underuse import CpuUnderuse
 from joulebook.analyzer.rules.low_concurrency import LowConcurrency
@@ -61,6 +61,9 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
     fixed_cpus = fixed / grounds.threads_per_core * grounds.cpus_per_core
     cpus = in_parts(max(each * part, fixed_cpus, grounds.request.least_cpus or 0, wanted or 0))
     limit_s, longest_s = longest_allowed_s(grounds) or inf, grounds.longest_whole_s
+    allows = "allows"
+    if grounds.has_script and job.time_limit_s and not is_limit_known(grounds):  # A script cannot say "if".
+        limit_s, allows = grounds.longest_granted_s(), "is known to allow"
     while cpus < held_cpus:
         cores = cpus / grounds.cpus_per_core
         needed_s = max([_slowed_s(run, cores, width, grounds) for run in _telling_runs(grounds)])
@@ -70,7 +73,7 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
                 if grounds.is_exceeded(cores_seen, cores * ONE_CORE)
                 else Cpus(cpus, max(needed_s / longest_s, 1))
             )
-        grounds.say(f"On fewer CPUs, a run might not end within the {duration(limit_s)} that its partition allows.")
+        grounds.say(f"On fewer CPUs, a run might not end within the {duration(limit_s)} that its partition {allows}.")
         cpus = in_parts(max(cpus + 1, cpus * 1.05))
     if each * part < held_cpus:
         if fixed_cpus > each * part:

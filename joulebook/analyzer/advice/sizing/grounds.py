@@ -8,13 +8,16 @@ from msgspec.structs import replace
 
 from joulebook.analyzer.advice.rulebook import Rulebook
 from joulebook.analyzer.fleet import Fleet, Partition
-from joulebook.analyzer.needs import Bounds, ranks_of, reached_its_end
+from joulebook.analyzer.needs import Bounds, cores_seen, memory_seen, node_memory_bytes, ranks_of, reached_its_end
+from joulebook.analyzer.rules.thresholds import ONE_CORE
 from joulebook.core.families import in_order_of_submission
 from joulebook.core.jobs import Job, Request, StepSummary
 from joulebook.core.results import JobReport
 
 AnyRule = TypeVar("AnyRule")
 Seen = Callable[[JobReport], Bounds]
+# The longest limit with which a job of this one's user and account has started in its partition.
+Granted = Callable[[Job], float]
 
 # The same work can take this much longer on another day. A run that is longer still is other work.
 SLOW_DAY = 1.25
@@ -43,9 +46,17 @@ class Grounds:
     """It also gathers the sentences that say why something is left as it is."""
 
     def __init__(
-        self, runs: Sequence[JobReport], latest: JobReport, rulebook: Rulebook, fleet: Fleet, script: Request | None
+        self,
+        runs: Sequence[JobReport],
+        latest: JobReport,
+        rulebook: Rulebook,
+        fleet: Fleet,
+        script: Request | None,
+        granted: Granted,
     ) -> None:
         """`script` is the request's form as the job's script shows it, which says more than the record."""
+        self._granted = granted
+        self.is_time_in_doubt = False  # A cut needs a longer limit than the partition is known to allow.
         self.job = job = latest.job
         self.ended = [run for run in runs if run.job.elapsed_s and run.job.finished]
         self.running = [run for run in runs if run.job.elapsed_s and not run.job.finished]
@@ -85,6 +96,9 @@ class Grounds:
         """None where the site has turned it off."""
         rule = self.rules.get(name)
         return rule if isinstance(rule, kind) else None
+
+    def longest_granted_s(self) -> float:
+        return max(self._granted(self.job), self.job.time_limit_s or 0)
 
     def summaries(self) -> list[StepSummary]:
         return [run.job.step_summary for run in self.ended if run.job.step_summary]
@@ -133,6 +147,11 @@ class Grounds:
                 return f"Job {other.id} has outlasted all that completed. A cut can follow once one like it completes."
             if not other.finished and other.held_request != job.held_request:
                 return f"Job {other.id} is running with another request. A cut can follow once it has ended."
+        if larger := next(filter(self._needs_more, self.whole), None):
+            return (
+                f"Job {larger.job.id} may have needed more than the latest run asked for, so no cut fits them all. "
+                "A job name for each size would allow one."
+            )
         for other in (run.job for run in self.whole):
             if (other.cpus or 0) >= (job.cpus or 0) and (other.memory_bytes or 0) >= (job.memory_bytes or 0):
                 return None
@@ -157,6 +176,17 @@ class Grounds:
         others = [(offer(one), name) for name, one in self.fleet.partitions.items() if name != self.job.partition]
         amount, name = min([pair for pair in others if pair[0] >= needed], default=(0, None))
         return name and f"The partition {name} allows {show(amount)}"
+
+    def _needs_more(self, run: JobReport) -> bool:
+        """Flags repeat parts of the latest request, which must then do for this run too."""
+        job, other = self.job, run.job
+        held_bytes, own_bytes = node_memory_bytes(job) or inf, node_memory_bytes(other) or 0
+        if own_bytes > held_bytes and (memory_seen(run).most or inf) > held_bytes:
+            return True
+        if (other.cpus or 0) <= (job.cpus or inf):
+            return False
+        cores = cores_seen(run)
+        return cores.most is None or cores.least > (job.cpus or 0) / self.threads_per_core * ONE_CORE
 
     def _common_ranks(self) -> int | None:
         counts = {ranks_of(run.job) for run in self.whole} or {ranks_of(self.job)}

@@ -1,6 +1,6 @@
 """How much memory a family needs, as a total that gives each of its nodes the same."""
 
-from math import floor
+from math import floor, inf
 
 from joulebook.analyzer.advice.sizing.grounds import POLLED_S, Grounds
 from joulebook.analyzer.needs import memory_seen, node_memory_bytes, ran_out_of_memory
@@ -53,9 +53,17 @@ def less_memory(grounds: Grounds, wanted: int | None, cpus: int | None) -> int |
     rule = rule if rule and held and rule.is_far_below(peak_bytes, held) else None
     if not held or not peak_bytes or not (rule or wanted):
         return None
-    if killed := next(filter(ran_out_of_memory, grounds.ended), None):
-        if (node_memory_bytes(killed.job) or 0) < held / nodes or grounds.is_settled([killed]):
-            grounds.say(f"Job {killed.job.id} ran out of memory, so nothing bounds what these runs can need.")
+    killed = list(filter(ran_out_of_memory, grounds.ended))
+    too_little = max([node_memory_bytes(run.job) or inf for run in killed], default=0)
+    # Only a run that went past that mark can have been the same work, done to its end.
+    if killed and not (
+        grounds.is_settled(killed) and any(memory_seen(run).least > too_little for run in grounds.whole)
+    ):
+        if too_little < held / nodes or grounds.is_settled(killed):
+            grounds.say(
+                f"Job {killed[-1].job.id} ran out of memory. A cut can follow once {grounds.rulebook.enough.runs} "
+                "later runs have completed, one of them with more in use than it had."
+            )
         return None
     if not (need := grounds.need(memory_seen, "memory")):
         return None
@@ -63,7 +71,7 @@ def less_memory(grounds: Grounds, wanted: int | None, cpus: int | None) -> int |
     if not any((run.job.elapsed_s or 0) >= polled_s or run.job.peak_memory_source for run in grounds.whole):
         grounds.say("The runs are too short for their memory to have been polled. `joulebook run` would measure it.")
         return None
-    most = need.most
+    most = max(need.most, too_little * (grounds.rule("out-of-memory", OutOfMemory) or OutOfMemory()).growth)
     if nodes > 1 and not request.node_tasks and (not grounds.ranks or grounds.ranks % nodes):
         # Nothing pins the ranks, so next time one node may get as many as it can hold.
         held_cpus = job.cpus or nodes

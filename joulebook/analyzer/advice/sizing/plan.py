@@ -24,6 +24,7 @@ _FIXED = ("slurm",)
 class Plan(Struct, frozen=True, gc=False):
     suggestion: Suggestion
     cpus: float | None = None  # what a run would then hold, where that is known to be less
+    why_kept: str | None = None  # for a run that alone would get a cut, where the others allow none
 
 
 def make_plan(grounds: Grounds, found: Iterable[str], wanted: Verdict, similar: Similar, flags: Flags) -> Plan:
@@ -51,7 +52,14 @@ def make_plan(grounds: Grounds, found: Iterable[str], wanted: Verdict, similar: 
     if cpus and grounds.was_given_more:
         suggestion = _without_whole_nodes(grounds, suggestion, cpus)
         held_cpus = held_cpus if grounds.request.exclusive else None
-    return Plan(_in_words(grounds, suggestion, flags), held_cpus)
+    why_kept = _why_kept(grounds) if len(grounds.ended) > 1 else None
+    return Plan(_in_words(grounds, suggestion, flags), held_cpus, why_kept)
+
+
+def _why_kept(grounds: Grounds) -> str:
+    if any(run.job.held_request != grounds.job.held_request for run in grounds.ended):
+        return f"The request has changed between runs. That of the latest, job {grounds.job.id}, allows no cut for all."
+    return "Other runs of this name and script need more. A job name for each size would allow a cut."
 
 
 def _fewer_gpus(grounds: Grounds, wanted: int | None) -> int | None:
@@ -99,6 +107,10 @@ def _in_words(grounds: Grounds, suggestion: Suggestion, flags: Flags) -> Suggest
     if not suggestion.changes_request:
         return Suggestion(runs=runs, note=" ".join(grounds.notes) or None)
     text = flags(job, suggestion)
+    if suggestion.memory_bytes and any((run.job.nodes or 1) > grounds.nodes for run in grounds.ended):
+        # Memory for each node comes with the number of nodes, which some runs have more of.
+        text = flags(job, replace(suggestion, memory_bytes=None))
+        words = words or f"Ask for {size(suggestion.memory_bytes / grounds.nodes)} of memory on each node."
     sentences = [f"This rests on {counted(runs, 'run')}.", *grounds.notes]
     if not grounds.has_script:
         if suggestion.cpus and not suggestion.tasks and text != flags(job, replace(suggestion, tasks=1)):
@@ -106,7 +118,10 @@ def _in_words(grounds: Grounds, suggestion: Suggestion, flags: Flags) -> Suggest
             words += " The record cannot tell ranks from threads: if the script starts ranks, keep a CPU for each."
         elif not words and (job.request or job.step_summary) and _is_unsaid(grounds, suggestion, flags, text):
             words = f"Ask for {_amounts(grounds, suggestion)}, in the script's own form."
-        if job.manager in _FIXED:
+        if grounds.is_time_in_doubt:  # A job that works is not to be left pending for good.
+            limit = duration(suggestion.time_limit_s or 0)
+            words = f"First check that its partition allows {limit}: if not, change nothing. {words or ''}".rstrip()
+        if job.manager in _FIXED and (job.script or any(run.ending != "closed" for run in grounds.ended)):
             sentences.append(f"`joulebook fix {job.script or 'SCRIPT'}` makes the change in the script.")
     return replace(suggestion, flags=text, runs=runs, words=words, note=" ".join(sentences))
 

@@ -23,6 +23,11 @@ def longest_allowed_s(grounds: Grounds) -> float | None:
     return max(min(known), grounds.job.time_limit_s or 0) if known else None
 
 
+def is_limit_known(grounds: Grounds) -> bool:
+    """A partition that the manager lists without a limit has none."""
+    return longest_allowed_s(grounds) is not None or grounds.job.partition in grounds.fleet.partitions
+
+
 def sized_time_s(grounds: Grounds, wanted: int | None, slowdown: float, similar: Similar | None) -> int | None:
     """`wanted` is what a site's own rule asks for. Without `similar`, nothing is cut."""
     held_s = grounds.job.time_limit_s
@@ -39,6 +44,10 @@ def sized_time_s(grounds: Grounds, wanted: int | None, slowdown: float, similar:
         if for_cut_s > max(held_s, for_kill_s):
             grounds.say("The time limit grows, because work that comes in bursts takes longer on fewer CPUs.")
         limit_s = wanted if wanted and wanted >= needed_s else time_request(needed_s)
+        if not is_limit_known(grounds) and limit_s > grounds.longest_granted_s():
+            grounds.is_time_in_doubt = not for_kill_s and not wanted
+            if not grounds.is_time_in_doubt:
+                grounds.say("Check that the partition allows this much time, which is not known here.")
         return _fitted_s(grounds, limit_s, held_s, after_kill=for_kill_s > 0)
     if similar and (shorter_s := _shorter_s(grounds, wanted, slowdown, similar)):
         return shorter_s
@@ -67,9 +76,7 @@ def _after_timeouts_s(grounds: Grounds) -> float:
 
 def _fitted_s(grounds: Grounds, limit_s: int, held_s: float, *, after_kill: bool) -> int | None:
     most_s = longest_allowed_s(grounds)
-    if most_s is None:
-        grounds.say("Check that the partition allows this much time, which is not known here.")
-    elif limit_s > most_s:
+    if most_s and limit_s > most_s:
         if after_kill:
             way = grounds.elsewhere(
                 lambda partition: partition.time_limit_s or inf,

@@ -19,7 +19,7 @@ setsid /opt/joulebook/bin/python -m aiosmtpd -n -l 127.0.0.1:25 \
 until (: </dev/tcp/127.0.0.1/25) 2>/dev/null; do kill -0 $!; sleep 0.1; done
 """
 CURL = "curl -s --retry 8 --retry-connrefused --cacert /etc/joulebook/cert.pem"
-JOB_SCRIPT = "#!/bin/sh\n#SBATCH -c 2 -t 10\ntrue\n"
+JOB_SCRIPT = "#!/bin/sh\n#SBATCH -c 2 -t 10\nsleep 2\n"
 
 
 def until(read, is_right):
@@ -96,6 +96,8 @@ def test_the_one_mail_reaches_its_user(site):
 
 def test_a_user_can_follow_their_guide(site):
     site.shell("login", "alice", "echo 'sum(range(10**6))' >train.py; cat >job.sh", JOB_SCRIPT)
+    site.lab.wait(job := site.shell("login", "alice", "sbatch --parsable job.sh").strip(), state="COMPLETED")
+    until(lambda: site.shell("login", "alice", "joulebook report --format csv"), lambda text: f"\n{job}," in text)
     lines = [line for page in (manual.README, USERS) for line in manual.shell_lines(page) if manual.needs_a_site(line)]
     lines = [line.partition("#")[0].strip() for line in lines if not line.startswith(("make ", "pip ", "python3 "))]
     said = {line: site.shell("login", "alice", line) for line in dict.fromkeys(lines)}

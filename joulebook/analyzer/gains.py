@@ -12,6 +12,8 @@ from joulebook.core.units import J_PER_KWH
 _REAL_GAIN_J = 0.1 * J_PER_KWH
 # These concern much energy, of which a change may well save none.
 _DOUBTFUL = frozenset({"timeout", "memory-underuse"})
+# Each kill, and the finding in other runs that it makes moot.
+KILLS = {"out-of-memory": "memory-underuse", "timeout": "time-limit-overestimate"}
 # The rules that another request can answer, and the field of the suggestion that does.
 ANSWERED_BY = {
     **dict.fromkeys(("cpu-underuse", "low-concurrency"), "cpus"),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from joulebook.analyzer.render.summary import best_changes
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.units import HOUR_S
 from tests.support.sacct_rows import changes, job, only, reported, rules, script, shell, step
@@ -95,3 +96,11 @@ def test_memory_is_cut_after_a_kill_once_later_runs_have_gone_past_its_mark(rss,
     killed = run(1, 1, 0, rss="4G", gb=4, state="OUT_OF_MEMORY")
     assert reported(*killed, *later).jobs[-1].suggestion.flags == flags
     assert not changes(reported(*killed, *later[:4]).jobs[-1])
+
+
+def test_a_kill_that_a_new_request_has_ended_does_not_lead_the_report():
+    big = {"cpus": 64, "busy": 40}
+    report = reported(*run(1, 10, 0, state="OUT_OF_MEMORY", **big), *run(2, 10, 30, rss="100G", gb=128, **big))
+    assert rules(report.jobs[0]) == ["out-of-memory", "partly-idle"]
+    (change,) = best_changes(report, 3)
+    assert [finding.rule for finding in change.findings] == ["partly-idle"]

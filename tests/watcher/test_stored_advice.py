@@ -83,7 +83,9 @@ def test_a_killed_session_that_was_stored_with_its_shells_cpu_time_is_not_cut_to
 
 @pytest.mark.parametrize(("account", "is_shown"), [("physics", True), ("secret", False)])
 def test_a_digest_has_no_advice_that_rests_on_an_old_run_in_another_account(database, account, is_shown):
-    old = job(4711, "alice", "a", -200, hours=30, time_limit_s=48 * HOUR_S, state="CANCELLED", account=account)
+    old = job(
+        4711, "alice", "a", -200, hours=30, use=0.25, time_limit_s=48 * HOUR_S, state="CANCELLED", account=account
+    )
     store_jobs(database, [old, job(2, "alice", "a", 1, use=0.25), job(3, "alice", "a", 2, use=0.25)])
     pieces = Edition(database, settings_with(domain="example.org", administrators=["boss"]), WEEK).pieces()
     (text,) = (piece.letter.text for piece in pieces if piece.report is None)

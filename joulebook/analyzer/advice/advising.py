@@ -17,7 +17,7 @@ from joulebook.analyzer.advice.time_limits import Lengths, similarity
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.efficiency import cpu_efficiency
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.gains import ANSWERED_BY
+from joulebook.analyzer.gains import ANSWERED_BY, KILLS
 from joulebook.analyzer.gpu_readings import reads_zero
 from joulebook.analyzer.needs import ran_out_of_memory
 from joulebook.analyzer.rules.evidence import of_job, of_runs, use_is_recorded
@@ -33,8 +33,10 @@ from joulebook.core.units import J_PER_KWH
 UserJobs = Callable[[Job], Iterable[Job]]
 
 _NOT_YET = Suggestion(runs=0, note="Flags follow once a run has ended.")
+_OTHERS_NEED_MORE = "Other runs of this name and script need more. A job name for each size would allow a cut."
+_SINCE_CHANGED = "The request has changed since this run, and no cut of the new one fits all the runs."
 _NOTHING_WANTED = Verdict("")
-_CUTS = ANSWERED_BY.keys() - {"out-of-memory", "timeout"}
+_CUTS = ANSWERED_BY.keys() - KILLS.keys()
 
 
 class _Family(Struct, gc=False):
@@ -202,8 +204,9 @@ class Advisor:
     def _advised(self, report: JobReport, plan: Plan | None, verdicts: Verdicts) -> JobReport:
         suggestion = plan.suggestion if plan else None
         if plan and suggestion and not suggestion.changes_request and not (verdicts and suggestion.note):
-            wants_cut = plan.why_kept and any(judge.name in _CUTS for judge, _ in verdicts)
-            suggestion = replace(suggestion, note=plan.why_kept) if wants_cut else None
+            wants_cut = plan.request and any(judge.name in _CUTS for judge, _ in verdicts)
+            note = _OTHERS_NEED_MORE if plan.request == report.job.held_request else _SINCE_CHANGED
+            suggestion = replace(suggestion, note=note) if wants_cut else None
         if not verdicts and suggestion is report.suggestion and not report.findings:
             return report
         findings = []

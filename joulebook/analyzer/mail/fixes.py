@@ -7,7 +7,7 @@ from heapq import nlargest
 from msgspec import Struct
 
 from joulebook.analyzer.families import families
-from joulebook.analyzer.gains import ANSWERED_BY, add_gains
+from joulebook.analyzer.gains import ANSWERED_BY, KILLS, add_gains
 from joulebook.analyzer.mail.names import MAX_SENTENCE_CHARACTERS, clipped, family_name, job_name
 from joulebook.analyzer.mail.periods import Period
 from joulebook.analyzer.mail.records import Fix, Fixed, PeriodProblem
@@ -19,8 +19,6 @@ from joulebook.core.units import J_PER_KWH
 from joulebook.core.unknowns import known_sum
 
 _MAX_EVIDENCE = 2
-# Each kill, and the finding in other runs that it makes moot.
-_KILLS = {"out-of-memory": "memory-underuse", "timeout": "time-limit-overestimate"}
 
 
 class ActiveFamily(Struct, frozen=True):
@@ -82,7 +80,7 @@ def _standing(active: ActiveFamily) -> list[Problem]:
     """The problems that the period's runs had, less those that the user has since acted on."""
     family = active.family
     last_hits = {(finding.rule, run.job.id): run.job for run in active.runs for finding in run.findings}
-    moot = {_KILLS[rule] for rule in family.total.rules if rule in _KILLS}
+    moot = {KILLS[rule] for rule in family.total.rules if rule in KILLS}
     return [
         problem
         for problem in family.problems
@@ -99,7 +97,7 @@ def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str,
     ranks = {rule: add_gains(finding for _, finding in hits if finding.rule == rule).rank for rule in rules}
     first, *others = sorted(standing, key=lambda problem: ranks[problem.rule], reverse=True)
     # A kill is always shown, since it is why the flags ask for more.
-    shown = [first, *sorted(others, key=lambda problem: problem.rule not in _KILLS)][:_MAX_EVIDENCE]
+    shown = [first, *sorted(others, key=lambda problem: problem.rule not in KILLS)][:_MAX_EVIDENCE]
     own_remedies = {finding.rule: finding.remedy for _, finding in hits}
     suggestion = family.suggestion or Suggestion()
     is_answered = first.rule in ANSWERED_BY and getattr(suggestion, ANSWERED_BY[first.rule]) is not None
@@ -108,7 +106,7 @@ def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str,
         for one in shown
         if own_remedies[one.rule]
         or one.rule not in ANSWERED_BY
-        or one.rule in _KILLS
+        or one.rule in KILLS
         or (one is first and not is_answered)
     ]
     gains = add_gains(finding for _, finding in hits)

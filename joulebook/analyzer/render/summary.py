@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from datetime import tzinfo
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from joulebook.analyzer.equivalents import equivalents
-from joulebook.analyzer.gains import ANSWERED_BY, Gains, add_gains
+from joulebook.analyzer.gains import ANSWERED_BY, KILLS, Gains, add_gains
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.totals import Group, Totals, fold_arrays, time_span_s, total
 from joulebook.core.families import in_families
@@ -133,16 +134,20 @@ def best_changes(report: Report, how_many: int) -> list[Change]:
 
 
 def _not_yet_changed(runs: list[JobReport]) -> list[JobReport]:
-    """Those with findings, less any whose request the family has since changed, with no such finding after that."""
+    """Those with findings, less the findings that a new request has ended."""
     found, latest = [entry for entry in runs if entry.findings], runs[-1]
-    if not found or latest.job.state != "COMPLETED" or (latest.suggestion and latest.suggestion.changes_request):
+    if not found or latest.job.state != "COMPLETED":
         return found
-    rules, request = {finding.rule for finding in latest.findings}, latest.job.held_request
-    return [
-        entry
-        for entry in found
-        if entry.job.held_request == request or not rules.isdisjoint(finding.rule for finding in entry.findings)
-    ]
+    job, suggestion = latest.job, latest.suggestion or Suggestion()
+    standing = {finding.rule for finding in latest.findings}
+    for rule, resource in ANSWERED_BY.items() if suggestion.changes_request else ():
+        amount = getattr(suggestion, resource)
+        if amount is not None and (amount > (getattr(job, resource) or 0)) == (rule in KILLS):
+            standing.add(rule)
+    for at, entry in enumerate(found):
+        if entry.job.held_request != job.held_request:
+            found[at] = replace(entry, findings=tuple(one for one in entry.findings if one.rule in standing))
+    return [entry for entry in found if entry.findings]
 
 
 def _change(gains: Gains, runs: list[JobReport], report: Report) -> Change:

@@ -1,6 +1,6 @@
 """Puts the sizes of a family's resources together, as flags and as sentences for what flags cannot say."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,7 +24,7 @@ _FIXED = ("slurm",)
 class Plan(Struct, frozen=True, gc=False):
     suggestion: Suggestion
     cpus: float | None = None  # what a run would then hold, where that is known to be less
-    why_kept: str | None = None  # for a run that alone would get a cut, where the others allow none
+    request: Hashable = None  # the one that it replaces, where there are several runs
 
 
 def make_plan(grounds: Grounds, found: Iterable[str], wanted: Verdict, similar: Similar, flags: Flags) -> Plan:
@@ -52,14 +52,7 @@ def make_plan(grounds: Grounds, found: Iterable[str], wanted: Verdict, similar: 
     if cpus and grounds.was_given_more:
         suggestion = _without_whole_nodes(grounds, suggestion, cpus)
         held_cpus = held_cpus if grounds.request.exclusive else None
-    why_kept = _why_kept(grounds) if len(grounds.ended) > 1 else None
-    return Plan(_in_words(grounds, suggestion, flags), held_cpus, why_kept)
-
-
-def _why_kept(grounds: Grounds) -> str:
-    if any(run.job.held_request != grounds.job.held_request for run in grounds.ended):
-        return f"The request has changed between runs. That of the latest, job {grounds.job.id}, allows no cut for all."
-    return "Other runs of this name and script need more. A job name for each size would allow a cut."
+    return Plan(_in_words(grounds, suggestion, flags), held_cpus, job.held_request if len(grounds.ended) > 1 else None)
 
 
 def _fewer_gpus(grounds: Grounds, wanted: int | None) -> int | None:

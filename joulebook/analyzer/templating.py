@@ -40,6 +40,7 @@ def environment(
         lstrip_blocks=True,
     )
     made.globals["show"] = show
+    made.filters["with_code"] = _with_code
     return made
 
 
@@ -76,6 +77,12 @@ def _site_template(folder: Path, name: str) -> tuple[str, str, Callable[[], bool
         return None
     data = path.read_bytes()
     return decode(data), str(path), lambda: path.is_file() and path.read_bytes() == data
+
+
+def _with_code(text: str) -> Markup:
+    """Sets what stands between backticks as code."""
+    parts = printable(text[:_MAX_TEXT_CHARACTERS]).split("`")
+    return Markup().join(Markup("<code>%s</code>") % part if at % 2 else part for at, part in enumerate(parts))
 
 
 def _as_text(value: object) -> object:

@@ -63,7 +63,10 @@ def test_csv_holds_no_formula(name, cell, by):
 
 def test_html_keeps_text_as_text_and_loads_nothing():
     evil = '"><script>alert(1)</script>'
-    advice = {"findings": (Finding("timeout", "error", evil),), "suggestion": Suggestion(flags=evil)}
+    advice = {
+        "findings": (Finding("timeout", "error", evil),),
+        "suggestion": Suggestion(flags=evil, words=evil, note=f"{evil}`{evil}`"),
+    }
     jobs = [entry(name=evil, user=evil, cluster=evil, notes=(evil,), extra=advice), entry("2")]
     page = written(write_html, Report(jobs=jobs, skipped=[Skipped(evil, 1, evil)], assumptions=[evil]), citation=evil)
     assert "<script" not in page

@@ -7,13 +7,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 #ifdef MPI
 #include <mpi.h>
 #endif
 
-enum { HOLD_S = 3, CHAIN_S = 92, PATIENCE_S = 90 };
+enum { HOLD_S = 3, CHAIN_S = 90, PATIENCE_S = 90 };
 
 static double seconds(clockid_t clock) {
     struct timespec now;
@@ -34,6 +35,13 @@ static long counted(const char *name, int more) {
     long count = lseek(file, 0, SEEK_END);
     close(file);
     return count;
+}
+
+/* The chain's progress goes by the clock, so that a busy machine does not make it longer. */
+static long age_s(const char *checkpoint) {
+    struct stat made;
+    counted(checkpoint, 0);
+    return stat(checkpoint, &made) ? 0 : time(NULL) - made.st_mtime;
 }
 
 static void meet(int peers) {
@@ -61,7 +69,7 @@ int main(int argc, char **argv) {
     MPI_Barrier(MPI_COMM_WORLD);
 #endif
     work_for(HOLD_S, 0.07);
-    while (checkpoint && counted(checkpoint, 1) < CHAIN_S - HOLD_S) work_for(1, 0.2);
+    if (checkpoint) work_for(CHAIN_S - age_s(checkpoint), 0.2);
 #pragma omp parallel for reduction(+ : sum)
     for (long at = 0; at < bytes; at += 4096) sum += memory[at];
 #ifdef MPI

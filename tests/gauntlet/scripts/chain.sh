@@ -4,7 +4,9 @@
 #SBATCH --mem=32G
 #SBATCH --time=1
 set -e
-# Each link queues the next before it starts, and the one that finishes the work takes that back.
+# Each link queues the next before it starts, and takes that back unless its time limit is what ends it.
 next=$(sbatch --parsable --dependency=afterany:$SLURM_JOB_ID chain.sh)
-CHECKPOINT=chain.saved ./work 300
-scancel $next
+status=0
+CHECKPOINT=chain.saved ./work 300 || status=$?
+[ $status = 143 ] || scancel $next
+exit $status

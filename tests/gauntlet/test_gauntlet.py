@@ -171,6 +171,8 @@ def trials():
         lab = stack.enter_context(slurm_lab(SLURM_CONF))
         gauntlet = Gauntlet(lab)
         for node in ("n1", "n2"):
+            # Each node would take the whole machine's load for its own, and so for ranks that have escaped a job.
+            lab.run(["sh", "-ec", f"cat /proc/stat >{node}/stat; mount --bind {node}/stat /proc/stat"], node=node)
             stack.enter_context(collecting(lab, node, f"{node}.jbr", "--interval", "0.5", "--batch", "1"))
         # A time limit is at least a minute, so the chain runs beside the rest. Whole nodes come before any is in use.
         with ThreadPoolExecutor(1) as pool:

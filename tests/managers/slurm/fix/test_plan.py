@@ -16,8 +16,10 @@ FARM = "for x in *; do srun --exact -n1 {}./solve $x & done; wait"
 
 
 @pytest.fixture(autouse=True)
-def no_slurm(monkeypatch):
+def no_slurm_and_a_day_at_most(monkeypatch, tmp_path, no_settings_of_this_machine):
     monkeypatch.setenv("PATH", "")
+    (tmp_path / "site.toml").write_text("[rules.timeout]\nmax_limit_s = 86400\n")
+    monkeypatch.setenv("JOULEBOOK_CONFIG", str(tmp_path / "site.toml"))
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,7 @@ class Request(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     # Numbers that its script fixes by itself.
     least_cpus: int | None = None  # in all
     least_memory_bytes: int | None = None  # on each node
+    deadline_s: float | None = None  # after which it ends its work, whatever the job's limit
     steps_follow: bool = False  # Its steps take each task's CPUs from the job's, and so shrink with it.
 
 

@@ -61,9 +61,11 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
     fixed_cpus = fixed / grounds.threads_per_core * grounds.cpus_per_core
     cpus = in_parts(max(each * part, fixed_cpus, grounds.request.least_cpus or 0, wanted or 0))
     limit_s, longest_s = longest_allowed_s(grounds) or inf, grounds.longest_whole_s
-    allows = "allows"
+    allows = "its partition allows"
     if grounds.has_script and job.time_limit_s and not is_limit_known(grounds):  # A script cannot say "if".
-        limit_s, allows = grounds.longest_granted_s(), "is known to allow"
+        limit_s, allows = grounds.longest_granted_s(), "its partition is known to allow"
+    if (deadline_s := grounds.request.deadline_s) and deadline_s < limit_s:
+        limit_s, allows = deadline_s, "the script itself allows"
     while cpus < held_cpus:
         cores = cpus / grounds.cpus_per_core
         needed_s = max([_slowed_s(run, cores, width, grounds) for run in _telling_runs(grounds)])
@@ -73,7 +75,7 @@ def sized_cpus(grounds: Grounds, wanted: int | None, *, may_cut: bool) -> Cpus:
                 if grounds.is_exceeded(cores_seen, cores * ONE_CORE)
                 else Cpus(cpus, max(needed_s / longest_s, 1))
             )
-        grounds.say(f"On fewer CPUs, a run might not end within the {duration(limit_s)} that its partition {allows}.")
+        grounds.say(f"On fewer CPUs, a run might not end within the {duration(limit_s)} that {allows}.")
         cpus = in_parts(max(cpus + 1, cpus * 1.05))
     if each * part < held_cpus:
         if fixed_cpus > each * part:

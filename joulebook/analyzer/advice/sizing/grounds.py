@@ -136,6 +136,11 @@ class Grounds:
         if not self.whole:
             if job.state is None:
                 return "The record does not say how the runs ended. A listing with State would allow a cut."
+            if any(run.ending == "continued" for run in self.ended):
+                return (
+                    "The runs that timed out look like a chain of checkpoints, and a cut can follow once one has "
+                    "completed. If they leave no checkpoint, ask for more time."
+                )
             return "Nothing is cut until a run has completed with all its steps, because a later part may need more."
         if len(self.ended) == 1 and not self.running:
             return None

@@ -11,45 +11,42 @@ from pathlib import Path
 from posixpath import basename
 from typing import Literal, NamedTuple
 
+from joulebook.managers.slurm.fix.launchers import LAUNCHER, mpi_options, srun_options
 from joulebook.managers.slurm.fix.shell import ASSIGNMENT, PRINTERS, Command, Shell, is_shell
 from joulebook.managers.slurm.script import MAX_SCRIPT_BYTES
 from joulebook.managers.slurm.script_request import bytes_of, time_limit_s
-from joulebook.managers.slurm.submit_line import option_takes
 
 # CPUs, tasks and GPUs are counted over the job, memory in bytes on each node, and time in seconds.
 Resource = Literal["cpus", "tasks", "nodes", "memory", "gpus", "time"]
 
-_LAUNCHER = re.compile(
-    r"srun|mpi(?:run|exec)(?:[._][\w.]+)?|(?:orte|prte|osh|ap|ib|js|charm|mpp|horovod|caf|upc|upcxx-)run"
-)
-_MPI_RANKS = ("n", "np", "c")
-_MPI_NODE_RANKS = ("N", "npernode", "ppn", "perhost")
-_MPI_VALUES = {
-    **dict.fromkeys((*_MPI_RANKS, *_MPI_NODE_RANKS, "bind-to", "map-by", "rank-by", "x", "wdir", "prefix"), 1),
-    **dict.fromkeys(("cpus-per-proc", "cpus-per-rank", "bootstrap", "launcher", "output-filename"), 1),
-    **dict.fromkeys(("mca", "gmca", "env", "genv"), 2),
-}
-_MPI_HOSTS = ("H", "f", "host", "hostfile", "hosts", "machinefile")
-_MPI_LAYOUTS = ("app", "configfile", "cpu-list", "cpu-set", "npersocket", "rankfile", "rf", "use-hwthread-cpus")
-_SRUN_SHORT = {"c": "cpus-per-task", "G": "gpus", "N": "nodes", "n": "ntasks", "r": "relative", "t": "time"}
-
-_THREAD_VARIABLE = re.compile(r"[A-Z_]+_(?:NUM|MAX|MAXIMUM)_THREADS")
+_THREAD_VARIABLE = re.compile(r"[A-Z_]+_(?:NUM|MAX|MAXIMUM)_THREADS|SRUN_CPUS_PER_TASK")
 _THREAD_OPTION = re.compile(
     r"--?(?:n|num|max|local)?[-_]?(?:threads?|cores|cpus?|jobs|workers|procs?|processes|processors)|--?parallel|"
-    r"--runThreadN|-nt(?:omp|mpi)?|-@|-j|%?nproc(?:s|shared)|%nproc|n_jobs|num_(?:threads|workers)",
+    r"(?:mc\.|n)?(?:cores|cpus|threads)|--runThreadN|-nt(?:omp)?|-@|-j|%?nproc(?:s|shared)|%nproc|n_jobs|num_(?:threads|workers)",
     re.IGNORECASE,
 )
 # These mean threads to many programs, and something else to many others.
-_MAYBE_THREADS = ("-t", "-T", "-p")
+_MAYBE_THREADS = ("-t", "-T", "-p", "-c")
+# A program that takes one of these starts its ranks by itself.
+_RANK_OPTION = re.compile(r"--?np|--?n?ranks|-ntmpi|\+p")
+_POOL_IN_TEXT = re.compile(r"\blocal\[(\d{1,9})\]|\bparpool\((?:\w+, ?)?(\d{1,9})\)")
+_LAUNCHER_IN_LIST = re.compile(rf"(?:^|[\[,])(?:{LAUNCHER.pattern}),")
+_PINNING = re.compile(
+    r"\b(?:taskset (?!-\w*p)|likwid-pin|hwloc-bind|numactl\b.* -(?:-physcpubind|-cpunodebind|-membind|[CNm])|"
+    r"GOMP_CPU_AFFINITY=|OMP_PLACES=\{|I_MPI_PIN_PROCESSOR_LIST=\d|KMP_AFFINITY=.*proclist)"
+)
 _POOL_OPTIONS = {"xargs": ("-P", "--max-procs"), "parallel": ("-j", "-P", "--jobs", "--max-procs")}
 _GPU_POOL_OPTION = re.compile(r"--nproc[-_]per[-_]node|--num[-_](?:gpus|processes)|--n?gpus|--devices")
-_MEMORY_OPTION = re.compile(r"(?:--?|%)(?:max|driver|local)?[-_]?mem(?:ory)?|--buffer-size|-m|-S", re.IGNORECASE)
+_MEMORY_OPTION = re.compile(
+    r"(?:--?|%)(?:max|driver|local)?[-_]?mem(?:ory)?|(?:[\w.]+\.)?memory|mem_[mg]b|--buffer-size|-m|-S", re.IGNORECASE
+)
 _HEAP = re.compile(r"-Xm[xs]([^\s,]+)")
 # A program holds more than the heap or the buffer that it is told of.
 _BESIDE_HEAP = 1.25
 
 _TASK_VARIABLE = re.compile(r"SLURM_(?:NTASKS|NPROCS|TASKS_PER_NODE)\w*")
 _CPU_VARIABLE = re.compile(r"SLURM_(?:CPUS_\w+|JOB_CPUS_PER_NODE)|\bnproc\b")
+_ALLOCATED = re.compile(r"SLURM_(?!ARRAY_)")
 _NODE_WORDS = re.compile(r"SLURM_(?:JOB_)?(?:NODELIST|NUM_NODES|NNODES)|^(?:ssh|pdsh|clush|--nnodes\b.*|--sshlogin.*)$")
 _SCRIPT_NAME = re.compile(r".*\.(?:(?:ba|t?c|k|z)?sh|s?batch|slurm)")
 _PROGRAM_NAME = re.compile(r".*\.(?:py|[Rr]|jl|pl)")
@@ -62,8 +59,10 @@ _HARMLESS = re.compile(
     r"[][}:<>]+|awk|basename|break|case|cat|cd|chmod|continue|cp|cut|date|declare|dirname|done|echo|esac|exit|export|"
     r"false|fi|for|grep|head|hostname|kill|ln|local|ls|mkdir|mktemp|ml|module|mv|nproc|popd|printf|pushd|pwd|read|"
     r"readonly|return|rm|rsync|sbatch|scontrol|sed|seq|set|setenv|shift|sleep|tail|tee|test|touch|tr|trap|true|ulimit|"
-    r"umask|unset|wait|wc|which"
+    r"umask|unset|wait|wc|which|df|du|free|nvidia-smi|ps|top|uptime|vmstat"
 )
+_ACTIVATES = re.compile(r"(?:eval \$\()?\S*(?:conda|mamba) (?:activate|shell)\b")
+_LOG_NAME = re.compile(r".*\.(?:log|out|err)|&?[12]")
 _MAX_CALLED = 32
 
 
@@ -102,6 +101,7 @@ class Body:
         self.unread_program: str | None = None  # the first that might start ranks by itself, as a clause
         self.hides_ranks = False  # It calls what may well do so.
         self.variables = set(re.findall(r"SLURM_\w+", text))
+        self._read_names = set(re.findall(r"\$\{?(\w+)", text))
         self._shell, self._name, self._shape = Shell(text, shape.unset), name, shape
         self._called = {Path(name).resolve()} if called is None else called
         self._prefix = "" if called is None else f"{name}, "
@@ -120,7 +120,8 @@ class Body:
         for command in self._shell.commands:
             self._where = f"{self._prefix}line {command.line}"
             # What goes to the log alone changes nothing.
-            if command.words[0] not in PRINTERS or ">" in command.words or command.overlaps:
+            is_kept = ">" in command.words and not _LOG_NAME.fullmatch(command.words[-1])
+            if command.words[0] not in PRINTERS or is_kept or command.overlaps:
                 yield command
 
     def _raise(self, resource: Resource, amount: float, why: str) -> None:
@@ -138,8 +139,10 @@ class Body:
         """Reads the scripts that it calls. Another file may have that name when the job runs, so the doubt stays."""
         words = command.words
         program = _program(words)
-        if program is None or _HARMLESS.fullmatch(program) or words[:2] == ["conda", "activate"]:
+        if program is None or _HARMLESS.fullmatch(program) or _ACTIVATES.match(" ".join(words)):
             return
+        if any(map(_LAUNCHER_IN_LIST.search, words)):
+            self._hide_ranks(self._has(*words))
         launched_at = _launcher_at(words)
         for at, word in enumerate(words):
             is_run = at > 0 and basename(words[at - 1]) in _SHELLS and not word.startswith("-")
@@ -152,16 +155,24 @@ class Body:
             # Many an installed program begins with a shell script that only sets it up.
             is_own_shell = "/" in word and text.startswith("#!") and is_shell(text)
             is_script = is_run or is_own_shell or bool(_SCRIPT_NAME.fullmatch(word))
-            names_launcher = re.search(rf"\b(?:{_LAUNCHER.pattern})\b", text)
+            names_launcher = re.search(rf"\b(?:{LAUNCHER.pattern})\b", text)
             if path and (is_script or names_launcher) and "\0" not in text:
                 as_read = text if is_script else "#!\n" + text.partition("\n")[2]  # not as shell
-                self._take_over(Body(as_read, path, self._shape, self._called))
+                self._take_over(called := Body(as_read, path, self._shape, self._called))
+                if words[0] in ("source", ".") and self._takes_nothing_from(called):
+                    continue
             if launched_at is not None and at > launched_at and not names_launcher:
                 continue
             if is_script or names_launcher or (word.startswith("$") and "/" not in word) or word == "eval":
                 self._hide_ranks(f"{self._where} runs `{word[:60]}`, which may start ranks")
             elif self.unread_program is None and words[at] == program:
                 self.unread_program = f"{self._where} runs `{word[:60]}`, which may start ranks"
+
+    def _takes_nothing_from(self, sourced: "Body") -> bool:
+        """It starts no program, and sets no variable that this script reads."""
+        if sourced.launchers or sourced.hides_ranks or sourced.unread_program or sourced.floors["tasks"].amount:
+            return False
+        return self._read_names.isdisjoint(sourced._shell.set_names)
 
     def _called_file(self, word: str) -> tuple[str | None, str]:
         if word in self._looked_for or len(self._called) > _MAX_CALLED:
@@ -192,12 +203,16 @@ class Body:
         for command in self._each_command():
             words = command.words
             self._read_variables(words)
+            if _PINNING.search(" ".join(words)):
+                self._raise("cpus", inf, f"{self._has(*words)}, which names CPUs")
             launch = self._launch(words)
             pool, threads, process_bytes = self._own_numbers(words[launch.end :], _program(words))
             if launch.end or not _HARMLESS.fullmatch(_program(words) or ":"):
                 threads = max(threads, self._set_threads(words, self._threads))
-            # How many steps ran side by side is on record.
-            copies = 1 if launch.is_step else command.copies
+            # How many steps ran side by side is on record, but not that each insists on its memory.
+            copies = dict.fromkeys(side_by_side, 1 if launch.is_step else command.copies)
+            if launch.is_step and launch.node_bytes:
+                copies["memory"] = max(min(command.copies, shape.tasks / shape.nodes / launch.ranks), 1)
             node_ranks = launch.ranks if launch.ranks == inf else ceil(launch.ranks / launch.nodes)
             node_cpus = node_ranks * max(pool.amount * threads.amount, launch.rank_cpus)
             shown = Floor(1, self._has(*words[: launch.end]) if launch.end else "")
@@ -214,7 +229,7 @@ class Body:
             for resource, floor in found.items():
                 self._raise(resource, *floor)
                 if floor.amount and command.overlaps:
-                    side_by_side[resource].append(Floor(floor.amount * copies, floor.why))
+                    side_by_side[resource].append(Floor(floor.amount * copies[resource], floor.why))
         for resource, floors in side_by_side.items():
             if floors:
                 self._raise(resource, sum(floor.amount for floor in floors), f"{max(floors).why}, beside others")
@@ -257,7 +272,7 @@ class Body:
         for value in self._shell.values(word):
             if found := re.fullmatch(r"(\d{1,9})(?:,\d+)*", value, re.ASCII):
                 counts.append(int(found[1]))
-            elif re.search("[$`]", value) and not _CPU_VARIABLE.search(value) and "SLURM_" not in value:
+            elif re.search("[$`]", value) and not _CPU_VARIABLE.search(value) and not _ALLOCATED.search(value):
                 counts.append(inf)
         return max(counts)
 
@@ -266,7 +281,7 @@ class Body:
         for value in self._shell.values(word):
             if found := re.fullmatch(r"(\d{1,15})(\.\d+)?([KMGT]?)i?B?", value, re.ASCII | re.IGNORECASE):
                 sizes.append(bytes_of(f"{int(found[1]) + bool(found[2])}{found[3]}"))
-            elif re.search("[$`]", value) and "SLURM_MEM_PER" not in value:
+            elif re.search(r"^\d|[$`]", value) and "SLURM_MEM_PER" not in value:
                 sizes.append(inf)
         return max(sizes)
 
@@ -287,6 +302,8 @@ class Body:
         for word in words:
             for heap in _HEAP.finditer(word):
                 memory = max(memory, Floor(self._size_bytes(heap[1]) * _BESIDE_HEAP, self._has(heap[0])))
+        if named := _POOL_IN_TEXT.search(" ".join(words)):
+            pool = Floor(int(named[1] or named[2]), self._has(named[0]))
         for key, value in _pairs(words):
             has = self._has(key, value)
             if key in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
@@ -295,6 +312,9 @@ class Body:
                 self._raise("gpus", cards * self._shape.nodes, self._has(f"{key}={value}"))
             elif is_harmless and not key.startswith("%") and "nproc" not in key:
                 continue
+            elif _RANK_OPTION.fullmatch(key):
+                pool = max(pool, Floor(count := self._count(value), has * (count > 1)))
+                self._raise("tasks", inf if "SLURM_" in value else count, has)
             elif _GPU_POOL_OPTION.fullmatch(key) or key in pools:
                 if (count := self._count(value)) > 1:
                     pool = max(pool, Floor(count, has))
@@ -311,6 +331,8 @@ class Body:
                 memory = max(memory, Floor(size_bytes * _BESIDE_HEAP, has))
             elif key == "-maxh":
                 self._raise("time", self._duration_s(value + "h"), has)
+        if "samtools" in words:  # Its -m is for each thread.
+            memory = Floor(memory.amount and memory.amount * threads.amount, memory.why)
         if "timeout" in words:
             rest = words[words.index("timeout") + 1 :][:6]
             lengths = [word for word in rest if re.match(r"\d|\$", word)][: 1 + ("-k" in rest) + ("-s" in rest)]
@@ -327,7 +349,7 @@ class Body:
             return _Launch()
         launcher, shape = basename(words[at]), self._shape
         self.launchers.add(launcher)
-        options, end = (_srun_options if launcher == "srun" else _mpi_options)(words, at + 1)
+        options, end = (srun_options if launcher == "srun" else mpi_options)(words, at + 1)
         has = self._has(*words[at:end])
         counted = {name: self._count(options[name]) for name in ("ntasks", "ntasks-per-node") if name in options}
         values = " ".join(value for name in counted for value in self._shell.values(options[name]))
@@ -368,7 +390,7 @@ class Body:
 
 
 def _program(words: list[str]) -> str | None:
-    return next((word for word in words if not ASSIGNMENT.fullmatch(word)), None)
+    return next((word for word in words if not ASSIGNMENT.fullmatch(word) and word not in ("while", "until")), None)
 
 
 def _may_be_program(word: str) -> bool:
@@ -378,15 +400,17 @@ def _may_be_program(word: str) -> bool:
 def _launcher_at(words: list[str]) -> int | None:
     if _program(words) in ("which", "type", "module", "ml"):
         return None
-    return next((at for at, word in enumerate(words) if _LAUNCHER.fullmatch(basename(word))), None)
+    return next((at for at, word in enumerate(words) if LAUNCHER.fullmatch(basename(word))), None)
 
 
 def _pairs(words: list[str]) -> Iterator[tuple[str, str]]:
     """Each word as a name, with what would be its value."""
     for word, following in zip(words, [*words[1:], ""]):
-        if word.startswith("--export="):
-            yield from _pairs(word.removeprefix("--export=").split(","))
-        elif found := re.fullmatch(r"([^=]+)=(.*)|(-[jP@t])([\d$].*)", word, re.DOTALL):
+        if word.startswith(("--export=", "--env=")):
+            yield from _pairs(word.partition("=")[2].split(","))
+        elif re.search(r",[A-Z_]+=", word):
+            yield from _pairs(word.split(","))
+        elif found := re.fullmatch(r"([^=]+)=(.*)|(-[cjpP@t]|\+p)([\d$].*)", word, re.DOTALL):
             yield found[1] or found[3], found[2] or found[4] or ""
         else:
             yield word, following
@@ -398,62 +422,3 @@ def _pool_options(words: list[str]) -> set[str]:
 
 def _counts_threads(key: str) -> bool:
     return bool(_THREAD_VARIABLE.fullmatch(key) or _THREAD_OPTION.fullmatch(key)) or key in _MAYBE_THREADS
-
-
-def _srun_options(words: list[str], at: int) -> tuple[dict[str, str], int]:
-    """By their long names, and where they end.
-
-    "unread" is added if that end is in doubt, "hosts" if nodes are named, and "layout" if CPUs may be.
-    """
-    options: dict[str, str] = {}
-    while at < len(words) and words[at].startswith("-"):
-        word, following = words[at], words[at + 1] if at + 1 < len(words) else ""
-        takes, attached = option_takes("srun", word)
-        if word.startswith("--"):
-            name, _, value = word[2:].partition("=")
-        else:
-            rest = word[1:].lstrip("EHlOQsuvXZ")
-            name, value = _SRUN_SHORT.get(rest[:1], "hosts" if rest[:1] == "w" else ""), rest[1:]
-        if not attached and takes != "nothing" and not following.startswith("-"):
-            value, at = following, at + 1
-            options |= {"unread": ""} if takes == "unknown" else {}
-        name = {"tasks-per-node": "ntasks-per-node", "nodelist": "hosts", "multi-prog": "hosts"}.get(name, name)
-        is_map = name in ("cpu-bind", "cpu_bind") and ("map" in value or "mask" in value)
-        options["layout" if is_map else name] = value
-        at += 1
-    if ":" in words[at:] or _may_be_options("".join(words[at : at + 1])):
-        options["layout"] = ""
-    return options, min(at, len(words))
-
-
-def _mpi_options(words: list[str], at: int) -> tuple[dict[str, str], int]:
-    """The same, under srun's names."""
-    options: dict[str, str] = {}
-    while at < len(words) and words[at].startswith("-"):
-        name, equals, value = words[at].lstrip("-").partition("=")
-        skipped = 0 if equals else _MPI_VALUES.get(name, int(name in _MPI_HOSTS))
-        value = value or "".join(words[at + 1 : at + 1 + skipped])
-        at += 1 + skipped
-        if name in _MPI_RANKS:
-            options["ntasks"] = value
-        elif name in _MPI_NODE_RANKS:
-            options["ntasks-per-node"] = value
-        elif name.startswith("cpus-per-"):
-            options["cpus-per-task"] = value
-        elif name in _MPI_HOSTS:
-            options |= {"hosts": value, "unread": ""}
-        elif name in _MPI_LAYOUTS:
-            options["layout"] = value
-        elif name == "map-by":
-            if found := re.search(r"ppr:([^:]+):(\w+)", value):
-                options["ntasks-per-node" if found[2] == "node" else "layout"] = found[1]
-            if found := re.search(r"pe=([^:,]+)", value, re.IGNORECASE):
-                options["cpus-per-task"] = found[1]
-    rest = words[at:]
-    if ":" in rest or ("ntasks" not in options and ("-np" in rest or _may_be_options("".join(rest[:1])))):
-        options["layout"] = ""
-    return options, min(at, len(words))
-
-
-def _may_be_options(word: str) -> bool:
-    return word.startswith("$") and "/" not in word

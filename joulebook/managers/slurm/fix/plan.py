@@ -34,6 +34,8 @@ _ONE_CORE = 1.05
 _SAMPLE_NOISE_CORES = 0.4
 # Slurm may send a signal this much earlier than it was asked to.
 _SIGNAL_SLACK_S = 60
+# A `timeout` this short guards a download or a probe, and not the work.
+_BRIEF_S = 60
 
 
 class Plan:
@@ -51,6 +53,7 @@ class Plan:
         self._body = Body(script.text, script.name, Shape(self._nodes, self._tasks, self._held_cpus, unset))
         self._floors = self._body.floors
         self.remarks: list[str] = []
+        self._counts_in_tasks = False  # Its CPUs become tasks, which serve threads and unseen ranks alike.
         self._note_header(latest)
         self._note_doubts([run for run in runs if run.job.elapsed_s and run.job.finished])
         self._keeps_tasks = self._floors["tasks"].amount == inf
@@ -100,11 +103,14 @@ class Plan:
             explained = max(self._floors["cpus"].amount, self._asked.task_cpus) * _ONE_CORE
             cores = [(run.job.cpu_time_s or 0) / (run.job.elapsed_s or 1) for run in runs]
             cores += [(run.job.peak_cores or 0) - _SAMPLE_NOISE_CORES for run in runs]
-            if max(cores) > explained:
-                if self._tasks > 1:
-                    self._keep("tasks", f"{body.unread_program}. If it starts none, ask for one task, with -c")
-                elif self._slots > 1:
-                    self.remarks.append(f"Its {body.unread_program}. If it does, first add --ntasks for them.")
+            if max(cores) > explained and self._tasks > 1:
+                self._keep("tasks", f"{body.unread_program}. If it starts none, ask for one task, with -c")
+            elif max(*cores, explained) > _ONE_CORE and self._slots > self._tasks == 1 and not body.launchers:
+                is_plain = self._asked.task_cpus == self._nodes == 1 and "cpus-per-gpu" not in self._asked
+                if is_plain and "SLURM_CPUS_PER_TASK" not in body.variables:
+                    self._counts_in_tasks = True
+                elif max(cores) > explained and self._script.is_exclusive:
+                    self._keep("cpus", f"{body.unread_program}. If it starts none, remove --exclusive")
 
     def _memory_form(self) -> Literal["node", "cpu", "gpu"]:
         script, body = self._script, self._body
@@ -128,6 +134,7 @@ class Plan:
         # Steps that were wider than their tasks, with no number of their own, took that from the header.
         summaries = [run.job.step_summary for run in runs if run.job.step_summary]
         were_wide = any(one.fixed_cpus > (one.ranks or self._tasks) for one in summaries) and self._asked.task_cpus > 1
+        deadline_s = floors["time"].amount if floors["time"].amount < inf else self._job.time_limit_s or 0
         return Request(
             cpus=self._cpus,
             tasks=tasks,
@@ -136,6 +143,7 @@ class Plan:
             exclusive=self._script.is_exclusive and floors["cpus"].amount < self._held_cpus,
             least_cpus=ceil(min(floors["cpus"].amount, max(self._held_cpus, self._job.cpus or 0))) or None,
             least_memory_bytes=ceil(least_bytes) or None,
+            deadline_s=deadline_s if deadline_s > _BRIEF_S else None,
             steps_follow=were_wide and not self._body.sizes_steps and not self._body.hides_ranks,
         )
 
@@ -175,6 +183,8 @@ class Plan:
             return self._tasks, self._asked.task_cpus
         if self._keeps_tasks:
             return self._tasks, ceil(cpus / self._tasks)
+        if self._counts_in_tasks:
+            return cpus, 1
         ranks = ceil(min(suggestion.tasks or 1, self._slots) / nodes) * nodes
         # Where nothing takes its ranks from them, tasks of one CPU are only a way to count CPUs.
         task_cpus = min(self._asked.task_cpus, ceil(cpus / ranks))

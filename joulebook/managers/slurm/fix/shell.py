@@ -19,6 +19,9 @@ _TOKEN = re.compile(
     rf"""(?:\\.|"(?:\\.|[^"\\])*+"|'[^']*+'|{_SUBSTITUTION}|\$\{{[^{{}}]*+\}}|[^\s;&|()<>])++"""
 )
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::?[-=]([^{}]*))?\})")
+# Where a variable can change to a value that is written nowhere.
+_ARITHMETIC = re.compile(r"\(\([^()\n]*+\)\)|\blet [^\n;]*+|\b\w++\+=")
+_CHANGED = re.compile(r"\b([A-Za-z_]\w*+) *+(?:[-+*/]?=(?!=)|\+\+|--)")
 _KEYWORDS = frozenset({"!", "{", "do", "elif", "else", "if", "then", "time"})
 _SHELL = re.compile(r"#!.*\b(?:a|ba|da|k|z|t?c)?sh\b")
 _MAX_DEPTH, _MAX_VALUES, _MAX_WORD = 4, 64, 4096
@@ -45,6 +48,10 @@ class Shell:
         self._values: defaultdict[str, dict[str, None]] = defaultdict(dict)
         for words, _, _ in found:
             self._note_values(words)
+        for sums in _ARITHMETIC.findall(text):
+            for name in _CHANGED.findall(sums):
+                self._values[name]["$?"] = None
+        self.set_names = set(self._values)
         self.values = cache(self._expanded)
         self.commands = list(self._commands(found))
 

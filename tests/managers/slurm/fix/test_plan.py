@@ -87,7 +87,37 @@ def no_slurm_and_a_day_at_most(monkeypatch, tmp_path, no_settings_of_this_machin
             "-n4 -c4 --mem-per-cpu=1280M",
             "",
         ),
-        ("--exclusive;--mem=0", "./solve", runs(busy=4, ReqCPUS=1), "--mem=3840M;--cpus-per-task=5", ""),
+        ("--exclusive;--mem=0", "./solve", runs(busy=4, ReqCPUS=1), "--mem=3840M;--nodes=1;--ntasks=5", ""),
+        ("--exclusive --mem=64G", "fluent -t8", runs(busy=4, ReqCPUS=1), "--mem=3840M;--nodes=1;--ntasks=8", ""),
+        ("--exclusive --mem=64G", "taskset -c 8-15 ./a", runs(ReqCPUS=1), "--exclusive --mem=3840M", "names CPUs"),
+        ("-n16 --mem=64G", "numactl --cpunodebind=1 ./a", runs(), "-n16 --mem=3840M", "names CPUs"),
+        ("-c16 --mem=64G", "numactl --interleave=all ./a", runs(), "-c1 --mem=3840M", ""),
+        ("-N1 -n8 -c2 --mem=64G", "starccm+ -np 8 a.sim", runs(), "-N1 -n8 -c1 --mem=3840M", "`-np 8`"),
+        ("-N1 -n16 --mem=64G", "abaqus job=a cpus=8 memory=32gb", runs(), "-N1 -n8 --mem=40G", "`cpus 8`"),
+        ("-n16 --mem=64G", "python - <<E\nrun(['mpirun','-np','8'])\nE", runs(), "-n16 --mem=3840M", "mpirun"),
+        ("-n16 --mem=64G", "for ((n=1; n<9; n*=2)); do mpirun -np $n a; done", runs(), "-n16 --mem=3840M", "-np $n"),
+        ("-n16 --mem=64G", "N=4; let N=8; mpirun -np $N a", runs(), "-n16 --mem=3840M", "-np $N"),
+        ("-c16 --mem=64G", "export SRUN_CPUS_PER_TASK=8; srun a", runs(), "-c8 --mem=3840M", "SRUN_CPUS_PER_TASK=8"),
+        ("-c16 --mem=64G", "gmx mdrun -ntmpi 2 -ntomp 4", runs(), "-c8 --mem=3840M", "-ntomp 4"),
+        ("-c16 --mem=64G", "OMP_NUM_THREADS=$SLURM_ARRAY_TASK_ID ./a", runs(), "-c16 --mem=3840M", "TASK_ID"),
+        ("-c16 --mem=64G", "apptainer run --env A=1,OMP_NUM_THREADS=8 a", runs(), "-c8 --mem=3840M", "THREADS=8"),
+        ("-c16 --mem=64G", "Rscript -e 'mclapply(x, f, mc.cores=8)'", runs(), "-c8 --mem=3840M", "mc.cores"),
+        ("-c16 --mem=64G", "namd3 +p8 a.conf", runs(), "-c8 --mem=3840M", "+p 8"),
+        ("-c16 --mem=64G", "spark-submit --master local[8] a.py", runs(), "-c8 --mem=3840M", "local[8]"),
+        ("-c16 --mem=64G", "samtools sort -@ 4 -m 4G a", runs(), "-c4 --mem=20G", "-m 4G"),
+        ("-c16 --mem=64G", "g16 <<E\n%mem=4GW\nE", runs(), "-c1 --mem=64G", "4GW"),
+        ("-c16 --mem=64G", "timeout 70m ./a", runs(), "-c16 --mem=3840M", "the script itself allows"),
+        ("-c16 --mem=64G", "timeout 20h ./a", runs(), "-c1 --mem=3840M", ""),
+        ("-n16 --mem=64G", 'eval "$(conda shell.bash hook)"; python a.py', runs(), "-n1 --mem=3840M", ""),
+        ("-n16 --mem=64G", "echo $SLURM_NTASKS >> run.log; python a.py", runs(), "-n1 --mem=3840M", ""),
+        ("-c16 --mem=64G", "while true; do free; done > log &\nOMP_NUM_THREADS=4 ./a", runs(), "-c4 --mem=3840M", ""),
+        (
+            "-n16 --mem-per-cpu=4G",
+            "for x in $(seq 8); do srun -n1 --exact --mem=4G ./a $x & done; wait",
+            runs(busy=0, peak="8M", steps=[(1, 1, 1, "1G")] * 8),
+            "-n16 --mem-per-cpu=2G",
+            "--mem=4G",
+        ),
         ("--exclusive -n4", "srun ./a", runs(ReqCPUS=4, **RANKS), "-n4;--mem-per-cpu=960M", ""),
         ("--exclusive --mem=64G", "mpirun -np 4 ./a", runs(ReqCPUS=1), "--mem=3840M;--ntasks=4", ""),
         ("--exclusive --mem=64G", "mpirun ./a", runs(ReqCPUS=1), "--exclusive --mem=3840M", "names no --ntasks"),
@@ -181,3 +211,10 @@ def applied(header, body, suggestion, nodes=1, gpus=None):
     )
     run = JobReport(job=job, energy=None)
     return edited(script.text, script.options, Plan(script, [run], run).changes(suggestion))
+
+
+@pytest.mark.parametrize(("sourced", "tasks"), [("export LANG=C", 4), ("NP=16", 16), ("./prepare", 16)])
+def test_a_sourced_file_keeps_the_tasks_unless_it_only_sets_what_the_script_does_not_read(tmp_path, sourced, tasks):
+    (tmp_path / "params.sh").write_text(sourced)
+    text = script_text("-n 16 --mem=64G", "NP=4\nsource params.sh\nmpirun -np $NP ./a")
+    assert f"-n {tasks} " in fixed(tmp_path, text, runs())[1]

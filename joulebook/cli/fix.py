@@ -194,6 +194,8 @@ def _write(script: JobScript, data: bytes) -> None:
             os.fchown(draft.fileno(), before.st_uid, before.st_gid)
             shutil.copystat(path, draft.name)  # with its access control list
             draft.buffer.write(data)
+            draft.flush()
+            os.fchmod(draft.fileno(), before.st_mode)  # A write clears the set-id bits.
             if _read(script.name) != script.data:
                 raise JoulebookError(f"{script.name} has changed while its runs were being read. Run fix again.")
     except OSError as error:

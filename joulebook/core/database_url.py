@@ -8,7 +8,7 @@ from joulebook.core.errors import UsageError
 _MEANT = re.compile(r"\s*postgres(ql)?(\+\w+)?:|(.*\s)?(password|dbname|host)=", re.IGNORECASE)
 _URL = re.compile(
     r"postgres(?:ql)?(?:\+psycopg)?://(?P<rest>(?:(?P<user>[^:@/?]*)(?::[^@/?]*)?@)?"
-    r"(?P<place>(?:(?:\[[^]@/]*\]|[^:@/?,[]*)(?::\d*)?,?)*+(?:/[^@?]*)?)(?:\?[^@]*)?)",
+    r"(?P<place>(?>(?:(?:\[[^]@/]*\]|[^:@/?,[]*)(?::\d*)?,?)*)(?:/[^@?]*)?)(?:\?[^@]*)?)",
     re.IGNORECASE,
 )
 FORM = (

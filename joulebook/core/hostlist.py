@@ -14,8 +14,8 @@ _MOST_HOSTS_REMEMBERED = 1000
 _NAME = r"[\w.-]"
 _RANGE = r"\d{1,18}(?:-\d{1,18})?"
 _PLAIN = re.compile(f"{_NAME}+", re.ASCII)
-_PATTERN = re.compile(rf"(?:{_NAME}++|\[{_RANGE}(?:,{_RANGE})*+\])++", re.ASCII)
-_ITEM = re.compile(r"(?:[^,\[]++|\[[^\]]*+\]?)++")
+_PATTERN = re.compile(rf"(?>(?:{_NAME}++|\[{_RANGE}(?>(?:,{_RANGE})*)\])+)", re.ASCII)
+_ITEM = re.compile(r"(?>(?:[^,\[]++|\[[^\]]*+\]?)+)")
 _LONG_NUMBER = re.compile(r"\d{19}")
 _BRACKETS = re.compile(r"\[([^\]]*)\]")
 

@@ -11,7 +11,7 @@ from joulebook.managers.flags import whole_minutes
 from joulebook.managers.oar.options import Options
 from joulebook.managers.oar.resources import NODE_LEVELS, Inventory
 
-_REQUEST = re.compile(r'(?:^|\s)(?:-l\s*|--resource[\s=])"?((?:\{[^{}]*+\}|[^\s";{])++)')
+_REQUEST = re.compile(r'(?:^|\s)(?:-l\s*|--resource[\s=])"?((?>(?:\{[^{}]*+\}|[^\s";{])+))')
 _CONDITION = re.compile(r"\{[^{}]*\}")
 _OTHER_TYPE = re.compile(r"\btype\s*=\s*'(?!default')")
 _LEVEL = re.compile(r"(\w+)=(\w+)")

@@ -50,7 +50,7 @@ _SHAPES = {
         "tresusageinminnode tresusageinmintask tresusageintot tresusageoutave tresusageoutmax tresusageoutmaxnode "
         "tresusageoutmaxtask tresusageoutmin tresusageoutminnode tresusageoutmintask tresusageouttot"
     ),
-    r"(?:[A-Za-z](?:[\w.-]|\[[\d,-]+\])*+(?:,(?!$)|$))*|None assigned": "nodelist",
+    r"(?:[A-Za-z](?>(?:[\w.-]|\[[\d,-]+\])*)(?:,(?!$)|$))*|None assigned": "nodelist",
     r"(?:(?:Sched|Start)\w+(?:,(?!$)|$))*|\w+": "flags",
     r"(?!Sched[BMS]|StartRec)[\w ().]*": "reason",
 }

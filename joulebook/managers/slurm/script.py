@@ -58,7 +58,8 @@ _OTHERS = (
 )
 _KNOWN = frozenset({*_WANTED, *_SWITCHES, *_NOT_MODELLED, *_OTHERS, "tasks-per-node"})
 # Unlike a shell's, sbatch's words end at any bare #, and a backslash escapes within single quotes too.
-_WORD = re.compile(r"""\s*+((?:\\.?|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[^\s"'\\#])*+)""", re.ASCII)
+# The groups are atomic, since before Python 3.11.5 a possessive one keeps what its failed last round had matched.
+_WORD = re.compile(r"""\s*+((?>(?:\\.?|"(?>(?:\\.|[^"\\])*)"|'(?>(?:\\.|[^'\\])*)'|[^\s"'\\#])*))""", re.ASCII)
 _QUOTING = re.compile(r"""\\(.?)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'""")
 _VARIABLES = {
     "SBATCH_ARRAY_INX": "array",

@@ -28,14 +28,14 @@ JOB_ID = re.compile(
 )
 
 _NO_VALUE = frozenset({"invalid", "unlimited", "infinite", "partition_limit", "none assigned", "(null)", "0?"})
-_USUAL_IDS = re.compile(r"^([0-9]{1,20}+(?:_[0-9]{1,10}+)?+)(?:\.(batch|extern|[0-9]{1,10}))?$", re.MULTILINE)
+_USUAL_IDS = re.compile(r"^([0-9]{1,20}+(?>(?:_[0-9]{1,10}+)?))(?:\.(batch|extern|[0-9]{1,10}))?$", re.MULTILINE)
 _DURATION = re.compile(r"(?:(\d{1,12})-)?(?:(\d{1,12}):)?(\d{1,12}):([0-5]\d(?:[.,]\d{1,9})?)(?: ?([AaPp])[Mm])?")
 _SCALED = re.compile(r"(\d[\d.,'\s]*?(?:[eE]\+\d\d)?) ?(?:([KMGTP])(?:i?B)?)?", re.IGNORECASE)
 _MIG_PROFILE = re.compile(r"(?<!\d)([1-7])g\.(\d+)gb")
 # Each line is taken apart if it has only what Slurm always tracks, and is otherwise given whole.
 _USAGES = re.compile(
-    r"\n(?:cpu=([^,]*+),energy=([^,]*+),(?:fs/disk=([^,]*+),)?+(?:fs/[^,]*+,)*+"
-    r"mem=(?:([0-9]{1,13}+)K|([^,]*+)),pages=[^,]*+,(?:vmem=(?:(0)|[^,]*+),)?+(?=\n)|(.+),)"
+    r"\n(?:cpu=([^,]*+),energy=([^,]*+),(?>(?:fs/disk=([^,]*+),)?)(?>(?:fs/[^,]*+,)*)"
+    r"mem=(?:([0-9]{1,13}+)K|([^,]*+)),pages=[^,]*+,(?>(?:vmem=(?:(0)|[^,]*+),)?)(?=\n)|(.+),)"
 )
 _PER_CPU_FLAG_MB = 2**31
 _CACHED = 4096

@@ -13,10 +13,10 @@ from typing import NamedTuple
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 PRINTERS = ("echo", "printf")
 
-_SUBSTITUTION = r"\$\((?:[^()]|\([^()]*+\))*+\)|`[^`]*+`"
+_SUBSTITUTION = r"\$\((?>(?:[^()]++|\([^()]*+\))*)\)|`[^`]*+`"
 _TOKEN = re.compile(
     r"(?P<comment>#.*)|(?P<redirection>&>>?|\d?[<>]++&?)|(?P<operator>&&|\|\||\|&|[;&|()])|"
-    rf"""(?:\\.|"(?:\\.|[^"\\])*+"|'[^']*+'|{_SUBSTITUTION}|\$\{{[^{{}}]*+\}}|[^\s;&|()<>])++"""
+    rf"""(?>(?:\\.|"(?>(?:\\.|[^"\\]++)*)"|'[^']*+'|{_SUBSTITUTION}|\$\{{[^{{}}]*+\}}|\w++|[^\s;&|()<>])+)"""
 )
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::?[-=]([^{}]*))?\})")
 # Where a variable can change to a value that is written nowhere.

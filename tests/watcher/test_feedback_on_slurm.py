@@ -113,6 +113,12 @@ def site(used_site):
 
 
 def test_the_efficient_users_job_starts_first_only_with_feedback(site):
+    """It comes first, since the jobs of the later tests add to Bob's usage."""
+
+    def told(reason):
+        wait_for(lambda: reason in site.text("squeue", "-h", "-j", wasteful, "-o", "%r"), lambda: site.text("squeue"))
+        return " ".join(site.joulebook("why", wasteful).stdout.split())
+
     wasteful, efficient = site.wide_job("alice"), site.wide_job("bob")
     found = site.factors(), site.limits()
 
@@ -123,11 +129,15 @@ def test_the_efficient_users_job_starts_first_only_with_feedback(site):
     applied = site.feedback("--apply")
     assert [change["state"] for change in applied["changes"]] == ["done", "done"]
     assert site.factors()[efficient] > site.factors()[wasteful]
+    assert "malus" not in told("PartitionDown")
     assert site.unblock() == {efficient}
+    ahead = site.wide_job("bob")
+    site.lab.run(["scontrol", "update", f"job={ahead}", "Nice=-100000"])
+    assert "Slurm says Priority. Waiting helps. It is delayed by the malus" in told("Priority")
 
     # The same two jobs in the same order, with feedback undone.
     site.block()
-    site.lab.run(["scancel", efficient])
+    site.lab.run(["scancel", ahead, efficient])
     second = site.wide_job("bob")
     site.feedback("--undo")
     assert site.factors() == {wasteful: 0, second: 0}
@@ -165,21 +175,6 @@ def test_undo_reaches_a_job_that_ended_and_was_requeued(site):
     assert wait_for(site.factors, "the job to be eligible")[job] > 0
     site.feedback("--undo")
     assert site.factors() == {job: 0}
-
-
-def test_why_names_the_malus_only_once_the_job_waits_behind_others(site):
-    wasteful, *ahead = map(site.wide_job, ("alice", "bob", "bob"))
-    for job in ahead:  # whatever the earlier tests have added to Bob's usage
-        site.lab.run(["scontrol", "update", f"job={job}", "Nice=-100000"])
-    site.feedback("--apply")
-
-    def told(reason):
-        wait_for(lambda: reason in site.text("squeue", "-h", "-j", wasteful, "-o", "%r"), lambda: site.text("squeue"))
-        return " ".join(site.joulebook("why", wasteful).stdout.split())
-
-    assert "malus" not in told("PartitionDown")
-    site.unblock()
-    assert "Slurm says Priority. Waiting helps. It is delayed by the malus" in told("Priority")
 
 
 def test_an_account_over_its_budget_waits_while_another_runs_and_starts_after_a_top_up(site):

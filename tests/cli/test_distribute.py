@@ -131,9 +131,9 @@ def test_samples_reach_a_watcher_and_the_token_is_in_no_job(cluster, tmp_path):
         assert "wait for the next visit" not in said
         report = [sys.executable, "-m", "joulebook", "report", "--format=json", "--db", watcher.db]
         wait_for(lambda: set(jobs) <= {job["id"] for job in json.loads(lab.run(report).stdout)["jobs"]})
-        submitted = lab.run(["sacct", "-nPX", "-u", "alice", "-o", "SubmitLine"]).stdout
-        assert "--token-file=" in submitted
-        assert watcher.token("collector") not in submitted
+        sacct = ["sacct", "-nPX", "-u", "alice", "-o", "SubmitLine"]
+        wait_for(lambda: lab.run(sacct).stdout.count("--token-file=") == 2, "both visits to reach accounting")
+        assert watcher.token("collector") not in lab.run(sacct).stdout
 
 
 def test_a_full_node_is_tried_again_and_reported(cluster):

@@ -35,7 +35,7 @@ def test_a_range_of_long_names_is_refused_without_expanding_it():
         expand_hosts("n" * 251 + "[1-200000]")
 
 
-@pytest.mark.parametrize("host_list", ["n[1-", "n[3-1]", "@group", "n[[1]]", "a!b", "None assigned"])
+@pytest.mark.parametrize("host_list", ["n[1-", "n[1", "n[1,]", "n[3-1]", "@group", "n[[1]]", "a!b", "None assigned"])
 def test_what_is_not_a_host_list_is_refused(host_list):
     with pytest.raises(InputError, match="host list"):
         expand_hosts(host_list)

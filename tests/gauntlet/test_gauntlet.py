@@ -128,7 +128,7 @@ class Gauntlet:
         printed = self.command(".", sys.executable, "-c", COMMANDS_IN_TURN, input=json.dumps(commands)).stdout
         imported, reported, *done = (Done(*json.loads(line)) for line in printed.splitlines())
         assert imported.returncode == 0, imported.stderr
-        sampled = {job["name"] for job in json.loads(reported.stdout)["jobs"] if job["sampled_share"]}
+        sampled = {job["name"] for job in json.loads(reported.stdout)["jobs"] if job.get("sampled_share")}
         assert sampled >= {f"{name}.sh" for name in names}
         return dict(zip(keys, zip(done, done[len(keys) :])))
 

@@ -10,6 +10,7 @@ import msgspec
 
 from joulebook.collector.spool import Spool, node_tag
 from joulebook.core import wire
+from joulebook.core.backoff import backoff_s
 from joulebook.core.blocks import Block
 from joulebook.core.codec import VERSION, encode_block
 from joulebook.core.errors import InputError, JoulebookError
@@ -26,9 +27,9 @@ FLUSH_WAIT_S = 5.0
 OnInstructions = Callable[[Sequence[wire.Instruction]], None]
 
 
-def backoff_s(failures: int) -> float:
-    """Doubles with each failure. It is partly random, so that a cluster does not come back all at once."""
-    return min(FIRST_BACKOFF_S * 2.0 ** min(failures - 1, 20), MAX_BACKOFF_S) * random.uniform(0.25, 1)
+def retry_wait_s(failures: int) -> float:
+    """It is partly random, so that a cluster does not come back all at once."""
+    return backoff_s(failures, FIRST_BACKOFF_S, MAX_BACKOFF_S) * random.uniform(0.25, 1)
 
 
 class Sender:
@@ -79,7 +80,7 @@ class Sender:
                     trace = not isinstance(error, JoulebookError | OSError)
                     log.warning("batches wait in the spool: %s", error, exc_info=trace)
                 if not is_last:
-                    self._closing.wait(backoff_s(self._failures))
+                    self._closing.wait(retry_wait_s(self._failures))
             else:
                 if not is_last:
                     self._work.wait()

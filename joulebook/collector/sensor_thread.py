@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from msgspec import Struct
 
 from joulebook.collector.sensors.protocol import Readings, Sensor, SensorUnavailableError
+from joulebook.core.backoff import backoff_s
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.text import printable
 
@@ -146,7 +147,7 @@ class SensorThread:
         else:
             self._warn_once(failure)
             if (doublings := self._failures - _FAILURES_BEFORE_BACKOFF) >= 0:
-                self._retry_s = time.monotonic() + min(self._interval_s * 2 ** min(doublings, 20), _MAX_BACKOFF_S)
+                self._retry_s = time.monotonic() + backoff_s(doublings + 1, self._interval_s, _MAX_BACKOFF_S)
 
     def _silence(self) -> SensorUnavailableError:
         waited_s = time.monotonic() - self._asked_s

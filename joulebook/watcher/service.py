@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from msgspec import Struct
 
+from joulebook.core.backoff import backoff_s
 from joulebook.core.errors import JoulebookError
 from joulebook.core.seldom import Seldom
 from joulebook.core.text import printable
@@ -79,7 +80,7 @@ class Timers:
 
     def _repeat(self, task: Task, state: TaskState) -> None:
         warnings = Seldom(_REPEAT_FAILURE_S, most=10)
-        retry_s = 0
+        store_failures = 0
         while not self._stopping.is_set():
             start_s = time.monotonic()
             try:
@@ -87,12 +88,12 @@ class Timers:
             except Exception as error:  # Whatever went wrong, the other tasks and the next turn go on.
                 state.failures += 1
                 state.failing, state.disk_full = True, isinstance(error, DiskFullError)
-                retry_s = min(2 * retry_s or _STAND_BY_S, _LONGEST_RETRY_S) if isinstance(error, StoreError) else 0
+                store_failures = store_failures + 1 if isinstance(error, StoreError) else 0
                 if warnings.due(str(error)):
                     trace = not isinstance(error, JoulebookError | OSError)
                     log.error("the task %s failed: %s", task.name, printable(str(error)), exc_info=trace)
             else:
-                retry_s = 0
+                store_failures = 0
                 if not has_run:
                     state.failing = state.disk_full = False
                     self._stopping.wait(min(max(task.every_s, _STAND_BY_S / 4), _STAND_BY_S))
@@ -106,8 +107,8 @@ class Timers:
             state.spent_s += spent_s
             # A task that overruns its period still rests, so that it cannot hold the core.
             rest_s = max(task.every_s - spent_s, task.every_s / 10)
-            if retry_s:  # Otherwise /healthz would report a full disk for a whole period after there is room.
-                rest_s = min(rest_s, retry_s)
+            if store_failures:  # Otherwise /healthz would report a full disk for a whole period after there is room.
+                rest_s = min(rest_s, backoff_s(store_failures, _STAND_BY_S, _LONGEST_RETRY_S))
             if not state.leads:  # The database could not even say whose turn it is.
                 rest_s = _STAND_BY_S
             self._stopping.wait(min(rest_s, threading.TIMEOUT_MAX))

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from joulebook.collector import spool as spooling
-from joulebook.collector.sender import MAX_BACKOFF_S, Sender, backoff_s
+from joulebook.collector.sender import MAX_BACKOFF_S, Sender, retry_wait_s
 from joulebook.collector.spool import Spool
 from joulebook.core import wire
 from joulebook.core.errors import JoulebookError
@@ -71,8 +71,8 @@ def test_a_second_collector_is_refused_the_spool(tmp_path):
 
 
 def test_backoff_grows_to_a_limit_and_is_never_the_same():
-    assert max(backoff_s(1) for _ in range(50)) < min(backoff_s(5) for _ in range(50))
-    waits_s = {backoff_s(10**6) for _ in range(50)}
+    assert max(retry_wait_s(1) for _ in range(50)) < min(retry_wait_s(5) for _ in range(50))
+    waits_s = {retry_wait_s(10**6) for _ in range(50)}
     assert len(waits_s) == 50 and max(waits_s) <= MAX_BACKOFF_S
 
 

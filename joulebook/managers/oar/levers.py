@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Sequence
 
+from joulebook.core.backoff import backoff_s
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import HELD, HELD_AT_SUBMISSION, LeverName, Move, Position, SchedulerSetup
 from joulebook.core.jobs import Job
@@ -72,12 +73,12 @@ class OarLevers:
             return str(error)
 
     def wait_until_none_is(self, state: str, ids: Sequence[str]) -> bool:
-        deadline_s, rest_s = time.monotonic() + SETTLING_S, 0.1
+        deadline_s, looks = time.monotonic() + SETTLING_S, 0
         while ids := [str(record.id) for record in self._feed.records_of(ids) if record.state == state]:
             if time.monotonic() >= deadline_s:
                 return False
-            time.sleep(rest_s)
-            rest_s = min(rest_s * 2, 5)
+            looks += 1
+            time.sleep(backoff_s(looks, 0.1, 5))
         return True
 
     def _record(self, job: Job) -> Record | None:

@@ -11,6 +11,7 @@ from functools import partial
 import msgspec
 from sqlalchemy import Connection
 
+from joulebook.core.backoff import backoff_s
 from joulebook.core.errors import JoulebookError
 from joulebook.core.http import HttpClient, HttpError
 from joulebook.core.jobs import Job
@@ -61,7 +62,7 @@ class Webhook:
                 try:
                     self._post(call)
                 except JoulebookError as error:
-                    wait_s = min(FIRST_RETRY_S * 2**call.attempts, LONGEST_RETRY_S)
+                    wait_s = backoff_s(call.attempts + 1, FIRST_RETRY_S, LONGEST_RETRY_S)
                     self._database.write(partial(alerts.defer_webhook_call, call=call, due_s=self._clock() + wait_s))
                     raise JoulebookError(f"webhook_url under [alerts]: {error}. It will be tried again.") from None
                 self._database.write(partial(alerts.drop_webhook_call, call=call))

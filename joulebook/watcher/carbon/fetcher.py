@@ -8,6 +8,7 @@ from math import inf
 
 from sqlalchemy import Connection
 
+from joulebook.core.backoff import backoff_s
 from joulebook.core.errors import JoulebookError
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.zones import utc_text
@@ -52,7 +53,7 @@ class Fetcher:
             self._throttled_turns = 0
         except ThrottledError as error:
             self._throttled_turns += 1
-            wait_s = min(error.wait_s or EVERY_S * 2**self._throttled_turns, DAY_S)
+            wait_s = min(error.wait_s or backoff_s(self._throttled_turns, 2 * EVERY_S, DAY_S), DAY_S)
             self._turn_due_s = now_s + wait_s
             log.warning("%s. It will not be asked before %s.", error, utc_text(self._turn_due_s))
         finally:

@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from joulebook.core.backoff import backoff_s
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import DAY_S
@@ -39,7 +40,7 @@ class Postman:
     def __init__(self, database: Database, settings: Settings, clock: Callable[[], float] = time.time) -> None:
         self._database, self._settings, self._clock = database, settings, clock
         self._outage: str | None = None
-        self._pause_s = self._paused_until_s = 0.0
+        self._failed_turns, self._paused_until_s = 0, 0.0
         # A mail that went while the disk was full must not go again at every turn until that can be noted.
         self._sent_unnoted: set[str] = set()
 
@@ -53,10 +54,10 @@ class Postman:
             if keys:
                 self.deliver(keys, stopping)
         except NoServiceError as error:
-            self._pause_s = min(2 * self._pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
-            self._outage, self._paused_until_s = str(error), self._clock() + self._pause_s
+            self._outage, self._failed_turns = str(error), self._failed_turns + 1
+            self._paused_until_s = self._clock() + backoff_s(self._failed_turns, _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
             raise
-        self._outage, self._pause_s = None, 0
+        self._outage, self._failed_turns = None, 0
 
     def deliver(self, keys: Iterable[str], stopping: Callable[[], bool] = bool) -> Delivered:
         """Sends those of these mails that still wait. Raises NoServiceError if none can go."""
@@ -101,7 +102,7 @@ class Postman:
         except DeferredError as error:
             if not waiting.attempts:
                 log.warning("the mail to %s will be tried again: %s", recipient, printable(str(error)))
-            due_s = int(self._clock()) + min(FIRST_RETRY_S * 2**waiting.attempts, LONGEST_RETRY_S)
+            due_s = int(self._clock()) + backoff_s(waiting.attempts + 1, FIRST_RETRY_S, LONGEST_RETRY_S)
             self._database.write(partial(mail.mark_deferred, key=key, due_s=due_s, problem=str(error)))
             delivered.deferred += 1
         else:

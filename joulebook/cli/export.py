@@ -3,9 +3,7 @@
 import gc
 import logging
 import os
-import shutil
 import sqlite3
-import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -20,6 +18,7 @@ from joulebook.cli.remote import add_watcher_arguments, watcher_report
 from joulebook.cli.stored import add_database_argument, database_files, open_database, stored_source
 from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError, UsageError
+from joulebook.core.files import replacing
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport
 from joulebook.core.settings import Settings
@@ -106,17 +105,11 @@ def _format(arguments: Namespace) -> str:
 
 def _write_file(batches: Batches, form: str, path: Path) -> None:
     """The file is replaced only once all of it has been written."""
-    with tempfile.TemporaryDirectory(prefix=".joulebook-", dir=path.parent) as folder:
-        draft = Path(folder) / "draft"
-        try:
-            _FILE_WRITERS[form][0](batches, draft)
-        except (OSError, sqlite3.Error) as error:
-            raise JoulebookError(f"{path} cannot be written: {error}. Name another file with -o.") from None
-        with draft.open("rb") as stream:
-            os.fsync(stream.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+    try:
+        with replacing(path) as draft:
+            _FILE_WRITERS[form][0](batches, Path(draft.name))
+    except (OSError, sqlite3.Error) as error:
+        raise JoulebookError(f"{path} cannot be written: {error}. Name another file with -o.") from None
 
 
 def _is_books(path: Path) -> bool:

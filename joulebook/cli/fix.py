@@ -16,13 +16,13 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.render import quantities as show
 from joulebook.cli.caller import login_name, own_name
-from joulebook.cli.output import replacing
 from joulebook.cli.remote import add_watcher_arguments
 from joulebook.cli.report import DEFAULT_DAYS, find_jobs
 from joulebook.cli.sources import add_reading_arguments, check_strict, period_of
 from joulebook.cli.stored import add_database_argument
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.families import in_order_of_submission
+from joulebook.core.files import replacing
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import JobReport, Suggestion
@@ -193,7 +193,7 @@ def _write(script: JobScript, data: bytes) -> None:
         with replacing(path) as draft:
             os.fchown(draft.fileno(), before.st_uid, before.st_gid)
             shutil.copystat(path, draft.name)  # with its access control list
-            draft.buffer.write(data)
+            draft.write(data)
             draft.flush()
             os.fchmod(draft.fileno(), before.st_mode)  # A write clears the set-id bits.
             if _read(script.name) != script.data:

@@ -4,7 +4,6 @@ import errno
 import io
 import logging
 import os
-import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from joulebook.analyzer.render.csv_report import write_csv, write_csv_rows
 from joulebook.analyzer.render.json_report import to_json, write_json
 from joulebook.analyzer.render.view import View
 from joulebook.core.errors import JoulebookError, UsageError
+from joulebook.core.files import draft_beside, replacing
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -58,7 +58,7 @@ def check_output(arguments: Namespace, inputs: Sequence[str] = ()) -> None:
         if os.path.exists(name) and not os.access(name, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         if not _is_stream(name):
-            probe = _draft_path(path)
+            probe = draft_beside(path)
             probe.touch(exist_ok=False)
             probe.unlink()
 
@@ -78,7 +78,11 @@ def open_output(arguments: Namespace, default_stream: TextIO | None = None) -> I
         with _naming_failures(name), open(name, "a", encoding="utf-8", errors="replace") as stream:
             yield stream
     else:
-        with _naming_failures(name), replacing(Path(os.path.realpath(name))) as stream:
+        with (
+            _naming_failures(name),
+            replacing(Path(os.path.realpath(name))) as draft,
+            open(draft.fileno(), "w", encoding="utf-8", errors="replace", closefd=False) as stream,
+        ):
             yield stream
 
 
@@ -166,26 +170,6 @@ def _log_small_print(report: Report, view: View) -> None:
 
 def _is_stream(name: str) -> bool:
     return os.path.abspath(name).startswith(_DESCRIPTOR_PATHS) or (os.path.exists(name) and not os.path.isfile(name))
-
-
-def _draft_path(path: Path) -> Path:
-    return path.with_name(f".joulebook-{os.urandom(6).hex()}.tmp")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """A draft beside the file, which takes its place only once all of it has been written."""
-    draft = _draft_path(path)
-    try:
-        with draft.open("x", encoding="utf-8", errors="replace") as stream:
-            if path.exists():
-                shutil.copymode(path, draft)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager

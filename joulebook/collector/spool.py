@@ -15,6 +15,7 @@ from pathlib import Path
 
 from joulebook.core.codec import MAX_ENCODED_BYTES
 from joulebook.core.errors import JoulebookError
+from joulebook.core.files import replacing
 from joulebook.core.seldom import Seldom
 from joulebook.core.units import MIB
 
@@ -159,17 +160,11 @@ class Spool:
         self._last_place = max(max(numbers, default=0) for numbers in found.values()) >> _NODE_BITS
 
     def _save(self, number: int, data: bytes) -> bool:
-        unfinished = self._path(number, _UNFINISHED)
         try:
             os.makedirs(self.folder, mode=0o700, exist_ok=True)  # A cleaner of /tmp may have removed it.
-            with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
+            with replacing(self._path(number, _WAITING), draft=self._path(number, _UNFINISHED), mode=0o600) as stream:
                 stream.write(data)
-                stream.flush()
-                os.fsync(stream.fileno())
-            os.rename(unfinished, self._path(number, _WAITING))
         except OSError as error:
-            with suppress(OSError):
-                os.unlink(unfinished)
             if self._warnings.due("unwritable"):
                 log.warning("the spool %s cannot be written: %s. Batches wait in memory.", self.folder, error.strerror)
             return False

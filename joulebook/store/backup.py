@@ -9,6 +9,7 @@ from pathlib import Path
 
 from joulebook.core.database_url import is_postgresql, shown_location
 from joulebook.core.errors import UsageError
+from joulebook.core.files import draft_beside, replacing, sync_folder
 from joulebook.store.errors import BUSY_TIMEOUT_S, StoreError
 from joulebook.store.sqlite_file import database_path, sqlite_uri, translated_errors
 
@@ -25,22 +26,20 @@ def back_up(location: str | Path, target: Path) -> Path:
         )
     path, target = database_path(str(location), create=False), Path(os.path.realpath(target))
     _check_target(target, path)
-    draft = target.with_name(f".joulebook-{os.urandom(6).hex()}.tmp")
+    draft = draft_beside(target)
     try:
         with closing(sqlite3.connect(sqlite_uri(path), uri=True, timeout=BUSY_TIMEOUT_S)) as source:
             with translated_errors(path):
                 tables = {name for (name,) in source.execute("SELECT name FROM sqlite_master")}
             if not tables >= {"alembic_version", "books"}:
                 raise StoreError(f"{path} is a database, but not one of joulebook's. Name another file with --db.")
-            draft.touch(mode=stat.S_IMODE(path.stat().st_mode) | 0o600, exist_ok=False)
-            _copy(source, draft, path, target)
-        _sync(draft)
-        draft.replace(target)
-        _sync(target.parent)
+            with replacing(target, draft=draft, mode=stat.S_IMODE(path.stat().st_mode) | 0o600):
+                _copy(source, draft, path, target)
+        sync_folder(target.parent)
     except OSError as error:
         raise StoreError(f"{target} cannot be written: {error.strerror}. Name another file.") from None
     finally:
-        for suffix in ("", *_SIDE_FILES):
+        for suffix in _SIDE_FILES:
             if os.path.exists(leftover := f"{draft}{suffix}"):
                 os.unlink(leftover)
     return path
@@ -80,11 +79,3 @@ def _copy(source: sqlite3.Connection, draft: Path, path: Path, target: Path) -> 
         verdict = str(error)
     if verdict != "ok":
         raise StoreError(f"the copy of {path} is damaged, so {target} was left as it was: {' '.join(verdict.split())}")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

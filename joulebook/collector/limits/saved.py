@@ -1,6 +1,5 @@
 """The limits that were found on the devices, kept on disk for as long as joulebook's own are in their place."""
 
-import os
 import threading
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from msgspec import Struct
 
 from joulebook.collector.limits.devices import Setting
 from joulebook.core.errors import JoulebookError, SettingsError
+from joulebook.core.files import replacing, sync_folder
 from joulebook.core.settings.limits import Kind
 
 
@@ -53,16 +53,8 @@ class SavedLimits:
 
     def _write(self, kinds: dict[Kind, dict[str, Saved]]) -> None:
         if kinds:
-            draft = self._path.with_suffix(".new")
-            with draft.open("wb") as stream:
+            with replacing(self._path, draft=self._path.with_suffix(".new"), mode=0o666) as stream:
                 stream.write(msgspec.json.encode(kinds))
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(self._path)
         else:
             self._path.unlink(missing_ok=True)
-        folder = os.open(self._path.parent, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(self._path.parent)

@@ -1,12 +1,11 @@
 """Writes mails to a folder instead of sending them."""
 
 import logging
-import os
 from hashlib import sha256
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from urllib.parse import quote
 
+from joulebook.core.files import replacing
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.watcher.mail.addresses import Addresses
@@ -40,11 +39,5 @@ def write_piece(folder: Path, piece: Piece, settings: Settings, addresses: Addre
         address = None
     path = (folder if piece.report else folder / DIGESTS) / file_name(piece.recipient)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as stream:
-        try:
-            stream.write(compose(settings, piece.key, now_s, address, piece.letter, piece.links.unsubscribe))
-            stream.flush()
-            os.replace(stream.name, path)
-        except BaseException:
-            os.unlink(stream.name)
-            raise
+    with replacing(path, mode=0o600, sync=False) as stream:
+        stream.write(compose(settings, piece.key, now_s, address, piece.letter, piece.links.unsubscribe))

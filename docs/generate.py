@@ -1,15 +1,14 @@
 """`make docs`: writes the two reference pages, and pins any new public name."""
 
 import json
-import re
 from argparse import Action
-from functools import cache
 from pathlib import Path
 
 import msgspec
 from msgspec import inspect as kinds
 
 from docs import surface
+from joulebook.core.settings import Tables
 
 DOCS = Path(__file__).parent
 PINNED = DOCS.parent / "tests/public_names.txt"
@@ -28,7 +27,23 @@ _PLAIN = {
 }
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 _NO_PRACTICAL_BOUND = 10**9
-_NOT_EXPLAINING = ("administrators.md", "commands.md", "settings.md")
+# The page that explains each top-level table, and the tables below it.
+_TABLES_BY_PAGE = {
+    "advice.md": ("rules",),
+    "budgets.md": ("budgets", "statement"),
+    "collector.md": ("collector", "sensors"),
+    "fairshare.md": ("fairshare", "feedback"),
+    "large-sites.md": ("clusters", "timeseries"),
+    "mail.md": ("mail", "alerts"),
+    "managers.md": ("manager", "managers"),
+    "measuring.md": ("distribute",),
+    "method.md": ("site", "carbon", "cost", "hardware"),
+    "power.md": ("power", "limits", "admission"),
+    "replay.md": ("replay", "scheduler", "policies"),
+    "security.md": ("web",),
+    "watcher.md": ("watcher", "store", "retention"),
+}
+_PAGE_OF = {table: page for page, tables in _TABLES_BY_PAGE.items() for table in tables}
 
 
 def pages() -> dict[Path, str]:
@@ -57,35 +72,31 @@ def settings_page() -> str:
         "",
         "A command reads the first of `--config FILE`, `$JOULEBOOK_CONFIG`, `~/.config/joulebook/config.toml` and",
         "`/etc/joulebook/config.toml`. No file is needed. Paths in it are relative to it, and an unknown key is an",
-        "error that names the nearest known one. Each rule's table also takes `enabled = false`. A key links to the",
-        f"page that explains it. {_MADE}",
+        "error that names the nearest known one. A key that ends in `_s` is in seconds, and a share runs from 0 to 1.",
+        "A key with no default is unset: what it would turn on is off, unless its meaning says what counts instead.",
+        _MADE,
     ]
-    for header, fields in surface.tables():
-        lines += ["", f"## `{header}`", "", "| Key | Takes | Default |", "|---|---|---|"]
-        for field in fields:
-            page, key = explaining_page(header, field.encode_name), f"`{field.encode_name}`"
-            lines.append(_row(f"[{key}]({page})" if page else key, _kind(field.type), _default(field)))
+    first_with: dict[tuple[str, ...], str] = {}
+    for table in sorted(surface.tables(), key=_place):
+        page = _PAGE_OF[_top(table)]
+        lines += ["", f"## `{table.header}`", "", f"{table.meaning} See [{page}]({page}).", ""]
+        rows = tuple(_row(f"`{one.key}`", _kind(one.type), _default(one), one.meaning) for one in table.settings)
+        if first_with.setdefault(rows, table.header) == table.header:
+            lines += ["| Key | Takes | Default | Meaning |", "|---|---|---|---|", *rows]
+        else:
+            lines.append(
+                f"It has the keys of [`{first_with[rows]}`](#{first_with[rows].strip('[]').replace('.', '')})."
+            )
     return "\n".join(lines) + "\n"
 
 
-@cache
-def explaining_page(header: str, key: str) -> str | None:
-    """Of the pages that name the key in code, the one that names its table and most of the table's keys."""
-    keys = {field.encode_name for field in dict(surface_tables())[header]}
-    table = header.strip("[]").split(".")
-    naming = [(name, words) for name, words in _code_words().items() if key in words]
-    best = max(naming, key=lambda page: (len(page[1] & {*table, *keys}), table[0] in page[0]), default=None)
-    return best and best[0]
+def _top(table: surface.Table) -> str:
+    return table.header.strip("[]").partition(".")[0]
 
 
-surface_tables = cache(lambda: list(surface.tables()))
-
-
-@cache
-def _code_words() -> dict[str, set[str]]:
-    written = [page for page in sorted(DOCS.glob("*.md")) if page.name not in _NOT_EXPLAINING]
-    code = re.compile(r"```.*?```|`[^`]+`|^    [^\n]+", re.DOTALL | re.MULTILINE)
-    return {page.name: set(re.findall(r"[\w-]+", " ".join(code.findall(page.read_text())))) for page in written}
+def _place(table: surface.Table) -> int:
+    """The tables of plug-ins stand with the top-level table that they are below."""
+    return Tables.__struct_fields__.index(_top(table))
 
 
 def _row(*cells: str) -> str:
@@ -115,12 +126,13 @@ def _kind(kind: kinds.Type) -> str:
     return " ".join([_PLAIN[type(kind)], ", ".join(limits)]).strip()
 
 
-def _default(field: kinds.Field) -> str:
-    if field.required:
+def _default(setting: surface.Setting) -> str:
+    if setting.required:
         return "required"
-    if field.default in (msgspec.NODEFAULT, None, ()):
+    if setting.default in (None, (), {}, ""):
         return ""
-    value = int(field.default) if isinstance(field.default, float) and field.default.is_integer() else field.default
+    value = setting.default
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
     return f"`{json.dumps(msgspec.to_builtins(value), ensure_ascii=False)}`"
 
 

@@ -1,9 +1,11 @@
 """Reads from the code what users may rely on: commands, settings, routes, plug-ins and Python names."""
 
 import inspect
+import re
 import sys
 from argparse import SUPPRESS, Action, ArgumentParser
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any, NamedTuple, get_args, get_type_hints
@@ -13,12 +15,11 @@ from fastapi.routing import iter_route_contexts
 from msgspec import inspect as kinds
 
 import joulebook
-from joulebook.analyzer.advice.rulebook import DEFAULT_MIN_ELAPSED_S, Enough
+from joulebook.analyzer.advice.rulebook import General
 from joulebook.cli.main import COMMANDS, build_parser
 from joulebook.core.plugins import load_plugin, plugin_names
 from joulebook.core.settings import Settings, Tables
 from joulebook.core.settings.fairshare import Forced
-from joulebook.core.settings.tables import NonNegative
 from joulebook.web.app import create_api
 
 # For each kind of plug-in: the table that its settings are in, and the modules that say what it is.
@@ -40,6 +41,20 @@ class Command(NamedTuple):
     arguments: list[Action]
 
 
+class Setting(NamedTuple):
+    key: str
+    type: kinds.Type
+    required: bool
+    default: Any
+    meaning: str
+
+
+class Table(NamedTuple):
+    header: str  # as in `[site]` or `[[hardware]]`
+    meaning: str
+    settings: list[Setting]
+
+
 def commands(parser: ArgumentParser | None = None, words: str = "joulebook", summary: str = "") -> Iterator[Command]:
     parser = parser or build_parser(COMMANDS)
     shown = [action for action in parser._actions if action.help != SUPPRESS and action.dest != "help"]
@@ -51,16 +66,14 @@ def commands(parser: ArgumentParser | None = None, words: str = "joulebook", sum
                 yield from commands(below, f"{words} {name}", summaries.get(name, ""))
 
 
-def tables() -> Iterator[tuple[str, list[kinds.Field]]]:
-    """Each table's header, as in `[site]` or `[[hardware]]`, with its keys."""
-    yield from _tables_below("", kinds.type_info(Tables))
-    general = msgspec.defstruct("Rules", [("min_elapsed_s", NonNegative, DEFAULT_MIN_ELAPSED_S)])
-    named: dict[str, Any] = {"fairshare.partitions.NAME": Forced, "rules": general, "rules.families": Enough}
+def tables() -> Iterator[Table]:
+    yield from tables_of(kinds.type_info(Tables))
+    named: dict[str, Any] = {"fairshare.partitions.NAME": Forced, "rules": General}
     for group, (table, _) in PLUGINS.items():
         named |= {f"{table}.{name}": _options(load_plugin(group, name)) for name in plugin_names(group) if table}
     for name, record in named.items():
         if record is not None:
-            yield from _tables_below(name, kinds.type_info(record))
+            yield from tables_of(kinds.type_info(record), name)
 
 
 def public_names() -> set[str]:
@@ -73,8 +86,7 @@ def public_names() -> set[str]:
             for flag in action.option_strings or [action.metavar or action.dest]:
                 names.add(f"command {command.words} {flag}")
                 names.update(f"command {command.words} {flag} {choice}" for choice in action.choices or ())
-    for header, fields in tables():
-        names.update(f"setting {header} {field.encode_name}" for field in fields)
+    names.update(f"setting {table.header} {setting.key}" for table in tables() for setting in table.settings)
     names.update(f"setting [rules.NAME] {key}" for key in ("enabled", "partitions"))
     names.update(f"plug-in {group} {name}" for group in PLUGINS for name in plugin_names(group))
     for path, value in plugin_interface().items():
@@ -149,20 +161,36 @@ def _options(plugin: type) -> type | None:
     return next((module.Options for module in reading if hasattr(module, "Options")), None)
 
 
-def _tables_below(name: str, record: kinds.Type, is_array: bool = False) -> Iterator[tuple[str, list[kinds.Field]]]:
-    keys, below = [], []
+def tables_of(
+    record: kinds.StructType, name: str = "", is_array: bool = False, holder: Setting | None = None
+) -> Iterator[Table]:
+    """A record's table and those below it. The default and comment of `holder`, its field, come first."""
+    settings, below = [], []
     for field in record.fields:
+        default = None if field.default is msgspec.NODEFAULT else field.default
+        if holder and isinstance(holder.default, record.cls):
+            default = getattr(holder.default, field.name)
+        setting = Setting(field.encode_name, field.type, field.required, default, _comment_on(record.cls, field.name))
         choices = field.type.types if isinstance(field.type, kinds.UnionType) else (field.type,)
-        for choice in choices:
-            inner = getattr(choice, "item_type", choice)
+        inners = [getattr(choice, "item_type", choice) for choice in choices]
+        if any(not isinstance(inner, _NO_VALUES) for inner in inners):
+            settings.append(setting)
+            setting = setting._replace(meaning="")
+        for choice, inner in zip(choices, inners):
             if isinstance(inner, kinds.StructType):
-                below.append((f"{name}.{field.encode_name}".lstrip("."), inner, inner is not choice))
-        if any(not isinstance(getattr(one, "item_type", one), _NO_VALUES) for one in choices):
-            keys.append(field)
-    if keys and name:
-        yield (f"[[{name}]]" if is_array else f"[{name}]"), keys
-    for table in below:
-        yield from _tables_below(*table)
+                below += tables_of(inner, f"{name}.{setting.key}".lstrip("."), inner is not choice, setting)
+    if settings and name:
+        meaning = (holder and holder.meaning) or " ".join((record.cls.__doc__ or "").split())
+        yield Table(f"[[{name}]]" if is_array else f"[{name}]", meaning, settings)
+    yield from below
 
 
+def _comment_on(record: type, field: str) -> str:
+    """What stands at the end of the field's line, or else on the lines above it."""
+    owner = next(one for one in record.__mro__ if field in inspect.get_annotations(one))
+    above, beside = re.search(rf"^((?: +# .*\n)*) +{field}: .*?(?:  # (.*))?$", _source(owner), re.MULTILINE).groups()
+    return beside or " ".join(line.strip().removeprefix("# ") for line in above.splitlines())
+
+
+_source = cache(inspect.getsource)
 _NO_VALUES = (kinds.StructType, kinds.NoneType)

@@ -124,11 +124,6 @@ def test_the_reference_pages_are_up_to_date():
     assert stale == [], "`make docs` writes them again"
 
 
-def test_every_setting_is_explained_on_a_page():
-    keys = [(header, field.encode_name) for header, fields in surface.tables() for field in fields]
-    assert [key for key in keys if generate.explaining_page(*key) is None] == []
-
-
 def test_every_argument_has_its_help():
     bare = [(command.words, one.dest) for command in surface.commands() for one in command.arguments if not one.help]
     assert bare == []

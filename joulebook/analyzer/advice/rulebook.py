@@ -12,19 +12,31 @@ from joulebook.core.results import EASIEST_FIRST
 from joulebook.core.settings import Settings
 from joulebook.core.settings.tables import NonNegative, PositiveInt, read_table
 
-DEFAULT_MIN_ELAPSED_S = 600
 _GRAVEST_FIRST = ("error", "warning", "hint")
 _NO_TRAITS = Traits()
 
 
 class Enough(Struct, frozen=True):
-    """[rules.families]: how many completed runs it takes to cut a request."""
+    """How many runs it takes to advise on a family of jobs."""
 
-    runs: PositiveInt = 3  # and to call a problem fixed
-    # A few runs of some minutes are often trials, which the real work follows under the same name.
+    # The runs that must agree before a cut gets its usual headroom, before a time limit is cut, and before a problem is
+    # called fixed.
+    runs: PositiveInt = 3
+    # The completed runs that it takes to cut a time limit where they are shorter than `min_elapsed_s`, because a few
+    # short runs are often trials.
     short_runs: PositiveInt = 10
-    # Runs under other names may be other work, so it takes many.
+    # A family with too few runs takes its time limit from this many of its user's completed runs with the same account,
+    # script, partition and request. They may be other work, so it takes many.
     similar_runs: PositiveInt = 30
+
+
+class General(Struct, frozen=True):
+    """What holds for all rules. Each rule's own table also takes `enabled = false`, and any of its keys can be set for
+    one partition under `[rules.NAME.partitions.PARTITION]`.
+    """
+
+    min_elapsed_s: NonNegative = 600  # A shorter run gets no finding. An array, or failures in a row, count together.
+    families: Enough = Enough()
 
 
 class Rulebook(Struct, frozen=True):
@@ -57,10 +69,8 @@ def load_rulebook(settings: Settings) -> Rulebook:
 
 def _read_rules(raw: Mapping[str, Any], kinds: Mapping[str, type[Struct]]) -> tuple[float, Enough, dict[str, Rule]]:
     names = {f"rule_{index}": name for index, name in enumerate(kinds)}
-    fields: list[tuple[str, Any, Any]] = [("min_elapsed_s", NonNegative, DEFAULT_MIN_ELAPSED_S)]
-    fields.append(("families", Enough, Enough()))
-    fields += [(attribute, kinds[name], kinds[name]()) for attribute, name in names.items()]
-    tables: Any = read_table(raw, defstruct("Rules", fields, rename=names), "rules")
+    fields = [(attribute, kinds[name], kinds[name]()) for attribute, name in names.items()]
+    tables: Any = read_table(raw, defstruct("Rules", fields, bases=(General,), rename=names), "rules")
     return (
         tables.min_elapsed_s,
         tables.families,

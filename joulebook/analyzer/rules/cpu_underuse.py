@@ -29,8 +29,10 @@ _UNSEEN = (
 
 
 class CpuUnderuse(Struct, frozen=True, kw_only=True):
-    below: Ratio = 0.5
-    headroom: Headroom = 1.25
+    """Finds CPUs that were held and mostly idle."""
+
+    below: Ratio = 0.5  # It fires when CPU time is under this share of the allocated time.
+    headroom: Headroom = 1.25  # The advice asks for this many times the busy cores, and the malus allows as many.
 
     traits: ClassVar[Traits] = Traits(stake="cpus")
     severity: ClassVar[Severity] = "warning"

@@ -13,7 +13,9 @@ from joulebook.core.settings.tables import Ratio
 
 
 class GpuLowUtilization(Struct, frozen=True, kw_only=True):
-    min_share: Ratio = 0.9
+    """Finds, from samples, a GPU that was used but hardly ever much."""
+
+    min_share: Ratio = 0.9  # It fires when this share of a GPU's samples are at 12.5% or less.
 
     traits: ClassVar[Traits] = Traits(needs="samples", stake="gpus", replaces=("gpu-underuse",))
     severity: ClassVar[Severity] = "warning"

@@ -13,8 +13,10 @@ from joulebook.core.settings.tables import Ratio
 
 
 class GpuOversized(Struct, frozen=True, kw_only=True):
-    below: Ratio = 0.3
-    memory_below: Ratio = 0.25
+    """Finds, from samples, work that a smaller card would hold. Every GPU in use must be under both limits."""
+
+    below: Ratio = 0.3  # The limit on a GPU's mean utilisation.
+    memory_below: Ratio = 0.25  # The limit on its peak memory, as a share of all that it has.
 
     traits: ClassVar[Traits] = Traits(needs="samples", stake="gpus")
     severity: ClassVar[Severity] = "hint"

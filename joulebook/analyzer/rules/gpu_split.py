@@ -13,7 +13,9 @@ from joulebook.core.settings.tables import Ratio
 
 
 class GpuSplit(Struct, frozen=True, kw_only=True):
-    min_share: Ratio = 0.25
+    """Finds, from samples, a long stretch in which a GPU did nothing."""
+
+    min_share: Ratio = 0.25  # It fires when a GPU's longest run at zero is this share of its samples.
 
     traits: ClassVar[Traits] = Traits(needs="samples", stake="gpus", hides=("gpu-underuse", "gpu-oversized"))
     severity: ClassVar[Severity] = "warning"

@@ -13,9 +13,11 @@ from joulebook.core.usage import Activity
 
 
 class GpuStarved(Struct, frozen=True, kw_only=True):
-    below: Ratio = 0.6
-    min_cpu_use: Ratio = 0.9
-    min_io_wait: Ratio = 0.2
+    """Finds, from samples, GPUs that wait for the job's CPUs or files."""
+
+    below: Ratio = 0.6  # It fires only where the GPUs in use on a node are less busy than this.
+    min_cpu_use: Ratio = 0.9  # The CPUs hold them back if the job uses this share of its cores there.
+    min_io_wait: Ratio = 0.2  # Files hold them back if the job waits for I/O for this share of the time.
 
     traits: ClassVar[Traits] = Traits(
         needs="samples",

@@ -17,8 +17,11 @@ def _has_gpu_use(report: JobReport) -> bool:
 
 
 class GpuUnderuse(Struct, frozen=True, kw_only=True):
+    """Finds GPUs that were held and mostly idle."""
+
+    # It fires when their mean utilisation is under this. Without samples, Slurm's highest reading counts.
     below: Ratio = 0.25
-    headroom: Headroom = 1.25  # what the malus allows
+    headroom: Headroom = 1.25  # The malus allows this many times the busy GPUs.
 
     traits: ClassVar[Traits] = Traits(needs="gpus", stake="gpus")
     severity: ClassVar[Severity] = "warning"

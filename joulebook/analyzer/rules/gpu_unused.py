@@ -12,7 +12,9 @@ from joulebook.core.settings.tables import PositiveInt
 
 
 class GpuUnused(Struct, frozen=True, kw_only=True):
-    min_samples: PositiveInt = 3
+    """Finds a GPU that was at zero in every sample."""
+
+    min_samples: PositiveInt = 3  # The fewest samples that it takes to say so.
 
     traits: ClassVar[Traits] = Traits(needs="samples", stake="gpus", replaces=("gpu-underuse",))
     severity: ClassVar[Severity] = "warning"

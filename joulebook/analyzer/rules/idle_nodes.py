@@ -15,7 +15,9 @@ from joulebook.core.usage import IDLE_CORES, NodeLoad
 
 
 class IdleNodes(Struct, frozen=True, kw_only=True):
-    max_mean_cores: NonNegative = IDLE_CORES
+    """Finds, from samples, nodes that did nothing while the job's others worked."""
+
+    max_mean_cores: NonNegative = IDLE_CORES  # A node that used no GPU and at most this many cores is idle.
 
     traits: ClassVar[Traits] = Traits(needs="samples", stake="cpus")
     severity: ClassVar[Severity] = "warning"

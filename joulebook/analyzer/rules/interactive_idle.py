@@ -30,11 +30,15 @@ _PROGRAMS = ("jupyter-lab", "jupyter-noteboo*", "jupyterhub-sing*", "rsession", 
 
 
 class InteractiveIdle(Struct, frozen=True, kw_only=True):
-    max_mean_cores: NonNegative = 0.25
-    max_gpu_utilization: Ratio = 0.05
-    min_elapsed_s: NonNegative = HOUR_S
-    names: tuple[str, ...] = _NAMES
-    programs: tuple[str, ...] = _PROGRAMS
+    """Finds an idle notebook or shell. A session is known by Slurm's interactive step, by work done over ssh on its
+    only node, or by the patterns below, in which case does not matter.
+    """
+
+    max_mean_cores: NonNegative = 0.25  # It is idle if it used at most this many cores on average.
+    max_gpu_utilization: Ratio = 0.05  # Its GPUs, if it has any, must also be at most this busy.
+    min_elapsed_s: NonNegative = HOUR_S  # A shorter session is left alone.
+    names: tuple[str, ...] = _NAMES  # Patterns for the names of jobs that are sessions.
+    programs: tuple[str, ...] = _PROGRAMS  # Patterns for their programs, whose names are cut at 15 characters.
 
     traits: ClassVar[Traits] = Traits(stake="waste")
     severity: ClassVar[Severity] = "warning"

@@ -13,9 +13,11 @@ from joulebook.core.units import DAY_S
 
 
 class LowComputePower(Struct, frozen=True, kw_only=True):
-    max_cores: Positive = 8
-    min_busy: Ratio = 0.5
-    min_elapsed_s: NonNegative = DAY_S
+    """Finds long, busy work on few cores and no GPU, outside an array."""
+
+    max_cores: Positive = 8  # It fires only for a job with at most this many cores.
+    min_busy: Ratio = 0.5  # The job must have kept at least this share of them busy.
+    min_elapsed_s: NonNegative = DAY_S  # It must have run for at least this long.
 
     severity: ClassVar[Severity] = "hint"
     explanation: ClassVar[Explanation] = Explanation(

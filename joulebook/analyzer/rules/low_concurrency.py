@@ -14,9 +14,11 @@ from joulebook.core.settings.tables import NonNegative, Positive
 
 
 class LowConcurrency(Struct, frozen=True, kw_only=True):
-    min_mean_cores: NonNegative = 0.5
-    max_mean_cores: Positive = ONE_CORE
-    max_peak_cores: Positive = ONE_CORE_AT_PEAK
+    """Finds a serial program that holds several cores, with one task and no GPU."""
+
+    min_mean_cores: NonNegative = 0.5  # A job with fewer busy cores on average is waiting, and not serial.
+    max_mean_cores: Positive = ONE_CORE  # A job with more busy cores on average is not serial.
+    max_peak_cores: Positive = ONE_CORE_AT_PEAK  # Nor is one with more than this in any step or sample.
 
     traits: ClassVar[Traits] = Traits(stake="cpus")
     severity: ClassVar[Severity] = "warning"

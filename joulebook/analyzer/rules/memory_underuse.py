@@ -19,10 +19,12 @@ def _has_peak(report: JobReport) -> bool:
 
 
 class MemoryUnderuse(Struct, frozen=True, kw_only=True):
-    below: Ratio = 0.5
-    min_unused_gb: NonNegative = 2
-    headroom: Headroom = 1.25
-    uncertain_headroom: Headroom = 2  # where the cut rests on one run
+    """Finds memory that was held and never touched."""
+
+    below: Ratio = 0.5  # It fires when the peak is under this share of the request.
+    min_unused_gb: NonNegative = 2  # At least this much must have been unused.
+    headroom: Headroom = 1.25  # The advice asks for this many times the peak, once enough runs agree.
+    uncertain_headroom: Headroom = 2  # The same, where the advice rests on one run.
 
     traits: ClassVar[Traits] = Traits(stake="memory")
     severity: ClassVar[Severity] = "warning"

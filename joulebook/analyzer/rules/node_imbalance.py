@@ -14,9 +14,11 @@ from joulebook.core.usage import NodeLoad
 
 
 class NodeImbalance(Struct, frozen=True, kw_only=True):
-    below: Ratio = 0.5
-    min_busiest: Ratio = 0.25
-    idle_cores: NonNegative = 0.05  # up to this, a node is left to idle-nodes
+    """Finds, from samples, nodes that worked far less than the job's busiest, where no GPU was used."""
+
+    below: Ratio = 0.5  # It fires when a node's load is under this share of the busiest's.
+    min_busiest: Ratio = 0.25  # The busiest must have used at least this share of its CPUs.
+    idle_cores: NonNegative = 0.05  # A node with at most this many busy cores is left to `idle-nodes`.
 
     traits: ClassVar[Traits] = Traits(needs="samples", stake="cpus")
     severity: ClassVar[Severity] = "warning"

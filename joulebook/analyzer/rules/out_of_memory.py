@@ -13,7 +13,9 @@ from joulebook.core.results import Explanation, Severity
 
 
 class OutOfMemory(Struct, frozen=True, kw_only=True):
-    growth: Headroom = 2
+    """Finds a job or a step that was killed for memory."""
+
+    growth: Headroom = 2  # The advice asks for this many times the memory that it had.
 
     traits: ClassVar[Traits] = Traits(needs="kills", stake="energy")
     severity: ClassVar[Severity] = "error"

@@ -16,9 +16,13 @@ def _failed(report: JobReport) -> bool:
 
 
 class RepeatedFailure(Struct, frozen=True, kw_only=True):
+    """Finds the same work failing again and again."""
+
+    # It fires when this many of a family's runs fail in a row, or this many of an array's tasks.
     min_failures: Annotated[int, Meta(ge=MIN_REPEATS)] = MIN_REPEATS
-    min_share: Ratio = 0.5
-    # A shell ends with the status of its last command, and sbatch calls every --wrap job the same.
+    min_share: Ratio = 0.5  # In an array, at least this share of the tasks must have failed too.
+    # Job names that are left alone. A shell ends with the status of its last command, and sbatch gives every `--wrap`
+    # job the same name.
     ignore_names: tuple[str, ...] = ("bash", "sh", "zsh", "tcsh", "interactive", "wrap")
 
     traits: ClassVar[Traits] = Traits(needs="repeats", stake="energy")

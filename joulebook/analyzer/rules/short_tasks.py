@@ -13,13 +13,14 @@ from joulebook.core.settings.tables import NonNegative, Positive, PositiveInt
 
 
 class ShortTasks(Struct, frozen=True, kw_only=True):
-    min_tasks: PositiveInt = 20
-    task_below_s: Positive = 120
-    min_steps: Annotated[int, Meta(gt=MANY_STEPS)] = 100
-    step_below_s: Positive = 5
-    # Assumed, for the energy at stake alone.
-    task_start_s: NonNegative = 10
-    step_start_s: NonNegative = 0.5
+    """Finds work that is cut into pieces so small that starting them is much of the cost."""
+
+    min_tasks: PositiveInt = 20  # It looks at an array with at least this many completed tasks.
+    task_below_s: Positive = 120  # It fires when their median time is under this.
+    min_steps: Annotated[int, Meta(gt=MANY_STEPS)] = 100  # It looks at a job with at least this many steps.
+    step_below_s: Positive = 5  # It fires when their median time is under this.
+    task_start_s: NonNegative = 10  # What starting a task is assumed to take, for the energy at stake.
+    step_start_s: NonNegative = 0.5  # The same for a step.
 
     traits: ClassVar[Traits] = Traits(needs="many", stake="energy")
     severity: ClassVar[Severity] = "hint"

@@ -12,12 +12,14 @@ from joulebook.core.usage import Activity
 
 
 class Limit(Struct, frozen=True, kw_only=True):
-    metric: str
-    statistic: Literal["mean", "min", "max"] = "mean"
-    above: float | None = None
-    below: float | None = None
-    advice: str = ""
-    stake: Ratio = 0.1  # the share of the job's energy by which the finding is ranked
+    """A limit of the site's own on a sampled metric. A job that passes it gets a finding."""
+
+    metric: str  # The metric's name, from `[[sensors.files.metrics]]` or a sensor plug-in.
+    statistic: Literal["mean", "min", "max"] = "mean"  # Which of its figures over the job is compared.
+    above: float | None = None  # It fires when that is above this. Give `above`, `below` or both.
+    below: float | None = None  # It fires when that is below this.
+    advice: str = ""  # A sentence that is added to the finding.
+    stake: Ratio = 0.1  # The share of the job's energy by which the finding is ranked.
 
     def __post_init__(self) -> None:
         if self.above is None and self.below is None:

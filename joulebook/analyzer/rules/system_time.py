@@ -23,6 +23,10 @@ _IO_WAIT_SHARE = 0.2
 
 
 class SystemTime(Struct, frozen=True, kw_only=True):
+    """Finds, from samples, CPU time that went to the kernel and not to the program."""
+
+    # It fires from this score, which is the mean weight of the intervals. By its ratio r of system to user time, one
+    # weighs 0 up to ⅓, 1 up to ⅔, 2 up to 1, and 3r above that.
     min_score: Positive = 1
 
     traits: ClassVar[Traits] = Traits(needs="samples", stake="energy")

@@ -15,9 +15,11 @@ from joulebook.core.units import HOUR_S
 
 
 class TimeLimitOverestimate(Struct, frozen=True, kw_only=True):
-    below: Ratio = 0.2
-    min_unused_s: NonNegative = HOUR_S
-    headroom: Headroom = 3
+    """Finds a time limit far beyond what a completed first attempt took."""
+
+    below: Ratio = 0.2  # It fires when the run took under this share of its limit.
+    min_unused_s: NonNegative = HOUR_S  # At least this much of the limit must have been left.
+    headroom: Headroom = 3  # The advice asks for this many times the longest run.
 
     severity: ClassVar[Severity] = "hint"
     explanation: ClassVar[Explanation] = Explanation(

@@ -18,8 +18,11 @@ _HUNG = (
 
 
 class Timeout(Struct, frozen=True, kw_only=True):
-    growth: Headroom = 1.5
-    max_limit_s: Positive | None = None  # where the manager does not say, or a QOS allows less
+    """Finds a job that was killed at its time limit, and is neither a session nor part of a checkpointed chain."""
+
+    growth: Headroom = 1.5  # The advice asks for this many times the limit that it had.
+    # The longest limit to advise. Set it where a QOS allows less than the partition, whose `MaxTime` counts otherwise.
+    max_limit_s: Positive | None = None
 
     traits: ClassVar[Traits] = Traits(needs="kills", stake="energy")
     severity: ClassVar[Severity] = "error"

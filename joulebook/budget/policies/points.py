@@ -10,8 +10,10 @@ from joulebook.core.settings.tables import Ratio
 
 
 class Points(Struct, frozen=True, kw_only=True):
-    par: Annotated[float, Meta(gt=0, lt=1)] = 0.75  # the efficiency that neither earns nor costs
-    bonus: Ratio = 0.25  # of what it held, for a job that used all of it
+    """The fair-share policy that gives a bonus for efficient runs, as well as a malus for wasteful ones."""
+
+    par: Annotated[float, Meta(gt=0, lt=1)] = 0.75  # The efficiency that neither earns nor costs.
+    bonus: Ratio = 0.25  # What a job earns by using all that it held, as a share of what that draws beyond idle.
 
     def judge(self, report: JobReport, holding: Holding, waste_malus: float) -> Adjustment:
         # Both grow from par without a step, so holding more for the same work never earns a point.

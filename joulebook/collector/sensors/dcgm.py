@@ -27,10 +27,14 @@ _BLANK, _WIDE_BLANK = 0x7FFFFFF0, 2**47
 
 
 class Options(Struct, frozen=True, kw_only=True):
+    """NVIDIA's GPUs through a DCGM exporter. In `url` and `ca_file`, `{node}` stands for the node's name."""
+
+    # The exporter's metrics, such as `http://localhost:9400/metrics`. Left out, the sensor is off. No proxy is used, no
+    # redirect is followed, and a reply may be 4 MiB.
     url: str | None = None
-    ca_file: str | None = None
-    timeout_s: Timeout = 5
-    min_period_s: Period = 5
+    ca_file: str | None = None  # The certificates to trust for it, in place of the system's.
+    timeout_s: Timeout = 5  # How long a request may take.
+    min_period_s: Period = 5  # The shortest time between readings, however fast the sampling is.
 
 
 class Dcgm:

@@ -31,14 +31,21 @@ _NUMBER_ALONE = re.compile(rf"({_NUMBER})[^0-9]*")
 
 
 class Entry(Struct, frozen=True, kw_only=True):
+    """A metric or a meter that is read from a file. A single one can also stand directly under `[sensors.files]`."""
+
+    # Up to 64 letters, digits, `_`, `.` and `-`.
     name: Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]{0,63}\Z")]
+    # A file of up to 256 KiB, in whose path `{node}` stands for the node's name. A path below `/sys`, or a relative
+    # one, follows the collector's `sys_root`.
     path: Annotated[str, Meta(pattern=r"^[^\x00]+\Z")]
+    # A regular expression whose group is the number. Left out, the file holds one number and perhaps a unit. `1,5` is
+    # refused as ambiguous.
     pattern: str | None = None
-    scale: float = 1
-    max_age_s: Positive | None = None
-    meter: Literal["power", "energy"] | None = None  # after scaling, in watts or joules
-    domain: MeterDomain | None = None
-    wraps_at: Positive | None = None  # in the file's own unit
+    scale: float = 1  # The number is multiplied by this.
+    max_age_s: Positive | None = None  # A file that was last written longer ago reads as unknown.
+    meter: Literal["power", "energy"] | None = None  # Makes it a meter, in watts or in joules after scaling.
+    domain: MeterDomain | None = None  # What the meter covers. It goes with `meter`.
+    wraps_at: Positive | None = None  # Where an energy counter starts again, in the file's own unit.
 
     def __post_init__(self) -> None:
         if (self.meter is None) != (self.domain is None):

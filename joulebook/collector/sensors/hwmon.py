@@ -30,10 +30,12 @@ _NAMING_REMEDY = "If you know what one of them covers, name it under [[sensors.h
 
 
 class NamedMeter(Struct, frozen=True, kw_only=True):
-    chip: str
-    channel: str
-    domain: MeterDomain
-    device: str | None = None
+    """An hwmon meter whose coverage the site knows. Those that are named replace those found for their domain."""
+
+    chip: str  # The text of the chip's `name` file.
+    channel: str  # Such as "power1" or "energy1".
+    domain: MeterDomain  # What it covers.
+    device: str | None = None  # Such as "ACPI000D:01". Left out, all chips of that name are added up.
 
 
 class Options(Struct, frozen=True, kw_only=True):

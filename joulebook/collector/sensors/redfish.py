@@ -36,15 +36,23 @@ _HGX_PARTS: tuple[tuple[MeterDomain, int, tuple[str, ...]], ...] = (
 
 
 class Options(Struct, frozen=True, kw_only=True):
+    """The node's power from its BMC, by Redfish. In `url`, `password_file`, `ca_file`, `chassis` and `resource`,
+    `{node}` stands for the node's name.
+    """
+
+    # The BMC, such as `https://{node}-bmc`. Left out, the sensor is off. No proxy is used, no redirect or link to
+    # another host or port is followed, and a reply may be 1 MiB.
     url: str | None = None
-    username: str | None = None
-    password_file: str | None = None
-    ca_file: str | None = None
-    verify_tls: bool = True
+    username: str | None = None  # The login, which is refused over plain `http` except to the node itself.
+    password_file: str | None = None  # Holds the password alone. White space around it is ignored.
+    ca_file: str | None = None  # The certificates to trust for the BMC, in place of the system's.
+    verify_tls: bool = True  # With `false` any certificate is accepted, so whoever answers gets the password.
+    # The id of this node's chassis. It is found by itself, unless one BMC serves several nodes.
     chassis: str | None = None
+    # The path of one `Power`, `EnvironmentMetrics` or sensor resource that covers the node. Left out, it is found.
     resource: str | None = None
-    timeout_s: Timeout = 10
-    min_period_s: Period = 5
+    timeout_s: Timeout = 10  # How long a request may take.
+    min_period_s: Period = 5  # The shortest time between readings, however fast the sampling is.
 
     def __post_init__(self) -> None:
         if (self.username is None) != (self.password_file is None):

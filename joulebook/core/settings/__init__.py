@@ -49,7 +49,6 @@ class Tables(Struct, frozen=True, kw_only=True):
     rules: dict[str, Any] = {}
     sensors: dict[str, dict[str, Any]] = {}
     managers: dict[str, dict[str, Any]] = {}
-    policies: dict[str, dict[str, Any]] = {}
 
     mail: Mail = Mail()
     fairshare: FairShare = FairShare()
@@ -64,6 +63,7 @@ class Tables(Struct, frozen=True, kw_only=True):
     admission: Admission = Admission()
     replay: Replay = Replay()
     scheduler: Scheduler = Scheduler()
+    policies: dict[str, dict[str, Any]] = {}
     clusters: tuple[Cluster, ...] = ()
 
 

@@ -23,37 +23,42 @@ Table = TypeVar("Table", bound=Struct)
 
 
 class ClusterCost(Struct, frozen=True, kw_only=True):
-    """The currency is the site's, since budgets and statements add costs up."""
+    """The cluster's own price. The currency is the site's, since budgets and statements add costs up."""
 
-    price_per_kwh: NonNegative | tuple[DatedPrice, ...] | None = None
+    price_per_kwh: NonNegative | tuple[DatedPrice, ...] | None = None  # Replaces the price under `[cost]`.
 
 
 class ClusterFeedback(Struct, frozen=True, kw_only=True):
-    site_factor: bool | None = None
-    site_factor_min: SiteFactor | None = None
-    site_factor_max: SiteFactor | None = None
-    priority_file: str | None = None
-    budget_file: str | None = None
-    admin_comment: bool | None = None
+    """What differs from `[feedback]` in this cluster, key by key."""
+
+    site_factor: bool | None = None  # Replaces the site's value.
+    site_factor_min: SiteFactor | None = None  # Replaces the site's value.
+    site_factor_max: SiteFactor | None = None  # Replaces the site's value.
+    priority_file: str | None = None  # This cluster's own file. With `[[clusters]]`, `[feedback]` may name none.
+    budget_file: str | None = None  # This cluster's own file. With `[[clusters]]`, `[feedback]` may name none.
+    admin_comment: bool | None = None  # Replaces the site's value.
 
 
 class ClusterAdmission(Struct, frozen=True, kw_only=True):
-    power: Literal["hold", "licence", "off"] | None = None
-    licence: str | None = None
-    policy: str | None = None
-    submit_file: str | None = None
-    green: bool | None = None
+    """What differs from `[admission]` in this cluster, key by key."""
+
+    power: Literal["hold", "licence", "off"] | None = None  # Replaces the site's value.
+    licence: str | None = None  # Replaces the site's value.
+    policy: str | None = None  # Replaces the site's value.
+    submit_file: str | None = None  # This cluster's own file. With `[[clusters]]`, `[admission]` may name none.
+    green: bool | None = None  # Replaces the site's value.
 
 
 class Cluster(Struct, frozen=True, kw_only=True):
-    name: str
-    pue: Pue | tuple[DatedPue, ...] | None = None
-    # These stand in for the whole table, so that no address or secret of one cluster is ever used for another.
+    """One of several clusters whose books one watcher keeps. What it leaves out comes from the top-level tables."""
+
+    name: str  # Its name, which is Slurm's `ClusterName`: up to 64 letters, digits, `_`, `.` and `-`.
+    pue: Pue | tuple[DatedPue, ...] | None = None  # Replaces the PUE under `[site]`.
+    # Replaces the whole of `[manager]`, so that no address or token of one cluster is ever used for another.
     manager: ManagerSettings | None = None
-    managers: dict[str, dict[str, Any]] = {}
-    carbon: Carbon | None = None
-    hardware: tuple[Hardware, ...] = ()
-    # These are laid over the top-level table, key by key.
+    managers: dict[str, dict[str, Any]] = {}  # Each table here replaces the whole of that `[managers.NAME]`.
+    carbon: Carbon | None = None  # Replaces the whole of `[carbon]`.
+    hardware: tuple[Hardware, ...] = ()  # Replaces the whole list of `[[hardware]]`.
     cost: ClusterCost = ClusterCost()
     feedback: ClusterFeedback = ClusterFeedback()
     admission: ClusterAdmission = ClusterAdmission()

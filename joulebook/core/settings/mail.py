@@ -17,36 +17,49 @@ _URL = re.compile(r"https?://[^/?#<>\"\\][^<>\"\\]{0,300}")
 
 
 class Mail(Struct, frozen=True, kw_only=True):
-    # Where a user's address comes from. The first that knows one counts.
+    """Who is written to, when, and through what. Nothing is sent until `smtp_host` or `sendmail` is set. A user's
+    address comes from the first of `address_file`, `address_command` and `domain` that knows one.
+    """
+
+    # A user and an address on each line, as text, CSV or a workbook. It is read again for each round.
     address_file: str | None = None
-    address_command: tuple[str, ...] = ()  # the user's name is added as its last argument
-    domain: str | None = None
+    # A program and its arguments. It is run without a shell, with the user's name added, and prints the address or
+    # nothing. If it fails, the mail is tried again. It is given only names of letters, digits and `_.+-` that do not
+    # start with one of `.+-`.
+    address_command: tuple[str, ...] = ()
+    domain: str | None = None  # Makes `USER@domain`. A name that is an address already is used as it is.
 
-    sender: str | None = None
-    reply_to: str | None = None  # the help desk
-    administrators: tuple[str, ...] = ()  # users or addresses, who get the whole site's digest
-    coordinators: bool = True  # whether they get a digest of their accounts
+    sender: str | None = None  # Who the mail is from. Left out, it is `joulebook@domain`.
+    reply_to: str | None = None  # The help desk, to which replies go.
+    administrators: tuple[str, ...] = ()  # Users or addresses that get the site's digest, and budget warnings.
+    coordinators: bool = True  # Whether the manager's account coordinators get a digest of their accounts.
 
-    smtp_host: str | None = None
+    smtp_host: str | None = None  # The mail server.
+    # Its port. Left out, it is 587 for "starttls", 465 for "tls" and 25 for "none".
     smtp_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    # How the connection is encrypted. The certificate is checked, and there is no falling back to plain text.
     smtp_security: Literal["starttls", "tls", "none"] = "starttls"
-    smtp_username: str | None = None
-    smtp_password_file: str | None = None
-    smtp_ca_file: str | None = None
-    sendmail: str | None = None  # the program's path
-    timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 60.0
-    retry_days: Annotated[float, Meta(gt=0, le=30)] = 4.0
+    smtp_username: str | None = None  # The login at the mail server, if it wants one.
+    smtp_password_file: str | None = None  # Holds its password, which is sent only over TLS.
+    smtp_ca_file: str | None = None  # The certificates to trust for the server, in place of the system's.
+    # The path of a sendmail program, in place of SMTP. Most need privileges that a hardened service lacks, so use
+    # `smtp_host = "localhost"` there.
+    sendmail: str | None = None
+    timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 60.0  # How long the server and the two programs may take.
+    retry_days: Annotated[float, Meta(gt=0, le=30)] = 4.0  # How long a mail is tried before it is given up.
 
-    schedule: Literal["daily", "weekly", "monthly", "never"] = "weekly"
-    weekday: Weekday = "monday"
-    hour: Annotated[int, Meta(ge=0, le=23)] = 7
-    settle_s: NonNegative = 600.0  # after the watcher's start, before it makes reports
-    floor_kwh: NonNegative = 0.1  # a change with less at stake is not among the top fixes
-    hot_gpu_c: Positive = 85.0
+    schedule: Literal["daily", "weekly", "monthly", "never"] = "weekly"  # The period that each report covers.
+    weekday: Weekday = "monday"  # The day at whose first midnight, in the site's zone, a week starts.
+    hour: Annotated[int, Meta(ge=0, le=23)] = 7  # The hour after a period's end at which its reports are made.
+    settle_s: NonNegative = 600.0  # How long a watcher that has just started catches up before it makes reports.
+    # A fix with less at stake is not among a mail's top ones, and less waste raises no `partly-idle`.
+    floor_kwh: NonNegative = 0.1
+    hot_gpu_c: Positive = 85.0  # A GPU that reaches this temperature is listed in the administrators' digest.
 
-    feedback_url: str | None = None
+    feedback_url: str | None = None  # Where the link for feedback leads. Left out, it is a mail to `reply_to`.
+    # The site's news, for each report: up to 2,000 characters of plain text, with empty lines between paragraphs.
     news_file: str | None = None
-    templates_dir: str | None = None
+    templates_dir: str | None = None  # A folder of Jinja2 files that replace the built-in ones of the same names.
 
     def __post_init__(self) -> None:
         if self.domain is not None and not re.fullmatch(_DOMAIN, self.domain):

@@ -19,15 +19,14 @@ _LEVEL_NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
 class Window(Struct, frozen=True, kw_only=True):
-    """Hours of the site's clock. One whose end is not after its start runs past midnight."""
+    """Hours of the site's clock with another cap, which may be higher or lower than the fixed one."""
 
-    cap_watts: Watts
-    start: str = "00:00"
-    end: str = "24:00"
-    # These three say on which days it starts.
-    days: tuple[Day, ...] = ()
-    since: date | None = None
-    until: date | None = None  # exclusive
+    cap_watts: Watts  # The cap in these hours. Where windows overlap, the lowest counts.
+    start: str = "00:00"  # The time of day at which it starts.
+    end: str = "24:00"  # The time at which it ends. One that is not after `start` is on the next day.
+    days: tuple[Day, ...] = ()  # The weekdays on which it starts. Left out, it starts on all.
+    since: date | None = None  # The first date on which it starts.
+    until: date | None = None  # The first date on which it no longer starts.
 
     def __post_init__(self) -> None:
         for text in (self.start, self.end):
@@ -40,15 +39,17 @@ class Window(Struct, frozen=True, kw_only=True):
 
 
 class Meter(Struct, frozen=True, kw_only=True):
-    """A PDU or a facility's meter. Without a `url`, its readings are posted to the API."""
+    """A PDU or a facility's meter. A level's meters are added up, and replace the sum of its nodes."""
 
-    url: str | None = None  # of the Redfish resource that holds the reading
-    username: str | None = None
-    password_file: str | None = None
-    ca_file: str | None = None
-    verify_tls: bool = True
-    timeout_s: Annotated[float, Meta(gt=0, le=120)] = 10.0
-    silent_after_s: Positive = 120.0
+    # A Redfish resource with `PowerWatts` or `PowerControl`, or a sensor of power. It is read every `interval_s` of
+    # `[collector]`. Left out, the readings are posted to the API, which only one of a level's meters can be.
+    url: str | None = None
+    username: str | None = None  # The login at the meter.
+    password_file: str | None = None  # Holds its password.
+    ca_file: str | None = None  # The certificates to trust for the meter, in place of the system's.
+    verify_tls: bool = True  # With `false` any certificate is accepted, so whoever answers gets the password.
+    timeout_s: Annotated[float, Meta(gt=0, le=120)] = 10.0  # How long a request may take.
+    silent_after_s: Positive = 120.0  # With no reading for this long, the sum of the level's nodes stands in.
 
     def __post_init__(self) -> None:
         if self.url is not None and not re.fullmatch(r"https?://[^/@\s]+/redfish/\S+", self.url):
@@ -60,10 +61,11 @@ class Meter(Struct, frozen=True, kw_only=True):
 class Limited(Struct, frozen=True, kw_only=True):
     """What the site and the levels below it have alike."""
 
+    # The fixed cap. A temporary cap comes before it, and so does the calendar. Left out, there is none.
     cap_watts: Watts | None = None
     calendar: tuple[Window, ...] = ()
-    node_cap_watts: Watts | None = None  # for each of its nodes
-    meters: tuple[Meter, ...] = ()  # added up, as a rack's two feeds are
+    node_cap_watts: Watts | None = None  # A cap on each of its nodes. Where several apply, the lowest counts.
+    meters: tuple[Meter, ...] = ()
 
     def __post_init__(self) -> None:
         if sum(meter.url is None for meter in self.meters) > 1:
@@ -71,13 +73,15 @@ class Limited(Struct, frozen=True, kw_only=True):
 
 
 class Group(Limited, frozen=True, kw_only=True):
-    """It holds the nodes that match all of `nodes`, `partitions` and `cluster`, and those of the levels below it."""
+    """A rack, a partition or any other set of nodes. It holds the nodes that match all that are given of `nodes`,
+    `partitions` and `cluster`, and those of the levels below it. Levels may share nodes.
+    """
 
-    name: str
-    parent: str = SITE
-    nodes: str | None = None
-    partitions: tuple[str, ...] = ()
-    cluster: str | None = None
+    name: str  # Up to 64 letters, digits, `_`, `.` and `-`.
+    parent: str = SITE  # The level above it: the site, or a level that is written before it.
+    nodes: str | None = None  # A host list of its nodes.
+    partitions: tuple[str, ...] = ()  # The partitions whose nodes it holds.
+    cluster: str | None = None  # The cluster whose nodes it holds.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,9 +96,13 @@ class Group(Limited, frozen=True, kw_only=True):
 
 
 class Power(Limited, frozen=True, kw_only=True):
+    """The whole site's power cap, at the top of the tree of levels. Caps are on power as it is read, before PUE."""
+
     levels: tuple[Group, ...] = ()
-    near_ratio: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    near_ratio: Annotated[float, Meta(gt=0, le=1)] = 0.9  # The share of its cap from which a level is `near`.
+    # The share of its cap by which a level must fall back before it is no longer `near` or `over`.
     hysteresis_ratio: Annotated[float, Meta(ge=0, le=0.5)] = 0.03
+    # A node that is silent for this long no longer counts, unless the manager lists it or a level names it.
     forget_after_days: Annotated[float, Meta(gt=0, le=3660)] = 7.0
 
     def __post_init__(self) -> None:

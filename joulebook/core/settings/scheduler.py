@@ -11,12 +11,14 @@ Weight = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class Weights(Struct, frozen=True, kw_only=True):
-    """One that is left out counts for nothing."""
+    """What each objective counts for. The defaults hold only while this table is left out: once it is given, an
+    objective that it does not name counts for nothing.
+    """
 
-    energy: Weight = 0
-    co2e: Weight = 0
-    wait: Weight = 0
-    fairness: Weight = 0
+    energy: Weight = 0  # The job's facility energy, with the idle power of its cores.
+    co2e: Weight = 0  # That energy, at the forecast's mean over the run.
+    wait: Weight = 0  # The time to its start, plus what it runs longer than in its quickest shape.
+    fairness: Weight = 0  # The core-seconds that it takes from others, times 1 less its owner's factor.
 
     def __post_init__(self) -> None:
         if not self.energy + self.co2e + self.wait + self.fairness:
@@ -24,24 +26,31 @@ class Weights(Struct, frozen=True, kw_only=True):
 
 
 class Bounds(Struct, frozen=True, kw_only=True):
-    """The ε of the ε-constraint method: how much worse than the best option's an objective may be."""
+    """For "epsilon-constraint": how much worse than the best option's each objective may be. Left out, it is free."""
 
-    energy: NonNegative | None = None  # 0.1 is 10% more
-    co2e: NonNegative | None = None
-    wait_s: NonNegative | None = None
-    fairness: NonNegative | None = None
+    energy: NonNegative | None = None  # As a share: 0.1 allows 10% more energy.
+    co2e: NonNegative | None = None  # As a share: 0.1 allows 10% more CO₂e.
+    wait_s: NonNegative | None = None  # How much longer the job may wait.
+    fairness: NonNegative | None = None  # As a share: 0.1 allows 10% more taken from others.
 
 
 class Choice(Struct, frozen=True, kw_only=True):
+    """How one of a job's options of partition, size and start is picked from their Pareto front."""
+
+    # "weighted-sum" takes the least sum by `weights`. "topsis" takes the nearest to the ideal, also by `weights`.
+    # "epsilon-constraint" takes the least of `minimise` among those within `epsilon`.
     method: Literal["weighted-sum", "epsilon-constraint", "topsis"] = "weighted-sum"
     weights: Weights = Weights(energy=1, co2e=1, wait=3, fairness=0.5)
-    minimise: Objective = "co2e"
+    minimise: Objective = "co2e"  # The objective that "epsilon-constraint" makes least.
     epsilon: Bounds = Bounds()
 
 
 class Scheduler(Struct, frozen=True, kw_only=True):
-    # Jobs that cannot start, past which a decision looks no further.
+    """How far the scheduling policies look, in a replay and live."""
+
+    # How many waiting jobs a replay looks at. Live, all are looked at, and this bounds the reservations that are tried
+    # and the jobs that are deferred in one round.
     depth: Annotated[int, Meta(ge=1, le=100_000)] = 100
-    overdue_s: Positive = 60  # a job that has outrun its estimate is expected to end this soon
-    serial_fraction: Ratio = 0.05  # of a moldable job's work, in Amdahl's law
+    overdue_s: Positive = 60  # A job that has outrun its estimate is expected to end this soon.
+    serial_fraction: Ratio = 0.05  # The share of a moldable job's work that more nodes do not speed up.
     choice: Choice = Choice()

@@ -10,24 +10,32 @@ from joulebook.core.settings.tables import PositiveInt
 
 
 class TimeSeries(Struct, frozen=True, kw_only=True):
-    url: str | None = None  # nothing is streamed without it
-    kind: Literal["victoriametrics", "influxdb"] = "victoriametrics"
-    token_file: str | None = None
-    username: str | None = None
-    password_file: str | None = None
-    ca_file: str | None = None
-    timeout_s: Annotated[float, Meta(gt=0, le=600)] = 10.0
+    """The server to which samples and jobs' power are streamed. Give every watcher of a database the same table."""
+
+    url: str | None = None  # The server, or vminsert. Nothing is streamed without it.
+    kind: Literal["victoriametrics", "influxdb"] = "victoriametrics"  # What the server is.
+    token_file: str | None = None  # Holds the server's token. A new one needs no restart.
+    username: str | None = None  # The login at the server, in place of a token.
+    password_file: str | None = None  # Holds its password. A new one needs no restart.
+    ca_file: str | None = None  # The certificates to trust for the server, in place of the system's.
+    timeout_s: Annotated[float, Meta(gt=0, le=600)] = 10.0  # How long a request may take.
+    # How many batches may wait for the server before the oldest are dropped from the stream. At one a minute, the
+    # default is 100 minutes of 10,000 nodes.
     buffer_batches: PositiveInt = 1_000_000
 
-    # InfluxDB's.
-    org: str | None = None
-    bucket: str = "joulebook"
+    org: str | None = None  # InfluxDB 2's organisation.
+    bucket: str = "joulebook"  # InfluxDB 2's bucket, or InfluxDB 3's database.
 
-    # VictoriaMetrics'.
-    read_url: str | None = None
+    read_url: str | None = None  # The address of VictoriaMetrics' vmselect. Left out, `url` is read from.
+    # `ACCOUNT` or `ACCOUNT:PROJECT` in a VictoriaMetrics cluster. It adds `/insert/TENANT/influx` and
+    # `/select/TENANT/prometheus` to the addresses.
     tenant: str | int | None = None
-    archive: bool = False
+    archive: bool = False  # Keeps older raw samples in VictoriaMetrics alone, and not in the database.
+    # With `archive`, how long a day's samples stay in the database after its end and its last change. Keep it above the
+    # longest outage that collectors should make up for.
     local_days: Annotated[float, Meta(ge=0.25, le=100_000)] = 1.0
+    # With `archive`, the time between the two readings that let samples leave the database. Keep it far above the
+    # server's `-inmemoryDataFlushInterval`.
     settle_s: Annotated[float, Meta(ge=1, le=86_400)] = 600.0
 
     def __post_init__(self) -> None:

@@ -10,15 +10,22 @@ _URL = re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?")
 
 
 class Web(Struct, frozen=True, kw_only=True):
-    url: str | None = None  # as browsers reach the pages, where that differs from how commands reach the watcher
-    admins: tuple[str, ...] = ()  # among those who come through the proxy or MUNGE
-    link_s: Annotated[int, Meta(ge=1, le=86_400)] = 600
-    session_s: Annotated[int, Meta(ge=1, le=366 * 86_400)] = 43_200
-    max_streams: Annotated[int, Meta(ge=1, le=10_000)] = 256
-    tips_file: str | None = None  # one tip of the day on each line, in place of the built-in ones
+    """The dashboard's pages, and signing in to them."""
 
-    proxy_addresses: tuple[str, ...] = ()
-    proxy_secret_file: str | None = None
+    # The pages' address as browsers reach them, for links. With `https`, cookies are `Secure`. Left out, links lead to
+    # `url` under `[watcher]`.
+    url: str | None = None
+    # The users who are administrators when they come by MUNGE or through the proxy. Even `root` has to be listed.
+    admins: tuple[str, ...] = ()
+    link_s: Annotated[int, Meta(ge=1, le=86_400)] = 600  # How long an unused sign-in link lasts.
+    session_s: Annotated[int, Meta(ge=1, le=366 * 86_400)] = 43_200  # How long a browser stays signed in.
+    max_streams: Annotated[int, Meta(ge=1, le=10_000)] = 256  # The most streams of events that may be open at once.
+    # One tip of the day on each line, in place of the built-in ones. An empty file turns tips off.
+    tips_file: str | None = None
+
+    proxy_addresses: tuple[str, ...] = ()  # The addresses or networks of a proxy that signs users in.
+    proxy_secret_file: str | None = None  # Holds the secret that the proxy must send. Set both or neither.
+    # The header in which the proxy names the user.
     proxy_user_header: Annotated[str, Meta(pattern="^[A-Za-z0-9-]+$")] = "X-Remote-User"
 
     def __post_init__(self) -> None:

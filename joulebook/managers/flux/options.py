@@ -7,8 +7,10 @@ from joulebook.core.settings.tables import read_table
 
 
 class Options(Struct, frozen=True, kw_only=True):
-    uri: str | None = None
-    recursive: bool = False
+    """Which instance of Flux is followed."""
+
+    uri: str | None = None  # The instance to ask. Left out, it is `FLUX_URI`, else the system instance.
+    recursive: bool = False  # Also lists the jobs inside your own running instances, one level down.
 
 
 def options_of(settings: Settings) -> Options:

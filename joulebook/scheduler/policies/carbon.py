@@ -14,10 +14,18 @@ from joulebook.scheduler.options import Option, best, option, shapes, within_bud
 from joulebook.scheduler.policies.protocol import Pending, Plan, Policy, Resource
 
 
+class DeferredChoice(Choice, frozen=True, kw_only=True):
+    """How a deferred start is picked."""
+
+    weights: Weights = Weights(co2e=1)
+
+
 class Carbon(Policy, frozen=True, kw_only=True):
-    min_saving: Ratio = 0.01  # of the job's CO₂e, for less than which it is not deferred
-    margin_s: NonNegative = 0  # kept before the deadline, for waiting in the queue
-    choice: Choice = Choice(weights=Weights(co2e=1))
+    """The policy that defers a job with a deadline to the cleanest window of the forecast."""
+
+    min_saving: Ratio = 0.01  # A job is not deferred to save less than this share of its CO₂e.
+    margin_s: NonNegative = 0  # Time that is kept before the deadline, for waiting in the queue.
+    choice: DeferredChoice = DeferredChoice()
 
     def defer(self, plan: Plan) -> None:
         green = [job for job in plan.queue if job.deadline_s is not None]

@@ -11,7 +11,9 @@ from joulebook.scheduler.profile import SLACK
 
 
 class Easy(Policy, frozen=True, kw_only=True):
-    reservations: Annotated[int, Meta(ge=1, le=1000)] = 1  # waiting jobs of each partition for which room is kept
+    """The policy that lets jobs pass a waiting one only if they leave room for it."""
+
+    reservations: Annotated[int, Meta(ge=1, le=1000)] = 1  # For how many waiting jobs of each partition room is kept.
 
     def start(self, plan: Plan) -> None:
         room = _Reservations(plan, self.reservations)

@@ -7,7 +7,9 @@ from joulebook.scheduler.policies.protocol import Pending, Plan, Policy
 
 
 class FairShare(Policy, frozen=True, kw_only=True):
-    age_days: Positive = 7  # of waiting, which is worth as much as the whole range of factors
+    """The policy that orders the queue by the owner's fair-share factor plus the time waited."""
+
+    age_days: Positive = 7  # The wait that is worth as much as the whole range of factors.
 
     def order(self, plan: Plan) -> None:
         factors, now_s, age_s = plan.snapshot.factors, plan.now_s, self.age_days * DAY_S

@@ -21,10 +21,13 @@ _SEATS = 1e9
 
 
 class PowerCap(Policy, frozen=True, kw_only=True):
-    margin: Annotated[float, Meta(ge=0, lt=1)] = 0  # the part of each cap that admission leaves free
-    # For a job that exceeds a cap by itself. The default is to wait live, and to run alone in a replay.
+    """The policy that starts a job only if its predicted power fits under every cap."""
+
+    margin: Annotated[float, Meta(ge=0, lt=1)] = 0  # The share of each cap that is left free.
+    # Whether a job that exceeds a cap by itself waits for a higher one or runs alone. Left out, it waits live and runs
+    # alone in a replay.
     oversize: Literal["wait", "alone"] | None = None
-    limit_devices: bool = True
+    limit_devices: bool = True  # Whether a replay slows running jobs down when a cap is exceeded even so.
 
     def constrain(self, plan: Plan) -> None:
         levels = [level for level in plan.snapshot.levels if level.cap_watts is not None or level.changes]

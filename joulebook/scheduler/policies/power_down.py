@@ -15,11 +15,13 @@ RATE_WINDOW_S = 60
 
 
 class PowerDown(Policy, frozen=True, kw_only=True):
-    idle_s: NonNegative = 600
-    boot_s: Annotated[float, Meta(ge=1, le=86400)] = 300
-    suspend_rate: PositiveInt = 60  # nodes a minute
-    resume_rate: PositiveInt = 300
-    warm_nodes: Annotated[int, Meta(ge=0, le=10**9)] = 0  # kept idle and up
+    """The policy that switches idle nodes off in a replay. No live node is ever switched."""
+
+    idle_s: NonNegative = 600  # How long a node is idle before it is switched off.
+    boot_s: Annotated[float, Meta(ge=1, le=86400)] = 300  # How long it takes to come up again.
+    suspend_rate: PositiveInt = 60  # The most nodes that are switched off in a minute.
+    resume_rate: PositiveInt = 300  # The most nodes that are switched on in a minute.
+    warm_nodes: Annotated[int, Meta(ge=0, le=10**9)] = 0  # How many idle nodes are kept up.
 
     def constrain(self, plan: Plan) -> None:
         if (nodes := plan.snapshot.nodes) is None or not plan.queue:

@@ -167,6 +167,6 @@ def test_the_writer_refuses_another_file_and_a_second_writer(tmp_path):
 
 
 def test_the_documented_vector_is_read():
-    data = bytes.fromhex(re.search(r"```hex\n(.*?)```", (PROJECT / "docs/recordings.md").read_text(), re.DOTALL)[1])
+    data = bytes.fromhex(re.search(r"```hex\n(.*?)```", (PROJECT / "docs/collector.md").read_text(), re.DOTALL)[1])
     assert is_recording(data)
     assert read(data) == [block()]

@@ -29,7 +29,7 @@ def test_the_overview_has_the_jobs_total_and_leads_to_a_jobs_chart(tmp_path):
 
 
 def test_the_manual_lists_every_route_of_the_api():
-    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "watcher.md").read_text()
     paths = create_api().openapi()["paths"]
     routes = [f"{method.upper()} {path}" for path in paths for method in paths[path] if path.startswith("/api/")]
     assert [route for route in routes if f"`{route}`" not in manual] == []

@@ -39,7 +39,7 @@ def test_an_unknown_setting_is_refused(name):
 
 @pytest.mark.parametrize("name", plugin_names("sensors"))
 def test_each_sensor_and_setting_is_in_the_manual(name):
-    manual = (PROJECT / "docs/sensors.md").read_text()
+    manual = (PROJECT / "docs/collector.md").read_text()
     module = importlib.import_module(load_plugin("sensors", name).__module__)
     tables = [getattr(module, table) for table in ("Options", "Entry", "NamedMeter") if hasattr(module, table)]
     words = [name, *(field.name for table in tables for field in msgspec.structs.fields(table))]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO
@@ -63,4 +62,4 @@ def accounting_rows(*words: str, fields: Sequence[str], timeout_s: float = LISTI
 
 def secret_delimiter() -> str:
     """No user can put this in a job's name. It has no %, which squeue would take for a field."""
-    return "|" + "".join(secrets.choice("!&*<>?@^~") for _ in range(10)) + "|"
+    return "|" + "".join("!&*<>?@^~"[byte % 9] for byte in os.urandom(10)) + "|"

@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import re
 import sys
 import zlib
 from typing import Any, BinaryIO, cast
@@ -16,6 +17,8 @@ MAX_GZIP_RATIO = 400
 ANY_RATIO_BYTES = 4 * 2**20
 
 _GZIP_MAGIC = b"\x1f\x8b"
+# A continuation byte of UTF-8, or a low surrogate of UTF-16 in either byte order.
+_INSIDE_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)
 _OTHER_PACKERS = {b"BZh91AY": "bzcat", b"\xfd7zXZ\x00": "xzcat"}
 
 
@@ -48,13 +51,19 @@ def input_name(name: str) -> str:
 
 
 def head(stream: BinaryIO) -> bytes:
-    """The first HEAD_BYTES of a stream that nothing has read yet, which are left to be read."""
+    """About the first HEAD_BYTES of a stream that nothing has read yet, which are left to be read."""
     if isinstance(stream, io.BufferedReader) and not stream.seekable():
-        return stream.peek(HEAD_BYTES)[:HEAD_BYTES]
+        return whole_characters(stream.peek(HEAD_BYTES)[:HEAD_BYTES])
     position = stream.tell()
     start = stream.read(HEAD_BYTES)
     stream.seek(position)
-    return start
+    return whole_characters(start)
+
+
+def whole_characters(data: bytes) -> bytes:
+    """Cuts a full read back to where a character begins. A multiple of four bytes suits UTF-16 and UTF-32 too."""
+    ends = range(HEAD_BYTES - 4, 0, -4) if len(data) == HEAD_BYTES else ()
+    return next((data[:end] for end in ends if not _INSIDE_CHARACTER.match(data, end)), data)
 
 
 def read_whole(stream: BinaryIO, name: str) -> bytes:

@@ -21,6 +21,7 @@ class Source(Struct, frozen=True):
 
     name: str  # for messages
     stream: BinaryIO
+    encoding: str | None = None  # of a table, where it is known, as for a command's answer
 
 
 class ReadOptions(Struct, frozen=True, kw_only=True):

@@ -41,7 +41,7 @@ def looks_like_json(head: bytes) -> bool:
 def read_json(source: Source) -> bytes:
     """The whole file as UTF-8, if it is within the limits of size and depth."""
     data = read_whole(source.stream, source.name)
-    if not data.isascii() or b"\0" in data[:100]:
+    if not data.isascii():
         data = decode(data).encode()
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
     marks = unescaped.translate(_ONE_KIND_OF_BRACKET, _ALL_BUT_MARKS)

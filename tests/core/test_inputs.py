@@ -15,13 +15,13 @@ PACKED = gzip.compress(DATA)
 def test_the_head_of_a_file_is_left_to_be_read(tmp_path, content):
     (tmp_path / "dump").write_bytes(content)
     with open_input(str(tmp_path / "dump")) as stream:
-        assert (head(stream), stream.read()) == (DATA[:HEAD_BYTES], DATA)
+        assert (head(stream), stream.read()) == (DATA[: HEAD_BYTES - 4], DATA)
 
 
 def test_a_pipe_is_gunzipped():
     script = "from joulebook.core.inputs import *; s = open_input('-'); print(len(head(s)), len(s.read()))"
     done = subprocess.run([sys.executable, "-c", script], input=PACKED, capture_output=True, check=True)
-    assert done.stdout.split() == [b"%d" % HEAD_BYTES, b"%d" % len(DATA)]
+    assert done.stdout.split() == [b"%d" % (HEAD_BYTES - 4), b"%d" % len(DATA)]
 
 
 @pytest.mark.parametrize(

@@ -3,72 +3,69 @@
 import codecs
 from collections.abc import Iterator
 from itertools import chain
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from joulebook.core.errors import LimitError
-from joulebook.core.inputs import HEAD_BYTES, head
+from joulebook.core.errors import InputError, LimitError
+from joulebook.core.inputs import HEAD_BYTES, head, whole_characters
+
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
 MAX_LINE_CHARACTERS = 1_000_000
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_AS_WINDOWS_1252 = "joulebook-windows-1252"
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    if not isinstance(error, UnicodeDecodeError):
-        raise error
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-# Byte by byte, because joined files can differ in encoding, and a pipe cannot be read twice.
-codecs.register_error(_AS_WINDOWS_1252, _as_windows_1252)
+# Latin-1 takes the five bytes that Windows-1252 lacks, so one of these always fits.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 def decode(data: bytes) -> str:
-    """A file, or the start of one, as text."""
-    return data.decode(*_encoding(data)).lstrip("\ufeff")
+    """A file, or its head(), as text."""
+    return str(_match(data)).lstrip("\ufeff")
 
 
-def text_lines(stream: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
+def text_lines(stream: BinaryIO, name: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Each line with its number, from 1, and without its end. The stream is left open."""
-    return enumerate(chain.from_iterable(_line_batches(stream, name)), 1)
+    return enumerate(chain.from_iterable(_line_batches(stream, name, encoding)), 1)
 
 
-def _line_batches(stream: BinaryIO, name: str) -> Iterator[list[str]]:
+def _match(data: bytes) -> "CharsetMatch":
+    from charset_normalizer import from_bytes
+
+    # With no sample to judge, it takes the first encoding that fits. Judged as prose, short tables are misread.
+    return from_bytes(data, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False)[0]
+
+
+def _line_batches(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[list[str]]:
     start = head(stream)
-    encoding, errors = _encoding(start)
-    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    if encoding is None and (match := _match(start)).bom:
+        encoding = match.encoding
+    if encoding is None and b"\0" in start[:2]:
+        raise InputError(f"{name} is not text, or is UTF-16 without a byte order mark. Save it as UTF-8.")
+    # Without a mark each block speaks for itself, since the first letter beyond ASCII can come anywhere.
+    texts = codecs.iterdecode(_blocks(stream), encoding, "replace") if encoding else map(decode, _blocks(stream))
     # A carriage return ends a line only in a file that has no line feeds. Elsewhere it may be part of a value.
     newline = "\r" if b"\r" in start and b"\n" not in start else "\n"
-    count, unfinished, at_end = 0, "", False
-    while not at_end:
-        data = stream.read(HEAD_BYTES)
-        at_end = not data
-        text = unfinished + decoder.decode(data, at_end)
+    count, unfinished = 0, ""
+    for block in texts:
+        text = unfinished + block
         lines = text.split(newline)
-        # A read is far shorter than the limit, so only a line that began in an earlier one can be past it.
+        # A block is far shorter than the limit, so only a line that began in an earlier one can be past it.
         if len(lines[0]) > MAX_LINE_CHARACTERS:
             raise LimitError(
                 f"{name}, line {count + 1}: the line is longer than {MAX_LINE_CHARACTERS:,} characters, the limit"
             )
-        if not at_end or not lines[-1]:
-            unfinished = lines.pop()
+        unfinished = lines.pop()
         count += len(lines)
-        yield [line.rstrip("\r").lstrip("\ufeff") for line in lines] if "\r" in text or "\ufeff" in text else lines
+        yield list(map(_trimmed, lines)) if "\r" in text or "\ufeff" in text else lines
+    if unfinished:
+        yield [_trimmed(unfinished)]
 
 
-def _encoding(data: bytes) -> tuple[str, str]:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding, "replace"
-    even, odd = data[0:400:2], data[1:400:2]
-    if odd.count(0) > len(odd) / 2 > even.count(0):
-        return "utf-16-le", "replace"
-    if even.count(0) > len(even) / 2 > odd.count(0):
-        return "utf-16-be", "replace"
-    return "utf-8", _AS_WINDOWS_1252
+def _blocks(stream: BinaryIO) -> Iterator[bytes]:
+    rest = b""
+    while data := rest + stream.read(HEAD_BYTES - len(rest)):
+        yield (block := whole_characters(data))
+        rest = data[len(block) :]
+
+
+def _trimmed(line: str) -> str:
+    return line.rstrip("\r").lstrip("\ufeff")

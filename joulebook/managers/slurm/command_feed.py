@@ -140,7 +140,7 @@ class CommandFeed(SlurmFeed):
 
     def _listing(self, raw_ids: Sequence[str]) -> Listing:
         with output_of([*self._sacct, f"--jobs={','.join(raw_ids)}"], SACCT_TIMEOUT_S) as output:
-            return read_dumps([Source("sacct", output)], ReadOptions(zone=UTC))
+            return read_dumps([Source("sacct", output, "utf-8")], ReadOptions(zone=UTC))
 
 
 def _queued(cells: list[str], cluster: str, asked_s: int, *, exclusive: bool) -> Job:

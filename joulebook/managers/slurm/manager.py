@@ -21,14 +21,11 @@ from joulebook.core.tabular.workbook import is_workbook
 from joulebook.managers.levers import Levers
 from joulebook.managers.protocol import Abilities, Feed, OwnerCommands, PowerSavingWords, ReadOptions, Source
 from joulebook.managers.slurm import columns, values
-from joulebook.managers.slurm.command_feed import CommandFeed
 from joulebook.managers.slurm.commands import output_of
 from joulebook.managers.slurm.flags import sbatch_flags
 from joulebook.managers.slurm.json_dump import is_slurm_json, json_start
-from joulebook.managers.slurm.levers import SlurmLevers
 from joulebook.managers.slurm.power_saving import power_saving_lines
 from joulebook.managers.slurm.reasons import wait_reason
-from joulebook.managers.slurm.rest_feed import RestFeed
 from joulebook.managers.slurm.sacct import SACCT_ADVICE, SACCT_TIMEOUT_S, read_dumps, sacct_command, sacct_time
 
 _LOOKS_LIKE_ROWS = re.compile(r"\d\d:\d\d|" + "|".join(values.STATES))
@@ -65,15 +62,21 @@ class Slurm:
             runs.append([*sacct, *until, "--allocations", "--state=CANCELLED"])
         with ExitStack() as stack:
             outputs = [stack.enter_context(output_of(words, SACCT_TIMEOUT_S, SACCT_ADVICE)) for words in runs]
-            return self.read_listings([Source("sacct", output) for output in outputs], replace(options, columns=()))
+            return read_dumps([Source("sacct", output, "utf-8") for output in outputs], replace(options, columns=()))
 
     def nodes(self) -> list[NodeInfo]:
         return self.feed().nodes()
 
     def feed(self) -> Feed:
+        # Imported here, as the levers are, since a report needs neither.
+        from joulebook.managers.slurm.command_feed import CommandFeed
+        from joulebook.managers.slurm.rest_feed import RestFeed
+
         return RestFeed(self._settings) if self._settings.manager.rest_url else CommandFeed()
 
     def levers(self) -> Levers:
+        from joulebook.managers.slurm.levers import SlurmLevers
+
         return SlurmLevers(self._settings.admission.licence)
 
     def recognises(self, head: bytes) -> bool:

@@ -107,7 +107,7 @@ class TextDump:
     def _records(self) -> Iterator[_Record]:
         stream, name = self._source.stream, self._source.name
         if not is_workbook(head(stream)):
-            return self._from_lines(Lines(text_lines(stream, name)))
+            return self._from_lines(Lines(text_lines(stream, name, self._source.encoding)))
         return self._from_sheets(workbook_sheets(stream, name))
 
     def _from_sheets(self, sheets: Iterator[Rows]) -> Iterator[_Record]:

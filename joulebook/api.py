@@ -17,6 +17,7 @@ from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.settings.loading import load_settings
 from joulebook.core.zones import parse_time
+from joulebook.managers.account_tree import with_local_subtrees
 from joulebook.managers.flag_writer import flag_writer
 from joulebook.managers.job_ids import kept_ids
 from joulebook.managers.protocol import ReadOptions
@@ -95,6 +96,7 @@ def _analysed(files: list[str], options: ReadOptions, settings: Settings, query:
     listing, blocks = placed(*read_files(files, options, settings), query.only_cluster or settings.entry_name(None))
     manager = optional_manager(settings)
     nodes = nodes_of_listing(listing, manager) if manager else []
+    query = with_local_subtrees(query, settings, listing)
     report = analyse(listing, settings, blocks=blocks, nodes=nodes, query=query, flags=flag_writer(settings))
     if report.skipped:
         first = report.skipped[0]

@@ -42,8 +42,10 @@ class Alert(Struct, frozen=True, kw_only=True):
 
 
 def find_idleness(report: JobReport, settings: Alerts, now_s: float) -> Idleness | None:
+    """The caller leaves out `exempt_accounts`, which takes the account tree."""
     job, usage = report.job, report.job.usage
-    if usage is None or job.state != "RUNNING" or _is_exempt(job, settings):
+    is_exempt = job.user in settings.exempt_users or job.partition in settings.exempt_partitions
+    if usage is None or job.state != "RUNNING" or is_exempt:
         return None
     settings = settings.in_partition(job.partition)
     # One core is all that it takes to drive a GPU.
@@ -88,14 +90,6 @@ def unheeded_warning(
         if idleness.since_s <= alert.delivered_s <= seen_s - max(grace_s, alert.grace_s or 0):
             return alert
     return None
-
-
-def _is_exempt(job: Job, settings: Alerts) -> bool:
-    return (
-        job.user in settings.exempt_users
-        or job.account in settings.exempt_accounts
-        or job.partition in settings.exempt_partitions
-    )
 
 
 def _idle_gpus(report: JobReport, usage: JobUsage, settings: Alerts, now_s: float) -> Idleness | None:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from joulebook.budget.periods import Span
-from joulebook.core.accounts import Association
-from joulebook.core.budgets import ROOT_ACCOUNT, UNITS, Amounts, Budget, BudgetEntry, BudgetState, State
+from joulebook.core.budgets import UNITS, Amounts, Budget, BudgetEntry, BudgetState, State
 from joulebook.core.units import J_PER_KWH
 from joulebook.core.unknowns import known_sum
 from joulebook.core.zones import utc_moment
@@ -16,39 +15,6 @@ NOTHING = Amounts(0.0, 0.0, 0.0)
 # Sums of parts can fall short of a limit that they meet exactly.
 _ROUNDING = 1e-9
 _SMALLEST = 1e-100  # keeps a share finite
-
-
-class AccountTree:
-    """Accounts of the same name on several clusters are one."""
-
-    def __init__(self, associations: Iterable[Association]) -> None:
-        self.associations = list(associations)
-        self._children: dict[str, set[str]] = {}
-        for one in self.associations:
-            if one.user is None and one.parent:
-                self._children.setdefault(one.parent, set()).add(one.account)
-
-    def coordinators_of(self, account: str) -> list[str]:
-        """Its own, else those of the nearest accounts above it that have any."""
-        level, seen = {account}, {account}
-        while level:
-            own = [one for one in self.associations if one.user is None and one.account in level]
-            if found := sorted({user for one in own for user in one.coordinators}):
-                return found
-            level = {one.parent for one in own if one.parent} - seen
-            seen |= level
-        return []
-
-    def at_or_below(self, account: str | None) -> frozenset[str] | None:
-        """None stands for all accounts."""
-        if account is None or account == ROOT_ACCOUNT:
-            return None
-        found, waiting = {account}, [account]
-        while waiting:
-            new = self._children.get(waiting.pop(), set()) - found
-            found |= new
-            waiting += new
-        return frozenset(found)
 
 
 class ByHolder(Generic[Item]):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from joulebook.budget.feedback import Wish
-from joulebook.core.accounts import Association
-from joulebook.core.budgets import ROOT_ACCOUNT, BudgetState, holder_name
+from joulebook.core.accounts import ROOT_ACCOUNT, Association
+from joulebook.core.budgets import BudgetState, holder_name
 from joulebook.core.feedback import NO_JOBS, Position, Reason
 from joulebook.core.settings import Settings
 from joulebook.core.shares import NEUTRAL_FACTOR, Share

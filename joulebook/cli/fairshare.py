@@ -23,7 +23,7 @@ _MOST_EXPLAINED = 10
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--user", metavar="U", help="only this user's rows")
-    parser.add_argument("--account", metavar="A", help="only this account's rows")
+    parser.add_argument("--account", metavar="A", help="only the rows of this account and those below it")
     parser.add_argument("--cluster", metavar="NAME", help="only this cluster's rows")
     add_database_argument(parser)
     add_watcher_arguments(parser)
@@ -55,11 +55,13 @@ def _ask_watcher(arguments: Namespace, settings: Settings) -> ShareList:
 
 def _read_database(arguments: Namespace, settings: Settings) -> ShareList:
     with open_database(arguments, settings) as database, database.read() as connection, Progress("Adding up usage"):
+        from joulebook.watcher.account_tree import known_subtree
         from joulebook.watcher.shares.current import share_list
         from joulebook.watcher.site import Site
 
         found = share_list(connection, Site(settings), time.time())
-    return replace(found, shares=selected(found.shares, arguments.user, arguments.account))
+        subtree = known_subtree(connection, settings, [arguments.account] if arguments.account else [])
+    return replace(found, shares=selected(found.shares, arguments.user, subtree))
 
 
 def _write_table(found: ShareList, stream: TextIO) -> None:

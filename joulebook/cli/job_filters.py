@@ -17,7 +17,7 @@ def add_filter_arguments(parser: ArgumentParser, manager_days: int | None = None
     which = parser.add_argument_group("which jobs")
     for flag, metavar, summary in (
         ("--user", "U", f"these users'{own}"),
-        ("--account", "A", "these accounts'"),
+        ("--account", "A", "these accounts', and those of the accounts below them"),
         ("--job", "ID", f"these jobs or arrays{detail}"),
     ):
         which.add_argument(flag, type=comma_list, action="extend", default=[], metavar=f"{metavar}[,...]", help=summary)

@@ -36,6 +36,7 @@ from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
+from joulebook.managers.account_tree import with_local_subtrees
 from joulebook.managers.flag_writer import flag_writer
 from joulebook.managers.lookup import export_commands, local_manager
 from joulebook.managers.protocol import Manager, ReadOptions
@@ -118,6 +119,7 @@ def _gather(arguments: Namespace, settings: Settings, query: JobQuery, progress:
         manager = optional_manager(settings)
         nodes = nodes_of_listing(listing, manager) if manager else []
         advice = _advice_for_files(query, len(listing.jobs), recorded=blocks != ())
+        query = with_local_subtrees(query, settings, listing)
     else:
         manager = local_manager(settings)
         if manager is None:
@@ -125,10 +127,12 @@ def _gather(arguments: Namespace, settings: Settings, query: JobQuery, progress:
         if query.since_s is None and not query.ids:
             query, scope = _default_window(query, settings)
         progress.stage("Asking the workload manager")
-        listing = manager.jobs(query, options, all_users=arguments.all_users)
+        all_users = arguments.all_users or bool(query.accounts)
+        query = with_local_subtrees(query, settings)
+        listing = manager.jobs(query, options, all_users=all_users)
         earlier = _other_runs(manager, listing, query, options, is_default=scope is not None)
         nodes = manager_nodes(manager) if listing.jobs else []
-        advice = _advice_for_manager(query, arguments.all_users)
+        advice = _advice_for_manager(query, all_users)
     progress.stage("Working out the energy")
     report = analyse(
         listing, settings, blocks=blocks, nodes=nodes, query=query, flags=flag_writer(settings), earlier=earlier
@@ -154,6 +158,7 @@ def _from_database(arguments: Namespace, settings: Settings, query: JobQuery) ->
     with open_database(arguments, settings) as database, database.read() as connection:
         from joulebook.store.nodes import known_hardware
         from joulebook.store.summaries import read_reports
+        from joulebook.watcher.account_tree import with_known_subtrees
         from joulebook.watcher.site import Site
         from joulebook.watcher.stored_reports import (
             holder_sentences,
@@ -163,7 +168,7 @@ def _from_database(arguments: Namespace, settings: Settings, query: JobQuery) ->
             without_steps,
         )
 
-        stored = read_reports(connection, query)
+        stored = read_reports(connection, with_known_subtrees(connection, settings, query))
         advisor = stored_advisor(connection, settings)
         report = stored_report(connection, stored if query.ids else map(without_steps, stored), advisor)
         warn_if_behind(connection)
@@ -210,7 +215,8 @@ def _advice_for_files(query: JobQuery, jobs_read: int, *, recorded: bool) -> str
 
 def _advice_for_stored(query: JobQuery) -> str:
     if _filters(query):
-        return f"No stored job matches {_filters(query)}."
+        below = " An account includes those below it only where the account tree is known." if query.accounts else ""
+        return f"No stored job matches {_filters(query)}.{below}"
     return "No job is stored yet. `joulebook import FILE` adds a listing, and `joulebook serve` follows the manager."
 
 

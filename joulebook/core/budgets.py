@@ -20,7 +20,6 @@ MONTHS: dict[Renewal, int] = {"month": 1, "quarter": 3, "year": 12}
 Unit = Literal["kwh", "co2e_kg", "cost"]
 UNITS: tuple[Unit, ...] = ("kwh", "co2e_kg", "cost")
 
-ROOT_ACCOUNT = "root"  # covers every job, with or without a tree
 MAX_LIMIT = 1e15
 MAX_NAME_CHARACTERS = 256
 MAX_REASON_CHARACTERS = 1000

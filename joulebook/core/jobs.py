@@ -7,7 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from joulebook.core.accounts import ClusterAccount, Subtree
 from joulebook.core.parts import PartUse
 from joulebook.core.usage import JobUsage
 from joulebook.core.waits import Wait
@@ -229,6 +231,7 @@ class JobQuery(Struct, frozen=True, kw_only=True):
     name_glob: str | None = None
     since_s: float | None = None
     until_s: float | None = None  # exclusive
+    outside: frozenset[ClusterAccount] = frozenset()  # see `Subtree`
 
     @property
     def only_cluster(self) -> str | None:
@@ -238,7 +241,7 @@ class JobQuery(Struct, frozen=True, kw_only=True):
     def matches(self, job: Job) -> bool:
         return (
             (not self.users or job.user in self.users)
-            and (not self.accounts or job.account in self.accounts)
+            and (not self.accounts or (job.account in self.accounts and (job.cluster, job.account) not in self.outside))
             and (not self.clusters or job.cluster in self.clusters)
             and (not self.ids or not {job.id, job.raw_id, job.array_id, job.id.partition("+")[0]}.isdisjoint(self.ids))
             and (self.name_glob is None or (job.name is not None and fnmatchcase(job.name, self.name_glob)))
@@ -261,3 +264,8 @@ class JobQuery(Struct, frozen=True, kw_only=True):
         if self.until_s is not None and first_s >= self.until_s:
             return False
         return self.since_s is None or last_s is None or last_s > self.since_s or first_s >= self.since_s
+
+
+def in_subtree(query: JobQuery, subtree: Subtree) -> JobQuery:
+    """With the subtree of its accounts in their place."""
+    return replace(query, accounts=tuple(sorted(subtree.accounts or ())), outside=subtree.outside)

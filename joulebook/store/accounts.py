@@ -1,10 +1,10 @@
 """Keeps the manager's account tree."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, FromClause, or_, select
 
-from joulebook.core.accounts import Association
+from joulebook.core.accounts import Association, ClusterAccount
 from joulebook.store.schema.accounts import associations, coordinators
 from joulebook.store.sql import insert_new
 
@@ -25,6 +25,14 @@ def account_tree(connection: Connection, cluster: str | None = None) -> list[Ass
             coordinators=() if row.user else tuple(overseers.get((row.cluster, row.account), ())),
         )
         for row in connection.execute(query if cluster is None else query.where(associations.c.cluster == cluster))
+    ]
+
+
+def leaving_out(outside: Collection[ClusterAccount], table: FromClause) -> list[ColumnElement[bool]]:
+    """`Subtree.outside`, for a table with the columns `cluster` and `account`."""
+    return [
+        or_(table.c.cluster != cluster, table.c.account.not_in([name for own, name in outside if own == cluster]))
+        for cluster in {cluster for cluster, _ in outside}
     ]
 
 

@@ -25,10 +25,12 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import OperationalError
 
+from joulebook.core.accounts import ClusterAccount
 from joulebook.core.days import Days
 from joulebook.core.errors import LimitError
 from joulebook.core.units import DAY_S
 from joulebook.core.zones import midnight_s
+from joulebook.store.accounts import leaving_out
 from joulebook.store.pivot_labels import node_shares
 from joulebook.store.pivot_measures import FINDING, Measure
 from joulebook.store.schema.jobs import (
@@ -60,6 +62,7 @@ class PivotQuery(Struct, frozen=True, kw_only=True):
     by: Sequence[str]
     measures: Mapping[str, Measure]  # with every measure that one of them is `over`
     only: Mapping[str, Sequence[str]] = {}  # values by dimension; not for periods or nodes
+    outside: frozenset[ClusterAccount] = frozenset()  # see `Subtree`
     since: date | None = None
     until: date | None = None  # exclusive
 
@@ -166,7 +169,8 @@ def _grouped(query: PivotQuery, seen: Visibility, periods: _Periods, table: Tabl
         statement = statement.where(day_s >= literal(periods.start_s(query.since)))
     if query.until is not None:
         statement = statement.where(day_s < literal(periods.start_s(query.until)))
-    return statement.where(visible(seen, described), *(column(name).in_(own) for name, own in query.only.items()))
+    only = (column(name).in_(own) for name, own in query.only.items())
+    return statement.where(visible(seen, described), *only, *leaving_out(query.outside, described))
 
 
 def _fetch(connection: Connection, statement: Select[Any], most: int) -> list[_Key]:

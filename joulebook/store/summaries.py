@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Connection, exists, func, literal, or_, se
 from joulebook.analyzer.job_days import JobDay
 from joulebook.core.jobs import Job, JobKey, JobQuery
 from joulebook.core.results import JobReport
+from joulebook.store.accounts import leaving_out
 from joulebook.store.job_places import job_span_s
 from joulebook.store.job_versions import Written, records_version
 from joulebook.store.schema.jobs import (
@@ -150,7 +151,7 @@ def job_conditions(query: JobQuery) -> list[ColumnElement[bool]]:
     if query.users:
         conditions.append(jobs.c.user.in_(query.users))
     if query.accounts:
-        conditions.append(jobs.c.account.in_(query.accounts))
+        conditions += [jobs.c.account.in_(query.accounts), *leaving_out(query.outside, jobs)]
     if query.clusters:
         conditions.append(jobs.c.cluster.in_(query.clusters))
     if query.ids:

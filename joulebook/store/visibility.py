@@ -1,10 +1,9 @@
 """Whose jobs someone may see, as a record and as SQL. `web.access.visibility` decides it for a caller."""
 
-from collections.abc import Mapping
-
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, FromClause, false, or_, select, true
 
+from joulebook.core.accounts import AccountTree, Association
 from joulebook.store.schema.accounts import associations, coordinators
 
 
@@ -33,25 +32,17 @@ def visible(visibility: Visibility, table: FromClause) -> ColumnElement[bool]:
 
 def overseen_accounts(connection: Connection, user: str) -> frozenset[str]:
     """Where clusters place an account differently, it counts only if the user oversees it on all of them."""
-    coordinated: dict[str, set[str]] = {}
-    for row in connection.execute(select(coordinators).where(coordinators.c.user == user)):
-        coordinated.setdefault(row.cluster, set()).add(row.account)
-    if not coordinated:
+    own = select(coordinators.c.cluster, coordinators.c.account).where(coordinators.c.user == user)
+    if not (coordinated := set(map(tuple, connection.execute(own)))):
         return frozenset()
-    parents: dict[str, dict[str, str | None]] = {}
-    for row in connection.execute(select(associations).where(associations.c.user == "")):
-        parents.setdefault(row.cluster, {})[row.account] = row.parent
-    inside: set[str] = set()
-    outside: set[str] = set()
-    for cluster, tree in parents.items():
-        below = _at_or_below(coordinated.get(cluster, set()), tree)
-        inside |= below
-        outside |= tree.keys() - below
-    return frozenset(inside - outside)
-
-
-def _at_or_below(tops: set[str], parents: Mapping[str, str | None]) -> set[str]:
-    found = set(tops)
-    while more := {account for account, parent in parents.items() if parent in found} - found:
-        found |= more
-    return found
+    rows = select(associations.c.cluster, associations.c.account, associations.c.parent)
+    listed = connection.execute(rows.where(associations.c.user == "")).all()
+    tree = AccountTree(
+        Association(
+            cluster=cluster, account=account, parent=parent, coordinators=(user,) * ((cluster, account) in coordinated)
+        )
+        for cluster, account, parent in listed
+    )
+    inside = tree.overseen().get(user, set())
+    outside = {account for cluster, account, _ in listed if (cluster, account) not in inside}
+    return frozenset(account for _, account in inside if account) - outside

@@ -1,5 +1,6 @@
 """`report`'s filters as query parameters."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import Depends, Query
@@ -7,6 +8,7 @@ from fastapi import Depends, Query
 from joulebook.core.jobs import JobQuery
 from joulebook.core.zones import parse_time
 from joulebook.managers.job_ids import kept_ids
+from joulebook.watcher.account_tree import with_known_subtrees
 from joulebook.watcher.books import Books
 from joulebook.web.context import TheBooks
 from joulebook.web.problems import RefusalError
@@ -14,6 +16,7 @@ from joulebook.web.problems import RefusalError
 MAX_NAMES = 1000  # in each of user, account, cluster and job
 
 _Names = Annotated[list[str] | None, Query(description=f"Repeated, or with commas between; {MAX_NAMES:,} at most.")]
+_Accounts = Annotated[list[str] | None, Query(description="As `user`. Each includes the accounts below it.")]
 Time = Annotated[str | None, Query(max_length=64, description="ISO 8601, in the site's zone unless it has an offset.")]
 Name = Annotated[str | None, Query(max_length=256)]
 Cluster = Annotated[str | None, Query(max_length=64, description="Which one, where the site has several.")]
@@ -22,7 +25,7 @@ Cluster = Annotated[str | None, Query(max_length=64, description="Which one, whe
 async def _job_query(
     books: TheBooks,
     user: _Names = None,
-    account: _Names = None,
+    account: _Accounts = None,
     cluster: _Names = None,
     job: _Names = None,
     name: Annotated[str | None, Query(max_length=256, description="A glob, as in train-*.")] = None,
@@ -30,7 +33,7 @@ async def _job_query(
     until: Time = None,
 ) -> JobQuery:
     since_s, until_s = period_s(books, since, until)
-    return JobQuery(
+    query = JobQuery(
         users=_names("user", user),
         accounts=_names("account", account),
         clusters=_names("cluster", cluster),
@@ -39,6 +42,12 @@ async def _job_query(
         since_s=since_s,
         until_s=until_s,
     )
+    return await asyncio.to_thread(_with_subtrees, books, query) if query.accounts else query
+
+
+def _with_subtrees(books: Books, query: JobQuery) -> JobQuery:
+    with books.database.read() as connection:
+        return with_known_subtrees(connection, books.site.settings, query)
 
 
 TheJobQuery = Annotated[JobQuery, Depends(_job_query)]

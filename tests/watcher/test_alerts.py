@@ -1,16 +1,19 @@
 import hmac
+from functools import partial
 
 import pytest
 
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.settings.loading import settings_from
 from joulebook.store import journal
+from joulebook.store.accounts import save_account_tree
 from joulebook.store.alerts import expire_alerts
 from joulebook.store.database import Database
 from joulebook.store.schema.jobs import jobs
 from joulebook.watcher.alerts.webhook import Webhook
 from joulebook.watcher.books import Books
 from joulebook.watcher.tasks import raise_alerts
+from tests.support.departments import TREE
 from tests.support.idle_jobs import Cluster, webhook_server
 from tests.support.simulated_node import START_S
 from tests.support.smtp import smtp_server
@@ -352,3 +355,13 @@ def test_old_alerts_go_but_not_a_running_jobs_nor_the_newest(cluster_with):
     cluster.database.write(lambda connection: connection.execute(end_others))
     assert len(left(first.raised_s)) == 3
     assert left(newest.raised_s + 1) == [first.id, newest.id]
+
+
+def test_the_accounts_below_an_exempt_one_are_exempt(tmp_path):
+    with Database(tmp_path / "books.db") as database, smtp_server() as smtp:
+        database.write(partial(save_account_tree, cluster="", listed=TREE))
+        cluster = Cluster(database, smtp, {"exempt_accounts": ["physics"]})
+        cluster.start("1", IDLE, account="optics")
+        cluster.start("2", IDLE, account="chemistry")
+        cluster.run_until(70)
+        assert cluster.subjects() == ["Your job 2 is leaving GPUs idle"]

@@ -14,7 +14,7 @@ from joulebook.analyzer.mail.sums import add_sums, ran_in, sums_in
 from joulebook.analyzer.mail.user_report import first_and_rest
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.usage.hot_gpus import HotGpu, hot_gpus
-from joulebook.core.accounts import Association
+from joulebook.core.accounts import ClusterAccount
 from joulebook.core.jobs import Job
 from joulebook.core.results import JobReport, Report
 from joulebook.core.settings import Settings
@@ -23,14 +23,12 @@ from joulebook.core.unknowns import known_sum
 _FIXES = 5
 _ROWS = 10
 
-Account = tuple[str | None, str | None]  # its cluster and its name
-
 
 class Part(Struct, frozen=True, kw_only=True):
     """One user's jobs in one account."""
 
     user: str | None
-    account: Account
+    account: ClusterAccount
     sums: Sums
     before: Sums
     fixes: list[Fix]
@@ -46,7 +44,7 @@ def digest_parts(
     shared_names: Container[tuple[str | None, str | None]] = (),
 ) -> list[Part]:
     """`shared_names` are the clusters and job names under which the user has ever run in more than one account."""
-    by_account: dict[Account, list[JobReport]] = defaultdict(list)
+    by_account: dict[ClusterAccount, list[JobReport]] = defaultdict(list)
     for entry in report.jobs:
         by_account[entry.job.cluster, entry.job.account].append(entry)
     # A family is sized on all its runs. One that spans accounts is left out, since a coordinator may not see them all.
@@ -75,23 +73,8 @@ def _goes_by(job: Job, names: Container[tuple[str | None, str | None]]) -> bool:
     return bool(job.name or job.script) and (job.cluster, job.name) in names
 
 
-def overseen_accounts(tree: Sequence[Association]) -> dict[str, set[Account]]:
-    """For each coordinator, their accounts and all below them."""
-    accounts = {(one.cluster, one.account): one for one in tree if one.user is None}
-    overseen: dict[str, set[Account]] = defaultdict(set)
-    for key, account in accounts.items():
-        above: Association | None = account
-        seen: set[str] = set()
-        while above is not None and above.account not in seen:
-            seen.add(above.account)
-            for user in above.coordinators:
-                overseen[user].add(key)
-            above = accounts.get((above.cluster, above.parent or ""))
-    return dict(overseen)
-
-
 def digest(
-    period: Period, parts: Sequence[Part], accounts: set[Account] | None = None, remarks: Sequence[str] = ()
+    period: Period, parts: Sequence[Part], accounts: set[ClusterAccount] | None = None, remarks: Sequence[str] = ()
 ) -> Digest:
     """Of these accounts, or of the whole site."""
     own = [part for part in parts if accounts is None or _is_among(part.account, accounts)]
@@ -112,7 +95,7 @@ def digest(
     )
 
 
-def _is_among(account: Account, accounts: set[Account]) -> bool:
+def _is_among(account: ClusterAccount, accounts: set[ClusterAccount]) -> bool:
     """A tree that names no cluster is the site's only one."""
     return account in accounts or (None, account[1]) in accounts
 

@@ -5,8 +5,7 @@ from math import fsum
 
 from msgspec import Struct
 
-from joulebook.core.accounts import Association
-from joulebook.core.budgets import ROOT_ACCOUNT
+from joulebook.core.accounts import ROOT_ACCOUNT, Association
 
 Member = tuple[str, str | None]  # a user and an account
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from joulebook.analyzer.render import quantities as show
+from joulebook.core.accounts import Subtree
 from joulebook.core.shares import MalusJob, Share, ShareList, TreeSource
 
 _TREES: dict[TreeSource, str] = {
@@ -13,8 +14,8 @@ _TREES: dict[TreeSource, str] = {
 }
 
 
-def selected(shares: Iterable[Share], user: str | None, account: str | None) -> list[Share]:
-    return [one for one in shares if (not user or one.user == user) and (not account or one.account == account)]
+def selected(shares: Iterable[Share], user: str | None, subtree: Subtree) -> list[Share]:
+    return [one for one in shares if (not user or one.user == user) and subtree.holds(one.cluster, one.account)]
 
 
 def job_use(job: MalusJob) -> str:

@@ -20,6 +20,7 @@ from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.recording import is_recording, read_recording
 from joulebook.core.settings import Settings
 from joulebook.core.tabular.workbook import is_workbook
+from joulebook.managers.account_tree import with_local_subtrees
 from joulebook.managers.lookup import read_listings
 from joulebook.managers.protocol import Source
 from joulebook.scheduler.replay.cluster import History
@@ -57,6 +58,7 @@ def from_files(
     parts = [listed, *(trace.listing for trace in traces)]
     # An inner job's cores are held by its allocation already.
     outermost = outermost_jobs([job for part in parts for job in part.jobs])
+    query = with_local_subtrees(query, settings, Listing(outermost))
     listing = Listing(
         _of_one_cluster([job for job in outermost if query.matches(job)], arguments, settings),
         [row for part in parts for row in part.skipped],
@@ -74,6 +76,7 @@ def from_database(
         from joulebook.store.admission import deferred_jobs
         from joulebook.store.schema.jobs import OPEN_END_S
         from joulebook.store.summaries import read_reports
+        from joulebook.watcher.account_tree import with_known_subtrees
         from joulebook.watcher.site import Site
 
         # A comment is not kept once its job has started, but the deadline of a job that was deferred is.
@@ -83,7 +86,7 @@ def from_database(
         }
         stored = [
             replace(one.report.job, steps=(), usage=None, comment=green.get(one.row_id, one.report.job.comment))
-            for one in read_reports(connection, query)
+            for one in read_reports(connection, with_known_subtrees(connection, settings, query))
         ]
         site = Site(settings)
         jobs = _of_one_cluster(outermost_jobs(stored), arguments, settings)

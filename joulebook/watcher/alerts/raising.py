@@ -22,6 +22,7 @@ from joulebook.store.alerts import attempt_name
 from joulebook.store.database import Database
 from joulebook.store.jobs import jobs_by_row
 from joulebook.store.sql import in_groups
+from joulebook.watcher.account_tree import known_subtree
 from joulebook.watcher.alerts.cancelling import Canceller, Cancelling
 from joulebook.watcher.alerts.letters import Letters, describe
 from joulebook.watcher.alerts.webhook import announce
@@ -71,10 +72,12 @@ class Alerter:
 
     def _find(self, connection: Connection) -> dict[int, Idleness]:
         table, now_s = self._settings.alerts, self._clock()
+        exempt = known_subtree(connection, self._settings, table.exempt_accounts) if table.exempt_accounts else None
         found = {
             stored.row_id: idleness
             for stored in alerts.running_reports(connection, now_s - 60 * table.shortest_minutes)
-            if (idleness := find_idleness(stored.report, table, now_s))
+            if not (exempt and exempt.holds(stored.report.job.cluster, stored.report.job.account))
+            and (idleness := find_idleness(stored.report, table, now_s))
         }
         return {row_id: checked_against(found[row_id], job) for row_id, job in jobs_by_row(connection, sorted(found))}
 

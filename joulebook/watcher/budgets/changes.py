@@ -5,7 +5,8 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from joulebook.core.budgets import ROOT_ACCOUNT, Budget, BudgetChanges, BudgetList, holder_name
+from joulebook.core.accounts import ROOT_ACCOUNT
+from joulebook.core.budgets import Budget, BudgetChanges, BudgetList, holder_name
 from joulebook.core.errors import UsageError
 from joulebook.store import budgets as stored
 from joulebook.store.database import Database

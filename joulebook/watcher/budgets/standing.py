@@ -6,17 +6,18 @@ from functools import cache, cached_property, partial
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from joulebook.budget.budgets import AccountTree, entry_of, limits_of, state_at, times, total, used_share
+from joulebook.budget.budgets import entry_of, limits_of, state_at, times, total, used_share
 from joulebook.budget.forecast import runs_out_s
 from joulebook.budget.periods import periods_up_to
-from joulebook.core.budgets import ROOT_ACCOUNT, Amounts, Budget, BudgetList, BudgetState
+from joulebook.core.accounts import ROOT_ACCOUNT, AccountTree, Subtree
+from joulebook.core.budgets import Amounts, Budget, BudgetList, BudgetState
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.store import budgets as stored
 from joulebook.store.accounts import account_tree
 from joulebook.store.statements import is_being_worked_out, jobs_without_energy
 from joulebook.store.visibility import EVERYTHING, Visibility
+from joulebook.watcher.account_tree import known_tree
 from joulebook.watcher.budgets.use import Use
-from joulebook.watcher.shares.current import known_tree
 from joulebook.watcher.site import Site
 
 
@@ -47,7 +48,7 @@ class Standing:
         return self.states(one for one in self.budgets() if one.since_s <= now_s < (one.until_s or now_s + 1))
 
     def covers(self, budget: Budget, user: str | None, account: str | None, cluster: str | None = None) -> bool:
-        below = self.tree.at_or_below(budget.account)
+        below = self._subtree(budget).accounts
         return budget.cluster in (None, cluster) and budget.user in (None, user) and (below is None or account in below)
 
     def budgets(
@@ -107,16 +108,19 @@ class Standing:
         in_tree = names & {getattr(one, column) for one in self.tree.associations}
         return in_tree | {name for name in names - in_tree if stored.has_jobs(self._connection, column, name)}
 
+    def _subtree(self, budget: Budget) -> Subtree:
+        return self.tree.subtree(budget.account or ROOT_ACCOUNT)
+
     def _applying_to(self, budgets: list[Budget], user: str) -> list[Budget]:
         accounts = set(self.accounts_of(user))
         return [one for one in budgets if one.user == user or (one.user is None and self._reaches(one, accounts))]
 
     def _reaches(self, budget: Budget, accounts: set[str]) -> bool:
-        below = self.tree.at_or_below(budget.account)
+        below = self._subtree(budget).accounts
         return bool(accounts) if below is None else not below.isdisjoint(accounts)
 
     def _state(self, budget: Budget, at_s: float) -> BudgetState:
-        accounts, now_s = self.tree.at_or_below(budget.account), self._now_s
+        accounts, now_s = self._subtree(budget).accounts, self._now_s
         periods = periods_up_to(budget, at_s, self._settings.zone)
         since_s, until_s = period = periods[-1]
         use = self.use_in(budget.cluster)

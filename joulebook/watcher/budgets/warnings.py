@@ -7,8 +7,9 @@ from sqlalchemy import Connection
 
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.templating import letter
-from joulebook.budget.budgets import AccountTree, entry_of, reached
+from joulebook.budget.budgets import entry_of, reached
 from joulebook.budget.budgets_words import entry_row, shown_time
+from joulebook.core.accounts import AccountTree
 from joulebook.core.budgets import BudgetState, holder_name
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable

@@ -7,6 +7,7 @@ from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.store.database import Database
 from joulebook.store.export import report_batches
+from joulebook.watcher.account_tree import with_known_subtrees
 from joulebook.watcher.stored_reports import stored_advisor, stored_report, warn_if_behind, without_steps
 
 
@@ -15,5 +16,5 @@ def stored_batches(database: Database, settings: Settings, query: JobQuery) -> I
     with database.read() as connection:
         warn_if_behind(connection)
         advisor = stored_advisor(connection, settings)
-        for batch in report_batches(connection, query):
+        for batch in report_batches(connection, with_known_subtrees(connection, settings, query)):
             yield stored_report(connection, map(without_steps, batch), advisor)

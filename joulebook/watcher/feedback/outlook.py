@@ -12,10 +12,11 @@ from joulebook.core.zones import utc_moment
 from joulebook.store import feedback
 from joulebook.store.schema.jobs import NO_SUBMIT_MS
 from joulebook.store.sql import read_note
+from joulebook.watcher.account_tree import known_tree
 from joulebook.watcher.admission.words import current_waits
 from joulebook.watcher.budgets.standing import budget_states
 from joulebook.watcher.following.round import Place
-from joulebook.watcher.shares.current import current_shares, known_tree
+from joulebook.watcher.shares.current import current_shares
 from joulebook.watcher.site import Site
 
 _FOLLOWED = "followed:"

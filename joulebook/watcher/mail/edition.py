@@ -7,13 +7,14 @@ from functools import partial
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from joulebook.analyzer.mail.digest import Account, Part, digest, digest_parts, overseen_accounts
+from joulebook.analyzer.mail.digest import Part, digest, digest_parts
 from joulebook.analyzer.mail.names import clipped
 from joulebook.analyzer.mail.periods import Period, period_before
 from joulebook.analyzer.mail.records import UserReport
 from joulebook.analyzer.mail.render import Links, Rendered
 from joulebook.analyzer.mail.user_report import user_report
 from joulebook.analyzer.render import quantities as show
+from joulebook.core.accounts import AccountTree, ClusterAccount
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -83,8 +84,8 @@ class Edition:
                 links, is_wanted = self._links(reader, DIGESTS)
                 yield self._piece(DIGESTS, reader, self._renderer.digest(found, links), links, is_wanted)
 
-    def _digest_readers(self, connection: Connection) -> dict[str, set[Account] | None]:
-        overseen = overseen_accounts(account_tree(connection)) if self._settings.mail.coordinators else {}
+    def _digest_readers(self, connection: Connection) -> dict[str, set[ClusterAccount] | None]:
+        overseen = AccountTree(account_tree(connection)).overseen() if self._settings.mail.coordinators else {}
         return {**overseen, **dict.fromkeys(self._settings.mail.administrators)}
 
     def _site_remarks(self) -> list[str]:

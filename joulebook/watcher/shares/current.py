@@ -1,31 +1,20 @@
 """Everyone's fair-share factor now. It only reads, and works out in memory whatever has not been stored yet."""
 
 import heapq
-import logging
 from collections import Counter
-from contextlib import closing
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.budget.fairshare.shares import Owner, Standing, standings
 from joulebook.budget.fairshare.usage import Usage
-from joulebook.core.accounts import Association
-from joulebook.core.errors import JoulebookError
-from joulebook.core.inputs import open_input
-from joulebook.core.settings import Settings
-from joulebook.core.shares import MalusJob, Share, ShareList, TreeSource
-from joulebook.core.text import printable
+from joulebook.core.shares import MalusJob, Share, ShareList
 from joulebook.core.zones import utc_text
-from joulebook.managers.lookup import local_manager
-from joulebook.managers.slurm.associations import read_associations
 from joulebook.store import shares
-from joulebook.store.accounts import account_tree
 from joulebook.store.sql import in_groups
+from joulebook.watcher.account_tree import known_tree
 from joulebook.watcher.shares.usage import Round
 from joulebook.watcher.site import Site
-
-logger = logging.getLogger(__name__)
 
 JOBS_SHOWN = 5
 
@@ -55,34 +44,6 @@ def share_list(connection: Connection, site: Site, now_s: float, *, with_jobs: b
         waste_malus=table.waste_malus,
         tree=source,
     )
-
-
-def saved_tree(settings: Settings) -> list[Association] | None:
-    if settings.fairshare.tree is None:
-        return None
-    name = str(settings.path(settings.fairshare.tree))
-    with closing(open_input(name)) as stream:
-        return read_associations(stream, name)
-
-
-def known_tree(
-    connection: Connection, settings: Settings, cluster: str | None = None
-) -> tuple[TreeSource, list[Association]]:
-    """For shares, budgets and feedback alike. `cluster` picks among the stored trees."""
-    if listed := saved_tree(settings):
-        return "file", listed
-    if listed := account_tree(connection, cluster):
-        return "stored", listed
-    if settings.clusters:  # Their trees come as they are followed. Asking here would let one hold up the others.
-        return "jobs", []
-    try:
-        if (manager := local_manager(settings)) and (listed := manager.feed().accounts()):
-            return "manager", listed
-    except JoulebookError as error:
-        logger.warning(
-            "no account tree, so all shares are equal and no account is below another: %s", printable(str(error))
-        )
-    return "jobs", []
 
 
 class _Heaviest:

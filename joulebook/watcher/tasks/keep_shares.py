@@ -3,8 +3,8 @@
 import time
 
 from joulebook.budget.fairshare.usage import Assessor
+from joulebook.managers.account_tree import saved_tree
 from joulebook.watcher.books import Books
-from joulebook.watcher.shares.current import saved_tree
 from joulebook.watcher.shares.usage import keep_usage
 from joulebook.watcher.tasks import Task
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from joulebook.budget.fairshare.words import selected
 from joulebook.core.shares import FAIRSHARE_PATH, ShareList
+from joulebook.watcher.account_tree import known_subtree
 from joulebook.web.access import FACTOR_READERS, JOB_READERS, factor_visibility
 from joulebook.web.bodies import polled_response
 from joulebook.web.callers import Caller
@@ -51,5 +52,6 @@ def visible_shares(
 ) -> ShareList:
     with context.books.database.read() as connection:
         allows = factor_visibility(caller, connection).allows
-    shares = selected(found.shares, user, account)
+        subtree = known_subtree(connection, context.books.site.settings, [account] if account else [])
+    shares = selected(found.shares, user, subtree)
     return replace(found, shares=[one for one in shares if allows(one.user, one.account)])

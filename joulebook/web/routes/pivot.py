@@ -14,6 +14,7 @@ from joulebook.core.errors import LimitError
 from joulebook.core.settings import Settings
 from joulebook.store.pivot import PivotQuery, Source, read_pivot
 from joulebook.store.pivot_measures import DIMENSION_TITLES, Dimension, Measure, all_measures
+from joulebook.watcher.account_tree import known_subtree
 from joulebook.web.access import visibility
 from joulebook.web.bodies import json_response
 from joulebook.web.context import JobReader, TheContext
@@ -25,6 +26,7 @@ router = APIRouter()
 DEFAULT_MEASURES = ("jobs", "energy_kwh", "wasted_kwh", "co2e_kg", "cost", "cpu_percent")
 
 _Values = Annotated[list[str] | None, Query(max_length=1000, description="Exact values; repeat it for several.")]
+_Accounts = Annotated[list[str] | None, Query(max_length=1000, description="Each includes the accounts below it.")]
 _Day = Annotated[date | None, Query(description="A day in the site's zone. `until` is exclusive.")]
 
 
@@ -62,7 +64,7 @@ async def pivot(
     since: _Day = None,
     until: _Day = None,
     cluster: _Values = None,
-    account: _Values = None,
+    account: _Accounts = None,
     user: _Values = None,
     name: _Values = None,
     program: _Values = None,
@@ -76,20 +78,23 @@ async def pivot(
         raise RefusalError(422, "since and until take days of the years 1970 to 9000.")
     if since is not None and until is not None and since >= until:
         raise RefusalError(422, f"since ({since}) is not before until ({until}), which is exclusive.")
-    only = {"cluster": cluster, "account": account, "user": user, "name": name, "program": program}
+    only = {"cluster": cluster, "user": user, "name": name, "program": program}
     only |= {"partition": partition, "state": state, "job": job}
     books = context.books
 
     def answer() -> Response:
         measures = _chosen(site_measures(books.site.settings), measure or DEFAULT_MEASURES)
-        query = PivotQuery(
-            by=list(dict.fromkeys(by or ())),
-            measures=measures,
-            only={dimension: values for dimension, values in only.items() if values},
-            since=since,
-            until=until,
-        )
         with books.database.read() as connection:
+            subtree = known_subtree(connection, books.site.settings, account or ())
+            only["account"] = sorted(subtree.accounts or ())
+            query = PivotQuery(
+                by=list(dict.fromkeys(by or ())),
+                measures=measures,
+                only={dimension: values for dimension, values in only.items() if values},
+                outside=subtree.outside,
+                since=since,
+                until=until,
+            )
             seen = visibility(caller, connection)
             try:
                 found = read_pivot(connection, query, seen, books.site.days(connection))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, time
+from math import ceil, floor
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,8 +18,9 @@ from joulebook.analyzer.statement.records import (
     add,
     by_line,
     groups,
-    rounded,
+    summed,
 )
+from joulebook.analyzer.statement.rounding import Cell, round_table
 from joulebook.core.units import J_PER_KWH
 from joulebook.core.zones import site_zone
 
@@ -37,9 +39,12 @@ _GROUP_COLUMNS: dict[str, tuple[Line, ...]] = {
     "Declared": ("declared",),
     "Overhead": ("overhead",),
 }
+_COLUMN_OF = {line: name for name, lines in _GROUP_COLUMNS.items() for line in lines}
 _METER_TITLES = {"facility": "Facility meter", "it": "IT meter"}
 _NOT_APPLICABLE = "–"
 _ZERO = Amount(0, 0, 0, 0, 0)
+
+_Errors = dict[str, dict[Cell, float]]  # by the name of an amount's field
 
 
 class Table(NamedTuple):
@@ -52,14 +57,18 @@ class Table(NamedTuple):
 
 
 class Printed:
-    """The figures, rounded so that every table adds up as it is printed."""
+    """The figures, rounded so that every table adds up as it is printed, each within one last digit of its value."""
 
     def __init__(self, issued: Issued, by: By) -> None:
         total = issued.statement.total
         self._decimals = 1 if total and total.energy_j >= 100 * J_PER_KWH else 3
         self._issued, self._by = issued, by
-        self.statement = self._rounded(issued.statement)
-        self.restatement = issued.restatement and self._rounded_like_closed(issued.restatement)
+        digit = 10.0**-self._decimals
+        self._steps = {"energy_j": J_PER_KWH * digit, "cost": 0.01}
+        self._steps |= dict.fromkeys(("co2e_g", "embodied_co2e_g"), 1000 * digit)
+        self.statement, errors = self._rounded(issued.statement, {})
+        # What has not changed is printed as it was, so that rounding shows no change of its own.
+        self.restatement = issued.restatement and self._rounded(issued.restatement, errors)[0]
 
     @property
     def status(self) -> str:
@@ -105,11 +114,11 @@ class Printed:
         return [one for one in (*restated.method, *restated.assumptions) if one not in known] if restated else []
 
     def _lines(self, statement: Statement) -> Table:
-        total = add(entry.amount for entry in statement.entries)
-        amounts = [(_title(*key), amount) for key, amount in by_line(statement.entries).items()]
+        exact = _with_total(self._issued.statement)
+        shares = {title: show.share(one.energy_j, exact["Total"].energy_j) for title, one in exact.items()}
         rows = [
-            [title, self._kwh(one.energy_j), show.share(one.energy_j, total.energy_j), *self._footprint(one)]
-            for title, one in (*amounts, ("Total", total))
+            [title, self._kwh(one.energy_j), shares[title], *self._footprint(one)]
+            for title, one in _with_total(statement).items()
         ]
         columns = [("Line", ""), ("Energy", "kWh"), ("Share", ""), *_footprint_columns(statement)]
         return Table("Where the energy went", "", columns, rows)
@@ -133,11 +142,9 @@ class Printed:
         return Table(title, remark, columns, rows, details=frozenset(range(1, len(shown) + 1)))
 
     def _meters(self, statement: Statement, title: str) -> Table:
-        rows = []
+        rows, step_j = [], self._steps["energy_j"]
         for one in statement.comparisons:
-            metered_j, stated_j = (
-                round(joules / self._step_j) * self._step_j for joules in (one.metered_j, one.stated_j)
-            )
+            metered_j, stated_j = (round(joules / step_j) * step_j for joules in (one.metered_j, one.stated_j))
             relative = f"{one.difference_j / one.metered_j:+.1%}" if one.metered_j else _NOT_APPLICABLE
             figures = (self._kwh(metered_j), self._kwh(stated_j), self._kwh(metered_j - stated_j, "+"))
             rows.append([_METER_TITLES[one.meter], f"{one.covered_share:.1%}", *figures, relative])
@@ -153,44 +160,53 @@ class Printed:
         return Table(title, remark, [*columns, ("Of reading", "")], rows, has_total=False)
 
     def _changes(self, restated: Statement) -> Table:
-        before, after = by_line(self.statement.entries), by_line(restated.entries)
-        keys = by_line([*self.statement.entries, *restated.entries])
-        pairs = [(_title(*key), before.get(key, _ZERO), after.get(key, _ZERO)) for key in keys]
-        pairs.append(("Total", self.statement.total or _ZERO, restated.total or _ZERO))
+        before, after = _with_total(self.statement), _with_total(restated)
+        exact = [_with_total(one) for one in (self._issued.statement, self._issued.restatement) if one]
         comparable = self.statement.currency in (None, restated.currency)
-        rows = [
-            [
-                title,
-                *(self._kwh(new.energy_j), self._kwh(new.energy_j - old.energy_j, "+")),
-                *(self._kg(new.co2e_g), self._kg(_less(new.co2e_g, old.co2e_g), "+")),
-                *(_fixed(new.cost, 2), _fixed(_less(new.cost, old.cost) if comparable else None, 2, "+")),
-            ]
-            for title, old, new in pairs
-        ]
+
+        def change(title: str, name: str) -> float | None:
+            """That of the printed figures, unless it is more than one last digit off."""
+            old, new, exact_old, exact_new = (getattr(one.get(title, _ZERO), name) for one in (before, after, *exact))
+            if old is None or new is None:
+                return None
+            step = self._steps[name]
+            steps = round((exact_new - exact_old) / step, 6)
+            return float(min(max(new - old, floor(steps) * step), ceil(steps) * step))
+
+        rows = []
+        for title in _with_total(replace(restated, entries=[*self.statement.entries, *restated.entries])):
+            new = after.get(title, _ZERO)
+            energy = (self._kwh(new.energy_j), self._kwh(change(title, "energy_j"), "+"))
+            co2e = (self._kg(new.co2e_g), self._kg(change(title, "co2e_g"), "+"))
+            cost = (_fixed(new.cost, 2), _fixed(change(title, "cost") if comparable else None, 2, "+"))
+            rows.append([title, *energy, *co2e, *cost])
         units = (("Energy", "kWh"), ("CO₂e", "kg"), ("Cost", restated.currency or ""))
         columns = [("Line", ""), *(column for name, unit in units for column in ((name, unit), ("Change", unit)))]
         remark = f"What the books give on {moment(restated.made_s, restated)}, and the change from the closed figures."
         return Table("Restatement", remark, columns, rows)
 
-    @property
-    def _step_j(self) -> float:
-        return J_PER_KWH * 10.0**-self._decimals
-
-    def _rounded(self, statement: Statement) -> Statement:
-        return rounded(statement, self._step_j, 1000 * 10.0**-self._decimals, 0.01)
-
-    def _rounded_like_closed(self, restated: Statement) -> Statement:
-        """What has not changed is printed as it was, so that rounding shows no change of its own."""
-        as_printed = dict(zip(self._issued.statement.entries, self.statement.entries))
-        changed = self._rounded(replace(restated, entries=[one for one in restated.entries if one not in as_printed]))
-        kept = [as_printed[one] for one in restated.entries if one in as_printed]
-        return replace(restated, entries=kept + changed.entries)
+    def _rounded(self, statement: Statement, earlier: _Errors) -> tuple[Statement, _Errors]:
+        """With one entry for each row and line, and what the rounding added to each."""
+        amounts = summed(statement.entries, lambda entry: (getattr(entry, self._by), entry.line, entry.load))
+        cells: dict[tuple[str, Line, str | None], Cell] = {
+            (row, line, load): (("row", row), ("part", row, _COLUMN_OF[line]), ("line", line, load), _COLUMN_OF[line])
+            for row, line, load in amounts
+        }
+        errors = {}
+        for name, step in self._steps.items():
+            known = {key: value for key, one in amounts.items() if (value := getattr(one, name)) is not None}
+            values = {cells[key]: value / step for key, value in known.items()}
+            whole = round_table(values, earlier.get(name, {}))
+            errors[name] = {cell: whole[cell] - value for cell, value in values.items()}
+            amounts |= {key: replace(amounts[key], **{name: whole[cells[key]] * step}) for key in known}
+        entries = [Entry(row, row, line, load, amount) for (row, line, load), amount in amounts.items()]
+        return replace(statement, entries=entries), errors
 
     def _footprint(self, amount: Amount) -> list[str]:
         return [_share(amount), self._kg(amount.co2e_g), _fixed(amount.cost, 2)]
 
-    def _kwh(self, joules: float, sign: str = "") -> str:
-        return _fixed(joules / J_PER_KWH, self._decimals, sign)
+    def _kwh(self, joules: float | None, sign: str = "") -> str:
+        return _fixed(joules and joules / J_PER_KWH, self._decimals, sign)
 
     def _kg(self, grams: float | None, sign: str = "") -> str:
         return _fixed(grams and grams / 1000, self._decimals, sign)
@@ -212,16 +228,15 @@ def _footprint_columns(statement: Statement) -> list[tuple[str, str]]:
     return [("Measured", ""), ("CO₂e", "kg"), ("Cost", statement.currency or "")]
 
 
-def _title(line: Line, load: str | None) -> str:
-    return f"{_TITLES[line]}: {load}" if load else _TITLES[line]
+def _with_total(statement: Statement) -> dict[str, Amount]:
+    """Its lines by their titles, and last their total."""
+    lines = by_line(statement.entries).items()
+    titled = {f"{_TITLES[line]}: {load}" if load else _TITLES[line]: amount for (line, load), amount in lines}
+    return titled | {"Total": statement.total or _ZERO}
 
 
 def _share(amount: Amount) -> str:
     return _NOT_APPLICABLE if amount.measured_share is None else show.percent(amount.measured_share)
-
-
-def _less(one: float | None, other: float | None) -> float | None:
-    return None if one is None or other is None else one - other
 
 
 def _fixed(value: float | None, decimals: int, sign: str = "") -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar, get_args
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 
 Key = TypeVar("Key")
 
@@ -141,25 +141,3 @@ def differs(one: Statement, other: Statement) -> bool:
         or before.keys() != after.keys()
         or not all(math.isclose(value, after[key], rel_tol=1e-9, abs_tol=1e-6) for key, value in before.items())
     )
-
-
-def rounded(statement: Statement, energy_step_j: float, mass_step_g: float, cost_step: float) -> Statement:
-    """In whole steps, so that the printed lines add up to the printed totals."""
-    amounts = [entry.amount for entry in statement.entries]
-    steps = {"energy_j": energy_step_j, "co2e_g": mass_step_g, "cost": cost_step, "embodied_co2e_g": mass_step_g}
-    columns = [_in_steps([getattr(amount, name) for amount in amounts], step) for name, step in steps.items()]
-    entries = [
-        replace(entry, amount=replace(entry.amount, **dict(zip(steps, values))))
-        for entry, *values in zip(statement.entries, *columns)
-    ]
-    return replace(statement, entries=entries)
-
-
-def _in_steps(values: Sequence[float | None], step: float) -> list[float | None]:
-    """By largest remainders: each moves by less than a step, and their sum is the rounded sum."""
-    exact = {place: value / step for place, value in enumerate(values) if value is not None}
-    whole = {place: math.floor(value) for place, value in exact.items()}
-    missing = round(math.fsum(exact.values())) - sum(whole.values())
-    for place in sorted(exact, key=lambda place: whole[place] - exact[place])[:missing]:
-        whole[place] += 1
-    return [whole[place] * step if place in whole else None for place in range(len(values))]

@@ -396,3 +396,65 @@ def test_a_rule_whose_key_has_no_default_is_refused_by_name(monkeypatch):
     monkeypatch.setattr("joulebook.analyzer.advice.rulebook.load_plugin", lambda group, name: Needy)
     with pytest.raises(JoulebookError, match="must give most a default"):
         load_rulebook(Settings())
+
+
+FAILURES = [report(id=str(at), name="fit", state="FAILED", start_s=at) for at in range(3)]
+SHORT_TASKS = tasks(*[{}] * 20, elapsed_s=60, time_limit_s=120)
+SHORT_STEPS = [report(steps=tuple(Step(str(index), elapsed_s=2) for index in range(100)))]
+
+
+@pytest.mark.parametrize(
+    ("rule", "table", "reports"),
+    [
+        ("gpu-underuse", {"below": 0.1}, [report(gpus=2, gpu_utilization=0.2)]),
+        ("interactive-idle", {"max_mean_cores": 0.1}, [report(name="bash", busy=0.2)]),
+        ("interactive-idle", {"max_gpu_utilization": 0}, [report(name="bash", busy=0, gpus=1, gpu_utilization=0.03)]),
+        ("interactive-idle", {"min_elapsed_s": 2 * HOUR_S}, [report(name="bash", busy=0)]),
+        ("interactive-idle", {"names": ["lab"]}, [report(name="bash", busy=0)]),
+        ("interactive-idle", {"programs": ["lab"]}, [report(name="work", busy=0, programs=("rsession",))]),
+        ("low-compute-power", {"max_cores": 4}, [report(busy=6, cpus=8, **LONG)]),
+        ("low-compute-power", {"min_busy": 0.9}, [report(busy=6, cpus=8, **LONG)]),
+        ("low-compute-power", {"min_elapsed_s": 2 * DAY_S}, [report(busy=6, cpus=8, **LONG)]),
+        ("low-concurrency", {"min_mean_cores": 0.9}, [report(busy=0.8)]),
+        ("low-concurrency", {"max_mean_cores": 0.7}, [report(busy=0.8)]),
+        ("low-concurrency", {"max_peak_cores": 1.1}, [report(busy=0.8, peak_cores=1.2)]),
+        ("memory-underuse", {"below": 0.1}, [report(peak_memory_bytes=16 * GIB)]),
+        ("memory-underuse", {"min_unused_gb": 50}, [report(peak_memory_bytes=16 * GIB)]),
+        ("repeated-failure", {"min_failures": 4}, FAILURES),
+        ("repeated-failure", {"ignore_names": ["fit"]}, FAILURES),
+        ("repeated-failure", {"min_share": 0.8}, tasks(*[{"state": "FAILED"}] * 3, {})),
+        ("short-tasks", {"min_tasks": 21}, SHORT_TASKS),
+        ("short-tasks", {"task_below_s": 60}, SHORT_TASKS),
+        ("short-tasks", {"min_steps": 101}, SHORT_STEPS),
+        ("short-tasks", {"step_below_s": 1}, SHORT_STEPS),
+        ("time-limit-overestimate", {"below": 0.01}, [report(time_limit_s=DAY_S)]),
+        ("time-limit-overestimate", {"min_unused_s": DAY_S}, [report(time_limit_s=DAY_S)]),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else None,
+)
+def test_a_sites_threshold_spares_a_job_that_the_default_would_mark(rule, table, reports):
+    assert rule in found(advised(*reports)[0])
+    assert rule not in found(advised(*reports, **{rule: table})[0])
+
+
+@pytest.mark.parametrize(
+    ("table", "reports", "share"),
+    [({"task_start_s": 30}, SHORT_TASKS, 30 / 60), ({"step_start_s": 9}, SHORT_STEPS, 100 * 9 / HOUR_S)],
+)
+def test_what_a_start_takes_sets_the_energy_at_stake(table, reports, share):
+    (finding,) = advised(*reports, **{"short-tasks": table})[0].findings
+    assert finding.at_stake_j == pytest.approx(share * ENERGY.total_j)
+
+
+@pytest.mark.parametrize(
+    ("rule", "table", "count", "fields", "flags"),
+    [
+        ("memory-underuse", {"headroom": 1.5}, 3, {"peak_memory_bytes": 8 * GIB}, "--mem=12G"),
+        ("memory-underuse", {"uncertain_headroom": 3}, 1, {"peak_memory_bytes": 8 * GIB}, "--mem=24G"),
+        ("out-of-memory", {"growth": 3}, 1, {"state": "OUT_OF_MEMORY"}, "--mem=192G"),
+        ("timeout", {"growth": 4}, 1, {"state": "TIMEOUT", "time_limit_s": HOUR_S}, "--time=04:00:00"),
+    ],
+)
+def test_a_sites_headroom_and_growth_size_the_advice(rule, table, count, fields, flags):
+    reports = [report(id=str(at), name="work", **fields) for at in range(count)]
+    assert advised(*reports, **{rule: table})[0].suggestion.flags == flags != advised(*reports)[0].suggestion.flags

@@ -191,3 +191,14 @@ def test_splitting_a_job_in_two_changes_nothing(cpus, use, first_s, second_s, ta
     whole = usage(job(cpus, use, elapsed_s=first_s + second_s), table=table, hardware=hardware)
     halves = job(cpus, use, elapsed_s=first_s), job(cpus, use, start_s=START_S + first_s, elapsed_s=second_s)
     assert usage(*halves, table=table, hardware=hardware).total_j == pytest.approx(whole.total_j, rel=1e-9)
+
+
+def test_a_site_sets_the_par_and_the_bonus():
+    table = 'half_life_days = 0\npolicy = "points"\n[fairshare.policies.points]\npar = 0.5\nbonus = 0.1'
+    assert usage(job(4, 0.75), table=table).bonus_j == pytest.approx(0.1 / 2 * 4 * CORE_HOUR_J)
+
+
+def test_the_headroom_of_gpu_underuse_carries_no_malus():
+    one, table = job(8, 1, gpus=4, gpu_utilization=0.5), "half_life_days = 0\nwaste_malus = 1"
+    assert usage(one, table=table).malus_j == pytest.approx(GPU_HOUR_J)
+    assert usage(one, table=f"{table}\n[rules.gpu-underuse]\nheadroom = 1").malus_j == pytest.approx(2 * GPU_HOUR_J)

@@ -336,3 +336,34 @@ def test_on_a_real_trace_no_core_is_used_twice(tmp_path, name, nodes, cores):
                 held[core].append((job.start_s, job.end_s))
         assert set(held) <= set(range(nodes * cores))
         assert all(one[1] <= then[0] for spans in held.values() for one, then in pairwise(sorted(spans)))
+
+
+def test_only_the_sites_share_of_the_jobs_gets_a_deadline():
+    history = History(Listing([Job(id=str(n), submit_s=0, elapsed_s=9, cpus=1) for n in range(400)]))
+    workload = build_workload(history, Settings(replay=Replay(green_hours=5, green_share=0.25)), Assumptions())
+    assert sum(job.request.deadline_s is not None for job in workload.jobs) == pytest.approx(100, abs=20)
+
+
+def test_a_lower_quantile_admits_jobs_that_mostly_draw_little_side_by_side(replay):
+    trace = swf(*[(200 * n, 100, 4, used) for n, used in enumerate([100, 10, 10, 10])], *[(1000, 100, 4, 10)] * 2)
+    for table, second_s in (("", 1100), ("[replay]\nquantile = 0.5", 1000)):
+        result = replay(trace, "--policy", "power-cap", "--cap", "410W", settings=CONSTANT + table)
+        assert starts(result, "power-cap")[-2:] == [1000, second_s]
+
+
+@pytest.mark.parametrize(
+    ("table", "over_s", "slowed_s"),
+    [
+        ("", 20, 80 * (2**0.5 - 1)),
+        ("[replay.devices]\ndelay_s = 50", 50, 50 * (2**0.5 - 1)),
+        ("[replay.devices]\nspeed_exponent = 1", 20, 80),
+        ("[replay.devices]\nfloor = 0.64", 120, 20),
+        ("[replay.devices]\nlimited = false", 100, 0),
+        ("[policies.power-cap]\nlimit_devices = false", 100, 0),
+    ],
+)
+def test_a_site_describes_how_its_devices_take_a_limit(replay, table, over_s, slowed_s):
+    # Light jobs teach the prediction, and the last one draws twice the 100 W that the cap leaves.
+    trace = swf(*[(200 * n, 100, 4, 10) for n in range(30)], (9000, 100, 4, 100))
+    (capped,) = replay(trace, "--policy", "power-cap", "--cap", "300W", settings=CONSTANT + table)["policies"]
+    assert (capped["seconds_over_cap"], capped["slowed_s"]) == pytest.approx((over_s, slowed_s), abs=0.01)

@@ -211,3 +211,8 @@ def test_the_hour_that_repeats_is_read_twice(tmp_path):
 def test_a_doubtful_meter_file_is_refused(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         readings(tmp_path, text)
+
+
+def test_the_organisation_heads_the_statement(run, tmp_path):
+    (tmp_path / "config.toml").write_text(SETTINGS + '[statement]\norganisation = "Research Computing"')
+    assert "Research Computing" in run("statement", "--since", "2026-02-01", "--until", "2026-04-01").out

@@ -88,3 +88,15 @@ def test_a_state_is_left_only_well_below_where_it_was_entered():
 def test_wrong_settings_are_refused(table, words):
     with pytest.raises(SettingsError, match=words):
         power(**table)
+
+
+@pytest.mark.parametrize(
+    ("table", "before", "watts", "usual", "state"),
+    [
+        ({"near_ratio": 0.5}, "ok", 600, "ok", "near"),
+        ({"hysteresis_ratio": 0.2}, "over", 850, "ok", "over"),
+        ({"hysteresis_ratio": 0.2}, "near", 750, "ok", "near"),
+    ],
+)
+def test_a_site_moves_the_edges_of_the_states(table, before, watts, usual, state):
+    assert [state_after(before, watts, 1000, one) for one in (power(), power(**table))] == [usual, state]

@@ -90,3 +90,21 @@ def test_a_partition_over_the_budget_is_dropped_and_what_is_left_is_spent_once()
     decisions = decided(weighing(wait=1), queue, pools=POOLS, budgets={"x": Allowance(energy_j=150 * HOUR)})
     assert (started(decisions), decisions.starts[0].partition) == (["a", "c"], "lean")
     assert waits(decisions)["b"].cause == "budget"
+
+
+def test_the_epsilon_constraint_makes_least_what_the_site_names():
+    assert pick(OPTIONS, Choice(method="epsilon-constraint", minimise="wait")) == 2
+
+
+@pytest.mark.parametrize(("objective", "scores"), [("energy", (12, 1, 0, 10)), ("fairness", (10, 1, 0, 12))])
+def test_a_bound_on_energy_or_fairness_is_a_share_above_the_best(objective, scores):
+    def picked(share):
+        return pick([(10, 5, 0, 10), scores], Choice(method="epsilon-constraint", epsilon=Bounds(**{objective: share})))
+
+    assert (picked(0.1), picked(0.3)) == (0, 1)
+
+
+def test_the_serial_fraction_sets_how_long_a_wider_job_takes():
+    policies = chain("easy", Scheduler(serial_fraction=0.5, choice=Choice(weights=Weights(wait=1))))
+    [start] = decided(policies, [pending("a", 2, node_range=(1, 8))], pools=[pool(8)]).starts
+    assert (start.nodes, start.limit_s) == (4, pytest.approx(HOUR * (0.5 + 0.5 / 4)))

@@ -5,6 +5,7 @@ from math import inf
 import pytest
 
 from joulebook.core.errors import SettingsError
+from joulebook.core.settings.scheduler import Scheduler
 from joulebook.scheduler.core import decide
 from joulebook.scheduler.profile import Profile
 from joulebook.scheduler.snapshot import CapChange, Level, Running, Snapshot
@@ -109,3 +110,22 @@ def test_a_profile_agrees_with_counting_second_by_second():
             assert profile.fits_now(need, until_s) == (min(free[:until_s]) >= need)
             spans = profile.openings(need)
             assert [any(a <= second < b for a, b in spans) for second in range(40)] == [left >= need for left in free]
+
+
+def test_a_site_says_how_soon_an_overdue_job_is_expected_to_end():
+    decisions = decided(chain("easy", Scheduler(overdue_s=HOUR)), QUEUE, now_s=2 * HOUR, **HALF_BUSY)
+    assert (started(decisions), waits(decisions)["large"].expected_s) == (["short", "thin"], 3 * HOUR)
+
+
+def test_a_second_reservation_keeps_room_for_the_second_job_that_waits():
+    queue = [pending("first", 5), pending("second", 8), pending("long", 3, limit_s=3 * HOUR)]
+    assert started(decided("easy", queue, **HALF_BUSY)) == ["long"]
+    assert started(decided(chain("easy", easy={"reservations": 2}), queue, **HALF_BUSY)) == []
+
+
+@pytest.mark.parametrize(("age_days", "first"), [(1, "heavy"), (3, "light")])
+def test_a_site_says_how_much_waiting_outweighs_the_factors(age_days, first):
+    queue = [pending("heavy", user="heavy", submit_s=-24 * HOUR), pending("light", user="light")]
+    policies = chain("fairshare", fairshare={"age_days": age_days})
+    factors = {("heavy", None): 0.2, ("light", None): 0.7}
+    assert started(decided(policies, queue, pools=[pool(1)], factors=factors)) == [first]

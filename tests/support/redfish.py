@@ -83,3 +83,9 @@ def redfish_pages(chassis):
             if resource.startswith("Sensors/"):
                 pages.setdefault(f"{root}/{name}/Sensors", {"Members": []})["Members"].append({"@odata.id": path})
     return pages
+
+
+def never_answering(request):
+    """A page that waits until the client hangs up."""
+    request.rfile.read(1)
+    request.close_connection = True

@@ -12,6 +12,7 @@ from joulebook.store.admission import save_verdicts
 from joulebook.store.database import Database
 from joulebook.watcher.admission.inputs import RELEARN_S
 from joulebook.watcher.admission.snapshot import Scene
+from joulebook.watcher.clusters import books_of
 from joulebook.watcher.feedback.pace import Timed
 from tests.support.admission import post_watts
 from tests.support.admission_site import HOUR_S, METERED, NOON_S, Site
@@ -333,3 +334,25 @@ def test_the_watcher_admits_at_its_own_pace_and_at_once_after_a_new_cap(site):
     site.cap(700)
     timed.turn()
     assert site.held == set()
+
+
+def test_a_site_sets_the_pace_of_admission(site):
+    site.configure("every_s = 3", power='feedback = {mode = "apply"}\n' + METERED)
+    timed = Timed(site.books, site.manager, lambda: site.now_s)
+    site.cap(300)
+    site.pass_time(0)
+    timed.turn()
+    site.manager.submit("1", 4)
+    site.pass_time(3)
+    timed.turn()
+    assert site.held == {"1"}
+
+
+@pytest.mark.parametrize("table", ['licence = "amps"', '[[clusters]]\nname = "lab"\nadmission = {licence = "amps"}'])
+def test_the_licence_is_looked_for_under_the_name_that_the_site_or_the_cluster_gives(site, table):
+    site.configure(f'power = "licence"\n{table}')
+    site.books = books_of(site.books, "lab")
+    site.manager.licence.positions.clear()
+    site.cap(300)
+    site.manager.submit("1", 4)
+    assert "has no licence amps" in site.apply().notes[0]

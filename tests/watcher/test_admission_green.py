@@ -12,6 +12,7 @@ from joulebook.core.settings.loading import load_settings
 from joulebook.store import intensities
 from joulebook.store.database import Database
 from joulebook.watcher.books import Books
+from joulebook.watcher.clusters import books_of
 from tests.support.admission import PROVIDER, hourly, put_forecast
 from tests.support.admission_site import GRID, HOUR_S, NOON_S, Site
 from tests.support.feedback import SETTINGS
@@ -125,3 +126,21 @@ def test_a_file_of_intensities_that_reaches_ahead_is_a_forecast(site):
     site.manager.submit("1", 4, comment="green:6h")
     site.apply()
     assert site.manager.start_times.values == {"1": f"{NOON_S + 3 * HOUR_S:.0f}"}
+
+
+def test_a_site_says_how_old_a_forecast_may_be(site):
+    site.configure("forecast_max_age_hours = 14")
+    put_forecast(site.database, hourly(NOON_S, GRID), NOON_S - 13 * HOUR_S)
+    site.manager.submit("1", 4, comment="green:6h")
+    site.apply()
+    assert site.manager.start_times.values == {"1": f"{NOON_S + 3 * HOUR_S:.0f}"}
+
+
+@pytest.mark.parametrize(("table", "deferred"), [("", 1), ("green = false", 0), ('policy = "power-cap"', 0)])
+def test_a_cluster_can_do_without_green_starts(site, table, deferred):
+    site.configure(power=f'[[clusters]]\nname = "lab"\n[clusters.admission]\n{table}')
+    site.books = books_of(site.books, "lab")
+    put_forecast(site.database, hourly(NOON_S, GRID), NOON_S)
+    site.manager.submit("1", 4, comment="green:6h")
+    site.apply()
+    assert len(site.manager.start_times.values) == deferred

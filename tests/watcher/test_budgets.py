@@ -14,6 +14,7 @@ from joulebook.core.accounts import Association
 from joulebook.watcher.budgets.standing import budget_states
 from joulebook.watcher.budgets.warnings import warn_of_budgets, warning_letter
 from joulebook.watcher.shares import current as shares
+from joulebook.watcher.tasks import warn_of_budgets as budget_task
 from tests.support.budgets import add_jobs, at, books_with, budget, busy, grant, standing
 from tests.support.stored import rows_of
 
@@ -199,3 +200,21 @@ def test_a_site_words_its_own_warning_and_a_mistake_in_it_stops_no_mail(tmp_path
     own.write_text("{{ no_such_thing }}")
     _, text, _ = warning_letter(state, books.site.settings, at("2026-03-02"))
     assert "left alone" in text and "\\n" not in text and "no_such_thing" in caplog.text
+
+
+def test_a_site_sets_the_shares_at_which_it_warns_and_how_often_it_looks(tmp_path):
+    with books_with(tmp_path, [], "[budgets]\nwarn_at = [0.25, 0.5]\nevery_s = 40\n") as books:
+        grant(books, budget(kwh=10))
+        seen = []
+        for day in range(2, 6):
+            add_jobs(books, busy(day, f"2026-03-0{day}", 2.2))
+            now = f"2026-03-0{day}T12:00"
+            seen.append((standing(books, now)[0].state, warn_of_budgets(books.database, books.site, at(now))))
+        assert seen == [("ok", 0), ("warning", 1), ("warning", 1), ("warning", 0)]
+        assert [task.every_s for task in budget_task.tasks(books)] == [40]
+
+
+@pytest.mark.parametrize(("table", "day"), [("", "2026-03-21"), ("[budgets]\npace_days = 2", "2026-03-13")])
+def test_a_site_says_which_days_set_the_pace(tmp_path, table, day):
+    with books_with(tmp_path, [busy(1, "2026-03-09", 48)], table) as books:
+        assert standing(books, "2026-03-11", budget(kwh=96))[0].runs_out_s == approx(at(day), abs=1)

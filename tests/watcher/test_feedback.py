@@ -16,6 +16,7 @@ from joulebook.store.budgets import delete_budget
 from joulebook.store.database import Database
 from joulebook.store.visibility import EVERYTHING
 from joulebook.watcher.books import Books
+from joulebook.watcher.clusters import books_of
 from joulebook.watcher.feedback.outlook import read_outlook
 from joulebook.watcher.feedback.pace import RETRY_S, Timed
 from joulebook.watcher.feedback.round import Round
@@ -395,3 +396,42 @@ def test_a_flux_job_is_found_by_the_id_that_flux_prints(site):
     site.books.put_jobs([Job(id="6731191091817518", cluster="lab", manager="flux", state="PENDING")])
     with site.database.read() as connection:
         assert find_job(connection, "ƒuZZybuNNy", EVERYTHING).id == "6731191091817518"
+
+
+def test_a_site_says_which_drift_is_worth_writing(site):
+    site.apply()
+    site.configure("feedback = {site_factor_max = 10050, min_change = 0}")
+    assert len(site.apply().changes) == len(site.factors.values)
+
+
+@pytest.mark.parametrize(("table", "held"), [("", {}), ("feedback = {max_age_minutes = 30}", {"physics": "0"})])
+def test_a_site_says_when_the_books_are_stale(site, table, held):
+    site.configure(table)
+    set_budget(site.database, 0.01, "physics")
+    site.now_s += 20 * 60
+    site.apply()
+    assert site.limits.values == held
+
+
+@pytest.mark.parametrize(("days", "is_kept"), [(1, False), (3, True), (0, True)])
+def test_entries_on_single_jobs_leave_the_journal_after_the_sites_days(site, days, is_kept):
+    site.configure(f"feedback = {{journal_days = {days}}}")
+    site.apply()
+    site.wait(2 * DAY_S)
+    site.apply()
+    assert any(entry.time_s < site.now_s for entry in site.journal(target="lab/11")) == is_kept
+
+
+def test_a_cluster_has_its_own_priorities_and_comments(site):
+    def apply(table):
+        site.configure(f'clusters = [{{name = "lab", feedback = {{{table}}}}}]')
+        Round(books_of(site.books, "lab"), site.levers, "test", clock=lambda: site.now_s).run(acts=True)
+
+    comments = site.levers.lever("comment")
+    comments.read = lambda targets: {target: Position(None, "alice", "physics") for target in targets}
+    comments.write = comments.batches.append
+    apply("site_factor = false")
+    assert (site.factors.values, comments.batches) == ({}, [])
+    apply("site_factor_min = 9000, admin_comment = true")
+    assert min(map(int, site.factors.values.values())) >= 9000
+    assert [move.value.partition("=")[0] for move in comments.batches[0]] == ["energy_j"] * 2

@@ -9,6 +9,7 @@ from joulebook.analyzer.job_records import LOST
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import Job, Period
 from joulebook.core.settings import Settings
+from joulebook.core.settings.loading import settings_from
 from joulebook.store.database import Database
 from joulebook.store.jobs import jobs_by_row, next_job_id
 from joulebook.watcher.books import Books
@@ -235,3 +236,12 @@ def test_a_job_of_absurd_length_is_skipped_and_named(feed, caplog):
     feed.follow(0)
     assert [one.id for one in feed.stored()] == ["9"]
     assert caplog.text.count("ran for over 2 years") == 2
+
+
+@pytest.mark.parametrize(("manager", "found"), [({}, 0), ({"late_records_hours": 24}, 1)])
+def test_a_site_says_how_late_a_record_may_come(feed, manager, found):
+    feed.books = Books(feed.books.database, settings_from({"manager": manager | {"look_back_days": 0}}))
+    for hour in range(0, 49, 6):
+        feed.accounted = [job("1", "COMPLETED", 9, end_s=NOW + 9)] * (hour > 20)
+        feed.follow(hour * 3600)
+    assert len(feed.stored()) == found

@@ -223,3 +223,16 @@ def test_a_credential_works_once_for_one_route_and_one_uid(watcher, munged):
 def test_without_munged_both_sides_say_so(watcher, joulebook):
     assert users(watcher, {"Authorization": "MUNGE MUNGE:AAAA:"}) == 503
     assert "Check that munged runs" in joulebook("login", "--config", watcher.config, "--watcher", watcher.url).stderr
+
+
+def test_a_site_sets_how_long_links_and_sessions_last_and_which_header_its_proxy_sends(tmp_path, joulebook):
+    (tmp_path / "secret").write_text(SECRET)
+    table = 'link_s = 900\nsession_s = 77\nproxy_addresses = ["127.0.0.1"]\nproxy_secret_file = "secret"'
+    with Watcher(tmp_path, f'{ALONE}[web]\n{table}\nproxy_user_header = "X-Who"') as watcher:
+        assert (users(watcher, PROXY), users(watcher, PROXY | {"X-Who": "alice"})) == (401, [])
+        before_s = time.time()
+        late, used = (watcher.request("POST", LINKS + "?user=alice").json()["url"] for _ in range(2))
+        assert "Max-Age=77" in press_sign_in(watcher, used).headers["set-cookie"]
+        with Database(watcher.db) as database:
+            use = partial(use_link, code=late.rpartition("=")[2], lasts_s=1)
+            assert database.write(partial(use, now_s=before_s + 890))

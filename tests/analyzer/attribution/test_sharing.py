@@ -1,3 +1,4 @@
+import pytest
 from msgspec.structs import replace
 from pytest import approx
 
@@ -111,3 +112,10 @@ def test_peak_memory_leaves_out_the_page_cache():
 def test_peak_memory_includes_what_came_and_went_between_samples():
     job = Work("1", 1, 1, usage={"resident_bytes": GIB, "cache_bytes": 0, "peak_bytes": 9 * GIB})
     assert reported(sampled(every(10, 100), [], [job]))["1"].job.peak_memory_bytes == 9 * GIB
+
+
+@pytest.mark.parametrize("idle_watts", [20, 60])
+def test_the_cpus_own_baseline_is_shared_by_cores_and_the_rest_by_use(idle_watts):
+    settings = hardware(cores=4, idle_watts=100, max_watts=400, cpu_idle_watts=idle_watts)
+    blocks = sampled(every(10, 100), [counter("cpu", 150)], [BUSY, SLEEPER])
+    assert joules(blocks, (), settings, figure="cpu") == {"busy": 15_000 - 50 * idle_watts, "sleeper": 50 * idle_watts}

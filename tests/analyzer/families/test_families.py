@@ -264,3 +264,11 @@ def test_a_raise_after_a_kill_covers_the_runs_that_had_more():
 def test_a_site_sets_how_many_runs_are_enough():
     assert flags(runs(3, busy=8), families={"runs": 9}) == "--ntasks=1 --cpus-per-task=11 --mem=64G"
     assert flags(runs(1, busy=8), families={"runs": 1}) == "--ntasks=1 --cpus-per-task=10 --mem=64G"
+
+
+def test_a_site_sets_how_many_short_runs_or_similar_ones_set_a_time_limit():
+    trials = runs(4, elapsed_s=290, time_limit_s=DAY_S)
+    assert (flags(trials), flags(trials, families={"short_runs": 4})) == (None, "--time=00:15:00")
+    sweep = [run(day, name=f"case-{day}", time_limit_s=DAY_S) for day in range(5)]
+    for table, wanted in (({}, None), ({"similar_runs": 5}, "--time=03:00:00")):
+        assert {found.suggestion.flags for found in gathered(sweep, families=table)} == {wanted}

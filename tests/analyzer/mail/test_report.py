@@ -198,3 +198,27 @@ def test_periods_follow_the_sites_clocks(schedule, now, name, hours, before):
     period = last_due_period(at(now), Mail(schedule=schedule), zone)
     assert (period_name(period, zone), (period.until_s - period.since_s) / 3600) == (name, hours)
     assert period_name(period_before(period, zone), zone) == before
+
+
+@pytest.mark.parametrize(
+    ("table", "name"),
+    [
+        ({}, "9 to 15 Mar 2026"),
+        ({"weekday": "friday"}, "13 to 19 Mar 2026"),
+        ({"weekday": "friday", "hour": 9}, "6 to 12 Mar 2026"),
+    ],
+)
+def test_a_week_starts_on_the_sites_day_and_is_due_at_its_hour(table, name):
+    assert period_name(last_due_period(at("2026-03-20T08:00Z"), Mail(**table), UTC), UTC) == name
+
+
+def test_a_fix_below_the_sites_floor_is_not_among_the_top_ones():
+    found = analyse(Listing(usual_jobs()), SETTINGS, flags=FLAGS)
+    assert [len(user_report("alice", WEEK, found, settings_with(floor_kwh=kwh)).fixes) for kwh in (1, 100)] == [1, 0]
+
+
+def test_the_digest_lists_a_gpu_from_the_sites_temperature_on():
+    period, found = sampled(usage.gpu_job([90] * 60, temperature_c=80))
+    for table, is_listed in (({}, False), ({"hot_gpu_c": 80}, True)):
+        made = digest(period, digest_parts("alice", period, found, settings_with(**table)))
+        assert ("GPU-n1-0" in repr(made)) == is_listed

@@ -286,3 +286,43 @@ def test_a_family_gives_up_the_gpu_that_none_of_its_runs_used():
 
     assert (gpus(0, 0, 0), gpus(0), gpus(0, 0, 0, 90)) == ({1}, {1}, {None})
     assert gpus(0, 0, 0, samples=20) == {None}, "it holds 30 GB there, and so few samples may miss its work"
+
+
+STARVED_OF_FILES = {"busy_cores": 1, "io_wait_ms": lambda at: at * 500}
+
+
+@pytest.mark.parametrize(
+    ("rule", "table", "blocks"),
+    [
+        ("gpu-low-utilization", {"min_share": 0.95}, lambda: gpu_job([12] * 54 + [90] * 6)),
+        ("gpu-split", {"min_share": 0.3}, lambda: gpu_job([0] * 15 + [90] * 45)),
+        ("gpu-starved", {"below": 0.4}, lambda: gpu_job([50] * 60, busy_cores=3.9)),
+        ("gpu-starved", {"min_cpu_use": 0.99}, lambda: gpu_job([50] * 60, busy_cores=3.9)),
+        ("gpu-starved", {"min_io_wait": 0.6}, lambda: gpu_job([50] * 60, **STARVED_OF_FILES)),
+        ("gpu-unused", {"min_samples": 61}, lambda: gpu_job([0] * 60)),
+        ("idle-nodes", {"max_mean_cores": 0.01}, lambda: wide_job(4, 0.03)),
+        ("node-imbalance", {"below": 0.2}, lambda: wide_job(3, 1)),
+        ("node-imbalance", {"min_busiest": 0.8}, lambda: wide_job(3, 1)),
+        ("node-imbalance", {"idle_cores": 1.5}, lambda: wide_job(3, 1)),
+        ("system-time", {"min_score": 3}, lambda: system_job([0.5] * 40)),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else None,
+)
+def test_a_sites_threshold_spares_a_job_that_the_default_would_mark(rule, table, blocks):
+    assert rule in found(only(blocks()))
+    assert rule not in found(only(blocks(), **{rule: table}))
+
+
+@pytest.mark.parametrize(
+    ("table", "rules"), [({}, ["gpu-oversized"]), ({"below": 0.2}, []), ({"memory_below": 0.05}, [])]
+)
+def test_a_site_says_how_little_a_gpu_must_do_to_be_too_large(table, rules):
+    assert found(only(gpu_job([28] * 60, memory_gb=4), [listed(60, gpus=1)], **{"gpu-oversized": table})) == rules
+
+
+def test_a_sites_limit_may_be_a_lower_one_and_has_its_own_stake():
+    blocks = [replace(block, metrics={"flow": [2.0] * len(block.times_ms)}) for block in wide_job(4)]
+    entry = only(blocks, **{"site-metric": {"limits": [{"metric": "flow", "below": 3, "stake": 0.5}]}})
+    (finding,) = entry.findings
+    assert finding.message == "The mean of flow was 2, below 3."
+    assert finding.at_stake_j == approx(0.5 * entry.energy.total_j)

@@ -188,3 +188,18 @@ def test_doctor_shows_each_range_and_what_is_missing(joulebook, tmp_path):
     assert rapl["detail"] == "package-0 takes 80 to 180 W, on a lease of 60 s."
     assert (done.returncode, dcmi["status"]) == (1, "error")
     assert devices.package_watts(tmp_path, 1) == [180]
+
+
+def test_a_site_sets_the_lowest_limit_of_a_package_that_states_none(start, tmp_path):
+    lease(start(RAPL + "rapl_min_ratio = 0.6"), 0)
+    assert devices.package_watts(tmp_path) == [120, 120]
+
+
+def test_the_bmcs_range_and_its_sampling_time_come_from_the_settings(start, tmp_path):
+    with devices.limiting_bmc(tmp_path) as (_, ipmi):
+        limits = start(f'allow = ["dcmi"]\ndcmi_min_watts = 250\ndcmi_max_watts = 850\ndcmi_sampling_s = 3\n{ipmi}')
+        wait_for(lambda: limits.offer().domains)
+        assert limits.offer().max_watts == 850
+        lease(limits, 0)
+        assert (devices.bmc_limit(tmp_path)["watts"], devices.bmc_limit(tmp_path)["sampling_s"]) == (250, 3)
+        limits.close()

@@ -139,3 +139,13 @@ def test_a_login_needs_all_its_settings_and_its_file(lan, tmp_path):
     with pytest.raises(SettingsError, match="password_file"):
         sensor("ipmi", host="127.0.0.1")
     assert "No such file" in refusal("ipmi", **lan | {"password_file": str(tmp_path / "gone")}).reason
+
+
+def test_no_other_cipher_suite_is_tried_than_the_one_that_is_named(bmc, lan):
+    assert watts(read_once(cipher_suite=3, **lan)) == {"node": 448}
+    assert "cannot be read" in refusal("ipmi", cipher_suite=17, **lan).reason
+
+
+def test_a_device_that_is_named_is_looked_for_in_place_of_the_usual_one(tmp_path):
+    put(tmp_path / "dev", ipmi0="")
+    assert refusal("ipmi", tmp_path / "sys", device="dev/ipmi1").reason.startswith(f"{tmp_path}/dev/ipmi1 does not")

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from joulebook.collector.sensors.context import sensor_context
@@ -6,7 +8,7 @@ from joulebook.collector.sensors.redfish import Redfish
 from joulebook.core.errors import SettingsError
 from joulebook.core.settings.loading import load_settings
 from tests.support.needs import shared
-from tests.support.redfish import redfish_pages, self_signed, serving
+from tests.support.redfish import never_answering, redfish_pages, self_signed, serving
 from tests.support.sensors import joules, refusal, secret_file, sensor, watts
 
 LOGIN = "Basic cmVhZGVyOnRlc3Qtb25seQ=="  # reader:test-only
@@ -173,3 +175,15 @@ def test_a_relative_password_file_is_beside_the_settings(tmp_path):
         Redfish(context)
     secret_file(tmp_path / "n1.password")
     Redfish(context).close()
+
+
+def test_a_site_can_accept_any_certificate(tmp_path):
+    with serving(redfish_pages({"1": drawing(300)}), certificate=self_signed(tmp_path)) as server:
+        assert "ca_file" in refusal("redfish", url=server.url).remedy
+        with closing(sensor("redfish", url=server.url, verify_tls=False)) as redfish:
+            assert watts(redfish.read()) == {"node": 300}
+
+
+def test_a_bmc_that_hangs_is_given_up_after_the_sites_time():
+    with serving({"/redfish/v1/a": never_answering}) as server:
+        assert "within 0.05 s" in refusal("redfish", url=server.url, resource="/redfish/v1/a", timeout_s=0.05).reason

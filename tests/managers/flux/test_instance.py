@@ -217,3 +217,13 @@ def test_a_waiting_job_has_fluxs_own_reason(instance):
     assert "insufficient resources" in reason(flux.WAITING, annotations=said).text
     assert reason(flux.WAITING, annotations={"sched": 3}).kind == "turn"
     assert "after-success=ƒ2" in reason(flux.WAITING, state="DEPEND", dependencies=["after-success=ƒ2"]).text
+
+
+def test_the_instance_that_is_asked_is_the_one_that_the_settings_name(tmp_path, monkeypatch):
+    (tmp_path / "flux").write_text('#!/bin/sh\necho "no instance at $FLUX_URI" >&2\nexit 1\n')
+    (tmp_path / "flux").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("FLUX_URI", "local:///own")
+    for table, uri in (({}, "local:///own"), ({"uri": "local:///named"}, "local:///named")):
+        with pytest.raises(JoulebookError, match=f"no instance at {uri}"):
+            manager(**table).feed().queue()

@@ -3,14 +3,17 @@ import json
 
 import pytest
 
+from joulebook.core.settings.loading import settings_from
 from joulebook.managers.kubernetes.listings import read_saved
+from joulebook.managers.kubernetes.manager import Kubernetes
 from joulebook.managers.kubernetes.options import Options
 from joulebook.managers.kubernetes.records import amount
 from joulebook.managers.protocol import Source
 from joulebook.managers.wait_reasons import manager_reason
 from tests.managers.cases.kubernetes import CREATED_S, made
-from tests.support.kubernetes import ended_status, stamp
+from tests.support.kubernetes import GATE, ended_status, stamp
 from tests.support.needs import shared
+from tests.support.redfish import serving
 
 
 def read(data):
@@ -154,3 +157,21 @@ def test_a_waiting_pod_has_the_schedulers_reason_or_its_gates():
     for gates, ours in (([Options().gate], True), ([Options().gate, "kueue.x-k8s.io/admission"], False)):
         pod["spec"]["schedulingGates"] = [{"name": name} for name in gates]
         assert (job(pod).wait.code, job(pod).wait.by_joulebook) == ("SchedulingGated", ours)
+
+
+def test_a_site_names_the_label_that_holds_the_user():
+    one = made("fit", {})
+    one["metadata"]["labels"] = {"user": "bob", "owner": "carol"}
+    (found,) = read_saved(
+        [Source("saved", io.BytesIO(json.dumps(one).encode()))], "lab", Options(user_label="owner")
+    ).jobs
+    assert found.user == "carol"
+
+
+def test_only_the_pods_that_the_site_selects_are_followed_and_let_in():
+    page = {"items": [made("scan", {"phase": "Pending"}, gates=[GATE])], "metadata": {"resourceVersion": "1"}}
+    pods, selector = "/api/v1/pods?limit=500", "labelSelector=team%3Dhpc"
+    with serving({f"{pods}&{selector}": page, f"{pods}&fieldSelector=status.phase%3DPending&{selector}": page}) as api:
+        tables = {"manager": {"rest_url": api.url}, "managers": {"kubernetes": {"label_selector": "team=hpc"}}}
+        manager = Kubernetes(settings_from(tables))
+        assert len(manager.feed().queue()) == len(manager.levers().lever("gate").read(())) == 1

@@ -181,3 +181,18 @@ def test_a_waiting_job_has_oars_own_reason():
     assert reason(reservation="Scheduled").until.timestamp() == T + 10
     assert reason(message="R=1,W=0:5:0,J=B (Karma=0.000,quota_ok)").kind == "turn"
     assert reason(message="Not enough matching resources").text.endswith("says: Not enough matching resources")
+
+
+def test_a_site_names_every_property_and_may_keep_its_nodes_domain():
+    names = {"socket_property": "die", "core_property": "pu", "gpu_property": "card", "gpu_model_property": "make"}
+    options = Options(short_names=False, **names)
+    node = {"network_address": "n1.example.org", "make": "L4"}
+    rows = [node | {"id": n, "die": n // 4, "pu": n // 2, "card": n // 4} for n in range(12)]
+    (node,) = Inventory((resource_of(row, options) for row in rows), options).nodes("lab")
+    assert (node.name, node.sockets, node.cores, node.gpus, node.gpu_type) == ("n1.example.org", 3, 6, 3, "L4")
+
+
+def test_a_suggestion_asks_at_the_sites_level():
+    oar = Oar(Settings(managers={"oar": {"resource_level": "thread"}}))
+    job = Job(id="1", time_limit_s=3600, nodes=1, cpus=16)
+    assert oar.flags(job, Suggestion(cpus=4)) == "-l /nodes=1/thread=4,walltime=1:00:00"

@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from joulebook.cli.main import main
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings.distribute import Distribute
+from joulebook.managers.slurm.distribute.commands import Cluster
 from joulebook.managers.slurm.distribute.distributor import MAX_SILENT_POLLS, Distributor
 from joulebook.managers.slurm.distribute.listings import read_associations, read_partitions, read_qos
 from joulebook.managers.slurm.distribute.round import Round
@@ -188,3 +190,25 @@ def test_collectors_that_all_fail_end_the_run_early():
     with pytest.raises(JoulebookError, match="collectors all failed"):
         cluster.distribute(rounds=None)
     assert len(cluster.submitted) == 8
+
+
+def test_a_site_sets_the_tries_and_the_waits():
+    cluster, waits_s = SimulatedCluster({"n1": inf}), set()
+    pass_a_poll = cluster.wait
+    cluster.wait = lambda wait_s: waits_s.add(wait_s) or pass_a_poll(wait_s)
+    cluster.distribute(rounds=2, tries=5, poll_s=7, pause_s=11)
+    assert (len(cluster.submitted), waits_s) == (10, {0, 7, 11})
+
+
+def test_a_visit_is_submitted_with_the_sites_memory_flags_and_command(tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {tmp_path}/words\nexit 1\n')
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(Cluster, "offerings", lambda _: offerings("main Nodes=n1", own=None))
+    monkeypatch.setattr(Cluster, "busy_nodes", lambda _: {"n1": 1})
+    monkeypatch.setattr(Cluster, "cancel_all", lambda _: None)
+    table = 'tries = 1\nmemory_mib = 64\nsbatch_flags = ["--nice=9"]\ncommand = ["/opt/jb", "-q"]'
+    (config := tmp_path / "site.toml").write_text(f"[distribute]\n{table}")
+    assert main(["distribute", "--config", str(config), "--output", str(tmp_path), "--rounds", "1"]) == 1
+    words = (tmp_path / "words").read_text().splitlines()
+    assert {"--mem=64M", "--nice=9"} < set(words) and words[-1].startswith("--wrap=exec /opt/jb -q collect ")

@@ -14,7 +14,7 @@ from joulebook.store.database import Database
 from joulebook.watcher.books import Books
 from joulebook.watcher.carbon.fetcher import EVERY_S, Fetcher
 from joulebook.watcher.tasks import fetch_carbon
-from tests.support import needs
+from tests.support import needs, redfish
 from tests.support.carbon_apis import (
     DAY,
     HOUR,
@@ -358,3 +358,12 @@ def test_the_watcher_fetches_at_its_start_and_wrong_settings_stop_it(tmp_path, j
         watcher.config.write_text(f'[carbon]\nprovider = "watttime"\nurl = "{api.url}"')
         done = joulebook("serve", "--config", watcher.config, "--db", watcher.db, "--listen", "127.0.0.1:0", timeout=60)
     assert (done.returncode, "needs zone and username and password_file" in done.stderr) == (2, True), done.stderr
+
+
+def test_a_provider_over_tls_is_asked_once_its_certificate_is_trusted(open_books, tmp_path):
+    certificate = redfish.self_signed(tmp_path)
+    with redfish.serving({}, certificate=certificate) as server:
+        for table, is_asked in (({}, False), ({"ca_file": str(certificate)}, True)):
+            with pytest.raises(JoulebookError):
+                Site(NesoApi(NOW), open_books(provider="neso", url=server.url, **table)).turn()
+            assert bool(server.requests) == is_asked

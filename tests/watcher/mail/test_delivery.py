@@ -1,5 +1,7 @@
+import socket
 import ssl
 import sys
+import threading
 from functools import partial
 
 import pytest
@@ -202,3 +204,21 @@ def test_an_address_file_reads_in_its_usual_forms(tmp_path, line):
 def test_wrong_settings_are_named(table, said):
     with pytest.raises(SettingsError, match=said):
         settings_from({"mail": table})
+
+
+@pytest.mark.parametrize(("retry_days", "recipients"), [(1, []), (10, ["alice@example.org"])])
+def test_a_mail_is_given_up_after_the_sites_days(database, server, retry_days, recipients):
+    put(database, "alice")
+    deliver(database, server.mail(retry_days=retry_days), 2 * 86400)
+    assert server.recipients() == recipients
+
+
+def test_a_server_that_says_nothing_is_given_up_after_the_sites_time(database, server):
+    put(database, "alice")
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        # It hangs up long before the default time, which gives another error.
+        hanging_up = threading.Timer(20, mute.close)
+        hanging_up.start()
+        with pytest.raises(NoServiceError, match="timed out"):
+            deliver(database, server.mail(smtp_port=mute.getsockname()[1], timeout_s=0.05))
+        hanging_up.cancel()

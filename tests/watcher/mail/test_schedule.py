@@ -131,3 +131,10 @@ def check_unsubscribing(watcher, path):
     assert label == "Subscribe again"
     assert "subscribed again" in watcher.request("POST", path + action).text
     assert button()[1] == "Unsubscribe"
+
+
+def test_the_sites_news_is_in_each_report(database, server, tmp_path):
+    (tmp_path / "news.txt").write_text("New GPUs\nhave come.\n\nAsk for them.")
+    store_jobs(database, usual_jobs())
+    run_at(DUE_S, database, server, news_file=str(tmp_path / "news.txt"))
+    assert ["New GPUs have come." in one.text and "Ask for them." in one.html for one in server.received] == [True] * 3

@@ -279,3 +279,15 @@ def test_the_job_page_draws_the_same_charts_from_the_server(lab, tmp_path):
         assert lab.select.requests and len(before[0][0][2]) > 200
         lab.select.answer = lambda *_: 503
         assert drawn("did not give the samples back") != before
+
+
+def test_a_site_sets_the_time_between_the_readings_and_the_days_that_samples_stay(lab, open_books):
+    lab.books = open_books(**lab.table, settle_s=5)
+    lab.store(lab.blocks())
+    for _ in range(3):  # written, seen, and seen again
+        lab.check(after_s=6)
+        lab.wait_until_held()
+    settled, lab.books = lab.books, open_books(**lab.table, local_days=20)
+    assert lab.chunks_after_expiry() == 3
+    lab.books = settled
+    assert lab.chunks_after_expiry() == 0

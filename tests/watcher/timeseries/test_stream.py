@@ -17,8 +17,9 @@ from joulebook.watcher.ingest import Ingest
 from joulebook.watcher.tasks.stream_series import tasks
 from joulebook.watcher.timeseries import status, stream
 from joulebook.watcher.timeseries.lines import selector, tag_value
-from joulebook.watcher.timeseries.server import ServerError
+from joulebook.watcher.timeseries.server import Server, ServerError
 from joulebook.watcher.timeseries.stream import Stream
+from tests.support.redfish import self_signed, serving
 from tests.support.simulated_node import NODE, START_S, Work, every, power, sampled
 from tests.support.victoria import LONG_AGO, Front
 from tests.support.watcher import ALONE, Watcher, wait_for
@@ -237,3 +238,13 @@ def test_ingest_goes_on_while_the_server_hangs_and_the_newest_batches_outlast_a_
             assert dropped in watcher.get("/metrics").text
     times_ms = [int(line.split()[-1]) for line in readings_sent(front)]
     assert times_ms == [time_ms for block in blocks[7:] for time_ms in block.times_ms]
+
+
+def test_a_server_over_tls_is_written_to_once_its_certificate_is_trusted(open_books, tmp_path):
+    certificate, path = self_signed(tmp_path), "/api/v2/write?org=-&bucket=joulebook&precision=ms"
+    with serving({path: lambda request: request.reply(204)}, certificate=certificate) as front:
+        with Server(open_books(url=front.url).site.settings) as wary, pytest.raises(ServerError, match="certificate"):
+            wary.write(["m v=1"])
+        with Server(open_books(url=front.url, ca_file=str(certificate)).site.settings) as trusting:
+            trusting.write(["m v=1"])
+    assert len(front.requests) == 1

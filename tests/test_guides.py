@@ -2,14 +2,15 @@
 
 import json
 import re
-import time
 from email import message_from_string, policy
+from functools import partial
 
 import pytest
 
 from tests.support import manual, needs
 from tests.support.guide_site import GuideSite
 from tests.support.slurm import slurm_lab
+from tests.support.waiting import wait_for
 
 ADMINISTRATORS, USERS = (needs.PROJECT / "docs" / name for name in ("administrators.md", "users.md"))
 # A mail server on the cluster's own loopback, which keeps each mail as a file.
@@ -19,15 +20,8 @@ setsid /opt/joulebook/bin/python -m aiosmtpd -n -l 127.0.0.1:25 \
 until (: </dev/tcp/127.0.0.1/25) 2>/dev/null; do kill -0 $!; sleep 0.1; done
 """
 CURL = "curl -s --retry 8 --retry-connrefused --cacert /etc/joulebook/cert.pem"
+WAIT_S = 240
 JOB_SCRIPT = "#!/bin/sh\n#SBATCH -c 2 -t 10\nsleep 2\n"
-
-
-def until(read, is_right):
-    deadline = time.monotonic() + 240
-    while not is_right(found := read()):
-        assert time.monotonic() < deadline, found
-        time.sleep(1)
-    return found
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +91,9 @@ def test_the_one_mail_reaches_its_user(site):
 def test_a_user_can_follow_their_guide(site):
     site.shell("login", "alice", "echo 'sum(range(10**6))' >train.py; cat >job.sh", JOB_SCRIPT)
     site.lab.wait(job := site.shell("login", "alice", "sbatch --parsable job.sh").strip(), state="COMPLETED")
-    until(lambda: site.shell("login", "alice", "joulebook report --format csv"), lambda text: f"\n{job}," in text)
+    # The watcher may have met the job while it was pending or running.
+    report = partial(site.shell, "login", "alice", "joulebook report --format csv")
+    wait_for(report, "the job's end", WAIT_S, until=re.compile(rf"^{job},.*,COMPLETED,", re.MULTILINE).search)
     lines = [line for page in (manual.README, USERS) for line in manual.shell_lines(page) if manual.needs_a_site(line)]
     lines = [line.partition("#")[0].strip() for line in lines if not line.startswith(("make ", "pip ", "python3 "))]
     said = {line: site.shell("login", "alice", line) for line in dict.fromkeys(lines)}
@@ -113,9 +109,10 @@ def test_an_exhausted_budget_holds_jobs_until_the_undo(site):
         return site.lab.run(["sacctmgr", "-nP", "show", "assoc", "account=physics", "user=", "format=GrpJobs"]).stdout
 
     site.shell("head", "joulebook", "joulebook budget set physics --kwh 0.000001 --since 2026-01-01 --renews year")
-    until(limit, lambda found: "0" in found.split())
+    wait_for(limit, "the block", WAIT_S, until=lambda found: "0" in found.split())
     job = site.lab.submit("true")
-    until(lambda: site.lab.run(["squeue", "-h", "-j", job, "-o", "%r"]).stdout, lambda why: "AssocGrpJobsLimit" in why)
+    reason = ["squeue", "-h", "-j", job, "-o", "%r"]
+    wait_for(lambda: site.lab.run(reason).stdout, "the hold", WAIT_S, until=lambda why: "AssocGrpJobsLimit" in why)
     site.shell("head", "root", "sed -i '/^mode/d' /etc/joulebook/config.toml; systemctl restart joulebook-watcher")
     site.shell("head", "joulebook", "joulebook feedback --undo")
     site.lab.wait(job, state="COMPLETED")
@@ -125,7 +122,9 @@ def test_the_collector_is_heard(site):
     site.shell("node", "root", "systemctl restart joulebook-collector")  # It sends what it has when it stops.
     ask = f"{CURL} https://head:9741/api/v1/nodes"
     token = site.shell("head", "joulebook", "joulebook token create --role scheduler 2>/dev/null").strip()
-    until(
+    wait_for(
         lambda: json.loads(site.shell("head", "root", f"{ask} -H 'Authorization: Bearer {token}'")),
-        lambda reply: [node["name"] for node in reply["nodes"] if node["last_heard"]] == ["n1"],
+        "the collector",
+        WAIT_S,
+        until=lambda reply: [node["name"] for node in reply["nodes"] if node["last_heard"]] == ["n1"],
     )

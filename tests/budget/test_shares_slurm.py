@@ -3,7 +3,6 @@
 import io
 import json
 import sys
-import time
 
 import pytest
 
@@ -70,16 +69,17 @@ def assert_same_factors(lab, algorithm):
     listed = read_associations(io.BufferedReader(io.BytesIO(lab.run(EXPORT_COMMAND.split()).stdout.encode())), "assoc")
     # Slurm works its factors out when it starts, and then once a minute.
     restart_controller(lab)
-    deadline = time.monotonic() + 75
-    while True:
+
+    def both():
         theirs = sshare(lab)
         tree = Tree(listed, {member: used for member, (used, _) in theirs.items()})
-        ours = {member: algorithm(tree).factor(leaf) for member, leaf in tree.leaves.items()}
-        expected = pytest.approx({member: factor for member, (_, factor) in theirs.items()}, abs=1e-6)
-        if ours == expected or time.monotonic() > deadline:
-            break
-        time.sleep(0.5)
-    assert ours == expected
+        return {member: algorithm(tree).factor(leaf) for member, leaf in tree.leaves.items()}, theirs
+
+    def agree(found):
+        ours, theirs = found
+        return ours == pytest.approx({member: factor for member, (_, factor) in theirs.items()}, abs=1e-6)
+
+    ours, theirs = wait_for(both, "the factors to agree", 75, until=agree)
     assert {member for member, (used, _) in theirs.items() if used} == set(JOBS)
     return ours
 

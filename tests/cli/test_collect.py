@@ -4,7 +4,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -14,6 +13,7 @@ from joulebook.collector.prometheus import render_metrics
 from joulebook.core.recording import read_recording
 from joulebook.core.samples import JobReading, Sample, Usage
 from tests.support.job_trees import Tree, write_files
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -43,6 +43,19 @@ def collector(tree, *flags):
             child.kill()
 
 
+def first_metrics(said):
+    """They are served once the first sample is taken."""
+    port = int(re.search(r"http://127\.0\.0\.1:(\d+)/metrics", said)[1])
+
+    def metrics():
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/metrics")
+            reply = connection.getresponse()
+            return reply.status == 200 and reply.read().decode()
+
+    return wait_for(metrics, "the first sample")
+
+
 def blocks(data):
     return list(read_recording(io.BytesIO(data), "recording"))
 
@@ -54,8 +67,9 @@ def column(found, kind, name, field):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_takes_a_last_sample_and_exits_0(tree, tmp_path, number):
-    with collector(tree, "--output", tmp_path / "a.jbr", "--interval", "100", "--node", "x1") as (child, _):
-        time.sleep(0.2)
+    flags = ["--output", tmp_path / "a.jbr", "--interval", "100", "--node", "x1", "--prometheus", "0"]
+    with collector(tree, *flags) as (child, said):
+        first_metrics(said)
         tree.job("job_1", cpu_ms=9000)
         child.send_signal(number)
         assert child.wait(60) == 0
@@ -106,14 +120,7 @@ def parsed(text):
 
 def test_metrics_are_served_on_loopback(tree):
     with collector(tree, "--prometheus", "0") as (child, said):
-        port = int(re.search(r"http://127\.0\.0\.1:(\d+)/metrics", said)[1])
-        for _ in range(300):
-            with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-                connection.request("GET", "/metrics")
-                if (reply := connection.getresponse()).status == 200:
-                    metrics = parsed(reply.read().decode())
-                    break
-            time.sleep(0.1)
+        metrics = parsed(first_metrics(said))
         child.terminate()
         assert child.wait(30) == 0
     assert metrics["joulebook_job_cpu_seconds_total", "1", "61001"] == 1.5

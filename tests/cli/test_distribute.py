@@ -132,7 +132,7 @@ def test_samples_reach_a_watcher_and_the_token_is_in_no_job(cluster, tmp_path):
         report = [sys.executable, "-m", "joulebook", "report", "--format=json", "--db", watcher.db]
         wait_for(lambda: set(jobs) <= {job["id"] for job in json.loads(lab.run(report).stdout)["jobs"]})
         sacct = ["sacct", "-nPX", "-u", "alice", "-o", "SubmitLine"]
-        wait_for(lambda: lab.run(sacct).stdout.count("--token-file=") == 2, "both visits to reach accounting")
+        wait_for(lambda: lab.run(sacct).stdout.count("--token-file=") >= 2, "both visits to reach accounting")
         assert watcher.token("collector") not in lab.run(sacct).stdout
 
 

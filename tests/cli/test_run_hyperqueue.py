@@ -24,7 +24,7 @@ with LocalCluster(server_dir=os.path.abspath("server")) as cluster:
     keep = 'printf %s "$HQ_ACCESS_KEY" > key; sleep 3'
     sleepy.program(["sh", "-c", keep], resources=ResourceRequest(cpus=2), stdout=None, stderr=None)
     client.wait_for_jobs([client.submit(busy), client.submit(sleepy)])
-    time.sleep(2)
+    time.sleep(2)  # The workers are to be idle for a while.
 """
 PRIVATE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 

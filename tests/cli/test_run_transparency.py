@@ -2,16 +2,21 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import psutil
 import pytest
 
+from tests.support.waiting import wait_for
+
 RUN = [sys.executable, "-m", "joulebook", "run"]
+NOTHING_PENDING = re.compile(r"ShdPnd:\t0{11}[01]0{4}")  # but SIGCHLD, which bash blocks while it waits
 
 # Prints each signal that it gets, and ends with 7 on SIGUSR2.
 LISTENER = """
@@ -104,6 +109,18 @@ def test_mistakes_are_refused_before_the_command_starts(joulebook, tmp_path, opt
     assert not (tmp_path / "started").exists()
 
 
+def wait_until_signals_are_taken(pid):
+    """Until this process and those below it are asleep with no signal pending."""
+
+    def all_are_idle():
+        with suppress(OSError, psutil.NoSuchProcess):  # `run` replaces its witness after a signal to the group.
+            family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+            statuses = [Path(f"/proc/{member.pid}/status").read_text() for member in family]
+            return all("State:\tS" in status and NOTHING_PENDING.search(status) for status in statuses)
+
+    wait_for(all_are_idle, "the signals to be taken")
+
+
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_each_signal_arrives_once_whether_sent_to_us_or_to_the_group(send):
     words = [*RUN, "-o", os.devnull, "--", sys.executable, "-Sc", LISTENER]
@@ -112,14 +129,14 @@ def test_each_signal_arrives_once_whether_sent_to_us_or_to_the_group(send):
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGRTMIN, signal.SIGTERM):
             send(process.pid, number)
             assert process.stdout.readline() == f"got {int(number)}\n"
-            time.sleep(0.2)
+            wait_until_signals_are_taken(process.pid)
         process.send_signal(signal.SIGUSR2)
         assert (process.stdout.read(), process.wait()) == ("", 7)
 
 
 class Terminal:
-    def __init__(self, descriptor):
-        self.descriptor = descriptor
+    def __init__(self, descriptor, shell_pid):
+        self.descriptor, self.shell_pid = descriptor, shell_pid
         self.unread = ""
 
     def type(self, keys):
@@ -144,7 +161,7 @@ def interactive_shell():
     )
     os.close(slave)
     try:
-        yield Terminal(master)
+        yield Terminal(master, shell.pid)
     finally:
         os.close(master)
         with suppress(subprocess.TimeoutExpired):
@@ -166,14 +183,14 @@ def test_at_a_terminal_ctrl_c_comes_once_and_ctrl_z_and_fg_work(tmp_path):
         terminal.until("ready\r")
         terminal.type("\x03")
         terminal.until("interrupted")
-        time.sleep(0.3)
+        wait_until_signals_are_taken(terminal.shell_pid)
         for _ in range(2):
             terminal.type("\x1a")
             assert "interrupted" not in terminal.until("Stopped")
             terminal.until("prompt> ")
             terminal.type("fg\n")
             terminal.until("program.py")
-            time.sleep(0.5)
+            wait_until_signals_are_taken(terminal.shell_pid)
         terminal.type("word\n")
         terminal.until("read WORD")
         terminal.until("Energy")

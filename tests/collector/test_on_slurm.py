@@ -1,13 +1,13 @@
 import json
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from joulebook.core.recording import read_recording
 from tests.support.needs import PROJECT
-from tests.support.slurm import collecting, slurm_lab, wait_until
+from tests.support.slurm import collecting, slurm_lab, wait_for_next_sample
+from tests.support.waiting import wait_for
 
 BURN = "timeout 3 sh -c 'while :; do :; done'"
 TOOLS = Path(sys.executable).parent
@@ -52,9 +52,10 @@ def test_busy_sleeping_and_multi_step_jobs_match_their_cgroups(lab):
         busy = lab.submit(f"{BURN}; {rest}", "-w", "n1", "--mem=300M", "--gres=gpu:1")
         sleeper = lab.submit(rest, "-w", "n1", "--mem=200M", user="bob")
         steps = lab.submit(f'srun {BURN}; srun sh -c "{BURN}; {rest}"', "-w", "n2", "-c", "2", "--mem=300M")
-        wait_until(lambda: all(map(rests, (busy, sleeper, steps))))
+        wait_for(lambda: all(map(rests, (busy, sleeper, steps))), "the jobs to rest", 120)
         lab.run(["scontrol", "suspend", sleeper])
-        time.sleep(4)
+        lab.wait_frozen(sleeper, "n1")
+        wait_for_next_sample(*(lab.dir / name for name in ("n1.jbr", "n2.jbr", "walk.jbr")))
         truth = {job: cgroup_ms(node, job) for node, job in (("n1", busy), ("n1", sleeper), ("n2", steps))}
         step_ms = cgroup_ms("n2", steps, "step_1")
     lab.run(["scancel", busy, sleeper, steps])

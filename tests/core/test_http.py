@@ -50,7 +50,7 @@ def test_a_trickling_reply_meets_the_deadline(start, tls, tmp_path):
         request.wfile.write(start)
         while True:
             request.wfile.write(b"x")
-            time.sleep(0.02)
+            time.sleep(0.02)  # Each byte comes in time, and the whole never does.
 
     with (
         serving({"/": trickle}, certificate=self_signed(tmp_path) if tls else None) as server,

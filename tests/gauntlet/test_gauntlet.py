@@ -8,9 +8,9 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from operator import not_
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
@@ -21,7 +21,8 @@ from joulebook.core.units import MIB
 from joulebook.managers.slurm.columns import WANTED
 from joulebook.managers.slurm.values import resources
 from tests.support import needs
-from tests.support.slurm import collecting, slurm_lab
+from tests.support.slurm import collecting, slurm_lab, wait_for_next_sample
+from tests.support.waiting import wait_for
 
 HERE = Path(__file__).parent
 NEEDS = {
@@ -108,17 +109,22 @@ class Gauntlet:
         self.command(folder, "sh", "-ec", "\n".join(lines))
 
     def wait(self, names):
-        chosen, deadline_s = "--name=" + ",".join(f"{name}.sh" for name in names), time.monotonic() + 400
-        queue = ["squeue", "-h", chosen, "-o", "%j %T %r"]
-        unfinished = ["sacct", "-nPX", "-S", "now-1hour", chosen, "-o", "JobName,State"]
-        while waiting := self.lab.run(queue).stdout or re.findall(".*ING$", self.lab.run(unfinished).stdout, re.M):
-            assert time.monotonic() < deadline_s, waiting
-            time.sleep(1)
+        """Until the jobs have ended, and accounting, which lags, has heard so of each job and step."""
+        queue = ["squeue", "-hr", "--name=" + ",".join(f"{name}.sh" for name in names)]
+        wait_for(lambda: self.lab.run([*queue, "-o", "%j %T %r"]).stdout, "an empty queue", 400, until=not_)
+        ids = self.lab.run([*queue, "--states=all", "-o", "%i"]).stdout.split()
+
+        def unfinished():
+            rows = self.lab.run(["sacct", "-nP", "-j", ",".join(ids), "-o", "JobID,State"]).stdout.splitlines()
+            states = dict.fromkeys(ids, "MISSING") | dict(row.split("|") for row in rows)
+            return {job: state for job, state in states.items() if state.endswith("ING")}
+
+        wait_for(unfinished, "accounting", 120, until=not_)
 
     def fix(self, names):
         """By mode and name: the first `fix --write` and the second."""
         label = "chain" if names == ["chain"] else "others"
-        time.sleep(2)  # for the collectors' last batch
+        wait_for_next_sample(self.lab.dir / "n1.jbr", self.lab.dir / "n2.jbr")
         (self.lab.dir / f"{label}.txt").write_text(self.lab.run(SACCT).stdout)
         sources = {"accounting": [], "samples": ["--db", f"/run/lab/{label}.db"]}
         keys = [(mode, name) for mode in MODES for name in names]

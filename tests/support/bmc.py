@@ -3,11 +3,11 @@
 import socket
 import subprocess
 import sys
-import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.support.needs import program
+from tests.support.needs import program, server
+from tests.support.waiting import wait_for
 
 WATTS, CELSIUS = 6, 1
 STEP = 4  # A reading is one byte, so it is scaled.
@@ -61,6 +61,7 @@ def _full_record(number, name, unit):
 
 @contextmanager
 def _running(command, port, **options):
+    server("a simulated BMC")
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, **options)
     try:
         _wait_for_pong(process, port)
@@ -71,13 +72,12 @@ def _running(command, port, **options):
 
 
 def _wait_for_pong(process, port):
-    deadline = time.monotonic() + 60
+    def answers():
+        assert process.poll() is None, "the simulated BMC has exited"
+        probe.sendto(_PING, ("127.0.0.1", port))
+        with suppress(TimeoutError):
+            return probe.recv(100)
+
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.settimeout(0.05)
-        while True:
-            assert process.poll() is None and time.monotonic() < deadline, "the simulated BMC did not start"
-            probe.sendto(_PING, ("127.0.0.1", port))
-            try:
-                return probe.recv(100)
-            except TimeoutError:
-                continue
+        wait_for(answers, "the simulated BMC")

@@ -2,8 +2,10 @@
 
 import os
 import subprocess
-import time
+from contextlib import suppress
 from pathlib import Path
+
+from tests.support.waiting import wait_for
 
 V1 = ("cpuacct", "memory", "freezer", "cpuset")
 
@@ -74,10 +76,10 @@ def _make(folder):
 
 
 def _remove(top):
-    for folder, _, _ in os.walk(top, topdown=False):
-        for _ in range(100):
-            try:
+    def is_gone():
+        for folder, _, _ in os.walk(top, topdown=False):
+            with suppress(OSError):  # It is busy until its processes have ended.
                 os.rmdir(folder)
-                break
-            except OSError:
-                time.sleep(0.05)
+        return not top.exists()
+
+    wait_for(is_gone, f"{top} to be empty")

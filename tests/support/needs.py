@@ -8,6 +8,15 @@ import pytest
 
 PROJECT = Path(__file__).resolve().parents[2]
 SHARED = PROJECT.parent / "shared"
+# Any other program is taken for a server or for a server's client, so that a new one stays out of the quick tier.
+TOOLS = {"bash", "gcc", "make", "openssl", "patch"}
+is_quick = False  # set by --quick
+
+
+def server(name):
+    """Whatever starts a server calls this first."""
+    if is_quick:
+        pytest.skip(f"the quick tier runs without {name}")
 
 
 def missing(reason):
@@ -25,6 +34,8 @@ def shared(relative):
 
 
 def program(name):
+    if name not in TOOLS:
+        server(name)
     path = shutil.which(name, path=f"{PROJECT}/.tools/bin:{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
     if path is None:
         missing(f"{name} is not installed")

@@ -6,13 +6,13 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.support import needs
+from tests.support.waiting import wait_for
 
 SCRIPT = Path(__file__).with_name("oar-lab")
 ENDED = ("Terminated", "Error")
@@ -52,14 +52,12 @@ class Lab:
 
     def wait(self, *job_ids, state=ENDED, timeout_s=240):
         wanted = {state} if isinstance(state, str) else set(state)
-        deadline_s = time.monotonic() + timeout_s
-        while not wanted.issuperset(states := self.states(*job_ids)):
-            assert time.monotonic() < deadline_s, f"jobs {job_ids} are {states}, not {state}"
-            time.sleep(0.3)
+        wait_for(lambda: self.states(*job_ids), f"jobs {job_ids} to be {state}", timeout_s, until=wanted.issuperset)
 
 
 @contextmanager
 def oar_lab():
+    needs.server("OAR")
     # First, since only root may run some of OAR's programs.
     if os.geteuid():
         pytest.skip("OAR's lab needs root")

@@ -24,7 +24,7 @@ import psutil
 import psycopg
 
 from joulebook.store.database import Database
-from tests.support.needs import missing
+from tests.support import needs
 from tests.support.watcher import wait_for
 
 # A killed server leaves the kernel's cache whole, so it loses nothing for want of fsync.
@@ -40,7 +40,7 @@ _TEMPLATE = "with_tables"
 
 def postgres_program(name):
     found = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}")) or [shutil.which(name)]
-    return str(found[-1] or missing(f"PostgreSQL's {name} is not installed"))
+    return str(found[-1] or needs.missing(f"PostgreSQL's {name} is not installed"))
 
 
 def url_of(name, *servers, user="joulebook"):
@@ -60,6 +60,7 @@ class Postgres:
         self._owner = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []} if os.getuid() == 0 else {}
 
     def __enter__(self):
+        needs.server("PostgreSQL")
         self.folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=self._inside or _roomy_memory()))
         self.data = self.folder / "data"
         try:

@@ -15,11 +15,14 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from joulebook.core.recording import read_recording
 from tests.support import needs
+from tests.support.waiting import wait_for
 
 SCRIPT = Path(__file__).with_name("slurm-lab")
 PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sacctmgr", "munged", "mariadbd", "mariadb", "ip", "pgrep")
@@ -59,11 +62,18 @@ class Lab:
     def wait(self, *job_ids, state=ENDED, timeout_s=120):
         """Waits until accounting shows every part of these jobs in the state; by default, until they have ended."""
         wanted = {state} if isinstance(state, str) else set(state)
-        deadline = time.monotonic() + timeout_s
         for job_id in job_ids:
-            while not ((found := self.states(job_id)) and wanted.issuperset(found)):
-                assert time.monotonic() < deadline, f"job {job_id} is {found}, not {state}"
-                time.sleep(0.3)
+            what = f"job {job_id} to be {state}"
+            wait_for(partial(self.states, job_id), what, timeout_s, until=lambda found: found and wanted >= set(found))
+
+    def wait_launched(self, job_id):
+        """Slurm calls a job running before its node has started the script, which is when its output file appears."""
+        wait_for(lambda: any(self.dir.glob(f"home/*/slurm-{job_id}.out")), f"job {job_id} to be launched")
+
+    def wait_frozen(self, job_id, node, state="FROZEN"):
+        """Slurm freezes a job about 2 s after suspending it. The other state is THAWED."""
+        words = ["sh", "-c", f"cat /sys/fs/cgroup/freezer/slurm*/uid_*/job_{job_id}/step_batch/freezer.state"]
+        wait_for(lambda: state in self.run(words, node=node).stdout, f"job {job_id} to be {state}")
 
     def set_watts(self, node, watts):
         fresh = self.dir / node / "watts.new"
@@ -74,6 +84,7 @@ class Lab:
 @contextmanager
 def slurm_lab(extra_conf=""):
     """A running cluster. `extra_conf` holds lines for slurm.conf."""
+    needs.server("Slurm")
     if reason := _why_the_kernel_cannot_host_it():
         pytest.skip(f"the Slurm cluster {reason}")
     for name in PROGRAMS:
@@ -93,22 +104,28 @@ def slurm_lab(extra_conf=""):
 def collecting(lab, node, name, *flags):
     """A collector on that node, which records to that file in the lab's folder."""
     command = [sys.executable, "-m", "joulebook", "collect", "--interval", "0.2", "-o", f"/run/lab/{name}", *flags]
+    recording = lab.dir / name
     words = ["sh", "-c", 'echo $$; exec "$@"', "sh", *command]
     with lab.popen(words, node=node, stdout=subprocess.PIPE, text=True) as child:
         pid = child.stdout.readline().strip()
         try:
-            wait_until((lab.dir / name).exists)
+            wait_for(lambda: recording.exists() and recording.stat().st_size, f"the collector of {node}", 90)
+            wait_for_next_sample(recording)
             yield
         finally:
             lab.run(["kill", pid])
         assert child.wait(60) == 0
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+def wait_for_next_sample(*recordings):
+    """Until each holds a sample that was taken after this call."""
+    now_ms = time.time() * 1000
+
+    def has_one(path):
+        with path.open("rb") as stream:
+            return any(block.times_ms[-1] > now_ms for block in read_recording(stream, path.name))
+
+    wait_for(lambda: all(map(has_one, recordings)), f"new samples in {recordings}", 120)
 
 
 def _why_the_kernel_cannot_host_it():

@@ -16,6 +16,7 @@ from email import message_from_bytes, policy
 from aiosmtpd.smtp import SMTP, AuthResult
 
 from joulebook.core.settings.mail import Mail
+from tests.support.waiting import wait_for
 
 
 class Received:
@@ -40,7 +41,6 @@ class SmtpServer:
         self.received = []
         self.replies = {}  # by address, what to answer instead of taking it, as in "550 5.1.1 No such user"
         self.before_taking = None  # called with each mail; if it returns a reply, the mail is not taken
-        self._changed = threading.Condition()
 
     def table(self, **more):
         plain = {"smtp_host": "127.0.0.1", "smtp_port": self.port, "smtp_security": "none", "domain": "example.org"}
@@ -56,9 +56,8 @@ class SmtpServer:
         return sorted(address for one in self.received for address in one.recipients)
 
     def wait_for(self, count, timeout_s=120):
-        with self._changed:
-            assert self._changed.wait_for(lambda: len(self.received) >= count, timeout_s), self.recipients()
-            return list(self.received)
+        wait_for(lambda: len(self.received) >= count, lambda: f"{count} mails, and not {self.recipients()}", timeout_s)
+        return list(self.received)
 
     async def handle_RCPT(self, server, session, envelope, address, options):  # noqa: N802
         if address in self.replies:
@@ -70,9 +69,7 @@ class SmtpServer:
         received = Received(envelope, session)
         if self.before_taking and (reply := self.before_taking(received)):
             return reply
-        with self._changed:
-            self.received.append(received)
-            self._changed.notify_all()
+        self.received.append(received)
         return "250 OK"
 
 

@@ -21,18 +21,11 @@ from joulebook.core.wire import sign_in_link
 from joulebook.store.database import Database
 from joulebook.store.sessions import Grant, create_link
 from joulebook.store.tokens import create_token
+from tests.support import needs
+from tests.support.waiting import wait_for
 
 JOULEBOOK = [sys.executable, "-m", "joulebook"]
 ALONE = '[manager]\nkind = "none"\n'  # the settings of a watcher that follows no manager
-
-
-def wait_for(condition, what="the condition", timeout_s=60):
-    """Returns the condition's first true value. `what` may be a function, which is called on failure."""
-    until_s = time.monotonic() + timeout_s
-    while not (found := condition()):
-        assert time.monotonic() < until_s, f"waited {timeout_s} s for {what() if callable(what) else what}"
-        time.sleep(0.05)
-    return found
 
 
 def _is_serving(process):
@@ -64,6 +57,7 @@ class Watcher:
 
     def start(self):
         """After a stop or a kill, it comes back on the same port."""
+        needs.server("a watcher")
         known = len(self.log)
         self.process = self._launch(["serve", "--config", self.config, "--db", self.db, "--listen", self._listen])
 

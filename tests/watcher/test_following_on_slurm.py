@@ -2,7 +2,6 @@ import json
 import shutil
 import signal
 import subprocess
-import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 
@@ -82,6 +81,20 @@ def reaches(watchers, job_id, state, attempt=0, elapsed_s=0):
         wait_for(lambda: there(watcher), lambda: f"{job_id} {state}: {stored(watcher)}\n{watcher.log}", 60)  # noqa: B023
 
 
+def resume(lab, job_id):
+    """Sees that the suspension and the period after it both last for 2 s or more."""
+
+    def elapsed_s():
+        minutes, seconds = lab.run(["squeue", "-h", "-j", job_id, "-o", "%M"]).stdout.split(":")
+        return 60 * int(minutes) + int(seconds)
+
+    lab.wait_frozen(job_id, "n1")
+    before_s = elapsed_s()
+    lab.run(["scontrol", "resume", job_id])
+    lab.wait_frozen(job_id, "n1", "THAWED")
+    wait_for(elapsed_s, f"job {job_id} to run on", until=lambda now_s: now_s >= before_s + 2)
+
+
 @pytest.fixture(scope="module")
 def day(lab, tmp_path_factory):
     """Odd jobs, followed through the commands with both nodes sampled, and through slurmrestd in both its ways."""
@@ -109,16 +122,16 @@ def day(lab, tmp_path_factory):
         ids["requeued"] = lab.submit('[ -n "$SLURM_RESTART_COUNT" ] || sleep 300', "-w", "n2", user="bob")
         ids["suspended"] = lab.submit("sleep 300", "-w", "n1")
         reaches(both, f"{ids['array']}_[0-2%1]", "PENDING")
-        reaches(both, ids["suspended"], "RUNNING", elapsed_s=1)
-        reaches(both, ids["requeued"], "RUNNING", elapsed_s=1)
+        for name in ("shrunk", "suspended", "requeued"):
+            reaches(both, ids[name], "RUNNING", elapsed_s=1)
+            lab.wait_launched(ids[name])
         lab.run(["scontrol", "suspend", ids["suspended"]])
         lab.run(["scontrol", "requeue", ids["requeued"]])
         lab.run(["scontrol", "update", f"job={ids['shrunk']}", "NumNodes=1"])
         lab.run(["scontrol", "release", ids["array"]])
         ids["busy"] = lab.submit(BURN, "-w", "n2")
         reaches(both, ids["suspended"], "SUSPENDED")
-        time.sleep(2)
-        lab.run(["scontrol", "resume", ids["suspended"]])
+        resume(lab, ids["suspended"])
         reaches(both, ids["suspended"], "RUNNING")
         reaches(both, ids["busy"], "COMPLETED")
 
@@ -129,15 +142,15 @@ def day(lab, tmp_path_factory):
         ids["cancelled"] = lab.submit("true", "--hold")
         lab.run(["scancel", ids["cancelled"], ids["shrunk"]])
         lab.wait(ids["sleeping"])
-        lab.run(["scontrol", "resume", ids["suspended"]])
-        time.sleep(2)
+        resume(lab, ids["suspended"])
         lab.run(["scancel", ids["suspended"]])
         lab.wait(ids["suspended"], ids["array"])
         main.start()
         reaches(both, ids["requeued"], "COMPLETED", attempt=1)
         for name in ("suspended", "shrunk", "cancelled"):
             reaches(both, ids[name], "CANCELLED")
-        reaches(both, f"{ids['array']}_2", "COMPLETED")
+        for job_id in (ids["sleeping"], *(f"{ids['array']}_{task}" for task in range(3))):
+            reaches(both, job_id, "COMPLETED")
         rest.stop()
         collectors.close()
         settings = f'[manager]\n{signed}rest_url = "unix:{socket}"'

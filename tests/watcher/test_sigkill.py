@@ -52,7 +52,7 @@ def test_every_spooled_sample_is_stored_exactly_once(tmp_path, joulebook):
             start_collector()
             for kill in range(KILLS):
                 wait_for(ingesting)
-                time.sleep(rng.uniform(0, 0.2))
+                time.sleep(rng.uniform(0, 0.2))  # The kill comes at a random instant.
                 # In half of the rounds the collector dies too, before the watcher or after.
                 if kill % 4 == 2:
                     kill_collector()

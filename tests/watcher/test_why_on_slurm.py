@@ -244,7 +244,7 @@ from concurrent.futures import ThreadPoolExecutor
 url, token, until_s = sys.argv[1], sys.argv[2], time.monotonic() + 7
 client = httpx.Client(base_url=url, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False)
 def ask(number):
-    time.sleep(number / 20)
+    time.sleep(number / 20)  # The callers arrive one after the other.
     while time.monotonic() < until_s:
         sys.stdout.write(f"{client.get(f'/api/v1/priority/{9000 + number}').status_code}\\n")
 list(ThreadPoolExecutor(60).map(ask, range(60)))

@@ -11,6 +11,7 @@ from joulebook.store.database import Database
 from joulebook.watcher.books import Books
 from tests.support.browser import chromium, tab
 from tests.support.simulated_node import NODE, START_S, Work, every, power, sampled
+from tests.support.waiting import wait_for
 from tests.support.watcher import ALONE, Watcher
 
 MARKUP = '"><img src=x onerror=alert(1)><a href="/x">y</a>'
@@ -62,10 +63,8 @@ def signed_in(browser, watcher, **options):
 def wait_for_watts(page, watts):
     """Until the power chart ends at that level."""
     chart = page.locator("#power.js-plotly-plot")
-    until_s = time.monotonic() + 60
-    while (drawn := chart.evaluate("chart => chart.data[0].y.at(-1)")) != pytest.approx(watts, rel=0.01):
-        assert time.monotonic() < until_s, drawn
-        time.sleep(0.1)
+    level = pytest.approx(watts, rel=0.01)
+    wait_for(lambda: chart.evaluate("chart => chart.data[0].y.at(-1)"), f"{watts} W", until=lambda last: last == level)
 
 
 def test_a_user_sees_only_their_own_jobs(watcher):

@@ -144,7 +144,7 @@ def test_limits_on_rows_and_time_are_kept(watcher, monkeypatch):
 
 def test_the_time_limit_holds_between_statements_and_while_nodes_are_divided(watcher, monkeypatch):
     def slow_shares(label):
-        time.sleep(0.3)
+        time.sleep(0.3)  # longer than the limit
         return node_shares(label)
 
     monkeypatch.setattr(stored_pivot, "MAX_QUERY_S", 0.2)

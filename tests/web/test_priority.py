@@ -51,8 +51,9 @@ def test_the_feed_has_a_factor_and_reasons_for_each_pending_job_that_the_caller_
 
 
 def test_a_poll_gets_no_body_until_something_changes(watcher):
-    known = {"If-None-Match": watcher.get(FEED).headers["etag"]}
-    time.sleep(0.2)  # so that it is worked out anew
+    first = watcher.get(FEED)
+    known = {"If-None-Match": first.headers["etag"]}
+    wait_for(lambda: watcher.get(FEED).json()["computed"] != first.json()["computed"], "it to be worked out anew")
     assert watcher.get(FEED, headers=known).status_code == 304
     followed(watcher.books.database, time.time() - 3600)
     wait_for(lambda: watcher.get(FEED, headers=known).status_code == 200)

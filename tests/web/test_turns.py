@@ -11,6 +11,7 @@ from joulebook.watcher.service import Timers
 from joulebook.web.app import create_app
 from joulebook.web.context import Context, require
 from tests.support.small_site import SETTINGS
+from tests.support.waiting import wait_for
 from tests.support.watcher import ALONE, Watcher
 
 
@@ -31,8 +32,7 @@ def test_one_users_slow_queries_do_not_shut_another_out(tmp_path):
                 return asyncio.create_task(client.get(f"/{user}", headers={"Authorization": f"Bearer {tokens[user]}"}))
 
             slow = [get("ann") for _ in range(3)]
-            while len(arrived) < len(slow) and not any(task.done() for task in slow):
-                await asyncio.sleep(0.01)
+            await asyncio.to_thread(wait_for, lambda: len(arrived) == len(slow), "the slow queries to arrive")
             await get("bob")
             return [reply.json() for reply in await asyncio.gather(*slow)]
 

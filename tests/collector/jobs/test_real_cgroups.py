@@ -1,7 +1,7 @@
 import os
+import re
 import resource
 import sys
-import time
 from contextlib import closing
 
 import pytest
@@ -10,6 +10,7 @@ from joulebook.collector.jobs.node_jobs import NodeJobs
 from joulebook.core.settings.loading import settings_from
 from tests.support.job_cgroups import JobCgroups, own_cgroups
 from tests.support.job_trees import by_id
+from tests.support.waiting import wait_for
 
 BURN = [sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: pass"]
 SLEEP = ["sleep", "60"]
@@ -56,10 +57,7 @@ def test_a_late_program_and_its_writes_are_seen(cgroups, tmp_path):
     with open_jobs(tmp_path) as jobs:
         assert [by_id(jobs)["1"].programs for _ in range(5)][-1] == ("bash",)
         (tmp_path / "go").write_text("\n")
-        deadline = time.monotonic() + 30
-        while (job := by_id(jobs)["1"]).programs != ("sleep",):
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        job = wait_for(lambda: by_id(jobs)["1"], "the late program", until=lambda job: job.programs == ("sleep",))
     with open(f"/proc/{child.pid}/io") as counts:
         assert job.usage.write_bytes == int(dict(line.split(": ") for line in counts)["write_bytes"])
 
@@ -87,9 +85,8 @@ def test_a_suspension_is_seen_in_every_round(cgroups, tmp_path, frozen_part):
         try:
             for state in (0, 1) * 5:
                 (folder / name).write_text(words[state])
-                deadline = time.monotonic() + 30
-                while cgroups.version == 2 and f"frozen {state}" not in (folder / "cgroup.events").read_text():
-                    assert time.monotonic() < deadline
+                if cgroups.version == 2:
+                    wait_for((folder / "cgroup.events").read_text, until=re.compile(f"frozen {state}").search)
                 assert by_id(jobs)["1"].usage.frozen == state
         finally:
             (folder / name).write_text(words[0])

@@ -1,5 +1,3 @@
-import time
-
 import pytest
 
 from joulebook.collector.sensors.protocol import GpuProcess, GpuSlice, SensorUnavailableError
@@ -7,6 +5,7 @@ from joulebook.core.samples import GpuReading
 from tests.support.needs import shared
 from tests.support.nvml import build_library, stand_in
 from tests.support.sensors import joules, watts
+from tests.support.waiting import wait_for
 
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST = -3, -4, -9, -15
 
@@ -94,16 +93,18 @@ def test_a_grace_hoppers_counter_is_marked_as_holding_the_cpu(nvml):
 
 
 def test_processes_that_share_a_gpu_each_have_their_activity(nvml):
+    def activities():
+        return [process.activity_percent for process in nvml.read().gpus[0].processes]
+
     nvml.set(0, pid0=101, sm0=70, pid1=102, sm1=0)
     assert nvml.read().gpus[0].processes == (
         GpuProcess(pid=101, activity_percent=70, memory_used_bytes=2**30),
         GpuProcess(pid=102, activity_percent=0, memory_used_bytes=None),
     )
     nvml.set(0, sm0=0)
-    time.sleep(1)
-    assert [process.activity_percent for process in nvml.read().gpus[0].processes] == [0, 0]
+    wait_for(activities, "the last activity to lapse", 10, until=lambda found: found == [0, 0])
     nvml.set(0, sm0=NOT_SUPPORTED)
-    assert [process.activity_percent for process in nvml.read().gpus[0].processes] == [None, None]
+    assert activities() == [None, None]
 
 
 @pytest.fixture

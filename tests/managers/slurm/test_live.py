@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.support.slurm import slurm_lab
+from tests.support.waiting import wait_for
 
 ODD_NAME = "pipe|new\n9|line, é 名"
 
@@ -28,26 +29,26 @@ def report(lab, *words):
 
 @pytest.fixture(scope="module")
 def ids(lab):
-    wait_for = "until [ -e /run/lab/{} ]; do sleep 0.2; done".format
+    stay_until = "until [ -e /run/lab/{} ]; do sleep 0.2; done".format
     ids = {
-        "requeued": lab.submit(f'[ "$SLURM_RESTART_COUNT" ] || {wait_for("never")}', "--requeue", "-w", "n1"),
-        "suspended": lab.submit(wait_for("resumed"), "-w", "n2"),
+        "requeued": lab.submit(f'[ "$SLURM_RESTART_COUNT" ] || {stay_until("never")}', "--requeue", "-w", "n1"),
+        "suspended": lab.submit(stay_until("resumed"), "-w", "n2"),
         "resized": lab.submit("sleep 2; scontrol update job $SLURM_JOB_ID NumNodes=1; sleep 2", "-N2"),
         "array": lab.submit("true", "--array=0-2", user="bob"),
         "odd": lab.submit("sleep 3", "-J", ODD_NAME, "--gres=gpu:1", user="bob"),
         "held": lab.submit("true", "--hold", "--array=1-100", user="bob"),
     }
     lab.wait(ids["requeued"], ids["suspended"], state="RUNNING")
+    lab.wait_launched(ids["requeued"])
+    lab.wait_launched(ids["suspended"])
     lab.run(["scontrol", "requeue", ids["requeued"]])
     lab.run(["scontrol", "suspend", ids["suspended"]])
     lab.run(["scancel", ids["held"]])
-    time.sleep(3)
+    time.sleep(3)  # A test looks for this much suspended time.
     lab.run(["scontrol", "resume", ids["suspended"]])
     (lab.dir / "resumed").touch()
     lab.wait(*(job_id for kind, job_id in ids.items() if kind != "resized"))
-    lab.wait(ids["resized"], state=("RESIZING", "COMPLETED"))
-    while "COMPLETED" not in lab.states(ids["resized"]):
-        time.sleep(0.3)
+    wait_for(lambda: lab.states(ids["resized"]), "the resized job's end", 120, until=lambda found: "COMPLETED" in found)
     return ids
 
 

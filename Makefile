@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 
-.PHONY: setup demo test lint docs bench
+.PHONY: setup demo test test-quick lint docs bench
 
 setup: .venv/installed
 
@@ -19,6 +19,11 @@ demo: setup
 test: setup
 	$(BIN)/python -m compileall -q joulebook  # The tests start it hundreds of times.
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
+
+# Leaves out the tests that need a server, and those marked slow.
+test-quick: setup
+	$(BIN)/python -m compileall -q joulebook
+	$(BIN)/pytest --quick --numprocesses 2 --dist loadfile -r fE $(TESTS)
 
 docs: setup
 	$(BIN)/python -m docs.generate

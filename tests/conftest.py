@@ -1,10 +1,13 @@
 import subprocess
 import sys
+from uuid import uuid4
 
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.lanes"]
+from tests.support import forks
+
+pytest_plugins = ["tests.support.lanes", "tests.support.quick"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -43,19 +46,22 @@ def no_settings_of_this_machine(monkeypatch, tmp_path_factory):
     empty = tmp_path_factory.getbasetemp() / "empty.toml"
     empty.touch()
     monkeypatch.setenv("JOULEBOOK_CONFIG", str(empty))
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    # Not numbered, since finding the next number reads the whole folder.
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp(f"state-{uuid4()}", numbered=False)))
     monkeypatch.setenv("TZ", "UTC")
     # Slurm's clients would otherwise ask this machine's cluster, or look for one through DNS.
     monkeypatch.setenv("SLURM_CONF", str(empty))
 
 
 @pytest.fixture
-def joulebook(database_location):
+def joulebook(database_location, pytestconfig):
     """Runs the real command and returns the finished process."""
 
     def run(*words, **options):
         options.setdefault("text", not isinstance(options.get("input"), bytes))
         words = [database_location(word) if flag == "--db" else word for flag, word in zip(("", *words), words)]
+        if pytestconfig.getoption("quick") and forks.can_run(words, options):
+            return forks.run(list(map(str, words)), **options)
         command = [sys.executable, "-m", "joulebook", *map(str, words)]
         return subprocess.run(command, capture_output=True, check=False, **options)
 

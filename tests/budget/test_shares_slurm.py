@@ -11,7 +11,7 @@ from joulebook.budget.fairshare.fair_tree import FairTree
 from joulebook.budget.fairshare.tree import Tree
 from joulebook.managers.slurm.associations import EXPORT_COMMAND, read_associations
 from tests.support.slurm import slurm_lab
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 # Beside root, and science with alice in physics and bob in biology.
 TREE = """

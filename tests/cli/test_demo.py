@@ -14,7 +14,7 @@ import pytest
 
 from joulebook.store.database import Database
 from joulebook.store.nodes import sampled_nodes
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 
 def test_the_demo_measures_its_workloads_and_leaves_nothing(joulebook, tmp_path):

@@ -12,7 +12,8 @@ import pytest
 
 from tests.support import needs
 from tests.support.slurm import slurm_lab
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 PARTITIONS = """
 PartitionName=quick Nodes=ALL MaxTime=30 AllowAccounts=physics

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from tests.managers.cases import kubernetes
 from tests.support import flux
 from tests.support.simulated_node import NODE, Work, counter, every, sampled
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 SETTINGS = """
 [site]

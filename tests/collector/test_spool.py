@@ -12,7 +12,7 @@ from joulebook.collector.spool import Spool
 from joulebook.core import wire
 from joulebook.core.errors import JoulebookError
 from joulebook.core.remote import WatcherClient
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 RECEIPT = 200, wire.Receipt(samples=1, clock_skew_ms=0, instructions=[])
 

@@ -16,7 +16,7 @@ from joulebook.store.database import Database
 from joulebook.watcher.books import Books
 from tests.support.simulated_node import NODE, Work, counter, sampled
 from tests.support.stored import ledger_of, stored_blocks
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 _JOB_S = 1300
 

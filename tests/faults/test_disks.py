@@ -11,7 +11,7 @@ from tests.faults.isolation import isolated, small_disk, use_up_the_log
 from tests.faults.nodes import sampling, simulated_nodes, wait_for_receipts, wait_until_sent
 from tests.faults.watched_site import running_site
 from tests.support.postgres import Postgres
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 
 def connected(site, nodes):

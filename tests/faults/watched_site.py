@@ -21,7 +21,8 @@ from tests.faults.nodes import check_audit, check_samples, wait_until_sent
 from tests.support.forked_watcher import ForkedWatcher
 from tests.support.needs import PROJECT
 from tests.support.smtp import smtp_server
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 _SETTINGS = """
 manager = {kind = "counted", look_back_days = 0, rest_url = "http://127.0.0.1:%d"}

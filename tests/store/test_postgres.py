@@ -23,7 +23,7 @@ from tests.support import small_site
 from tests.support.postgres import Postgres, postgres_program, url_of
 from tests.support.simulated_node import NODE, START_S, every, power, sampled
 from tests.support.stored import rows_of
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 DAY_S = 86_400
 PASSWORD = "s3cret/w@rd"

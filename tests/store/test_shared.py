@@ -14,7 +14,8 @@ from joulebook.watcher.auditing import audit_database
 from joulebook.watcher.service import Timers
 from joulebook.watcher.tasks import Task
 from tests.support import small_site
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 
 @pytest.fixture

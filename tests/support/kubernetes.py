@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 
 from tests.support.needs import PROJECT, program
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 GATE = "joulebook/admission"
 MANIFESTS = PROJECT / "deploy/kubernetes"

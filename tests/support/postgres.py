@@ -25,7 +25,7 @@ import psycopg
 
 from joulebook.store.database import Database
 from tests.support import needs
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 # A killed server leaves the kernel's cache whole, so it loses nothing for want of fsync.
 _SETTINGS = """

@@ -15,7 +15,7 @@ import httpx
 
 from tests.support import needs
 from tests.support.simulated_node import START_S
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 DAY_S = 86_400
 # In the simulated node's seconds. The server passes over samples that are far from its own clock.

@@ -11,7 +11,7 @@ from joulebook.store.database import Database
 from tests.support import needs
 from tests.support.admission import hourly, post_watts, put_forecast, set_cap
 from tests.support.slurm import slurm_lab
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 from tests.watcher.test_feedback_on_slurm import CONF, OPERATOR, Site
 
 SETTINGS = """site_factor = false

@@ -14,7 +14,8 @@ from joulebook.store import journal, samples
 from joulebook.store.database import Database
 from tests.support.blocks import pack_samples
 from tests.support.slurm import slurm_lab
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 LISTING = """
 import msgspec

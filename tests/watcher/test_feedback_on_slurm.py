@@ -8,7 +8,8 @@ import pytest
 
 from tests.support import needs
 from tests.support.slurm import slurm_lab
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 # Without age, jobs of the same priority start in the order of their submission.
 # A job of a few seconds is too short for the meter, so its energy is modelled.

@@ -14,7 +14,8 @@ from joulebook.store.jobs import jobs_by_row, next_job_id
 from joulebook.store.nodes import manager_nodes
 from tests.support import needs
 from tests.support.slurm import slurm_lab
-from tests.support.watcher import JOULEBOOK, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import JOULEBOOK, Watcher
 
 BURN = "sh -c 'ulimit -t 2; while :; do :; done'; true"  # By CPU time, which a loaded machine does not change.
 HOOKS = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")

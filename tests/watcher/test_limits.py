@@ -13,7 +13,8 @@ from joulebook.store.database import Database
 from joulebook.store.journal import read_entries
 from joulebook.store.limits import Decision
 from joulebook.watcher.limits.sharing import share_out
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 
 CAPPED = ALONE + "[power]\ncap_watts = 1000\n"
 APPLY = '[feedback]\nmode = "apply"\n'

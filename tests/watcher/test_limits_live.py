@@ -22,7 +22,8 @@ from joulebook.store.power import add_cap, mark_cap_removed
 from tests.support import limits as devices
 from tests.support.nvml import build_library
 from tests.support.sensors import put
-from tests.support.watcher import ALONE, JOULEBOOK, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, JOULEBOOK, Watcher
 
 INTERVAL_S = 0.5
 APPLY = ALONE + '[feedback]\nmode = "apply"\n'

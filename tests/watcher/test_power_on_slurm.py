@@ -2,7 +2,8 @@ import json
 import subprocess
 
 from tests.support.slurm import slurm_lab
-from tests.support.watcher import JOULEBOOK, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import JOULEBOOK, Watcher
 
 POWER_SAVING = (
     "SuspendProgram=/bin/true\nResumeProgram=/bin/true\nSuspendTime=36000\nSuspendTimeout=1\nResumeTimeout=900\n"

@@ -11,7 +11,8 @@ from joulebook.store.database import Database
 from joulebook.store.nodes import sampled_nodes
 from tests.support.forked_watcher import ForkedWatcher
 from tests.support.stored import stored_blocks
-from tests.support.watcher import ALONE, JOULEBOOK, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, JOULEBOOK
 
 KILLS = 20
 SAMPLES_PER_BATCH = 5

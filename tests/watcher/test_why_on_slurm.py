@@ -12,7 +12,8 @@ import pytest
 from joulebook.watcher.following.asking import LEAST_GAP_S
 from tests.support import needs
 from tests.support.slurm import slurm_lab
-from tests.support.watcher import JOULEBOOK, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import JOULEBOOK, Watcher
 
 PARTITIONS = """
 PartitionName=brief Nodes=ALL MaxTime=30 DefaultTime=5 MaxNodes=1

@@ -16,7 +16,8 @@ from joulebook.core.wire import BAD_BATCH, CLOCK_HEADER, NEWER_FORMAT, WRONG_NOD
 from joulebook.store.database import Database
 from tests.support.simulated_node import NODE, every, power, sampled
 from tests.support.stored import stored_blocks
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,8 @@ import pytest
 from joulebook.store.database import Database
 from joulebook.store.events import KEPT_S, add_event, add_events, expire_events
 from tests.support.departments import departments, job_name
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 
 EVENTS = "/api/v1/events"
 

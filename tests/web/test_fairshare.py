@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.browser import chromium, tab
 from tests.support.departments import JOB_IDS, departments, job_name
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 PATH = "/api/v1/fairshare"
 

@@ -12,7 +12,8 @@ from tests.support.browser import chromium, tab
 from tests.support.departments import MARKUP
 from tests.support.redfish import serving
 from tests.support.simulated_node import NODE, START_S, power, sampled
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 
 PDU = "/redfish/v1/PowerEquipment/RackPDUs/1/Metrics"
 SETTINGS = """

@@ -17,7 +17,8 @@ from joulebook.watcher.books import Books
 from joulebook.watcher.feedback.round import Round
 from joulebook.watcher.feedback.why import find_job
 from tests.support.feedback import SETTINGS, MemoryLevers, fill, followed, set_budget
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 FEED = "/api/v1/priority"
 

@@ -14,7 +14,8 @@ from joulebook.store.sessions import Grant, create_link, use_link
 from tests.support import needs
 from tests.support.browser import chromium, tab
 from tests.support.departments import departments
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 
 ME = pwd.getpwuid(os.getuid()).pw_name
 SECRET = "a secret that the proxy shares"

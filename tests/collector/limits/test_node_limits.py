@@ -15,7 +15,7 @@ from joulebook.core.wire import Instruction
 from joulebook.core.wire.limits import read_offer
 from tests.support import limits as devices
 from tests.support.sensors import put
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 RAPL = 'allow = ["rapl"]\n'
 DCMI = f'allow = ["dcmi"]\n{devices.DCMI_RANGE}'

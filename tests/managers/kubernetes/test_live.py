@@ -14,7 +14,8 @@ from joulebook.managers.kubernetes import client
 from joulebook.managers.lookup import local_manager
 from tests.support.job_trees import Tree
 from tests.support.kubernetes import GATE, MANIFESTS, ended_status, kubernetes_lab, pod, stamp
-from tests.support.watcher import JOULEBOOK, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import JOULEBOOK, Watcher
 
 HARDWARE = "[[hardware]]\ncores = 8\nidle_watts = 80\nmax_watts = 880\ngpus = 0\n"
 

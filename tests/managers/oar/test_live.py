@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import needs
 from tests.support.oar import API, oar_lab
-from tests.support.watcher import wait_for
+from tests.support.waiting import wait_for
 
 HARDWARE = "hardware = [{cores = 4, idle_watts = 100, max_watts = 400, gpus = 0}]\n"
 CORE = ("-l", "/core=1,walltime=0:30")

@@ -29,7 +29,8 @@ from tests.support.carbon_apis import (
     usual,
 )
 from tests.support.stored import report_of, rows_of
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 NOW = seconds("2026-01-03T12:10Z")
 TODAY = NOW // DAY * DAY

@@ -26,7 +26,8 @@ from tests.support.browser import chromium, tab
 from tests.support.simulated_node import NODE, START_S, Work, counter, every, power, sampled
 from tests.support.stored import ledger_of, rows_of
 from tests.support.victoria import DAY_S, LONG_AGO, Front
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 from tests.watcher.timeseries.test_stream import figures, ingest
 
 

@@ -12,7 +12,8 @@ from pytest import approx
 from joulebook.core.samples import GpuReading
 from tests.support import needs
 from tests.support.simulated_node import START_S, Work, every, power, sampled
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 
 RULES = needs.PROJECT / "deploy/prometheus/alerts.yml"
 DASHBOARD = json.loads((needs.PROJECT / "deploy/grafana/joulebook.json").read_text())

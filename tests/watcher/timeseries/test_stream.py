@@ -22,7 +22,8 @@ from joulebook.watcher.timeseries.stream import Stream
 from tests.support.redfish import self_signed, serving
 from tests.support.simulated_node import NODE, START_S, Work, every, power, sampled
 from tests.support.victoria import LONG_AGO, Front
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 
 ODD_NAMES = ["a b,c=d", "end\\", "a\\,b", 'x"} or {a="', "one\nm v=1 1", "-", "%2D", "é\u2028#", "$(x).*", "z" * 250]
 

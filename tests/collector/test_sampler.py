@@ -10,6 +10,7 @@ from joulebook.collector.prometheus import render_metrics
 from joulebook.collector.sampler import Sampler
 from joulebook.collector.sensors.protocol import GpuDevice, GpuProcess, Readings, SensorUnavailableError
 from joulebook.core.errors import SettingsError
+from joulebook.core.plugins import plugin_names
 from joulebook.core.samples import GpuReading, MeterReading
 from tests.support import needs
 from tests.support.job_trees import Tree, write_files
@@ -120,3 +121,16 @@ def test_the_node_is_described_from_sysfs_else_from_cpuinfo(tmp_path):
         write_files(tree.sys / f"devices/system/cpu/cpu{cpu}/topology", files)
     node = describe_node("n1", None, tree.sys, tree.proc)
     assert (node.sockets, node.cores, node.threads_per_core, node.memory_bytes) == (2, 4, 2, 4096)
+
+
+def test_a_sensor_that_is_disabled_is_not_read(tmp_path):
+    tree = Tree(tmp_path)
+    write_files(
+        tree.sys / "class/powercap/intel-rapl:0", {"name": "package-0", "energy_uj": 7, "max_energy_range_uj": 10**11}
+    )
+    for disabled, read in (([], ["rapl"]), (["rapl"], [])):
+        others = [name for name in plugin_names("sensors") if name != "rapl"]
+        with closing(Sampler(tree.settings(disabled_sensors=others + disabled), Jobs())) as one:
+            one.sample()
+            one.wait_for_sensors(30)
+            assert sorted({*names(one.sample()), *names(one.sample(last=True))}) == read

@@ -356,3 +356,14 @@ def test_the_licence_is_looked_for_under_the_name_that_the_site_or_the_cluster_g
     site.cap(300)
     site.manager.submit("1", 4)
     assert "has no licence amps" in site.apply().notes[0]
+
+
+@pytest.mark.parametrize(("settle_s", "held"), [(30, set()), (600, {"2"})])
+def test_a_site_says_how_long_a_prediction_counts_before_the_meter_is_believed(site, settle_s, held):
+    site.configure(f"settle_s = {settle_s}")
+    site.cap(550)
+    site.manager.submit("1", 4)
+    site.manager.start("1")
+    site.manager.submit("2", 4)
+    site.apply(60)
+    assert site.held == held

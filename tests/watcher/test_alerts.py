@@ -15,6 +15,8 @@ from joulebook.watcher.books import Books
 from joulebook.watcher.tasks import raise_alerts
 from tests.support.departments import TREE
 from tests.support.idle_jobs import Cluster, webhook_server
+from tests.support.redfish import self_signed, serving
+from tests.support.sensors import secret_file
 from tests.support.simulated_node import START_S
 from tests.support.smtp import smtp_server
 from tests.support.stored import rows_of
@@ -365,3 +367,51 @@ def test_the_accounts_below_an_exempt_one_are_exempt(tmp_path):
         cluster.start("2", IDLE, account="chemistry")
         cluster.run_until(70)
         assert cluster.subjects() == ["Your job 2 is leaving GPUs idle"]
+
+
+@pytest.mark.parametrize("table", [{"min_cores": 9}, {"partitions": [{"names": ["main"], "min_cores": 9}]}])
+def test_a_job_with_fewer_cores_than_the_site_says_may_use_only_one(cluster_with, table):
+    cluster = cluster_with(table | {"one_core_minutes": 10})
+    cluster.start("1", {"busy": 1})
+    cluster.run_until(20)
+    assert events(cluster) == []
+    cluster.configure({"one_core_minutes": 10}, "advise")
+    cluster.turn()
+    assert events(cluster) == ["alert.raised"]
+
+
+def test_a_site_says_how_old_readings_may_be_for_an_alert_and_for_cancelling(cluster_with):
+    cluster = cluster_with({"max_age_minutes": 5})
+    cluster.start("1", IDLE | {"silent": lambda minute: minute > 70})
+    cluster.run_until(80)
+    assert events(cluster) == []
+    cluster.configure(CANCEL, "apply")
+    cluster.start("2", IDLE | {"silent": lambda minute: minute > 175})
+    cluster.run_until(140)
+    cluster.run_until(185)
+    assert cluster.levers.cancelled == []
+    cluster.configure(CANCEL | {"cancel_max_age_minutes": 15}, "apply")
+    cluster.turn()
+    assert cluster.levers.cancelled == ["2"]
+
+
+def test_the_watcher_looks_at_the_sites_pace_or_not_at_all(tmp_path):
+    with Database(tmp_path / "books.db") as database:
+        for table, every_s in (({"every_s": 7}, [7]), ({"enabled": False}, [])):
+            tasks = raise_alerts.tasks(Books(database, settings_from({"alerts": table})))
+            assert [task.every_s for task in tasks] == every_s
+
+
+def test_a_webhook_over_tls_is_called_once_its_certificate_is_trusted(tmp_path):
+    certificate = self_signed(tmp_path)
+    with Database(tmp_path / "books.db") as database, serving({"/hook": b""}, certificate=certificate) as server:
+        table = {"webhook_url": f"{server.url}/hook", "webhook_secret_file": secret_file(tmp_path / "secret")}
+        cluster = Cluster(database, None, table)
+        cluster.start("1", IDLE)
+        cluster.run_until(60)
+        with pytest.raises(JoulebookError, match="certificate"):
+            Webhook(database, cluster.settings, cluster.clock).turn()
+        cluster.configure(table | {"webhook_ca_file": str(certificate)}, "advise")
+        cluster.minute += 1
+        Webhook(database, cluster.settings, cluster.clock).turn()
+    assert len(server.requests) == 1

@@ -435,3 +435,26 @@ def test_a_cluster_has_its_own_priorities_and_comments(site):
     apply("site_factor_min = 9000, admin_comment = true")
     assert min(map(int, site.factors.values.values())) >= 9000
     assert [move.value.partition("=")[0] for move in comments.batches[0]] == ["energy_j"] * 2
+
+
+@pytest.mark.parametrize(("every_s", "later_s", "is_ranked"), [(10, 20, True), (100, 70, False)])
+def test_the_watchers_rounds_come_at_the_sites_pace(site, every_s, later_s, is_ranked):
+    site.configure(f'feedback = {{mode = "apply", every_s = {every_s}}}')
+    timed = Timed(site.books, site.levers, lambda: site.now_s)
+    timed.turn()
+    site.factors.positions["lab/14"] = Position(None, "bob", "biology")
+    site.wait(later_s)
+    timed.turn()
+    assert ("14" in site.factors.values) == is_ranked
+
+
+def test_a_comment_waits_for_the_sites_time_after_the_jobs_end(site):
+    comments = site.levers.lever("comment")
+    asked = []
+    comments.read = lambda targets: asked.extend(targets) or {}
+    site.configure("feedback = {admin_comment = true, admin_comment_after_minutes = 90}")
+    site.apply()
+    assert asked == [], "they ended an hour ago"
+    site.wait(31 * 60)
+    site.apply()
+    assert len(set(asked)) == 2

@@ -245,3 +245,12 @@ def test_a_site_says_how_late_a_record_may_come(feed, manager, found):
         feed.accounted = [job("1", "COMPLETED", 9, end_s=NOW + 9)] * (hour > 20)
         feed.follow(hour * 3600)
     assert len(feed.stored()) == found
+
+
+def test_the_manager_is_asked_at_the_sites_pace(feed):
+    books = Books(feed.books.database, settings_from({"manager": {"poll_s": 5}}))
+    follower, feed.down = Follower(books, feed, lambda: feed.now_s), True
+    for _ in range(60):
+        follower.turn()
+        feed.now_s += 1
+    assert len(feed.windows) == 12

@@ -175,3 +175,11 @@ def test_only_the_pods_that_the_site_selects_are_followed_and_let_in():
         tables = {"manager": {"rest_url": api.url}, "managers": {"kubernetes": {"label_selector": "team=hpc"}}}
         manager = Kubernetes(settings_from(tables))
         assert len(manager.feed().queue()) == len(manager.levers().lever("gate").read(())) == 1
+
+
+@pytest.mark.parametrize(("table", "held"), [({}, 0), ({"gate": "example.org/energy"}, 1)])
+def test_the_gate_that_is_joulebooks_is_the_one_that_the_site_names(table, held):
+    page = {"items": [made("scan", {"phase": "Pending"}, gates=["example.org/energy"])], "metadata": {}}
+    with serving({"/api/v1/pods?limit=500&fieldSelector=status.phase%3DPending": page}) as api:
+        manager = Kubernetes(settings_from({"manager": {"rest_url": api.url}, "managers": {"kubernetes": table}}))
+        assert len(manager.levers().lever("gate").read(())) == held

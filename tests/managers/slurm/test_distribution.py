@@ -212,3 +212,9 @@ def test_a_visit_is_submitted_with_the_sites_memory_flags_and_command(tmp_path, 
     assert main(["distribute", "--config", str(config), "--output", str(tmp_path), "--rounds", "1"]) == 1
     words = (tmp_path / "words").read_text().splitlines()
     assert {"--mem=64M", "--nice=9"} < set(words) and words[-1].startswith("--wrap=exec /opt/jb -q collect ")
+
+
+def test_only_the_nodes_that_are_named_are_visited():
+    cluster = SimulatedCluster({"n1": 0, "n2": 0, "n3": 0})
+    cluster.distribute(nodes="n[2-3]")
+    assert sorted(cluster.submitted) == ["n2", "n3"]

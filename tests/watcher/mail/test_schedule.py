@@ -2,12 +2,15 @@ import re
 import threading
 import time
 from datetime import UTC
+from functools import partial
 
 import pytest
 
 from joulebook.analyzer.mail.periods import Period, last_whole_period
+from joulebook.core.accounts import Association
 from joulebook.core.settings.mail import Mail
 from joulebook.store import mail
+from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.watcher.mail.delivery import Postman
 from joulebook.watcher.mail.reports import build_report
@@ -138,3 +141,20 @@ def test_the_sites_news_is_in_each_report(database, server, tmp_path):
     store_jobs(database, usual_jobs())
     run_at(DUE_S, database, server, news_file=str(tmp_path / "news.txt"))
     assert ["New GPUs have come." in one.text and "Ask for them." in one.html for one in server.received] == [True] * 3
+
+
+@pytest.mark.parametrize(("table", "others"), [({}, ["prof@example.org"]), ({"coordinators": False}, [])])
+def test_coordinators_get_a_digest_unless_the_site_says_no(database, server, table, others):
+    store_jobs(database, usual_jobs())
+    tree = [Association(account="physics", cluster="lab", parent="root", coordinators=("prof",))]
+    database.write(partial(save_account_tree, cluster="lab", listed=tree))
+    run_at(DUE_S, database, server, **table)
+    assert server.recipients() == EVERYONE + others
+
+
+def test_a_report_comes_from_the_sites_sender_and_links_to_its_form(database, server):
+    store_jobs(database, usual_jobs())
+    run_at(DUE_S, database, server, sender="HPC <hpc@example.net>", feedback_url="https://help.example.org/form")
+    first = server.received[0]
+    assert (first.sender, first.message["From"]) == ("hpc@example.net", "HPC <hpc@example.net>")
+    assert 'href="https://help.example.org/form"' in first.html

@@ -3,8 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable
 
-from joulebook.cli.remote import add_watcher_arguments
-from joulebook.cli.stored import add_database_argument
+from joulebook.cli.stored import add_database_argument, add_watcher_arguments
 from joulebook.core.settings import Settings
 
 

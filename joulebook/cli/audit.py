@@ -11,14 +11,8 @@ from joulebook.analyzer.fleet import Fleet
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of, read_files
-from joulebook.cli.stored import (
-    add_database_argument,
-    database_files,
-    default_database,
-    named_database,
-    open_database,
-    stored_source,
-)
+from joulebook.cli.stored import add_database_argument, database_files, open_database, places_of
+from joulebook.client.places import default_database
 from joulebook.core.errors import InputError, UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -39,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    stored_source(arguments, settings)
+    places_of(arguments, settings).source()
     check_output(arguments, [*arguments.files, *database_files(arguments, settings)])
     if arguments.files and period_of(arguments, settings) != (None, None):
         raise UsageError("--since and --until choose a part of a database. A recording is audited whole.")
@@ -58,7 +52,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 def _audit_stored(arguments: Namespace, settings: Settings) -> Audit:
     since_s, until_s = period_of(arguments, settings)
-    if named_database(arguments, settings) is None and not default_database().exists():
+    if places_of(arguments, settings).named_database() is None and not default_database().exists():
         raise UsageError("there is nothing to audit. Name a recording, or a database with --db.")
     with open_database(arguments, settings) as database, Progress("Checking the charges"):
         from joulebook.store.schema.jobs import OPEN_END_S

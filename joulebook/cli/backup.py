@@ -5,7 +5,8 @@ from pathlib import Path
 
 from joulebook.analyzer.render.quantities import size
 from joulebook.cli.progress import Progress
-from joulebook.cli.stored import add_database_argument, default_database, named_database, require_server_libraries
+from joulebook.cli.stored import add_database_argument, places_of
+from joulebook.client.places import require_server_libraries
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -24,6 +25,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
     target = Path(arguments.file)
     with Progress("Copying and checking"):
-        path = back_up(named_database(arguments, settings) or default_database(), target)
+        path = back_up(places_of(arguments, settings).database_location(), target)
     print(printable(f"Copied {path} to {target} ({size(target.stat().st_size)}), and checked the copy."))
     return 0

@@ -16,12 +16,12 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from joulebook.cli.amounts import seconds_between
-from joulebook.cli.caller import state_folder
-from joulebook.cli.remote import add_watcher_arguments, watcher_client
+from joulebook.cli.stored import add_watcher_arguments, places_of
 from joulebook.collector.jobs.node_jobs import NodeJobs
 from joulebook.collector.loop import Destination, Schedule, collect, stop_on_signals
 from joulebook.collector.machine import host_name
 from joulebook.collector.sampler import Sampler
+from joulebook.core.caller import state_folder
 from joulebook.core.descriptors import allow_descriptors
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.recording import RecordingWriter
@@ -174,7 +174,7 @@ def _start_sending(
     from joulebook.collector.spool import Spool
 
     options = settings.collector
-    client = watcher_client(arguments, settings, _SEND_TIMEOUT_S, MIB, sends_samples=True)
+    client = places_of(arguments, settings).connect_to_watcher(_SEND_TIMEOUT_S, MIB, sends_samples=True)
     folder = _spool_folder(settings, node)
     spool = stack.enter_context(closing(Spool(folder, int(options.spool_mib * MIB))))
     log.info("sending to %s through the spool %s, which holds %d batches", client.server, folder, len(spool))

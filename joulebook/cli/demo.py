@@ -20,8 +20,8 @@ from msgspec.structs import replace
 from joulebook.analyzer.render import quantities as show
 from joulebook.cli.demo_workloads import RUN_S, Queue, workloads
 from joulebook.cli.main import main
-from joulebook.cli.stored import require_server_libraries
 from joulebook.cli.terminal.screen import Screen
+from joulebook.client.places import require_server_libraries
 from joulebook.collector.loop import Schedule, Stop, collect
 from joulebook.collector.sampler import Sampler
 from joulebook.collector.sender import Sender

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from joulebook.cli.caller import state_folder
 from joulebook.cli.output import ROW_FORMATS, write_rows
-from joulebook.cli.remote import add_watcher_arguments, named_watcher, watcher_client
+from joulebook.cli.stored import add_watcher_arguments, places_of
 from joulebook.collector.loop import stop_on_signals
+from joulebook.core.caller import state_folder
 from joulebook.core.errors import InputError, JoulebookError, SettingsError, UsageError
 from joulebook.core.hostlist import count_hosts
 from joulebook.core.settings import Settings
@@ -105,7 +105,7 @@ def _shared_command(arguments: Namespace, settings: Settings, options: Distribut
         words.append(f"--interval={arguments.interval:g}")
     if arguments.watcher or (settings.watcher.url and not arguments.output):
         _check_watcher(arguments, settings)
-        words.append(f"--watcher={named_watcher(arguments, settings)}")
+        words.append(f"--watcher={places_of(arguments, settings).watcher_url()}")
         if arguments.token_file:
             words.append(f"--token-file={os.path.abspath(arguments.token_file)}")
     elif not arguments.output:
@@ -116,7 +116,7 @@ def _shared_command(arguments: Namespace, settings: Settings, options: Distribut
 
 
 def _check_watcher(arguments: Namespace, settings: Settings) -> None:
-    with closing(watcher_client(arguments, settings, timeout_s=10, sends_samples=True)) as client:
+    with closing(places_of(arguments, settings).connect_to_watcher(timeout_s=10, sends_samples=True)) as client:
         try:
             client.get("/healthz", dict)
         except UsageError:

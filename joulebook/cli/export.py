@@ -14,8 +14,7 @@ from pathlib import Path
 from joulebook.analyzer.render import quantities as show
 from joulebook.cli.job_filters import add_filter_arguments, job_query
 from joulebook.cli.output import check_output, open_output
-from joulebook.cli.remote import add_watcher_arguments, watcher_report
-from joulebook.cli.stored import add_database_argument, database_files, open_database, stored_source
+from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.files import replacing
@@ -72,13 +71,8 @@ def job_batches(
     arguments: Namespace, settings: Settings, query: JobQuery
 ) -> Generator[Sequence[JobReport], None, None]:
     """From `--db` or `--watcher`, or else from what the settings name."""
-    if stored_source(arguments, settings) == "watcher":
-        yield from chunks(watcher_report(arguments, settings, query).jobs, _JOBS_PER_WRITE)
-        return
-    with open_database(arguments, settings) as database:
-        from joulebook.watcher.export.batches import stored_batches
-
-        for report in stored_batches(database, settings, query):
+    with places_of(arguments, settings).open_client() as client:
+        for report in client.report_parts(query):
             yield from chunks(report.jobs, _JOBS_PER_WRITE)
 
 

@@ -15,11 +15,10 @@ from joulebook.analyzer.advice import latest_run, suggest
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.render import quantities as show
-from joulebook.cli.caller import login_name, own_name
-from joulebook.cli.remote import add_watcher_arguments
 from joulebook.cli.report import DEFAULT_DAYS, find_jobs
 from joulebook.cli.sources import add_reading_arguments, check_strict, period_of
-from joulebook.cli.stored import add_database_argument
+from joulebook.cli.stored import add_database_argument, add_watcher_arguments
+from joulebook.core.caller import login_name, own_name
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.families import in_order_of_submission
 from joulebook.core.files import replacing

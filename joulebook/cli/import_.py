@@ -20,7 +20,8 @@ from joulebook.cli.sources import (
     read_files,
     read_options,
 )
-from joulebook.cli.stored import add_database_argument, open_database, require_server_libraries
+from joulebook.cli.stored import add_database_argument, open_database
+from joulebook.client.places import require_server_libraries
 from joulebook.core.blocks import Block
 from joulebook.core.errors import UsageError
 from joulebook.core.inputs import input_name

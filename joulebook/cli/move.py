@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from joulebook.analyzer.render import quantities as show
 from joulebook.cli.progress import Progress
-from joulebook.cli.stored import add_database_argument, default_database, named_database, open_location
+from joulebook.cli.stored import add_database_argument, places_of
+from joulebook.client.places import Places
 from joulebook.core.database_url import is_postgresql
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
@@ -17,14 +18,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    location = named_database(arguments, settings) or str(default_database())
-    if not is_postgresql(arguments.url) or is_postgresql(location):
+    places = places_of(arguments, settings)
+    if is_postgresql(places.database_location()) or not is_postgresql(arguments.url):
         raise UsageError("a site moves from SQLite to PostgreSQL: joulebook move postgresql://USER@HOST/NAME --db FILE")
-    with open_location(location, settings, create=False) as source:  # This brings its format up to date.
+    with places.open_database() as source:  # This brings its format up to date.
         assert source.path
     from joulebook.store.moving import move_site
 
-    with open_location(arguments.url, settings, create=True) as target, Progress("Copying and checking"):
+    with Places(settings, db=arguments.url).open_database(create=True) as target, Progress("Copying and checking"):
         rows, totals = move_site(source.path, target)
     held = ", ".join(f"{name} {show.energy(drawn.energy_j)}" for name, drawn in totals.by_holder().items())
     for line in (

@@ -1,30 +1,18 @@
 """`joulebook why JOB`: what is delaying a job, whether waiting helps, and what to do."""
 
-import logging
 import re
-import time
 from argparse import ArgumentParser, Namespace
-from contextlib import closing
-from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 import msgspec
 
 from joulebook.analyzer.render import quantities as show
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
-from joulebook.cli.remote import add_watcher_arguments, watcher_client
-from joulebook.cli.stored import add_database_argument, database_files, open_database, stored_source
-from joulebook.core.errors import JoulebookError, UsageError
-from joulebook.core.feedback import PRIORITY_PATH, Delay, Why
-from joulebook.core.jobs import Job
+from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.core.errors import UsageError
+from joulebook.core.feedback import Delay, Why
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.waits import WaitReason
-
-if TYPE_CHECKING:
-    from joulebook.watcher.site import Site
-
-logger = logging.getLogger(__name__)
 
 _JOB_ID = re.compile(r"\w[\w.+:,%\[\]-]{0,999}")
 _TITLES = {
@@ -50,13 +38,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     check_output(arguments, database_files(arguments, settings))
     settings = settings.in_cluster(arguments.cluster)
     cluster = settings.site.cluster if settings.clusters else arguments.cluster
-    if stored_source(arguments, settings) == "watcher":
-        with closing(watcher_client(arguments, settings)) as client:
-            answer: Why = client.get(
-                f"{PRIORITY_PATH}/{quote(arguments.job, safe='')}", Why, {"cluster": cluster} if cluster else {}
-            )
-    else:
-        answer = _from_database(arguments, settings, cluster)
+    with places_of(arguments, settings).open_client() as client:
+        answer = client.why(arguments.job, cluster)
     if output_format(arguments) == "table":
         _write_text(answer, arguments, settings)
     else:
@@ -68,44 +51,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
         rows = [about | delay | last for delay in document["delays"] or [dict.fromkeys(Delay.__struct_fields__)]]
         write_rows(rows, arguments, document=document)
     return 0
-
-
-def _from_database(arguments: Namespace, settings: Settings, cluster: str | None) -> Why:
-    with open_database(arguments, settings) as database, database.read() as connection:
-        from joulebook.store.visibility import EVERYTHING
-        from joulebook.watcher.feedback.outlook import read_outlook
-        from joulebook.watcher.feedback.why import find_job, why
-        from joulebook.watcher.site import Site
-
-        site, job = Site(settings), find_job(connection, arguments.job, EVERYTHING, cluster)
-        if job is None or job.state == "PENDING":
-            job = _from_queue(site, arguments.job, job.cluster if job else cluster) or job
-        if job is None:
-            raise JoulebookError(
-                f"{database.name} holds no job {arguments.job}, and no manager that can be asked from here has it in "
-                "its queue."
-            )
-        site = site.of(job.cluster)
-        return why(connection, read_outlook(connection, site, time.time()), job, site)
-
-
-def _from_queue(site: "Site", job_id: str, cluster: str | None) -> Job | None:
-    """As the manager has it now. Nothing is stored, so it needs no leave to write."""
-    from joulebook.managers.feeds import with_limits
-    from joulebook.managers.lookup import local_manager
-    from joulebook.watcher.feedback.why import choose_job
-
-    found = []
-    for own in site.clusters():
-        if cluster and own.cluster not in (None, cluster):
-            continue
-        try:
-            feed = manager.feed() if (manager := local_manager(own.settings)) else None
-            if feed and cluster in (None, feed.cluster()) and (job := choose_job(feed.queue(), job_id)):
-                found += with_limits(feed, [job])
-        except JoulebookError as error:
-            logger.warning("%s", own.about(f"the manager cannot be asked, so this rests on the books alone: {error}"))
-    return choose_job(found, job_id)
 
 
 def _write_text(answer: Why, arguments: Namespace, settings: Settings) -> None:

@@ -15,6 +15,10 @@ class LimitError(InputError):
     """Input is past a stated limit."""
 
 
+class NotFoundError(JoulebookError):
+    """What was named does not exist."""
+
+
 class UsageError(JoulebookError):
     """The command line is wrong."""
 

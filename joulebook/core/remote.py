@@ -15,7 +15,7 @@ from joulebook.core.units import MIB
 from joulebook.core.wire import Problem, read_problem
 
 Record = TypeVar("Record")
-Parameters = Mapping[str, str | int | Sequence[str]]
+Parameters = Mapping[str, str | int | Sequence[str] | None]
 
 
 class WatcherError(JoulebookError):
@@ -99,4 +99,6 @@ class WatcherClient:
 
 
 def with_query(path: str, parameters: Parameters) -> str:
-    return f"{path}?{urlencode(parameters, doseq=True, errors='replace')}" if parameters else path
+    """Those that are None are left out."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return f"{path}?{urlencode(given, doseq=True, errors='replace')}" if given else path

@@ -4,10 +4,12 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection
 
+from joulebook.client.local import LocalClient
 from joulebook.core.settings import Settings
 from joulebook.core.wire import WRONG_NODE, Role
 from joulebook.store.sessions import Grant
 from joulebook.store.visibility import EVERYTHING, Visibility, overseen_accounts
+from joulebook.watcher.books import Books
 from joulebook.web.callers import Caller
 from joulebook.web.problems import RefusalError
 
@@ -52,6 +54,11 @@ def author(caller: Caller) -> str:
     """Whom a change is booked to."""
     token = None if caller.token_id is None else f"token {caller.token_id}"
     return f"{caller.user} ({token})" if caller.user and token else caller.user or token or "an administrator"
+
+
+def client_for(books: Books, caller: Caller) -> LocalClient:
+    """It checks no role, and hides nothing unless it is given the caller's `visibility`."""
+    return LocalClient(books.database, books.site, caller.user, author(caller))
 
 
 def visibility(caller: Caller, connection: Connection) -> Visibility:

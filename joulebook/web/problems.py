@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from joulebook.core.errors import InputError, JoulebookError, SettingsError, UsageError
+from joulebook.core.errors import InputError, JoulebookError, NotFoundError, SettingsError, UsageError
 from joulebook.core.wire import PROBLEM_TYPE, Problem
 from joulebook.store.database import DiskFullError, StoreError
 
@@ -57,6 +57,8 @@ def _status_and_detail(error: Exception) -> tuple[int, str]:
         return error.status_code, f"{error.detail}{hint}"
     if isinstance(error, RequestValidationError):
         return 422, "; ".join(map(_invalid_field, error.errors()))
+    if isinstance(error, NotFoundError):
+        return 404, str(error)
     if isinstance(error, StoreError):
         return 507 if isinstance(error, DiskFullError) else 503, str(error)
     if isinstance(error, InputError | UsageError) and not isinstance(error, SettingsError):

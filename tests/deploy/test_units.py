@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from joulebook.cli.stored import default_database
+from joulebook.client.places import default_database
 from tests.support import needs
 
 

@@ -1,12 +1,10 @@
 import json
-from argparse import Namespace
-from contextlib import closing
 
 import pytest
 from sqlalchemy import true
 
-from joulebook.cli.remote import watcher_client
-from joulebook.cli.remote_report import read_report
+from joulebook.client import remote
+from joulebook.client.places import Places
 from joulebook.core.jobs import JobQuery
 from joulebook.core.settings.loading import load_settings
 from joulebook.store import job_pages
@@ -87,12 +85,12 @@ def test_links_lead_through_every_job_once(watcher):
     assert pages == [["1_1", "1_2"], ["1_3", "1_4"], ["1_5"]]
 
 
-def test_the_client_joins_pages_into_the_report_of_a_single_page(watcher):
-    settings = load_settings()
-    with closing(watcher_client(Namespace(watcher=watcher.url, token_file=watcher.token_file()), settings)) as client:
-        whole = read_report(client, JobQuery())
+def test_the_client_joins_pages_into_the_report_of_a_single_page(watcher, monkeypatch):
+    with Places(load_settings(), watcher=watcher.url, token_file=str(watcher.token_file())).open_client() as client:
+        whole = client.report(JobQuery()).report
         assert len(whole.jobs) == 7 and whole.jobs[0].findings
-        assert read_report(client, JobQuery(), limit=2) == whole
+        monkeypatch.setattr(remote, "MAX_JOBS_PER_PAGE", 2)
+        assert client.report(JobQuery()).report == whole
 
 
 @pytest.mark.parametrize(

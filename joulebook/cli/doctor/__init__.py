@@ -11,8 +11,7 @@ from joulebook.cli.doctor.checks import Check, all_checks
 from joulebook.cli.doctor.draft import draft_hardware
 from joulebook.cli.doctor.nodes import node_checks
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
-from joulebook.cli.remote import add_watcher_arguments
-from joulebook.cli.stored import add_database_argument, database_files, stored_source
+from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.cli.terminal.screen import Screen
 from joulebook.collector import sensor_thread
 from joulebook.core.errors import JoulebookError, UsageError
@@ -46,7 +45,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     check_output(arguments, [str(settings.file or ""), *database_files(arguments, settings)])
     if arguments.cluster is not None:
         settings = settings.in_cluster(arguments.cluster).for_cluster(None)
-    source = stored_source(arguments, settings)
+    places = places_of(arguments, settings)
+    source = places.source()
     if arguments.draft_hardware:
         _write_draft(arguments, settings)
         return 0
@@ -59,7 +59,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
         checks += limit_checks(_with_roots(settings, arguments))
     if source:
-        checks += node_checks(source, arguments, settings)
+        checks += node_checks(source, places, arguments.cluster)
     if output_format(arguments) == "table":
         with open_output(arguments) as stream:
             _write_table(checks, Screen(stream))

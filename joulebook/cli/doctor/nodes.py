@@ -1,53 +1,38 @@
 """What `joulebook doctor` says of a cluster's nodes, from a database or a watcher."""
 
-import time
-from argparse import Namespace
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from joulebook.analyzer.render.quantities import count, duration
 from joulebook.cli.doctor.checks import Check, sentence
-from joulebook.cli.remote import named_watcher, watcher_nodes
-from joulebook.cli.stored import named_database, open_database
-from joulebook.core.database_url import shown_location
+from joulebook.client.places import Places
 from joulebook.core.errors import JoulebookError
 from joulebook.core.hostlist import fold_hosts
 from joulebook.core.remote import WatcherError
-from joulebook.core.settings import Settings
-from joulebook.core.wire import NodeList, NodeStatus, skew_in_words
+from joulebook.core.wire import NodeStatus, skew_in_words
 
 _MAX_CLOCKS_NAMED = 10
 
 
-def node_checks(source: str, arguments: Namespace, settings: Settings) -> list[Check]:
-    """`source` is "database" or "watcher"."""
-    is_stored = source == "database"
+def node_checks(source: str, places: Places, cluster: str | None) -> list[Check]:
     try:
-        listed = _stored_nodes(arguments, settings) if is_stored else watcher_nodes(arguments, settings)
+        with places.open_client(timeout_s=10) as client:
+            listed = client.nodes()
     except JoulebookError as error:
         if isinstance(error, WatcherError) and error.problem.status == 403 and "collector" in error.problem.detail:
-            detail = f"{named_watcher(arguments, settings)} knows this collector's token, which may not list the nodes."
+            detail = f"{places.shown_source()} knows this collector's token, which may not list the nodes."
             return [Check("cluster", source, "ok", detail)]
         # The site's settings reach machines and users that have no access to what they name.
-        was_asked_for = arguments.db or arguments.watcher
+        was_asked_for = places.db or places.watcher
         return [Check("cluster", source, "error" if was_asked_for else "missing", sentence(str(error)))]
-    own = [node for node in listed.nodes if arguments.cluster is None or node.cluster in (None, arguments.cluster)]
+    own = [node for node in listed.nodes if cluster is None or node.cluster in (None, cluster)]
     several = len({node.cluster for node in own} - {None}) > 1
     listed = replace(listed, nodes=[replace(node, cluster=node.cluster if several else None) for node in own])
-    place = (
-        shown_location(named_database(arguments, settings) or "") if is_stored else named_watcher(arguments, settings)
-    )
     heard = sum(not node.silent and node.last_heard is not None for node in listed.nodes)
     lately = f"in the last {duration(listed.silent_after_s)}"
-    checks = [
-        Check(
-            "cluster",
-            source,
-            "ok",
-            f"{place} knows {count(len(listed.nodes), 'node')}; {heard:,} sent samples {lately}.",
-        )
-    ]
+    detail = f"{places.shown_source()} knows {count(len(listed.nodes), 'node')}; {heard:,} sent samples {lately}."
+    checks = [Check("cluster", source, "ok", detail)]
     if silent := [node for node in listed.nodes if node.silent and node.last_heard]:
         quiet_s = (datetime.now(UTC) - max(node.last_heard for node in silent if node.last_heard)).total_seconds()
         detail = f"Nothing from {_names(silent)} for {duration(quiet_s)}{' or more' * (len(silent) > 1)}."
@@ -76,11 +61,3 @@ def _clocks(wrong: list[NodeStatus]) -> str:
     if others := worst[_MAX_CLOCKS_NAMED:]:
         parts.append(f"those of {_names(others)} are wrong by less")
     return "; ".join(parts) + "."
-
-
-def _stored_nodes(arguments: Namespace, settings: Settings) -> NodeList:
-    with open_database(arguments, settings) as database, database.read() as connection:
-        from joulebook.watcher.node_status import node_statuses
-
-        after_s = settings.watcher.silent_after_s
-        return NodeList(nodes=node_statuses(connection, time.time(), after_s), silent_after_s=after_s)

@@ -14,7 +14,7 @@ from joulebook.cli.progress import Progress
 from joulebook.cli.replay.output import write_comparison, write_schedule
 from joulebook.cli.replay.sources import from_database, from_files
 from joulebook.cli.sources import add_reading_arguments, check_strict, comma_list
-from joulebook.cli.stored import add_database_argument, database_files, stored_source
+from joulebook.cli.stored import add_database_argument, database_files, places_of
 from joulebook.core.admission import LONGEST_GREEN_S, green_span_s
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.settings import Settings
@@ -60,7 +60,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if arguments.green:
         settings = replace(settings, replay=replace(settings.replay, green_hours=arguments.green))
     question, query = _question(arguments, settings), job_query(arguments, settings)
-    if stored_source(arguments, settings) != "database" and not arguments.files:
+    if places_of(arguments, settings).source() != "database" and not arguments.files:
         raise UsageError("there is nothing to replay. Name an SWF trace or a saved listing, or give --db.")
     _check_outputs(arguments, settings)
     assumptions = Assumptions()

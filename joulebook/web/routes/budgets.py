@@ -1,6 +1,5 @@
 """Budgets: anyone reads those that apply to them, and administrators change them."""
 
-import time
 from collections.abc import Sequence
 from datetime import tzinfo
 from functools import partial
@@ -28,10 +27,7 @@ from joulebook.core.budgets import (
 )
 from joulebook.core.errors import UsageError
 from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
-from joulebook.watcher.budgets.changes import budget_history, delete_budget, save_budgets
-from joulebook.watcher.budgets.estimate import stored_estimate
-from joulebook.watcher.budgets.standing import Standing
-from joulebook.web.access import BUDGET_KEEPERS, author, visibility
+from joulebook.web.access import BUDGET_KEEPERS, client_for, visibility
 from joulebook.web.bodies import json_response, read_body, takes
 from joulebook.web.callers import Caller
 from joulebook.web.context import Context, JobReader, TheContext, require
@@ -53,13 +49,13 @@ async def list_budgets(
     context: TheContext, caller: JobReader, account: Name = None, user: Name = None, at: Time = None
 ) -> Response:
     """The budgets that the caller may see, or those of them on which an account's or a user's jobs draw."""
-    return json_response(await context.in_turn(partial(_listing, context, caller, account, user, at, only_own=False)))
+    return await _listing(context, caller, account, user, at, only_own=False)
 
 
 @router.get(_ONE_ACCOUNT, responses=answers(BudgetList))
 async def budgets_of_account(context: TheContext, caller: JobReader, account: str, at: Time = None) -> Response:
     """The account's own budgets. The list is empty where it has none that the caller may see."""
-    return json_response(await context.in_turn(partial(_listing, context, caller, account, None, at, only_own=True)))
+    return await _listing(context, caller, account, None, at, only_own=True)
 
 
 @router.put(_ONE_ACCOUNT, responses=answers(BudgetList), openapi_extra=takes(BudgetTerms))
@@ -115,15 +111,13 @@ async def delete_budget_of_user(
     return await context.in_turn(partial(_delete, context, caller, (None, user), cluster, since, until, reason))
 
 
-@router.get(BUDGET_CHANGES_PATH, dependencies=[require(*BUDGET_KEEPERS)], responses=answers(BudgetChanges))
-async def budget_changes(context: TheContext, account: Name = None, user: Name = None) -> Response:
+@router.get(BUDGET_CHANGES_PATH, responses=answers(BudgetChanges))
+async def budget_changes(
+    context: TheContext, caller: Administrator, account: Name = None, user: Name = None
+) -> Response:
     """Every change, the oldest first, with who made it and why."""
-
-    def read() -> BudgetChanges:
-        with context.books.database.read() as connection:
-            return budget_history(connection, account, user)
-
-    return json_response(await context.in_turn(read))
+    history = partial(client_for(context.books, caller).budget_history, account, user)
+    return json_response(await context.in_turn(history))
 
 
 @router.post(ESTIMATE_PATH, responses=answers(Estimate), openapi_extra=takes(JobRequest))
@@ -134,24 +128,16 @@ async def estimate_a_job(request: Request, context: TheContext, caller: JobReade
         raise RefusalError(403, "only an administrator may name another user.")
     if not all(name is None or name.isprintable() for name in (job.user, job.name)):
         raise RefusalError(422, "user and name must be printable text.")
-
-    def read() -> Estimate:
-        with context.books.database.read() as connection:
-            own = replace(job, user=job.user or caller.user)
-            return stored_estimate(connection, context.books.site, own, visibility(caller, connection), time.time())
-
-    return json_response(await context.in_turn(read))
+    estimate = partial(client_for(context.books, caller).estimate, job, partial(visibility, caller))
+    return json_response(await context.in_turn(estimate))
 
 
-def _listing(
+async def _listing(
     context: Context, caller: Caller, account: str | None, user: str | None, at: str | None, *, only_own: bool
-) -> BudgetList:
-    site = context.books.site
-    at_s = _time_s(at, site.settings.zone)
-    with context.books.database.read() as connection:
-        standing = Standing(connection, site, time.time())
-        budgets = standing.budgets(visibility(caller, connection), account, user)
-        return standing.listing([one for one in budgets if one.account == account or not only_own], at_s)
+) -> Response:
+    client, at_s = client_for(context.books, caller), _time_s(at, context.books.site.settings.zone)
+    listing = partial(client.budgets, account, user, at_s, partial(visibility, caller), only_own=only_own)
+    return json_response(await context.in_turn(listing))
 
 
 async def _save(context: Context, caller: Caller, terms: Sequence[BudgetTerms]) -> Response:
@@ -162,7 +148,7 @@ async def _save(context: Context, caller: Caller, terms: Sequence[BudgetTerms]) 
                 wanted.append((_budget(one, context.books.site.settings.zone), kept_reason(one.reason)))
             except UsageError as error:
                 raise RefusalError(422, f"budgets[{number}]: {error}" if len(terms) > 1 else str(error)) from None
-        return save_budgets(context.books.database, context.books.site, wanted, author(caller), time.time())
+        return client_for(context.books, caller).save_budgets(wanted)
 
     return json_response(await context.in_turn(save))
 
@@ -192,9 +178,8 @@ def _delete(
     reason: str | None,
 ) -> Response:
     zone = context.books.site.settings.zone
-    period, by, why = (_time_s(since, zone), _time_s(until, zone)), author(caller), kept_reason(reason)
-    delete = partial(delete_budget, holder=holder, period=period, by=by, reason=why, now_s=time.time(), cluster=cluster)
-    if not context.books.database.write(delete):
+    period = _time_s(since, zone), _time_s(until, zone)
+    if not client_for(context.books, caller).delete_budget(holder, cluster, period, kept_reason(reason)):
         raise RefusalError(404, f"{holder_name(*holder, cluster)} has no such budget.")
     return Response(status_code=204)
 

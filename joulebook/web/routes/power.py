@@ -17,14 +17,12 @@ from joulebook.core.wire.power import (
     PowerView,
 )
 from joulebook.watcher.books import Books
-from joulebook.watcher.power.changes import remove_cap, set_cap, take_reading
-from joulebook.watcher.power.view import power_view
-from joulebook.web.access import CAP_KEEPERS, METRICS_READERS, NODE_READERS, SENDERS, author, check_node, check_role
+from joulebook.watcher.power.changes import take_reading
+from joulebook.web.access import CAP_KEEPERS, METRICS_READERS, NODE_READERS, SENDERS, check_node, check_role, client_for
 from joulebook.web.bodies import json_response, read_body, takes
 from joulebook.web.callers import Caller
 from joulebook.web.context import TheBooks, TheContext, require
 from joulebook.web.openapi import answers
-from joulebook.web.problems import RefusalError
 
 router = APIRouter()
 
@@ -32,9 +30,7 @@ Keeper = Annotated[Caller, require(*CAP_KEEPERS)]
 
 
 def view_for(books: Books, caller: Caller, *, with_nodes: bool = False) -> PowerView:
-    with books.database.read() as connection:
-        in_full = caller.role in METRICS_READERS
-        return power_view(connection, books.site, time.time(), in_full=in_full, with_nodes=with_nodes)
+    return client_for(books, caller).power(with_nodes=with_nodes, in_full=caller.role in METRICS_READERS)
 
 
 @router.get(POWER_PATH, responses=answers(PowerView))
@@ -55,15 +51,13 @@ async def live_power(
 async def set_power_cap(request: Request, books: TheBooks, caller: Keeper) -> Response:
     """Sets a temporary cap on the site, a level or a node. While it lasts, it replaces the settings' cap."""
     terms = await read_body(request, CapTerms)
-    receipt = await asyncio.to_thread(set_cap, books.database, books.site, terms, author(caller), time.time())
-    return json_response(receipt, 201)
+    return json_response(await asyncio.to_thread(client_for(books, caller).set_cap, terms), 201)
 
 
 @router.delete(f"{CAPS_PATH}/{{cap_id}}", status_code=204, response_class=Response)
 def remove_power_cap(books: TheBooks, caller: Keeper, cap_id: Annotated[int, Path(ge=1)]) -> Response:
     """Ends a temporary cap now, or calls off one that is to come."""
-    if not books.database.write(partial(remove_cap, cap_id=cap_id, by=author(caller), now_s=time.time())):
-        raise RefusalError(404, f"no cap {cap_id} is in force or to come. `joulebook power show` lists them.")
+    client_for(books, caller).remove_cap(cap_id)
     return Response(status_code=204)
 
 

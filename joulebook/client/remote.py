@@ -1,0 +1,157 @@
+"""The client of a watcher, over its REST API. This needs only the base install."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import msgspec
+from msgspec.structs import replace
+
+from joulebook.analyzer.render.view import View
+from joulebook.client.protocol import Found, Holder, Period
+from joulebook.core.budgets import (
+    BUDGET_CHANGES_PATH,
+    BUDGETS_PATH,
+    USER_BUDGETS_PATH,
+    Budget,
+    BudgetBatch,
+    BudgetChanges,
+    BudgetList,
+    BudgetTerms,
+)
+from joulebook.core.errors import JoulebookError, UsageError
+from joulebook.core.feedback import PRIORITY_PATH, Why
+from joulebook.core.jobs import JobQuery
+from joulebook.core.remote import Record, WatcherClient, WatcherError, with_query
+from joulebook.core.results import Report
+from joulebook.core.shares import FAIRSHARE_PATH, ShareList
+from joulebook.core.wire import JOBS_PATH, LINKS_PATH, MSGPACK_TYPE, NODES_PATH, NodeList, SignInLink
+from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
+from joulebook.core.wire.power import CAPS_PATH, POWER_PATH, CapReceipt, CapTerms, PowerView
+from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage
+from joulebook.core.zones import utc_text
+
+
+class RemoteClient:
+    def __init__(self, http: WatcherClient, pages_url: str) -> None:
+        """`pages_url` is where a browser reaches the watcher, which the watcher itself may not know."""
+        self._http, self._pages_url = http, pages_url
+
+    def report(self, query: JobQuery) -> Found:
+        return Found(_joined(list(self._pages(query))), View())
+
+    def report_parts(self, query: JobQuery) -> Iterator[Report]:
+        # Pages come in the order in which their jobs were stored, and a reader is owed that of submission.
+        yield self.report(query).report
+
+    def why(self, job_id: str, cluster: str | None) -> Why:
+        return self._http.get(f"{PRIORITY_PATH}/{quote(job_id, safe='')}", Why, {"cluster": cluster or None})
+
+    def estimate(self, request: JobRequest) -> Estimate:
+        return self._post(ESTIMATE_PATH, request, Estimate)
+
+    def shares(self, user: str | None, account: str | None) -> ShareList:
+        wanted = {"user": user or None, "account": account or None, "jobs": "true"}
+        return self._http.get(FAIRSHARE_PATH, ShareList, wanted)
+
+    def budgets(self, account: str | None, user: str | None, at_s: int | None) -> BudgetList:
+        return self._http.get(BUDGETS_PATH, BudgetList, {"account": account, "user": user, "at": _time(at_s)})
+
+    def budget_history(self, account: str | None, user: str | None) -> BudgetChanges:
+        return self._http.get(BUDGET_CHANGES_PATH, BudgetChanges, {"account": account, "user": user})
+
+    def save_budgets(self, wanted: Sequence[tuple[Budget, str | None]]) -> BudgetList:
+        terms = [
+            BudgetTerms(
+                account=budget.account,
+                user=budget.user,
+                cluster=budget.cluster,
+                since=utc_text(budget.since_s),
+                until=_time(budget.until_s),
+                renews=budget.renews,
+                carry_over=budget.carry_over,
+                reason=reason,
+                **budget.limits._asdict(),
+            )
+            for budget, reason in wanted
+        ]
+        return self._post(BUDGETS_PATH, BudgetBatch(terms), BudgetList)
+
+    def delete_budget(self, holder: Holder, cluster: str | None, period: Period, reason: str | None) -> bool:
+        account, user = holder
+        name = quote(account or user or "", safe="", errors="replace")
+        path = f"{BUDGETS_PATH if account else USER_BUDGETS_PATH}/{name}"
+        since, until = map(_time, period)
+        which = {"user": account and user, "cluster": cluster, "since": since, "until": until, "reason": reason}
+        try:
+            self._http.request("DELETE", with_query(path, which))
+        except WatcherError as error:
+            if error.problem.status == 404:
+                return False
+            raise
+        return True
+
+    def power(self, *, with_nodes: bool) -> PowerView:
+        return self._http.get(POWER_PATH, PowerView, {"nodes": "true"} if with_nodes else {})
+
+    def set_cap(self, terms: CapTerms) -> CapReceipt:
+        return self._post(CAPS_PATH, terms, CapReceipt)
+
+    def remove_cap(self, cap_id: int) -> None:
+        self._http.request("DELETE", f"{CAPS_PATH}/{cap_id}")
+
+    def nodes(self) -> NodeList:
+        return self._http.get(NODES_PATH, NodeList)
+
+    def sign_in_link(self, user: str | None, *, as_admin: bool) -> SignInLink:
+        path = with_query(LINKS_PATH, {"user": user, "admin": "true" if as_admin else None})
+        link = self._http.decoded(self._http.request("POST", path).body, SignInLink)
+        return replace(link, url=self._pages_url.rstrip("/") + link.url) if link.url.startswith("/") else link
+
+    def _post(self, path: str, record: msgspec.Struct, kind: type[Record]) -> Record:
+        reply = self._http.request("POST", path, msgspec.json.encode(record), {"Content-Type": "application/json"})
+        return self._http.decoded(reply.body, kind)
+
+    def _pages(self, query: JobQuery) -> Iterator[Report]:
+        parameters = {
+            "user": query.users,
+            "account": query.accounts,
+            "cluster": query.clusters,
+            "job": query.ids,
+            "name": query.name_glob,
+            "since": _time(query.since_s),
+            "until": _time(query.until_s),
+            "limit": str(MAX_JOBS_PER_PAGE),
+        }
+        while True:
+            reply = self._http.request("GET", with_query(JOBS_PATH, parameters), headers={"Accept": MSGPACK_TYPE})
+            page = self._http.decoded(reply.body, ReportPage, packed=True)
+            yield page.report
+            if page.next_cursor is None:
+                return
+            if page.next_cursor == parameters.get("cursor"):
+                raise JoulebookError(f"{self._http.server} gives the same page again. Check any proxy's cache.")
+            parameters["cursor"] = page.next_cursor
+
+
+def _time(time_s: float | None) -> str | None:
+    try:
+        return None if time_s is None else datetime.fromtimestamp(time_s, UTC).isoformat()
+    except (ValueError, OverflowError):
+        raise UsageError("--since and --until must lie in the years 1 to 9999, in UTC.") from None
+
+
+def _joined(reports: list[Report]) -> Report:
+    if len(reports) == 1:
+        return reports[0]
+    jobs = [entry for report in reports for entry in report.jobs]
+    explanations = {rule: text for report in reports for rule, text in report.explanations.items()}
+    sources = (part for report in reports for part in (report.carbon_source or "").split("; ") if part)
+    return replace(
+        reports[0],
+        jobs=sorted(jobs, key=lambda entry: entry.job.key.submit_s or 0),
+        assumptions=list(dict.fromkeys(sentence for report in reports for sentence in report.assumptions)),
+        explanations=explanations,
+        carbon_source="; ".join(dict.fromkeys(sources)) or None,
+        currency=next((report.currency for report in reports if report.currency), None),
+    )

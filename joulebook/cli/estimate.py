@@ -16,8 +16,6 @@ from joulebook.analyzer.facility import Facility
 from joulebook.analyzer.render import quantities as show
 from joulebook.budget.budgets_words import shown_amounts, shown_time
 from joulebook.budget.job_estimate import estimate_job
-from joulebook.cli.budget.keepers import AtWatcher, budget_keeper
-from joulebook.cli.caller import login_name
 from joulebook.cli.output import (
     ROW_FORMATS,
     add_output_arguments,
@@ -26,16 +24,15 @@ from joulebook.cli.output import (
     output_format,
     write_rows,
 )
-from joulebook.cli.remote import add_watcher_arguments
 from joulebook.cli.sources import manager_nodes, optional_manager
-from joulebook.cli.stored import add_database_argument, database_files, stored_source
+from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.core.budgets import holder_name
 from joulebook.core.errors import InputError, UsageError
 from joulebook.core.inputs import input_name, open_input
 from joulebook.core.settings import Settings
 from joulebook.core.tabular.text import text_lines
 from joulebook.core.text import printable
-from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
+from joulebook.core.wire.estimate import Estimate, JobRequest
 from joulebook.managers.slurm.script import MAX_HEAD_LINES, Options, environment_options, flag_options, script_options
 from joulebook.managers.slurm.script_request import job_request
 
@@ -108,24 +105,16 @@ def _request(words: list[str]) -> tuple[JobRequest, list[str], list[str]]:
 
 
 def _estimate(request: JobRequest, arguments: Namespace, settings: Settings) -> Estimate:
-    if stored_source(arguments, settings) is None:
-        if settings.clusters and request.cluster is None:
-            raise UsageError(f"say which cluster the job is for, with --cluster: {settings.cluster_names()}.")
-        settings = settings.for_cluster(request.cluster)
-        assumptions, manager = Assumptions(), optional_manager(settings)
-        facility = Facility(settings, load_intensity(settings, assumptions), assumptions)
-        nodes = manager_nodes(manager) if manager else []
-        return estimate_job(request, settings, nodes, facility, assumptions, time.time())
-    with budget_keeper(arguments, settings) as keeper:
-        if isinstance(keeper, AtWatcher):
-            body, headers = msgspec.json.encode(request), {"Content-Type": "application/json"}
-            return keeper.client.decoded(keeper.client.request("POST", ESTIMATE_PATH, body, headers).body, Estimate)
-        from joulebook.store.visibility import EVERYTHING
-        from joulebook.watcher.budgets.estimate import stored_estimate
-
-        request = replace(request, user=request.user or login_name())
-        with keeper.database.read() as connection:
-            return stored_estimate(connection, keeper.site, request, EVERYTHING, time.time())
+    if (places := places_of(arguments, settings)).source():
+        with places.open_client() as client:
+            return client.estimate(request)
+    if settings.clusters and request.cluster is None:
+        raise UsageError(f"say which cluster the job is for, with --cluster: {settings.cluster_names()}.")
+    settings = settings.for_cluster(request.cluster)
+    assumptions, manager = Assumptions(), optional_manager(settings)
+    facility = Facility(settings, load_intensity(settings, assumptions), assumptions)
+    nodes = manager_nodes(manager) if manager else []
+    return estimate_job(request, settings, nodes, facility, assumptions, time.time())
 
 
 def _write_table(estimate: Estimate, settings: Settings, stream: TextIO) -> None:

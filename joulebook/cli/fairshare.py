@@ -1,21 +1,18 @@
 """`joulebook fairshare`: each user's factor, and the usage behind it."""
 
-import time
 from argparse import ArgumentParser, Namespace
-from contextlib import closing
 from typing import TextIO
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from joulebook.analyzer.render import quantities as show
-from joulebook.budget.fairshare.words import job_use, method, selected
+from joulebook.budget.fairshare.words import job_use, method
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.progress import Progress
-from joulebook.cli.remote import add_watcher_arguments, watcher_client
-from joulebook.cli.stored import add_database_argument, database_files, open_database, stored_source
+from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.core.settings import Settings
-from joulebook.core.shares import FAIRSHARE_PATH, Share, ShareList
+from joulebook.core.shares import Share, ShareList
 
 # Beyond this many rows, the table names the jobs of only those with the largest malus.
 _MOST_EXPLAINED = 10
@@ -35,7 +32,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     check_output(arguments, [*database_files(arguments, settings), *tree])
     if arguments.cluster is not None:
         settings.check_cluster(arguments.cluster)
-    found = (_ask_watcher if stored_source(arguments, settings) == "watcher" else _read_database)(arguments, settings)
+    with places_of(arguments, settings).open_client() as client, Progress("Adding up usage"):
+        found = client.shares(arguments.user, arguments.account)
     if arguments.cluster is not None:  # A row that names no cluster holds in all.
         found = replace(found, shares=[share for share in found.shares if share.cluster in (None, arguments.cluster)])
     if output_format(arguments) == "table":
@@ -45,23 +43,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
         rows = [asdict(share) | {"jobs": " ".join(job.id for job in share.jobs)} for share in found.shares]
         write_rows(rows, arguments, document=msgspec.to_builtins(found))
     return 0
-
-
-def _ask_watcher(arguments: Namespace, settings: Settings) -> ShareList:
-    wanted = {"user": arguments.user, "account": arguments.account, "jobs": "true"}
-    with closing(watcher_client(arguments, settings)) as client:
-        return client.get(FAIRSHARE_PATH, ShareList, {name: value for name, value in wanted.items() if value})
-
-
-def _read_database(arguments: Namespace, settings: Settings) -> ShareList:
-    with open_database(arguments, settings) as database, database.read() as connection, Progress("Adding up usage"):
-        from joulebook.watcher.account_tree import known_subtree
-        from joulebook.watcher.shares.current import share_list
-        from joulebook.watcher.site import Site
-
-        found = share_list(connection, Site(settings), time.time())
-        subtree = known_subtree(connection, settings, [arguments.account] if arguments.account else [])
-    return replace(found, shares=selected(found.shares, arguments.user, subtree))
 
 
 def _write_table(found: ShareList, stream: TextIO) -> None:

@@ -50,9 +50,10 @@ class LocalClient:
         from joulebook.store.nodes import known_hardware
         from joulebook.store.summaries import read_reports
         from joulebook.watcher import stored_reports as stored
+        from joulebook.watcher.account_tree import with_known_subtrees
 
         with self._database.read() as connection:
-            found = read_reports(connection, query)
+            found = read_reports(connection, with_known_subtrees(connection, self._settings, query))
             advisor = stored.stored_advisor(connection, self._settings)
             report = stored.stored_report(connection, found if query.ids else map(stored.without_steps, found), advisor)
             stored.warn_if_behind(connection)
@@ -91,11 +92,13 @@ class LocalClient:
 
     def shares(self, user: str | None, account: str | None) -> ShareList:
         from joulebook.budget.fairshare.words import selected
+        from joulebook.watcher.account_tree import known_subtree
         from joulebook.watcher.shares.current import share_list
 
         with self._database.read() as connection:
             found = share_list(connection, self._site, time.time())
-        return replace(found, shares=selected(found.shares, user, account))
+            subtree = known_subtree(connection, self._settings, [account] if account else [])
+        return replace(found, shares=selected(found.shares, user, subtree))
 
     def budgets(
         self,

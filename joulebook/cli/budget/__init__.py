@@ -10,7 +10,6 @@ import msgspec
 
 from joulebook.budget.budgets_words import change_row, entry_row, shown_amounts, shown_period
 from joulebook.cli.actions import Actions
-from joulebook.cli.budget.keepers import budget_keeper
 from joulebook.cli.output import (
     ROW_FORMATS,
     add_output_arguments,
@@ -20,7 +19,7 @@ from joulebook.cli.output import (
     plain_table,
     write_rows,
 )
-from joulebook.cli.stored import database_files
+from joulebook.cli.stored import database_files, places_of
 from joulebook.core.budgets import MONTHS, Amounts, Budget, check_budget, holder_name, kept_reason, parse_edge
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.settings import Settings
@@ -77,8 +76,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
 def _show(arguments: Namespace, settings: Settings) -> None:
     check_output(arguments, database_files(arguments, settings))
     at_s = _time_s(arguments.at, settings)
-    with budget_keeper(arguments, settings) as keeper:
-        listing = keeper.listing(arguments.account, arguments.user, at_s)
+    with places_of(arguments, settings).open_client() as client:
+        listing = client.budgets(arguments.account, arguments.user, at_s)
     _write(listing, listing.budgets, lambda entry: entry_row(entry, listing.currency, settings.zone), arguments)
     for note in listing.notes if listing.budgets else ["no budget applies. `joulebook budget set` makes one."]:
         log.info("%s", printable(note))
@@ -86,8 +85,8 @@ def _show(arguments: Namespace, settings: Settings) -> None:
 
 def _history(arguments: Namespace, settings: Settings) -> None:
     check_output(arguments, database_files(arguments, settings))
-    with budget_keeper(arguments, settings) as keeper:
-        history = keeper.history(arguments.account, arguments.user)
+    with places_of(arguments, settings).open_client() as client:
+        history = client.budget_history(arguments.account, arguments.user)
     _write(history, history.changes, lambda one: change_row(one, settings.cost.currency, settings.zone), arguments)
     if not history.changes:
         log.info("no change is recorded")
@@ -137,8 +136,8 @@ def _load(arguments: Namespace, settings: Settings) -> None:
 
 
 def _save(wanted: list[tuple[Budget, str | None]], arguments: Namespace, settings: Settings) -> None:
-    with budget_keeper(arguments, settings, create=True) as keeper:
-        for note in keeper.save(wanted):
+    with places_of(arguments, settings).open_client(create=True) as client:
+        for note in client.save_budgets(wanted).notes:
             log.warning("%s", printable(note))
 
 
@@ -148,8 +147,8 @@ def _delete(arguments: Namespace, settings: Settings) -> None:
     since_s, until_s = _time_s(arguments.since, settings), _time_s(arguments.until, settings)
     reason = kept_reason(arguments.reason)
     holder = holder_name(arguments.account, arguments.user, arguments.cluster)
-    with budget_keeper(arguments, settings) as keeper:
-        if not keeper.delete(arguments.account, arguments.user, since_s, until_s, reason, arguments.cluster):
+    with places_of(arguments, settings).open_client() as client:
+        if not client.delete_budget((arguments.account, arguments.user), arguments.cluster, (since_s, until_s), reason):
             raise JoulebookError(f"{holder} has no such budget. `joulebook budget show` lists them.")
     log.info("the budget of %s is deleted", printable(holder))
 

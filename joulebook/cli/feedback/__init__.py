@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, get_args
 from msgspec.structs import asdict
 
 from joulebook.analyzer.render import quantities as show
-from joulebook.cli.caller import author
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.stored import add_database_argument, database_files, open_database
+from joulebook.core.caller import author
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.feedback import LeverName
 from joulebook.core.settings import Settings

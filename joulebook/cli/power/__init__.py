@@ -19,8 +19,7 @@ from joulebook.cli.output import (
     plain_table,
     write_rows,
 )
-from joulebook.cli.power.keepers import power_keeper
-from joulebook.cli.stored import database_files
+from joulebook.cli.stored import database_files, places_of
 from joulebook.core.errors import UsageError
 from joulebook.core.power import SITE
 from joulebook.core.settings import Settings
@@ -58,8 +57,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 def _show(arguments: Namespace, settings: Settings) -> None:
     check_output(arguments, database_files(arguments, settings))
-    with power_keeper(arguments, settings) as keeper:
-        view = keeper.view(with_nodes=arguments.nodes)
+    with places_of(arguments, settings).open_client() as client:
+        view = client.power(with_nodes=arguments.nodes)
     if output_format(arguments) == "table":
         with open_output(arguments) as stream:
             stream.write("\n\n".join(_tables(view, settings.zone)) + "\n")
@@ -122,8 +121,8 @@ def _set(arguments: Namespace, settings: Settings) -> None:
         duration_s=None if arguments.duration is None else _seconds(arguments.duration),
         reason=arguments.reason and _text(arguments.reason),
     )
-    with power_keeper(arguments, settings) as keeper:
-        cap = keeper.set(terms)
+    with places_of(arguments, settings).open_client() as client:
+        cap = client.set_cap(terms)
     since, until = (show.moment(edge.timestamp(), settings.zone) for edge in (cap.since, cap.until))
     log.info(
         "cap %d holds %s to %s from %s until %s", cap.id, printable(cap.level), show.power(cap.watts), since, until
@@ -133,8 +132,8 @@ def _set(arguments: Namespace, settings: Settings) -> None:
 
 
 def _remove(arguments: Namespace, settings: Settings) -> None:
-    with power_keeper(arguments, settings) as keeper:
-        keeper.remove(arguments.id)
+    with places_of(arguments, settings).open_client() as client:
+        client.remove_cap(arguments.id)
     log.info("cap %d is removed", arguments.id)
 
 

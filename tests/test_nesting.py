@@ -23,9 +23,9 @@ from joulebook.core.jobs import JobKey, JobQuery, Listing
 from joulebook.core.samples import PartReading
 from joulebook.core.settings.loading import settings_from
 from joulebook.core.units import DAY_S
-from joulebook.store import admission, alerts, budgets, dashboard, feedback, shares
+from joulebook.store import admission, alerts, budgets, feedback, shares
 from joulebook.store.database import Database
-from joulebook.store.overview import read_overview
+from joulebook.store.overview import footprints, read_overview
 from joulebook.store.pivot import PivotQuery, read_pivot
 from joulebook.store.pivot_measures import Measure
 from joulebook.store.visibility import Visibility
@@ -174,13 +174,13 @@ def test_every_stored_total_counts_it_once(books, case, order):
         mail = build_report(connection, SETTINGS, "alice", Period(*DAY)).sums
         totals_j = {
             "export": sum(filter(None, exported["energy_j"].to_pylist())),
-            "all holders": sum(one.energy_j for one in read_overview(connection).by_holder().values()),
-            "overview": sum(row.energy_j for row in dashboard.job_sums(connection, EVERYONE, *DAY, "user")),
+            "all holders": sum(one.energy_j for one in read_overview(connection).by_holder.values()),
+            "overview": sum(one.energy_j for one in footprints(connection, "jobs", *DAY, ["user"]).values()),
             "pivot on rollups": pivot_j("user"),
             "pivot on jobs": pivot_j("name"),
             "statement": sum(entry.amount.energy_j for entry in statement.entries if entry.line == "jobs"),
             "mail": mail.energy_j,
-            "budgets": sum(use.kwh * 3.6e6 for *_, use in budgets.use_by_holder(connection, *DAY)),
+            "budgets": sum(one.facility_energy_j for one in budgets.use(connection, *DAY, ["user"], None).values()),
         }
         assert totals_j == pytest.approx(dict.fromkeys(totals_j, WHOLE_J), rel=1e-4)
         assert (mail.jobs, sum(one.jobs for one in shares.read_totals(connection).values())) == (1, 1)

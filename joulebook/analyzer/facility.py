@@ -1,14 +1,14 @@
 """From a job's energy to what the building drew for it, its CO₂e and its cost."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
 from joulebook.analyzer.assumptions import Assumptions, OnCluster, on_cluster
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
+from joulebook.analyzer.footprint import Footprint, NextEdge, cut, edges_at, emitted_g, energy_spreads
 from joulebook.core.jobs import Job, period_span_s
-from joulebook.core.results import Energy
+from joulebook.core.results import Energy, Spread, Stretch
 from joulebook.core.settings import Settings
 from joulebook.core.settings.site import DatedPrice, DatedPue
 from joulebook.core.units import J_PER_KWH
@@ -16,8 +16,8 @@ from joulebook.core.zones import midnight_s
 
 TYPICAL_PUE = 1.56
 
-# Start, end and joules. The times are None where the job's are unknown.
-_Stretch = tuple[float | None, float | None, float]
+# Facility energy in joules, CO₂e in grams, and the cost where there is a price.
+_Priced = tuple[float, float, float | None]
 
 
 class _Dated:
@@ -53,49 +53,63 @@ class Facility:
         self._pue = _Dated("site.pue", settings.site.pue or TYPICAL_PUE, settings)
         price = settings.cost.price_per_kwh
         self._price = None if price is None or price == () else _Dated("cost.price_per_kwh", price, settings)
-        self._changes_s = sorted({*self._pue.starts_s, *(self._price.starts_s if self._price else ())} - {-inf})
+        changes_s = {*self._pue.starts_s, *(self._price.starts_s if self._price else ())} - {-inf}
+        self._next_change = edges_at(changes_s)
         self._gap_sentence = intensity.gap_sentence()
+        self.varies = bool(changes_s) or intensity.varies
         # The PUE, the intensity and the price, where none of them ever changes.
         self._steady: tuple[float, float, float | None] | None = None
-        if not self._changes_s and not intensity.varies:
+        if not self.varies:
             price_per_kwh = self._price.at(None, assumptions) if self._price else None
             self._steady = (self._pue.at(None, assumptions), intensity.average_g_per_kwh, price_per_kwh)
 
-    def footprint(self, job: Job, energy: Energy) -> tuple[float, float, float | None]:
-        """Facility energy in joules, CO₂e in grams, and the cost where there is a price."""
+    def pue_at(self, time_s: float) -> float:
+        return self._pue.at(time_s, self._assumptions)
+
+    def of_job(self, job: Job, energy: Energy) -> _Priced:
         if self._steady:
-            return _footprint_at(energy.total_j, *self._steady)
-        return self._footprint(self._cut(energy.profile or _spread_evenly(job, energy.total_j)), job.id)
+            return _priced_at(energy.total_j, *self._steady)
+        if drawn := energy_spreads(job, energy):
+            return self._priced(drawn, job.id)
+        return self._priced_between(*(period_span_s(job, job) or (job.end_s, job.end_s)), energy.total_j, job.id)
 
-    def footprint_of(self, profile: Iterable[_Stretch]) -> tuple[float, float, float | None]:
-        """The same for energy that is no job's."""
-        return self._footprint(self._cut(profile), None)
+    def footprint(self, drawn: Sequence[Spread]) -> Footprint:
+        """Of energy that no job has drawn: that of idle hardware, of a declared load or of a forecast."""
+        facility_j, co2e_g, cost = self._priced(drawn, None)
+        energy_j = sum(joules for _, _, joules in drawn)
+        return Footprint(energy_j=energy_j, facility_energy_j=facility_j, co2e_g=co2e_g, cost=cost)
 
-    def _footprint(self, stretches: Iterable[_Stretch], job_id: str | None) -> tuple[float, float, float | None]:
+    def stretches(self, drawn: Iterable[Spread], next_edge: NextEdge) -> tuple[Stretch, ...]:
+        """One for each span between two edges in which something was drawn."""
+        between: dict[float, list[Spread]] = {}
+        for edge_s, spread in cut(drawn, next_edge):
+            between.setdefault(edge_s, []).append(spread)
+        return tuple(
+            Stretch(min(starts_s), max(ends_s), sum(joules), *self._priced(own, None))
+            for own in between.values()
+            for starts_s, ends_s, joules in [zip(*own)]
+        )
+
+    def _priced(self, drawn: Iterable[Spread], job_id: str | None) -> _Priced:
+        if self._steady:
+            return _priced_at(sum(joules for _, _, joules in drawn), *self._steady)
         facility_j = co2e_g = cost = 0.0
-        for start_s, end_s, joules in stretches:
-            if not joules:
-                continue
-            pue = self._pue.at(start_s, self._assumptions)
-            g_per_kwh, has_gap = self._intensity.over(start_s, end_s)
-            if has_gap and job_id:
-                self._assumptions.add_about(self._gap_sentence, job_id)
-            price_per_kwh = self._price.at(start_s, self._assumptions) if self._price else None
-            drawn_j, emitted_g, paid = _footprint_at(joules, pue, g_per_kwh, price_per_kwh)
-            facility_j += drawn_j
-            co2e_g += emitted_g
-            cost += paid or 0
+        for _, spread in cut(drawn, self._next_change):
+            own = self._priced_between(*spread, job_id)
+            facility_j += own[0]
+            co2e_g += own[1]
+            cost += own[2] or 0
         return facility_j, co2e_g, cost if self._price else None
 
-    def _cut(self, profile: Iterable[_Stretch]) -> Iterator[_Stretch]:
-        """Energy in time, cut wherever the PUE or the price changes."""
-        for start_s, end_s, joules in profile:
-            if start_s is None or end_s is None or end_s <= start_s:
-                yield start_s, end_s, joules
-                continue
-            cuts_s = self._changes_s[bisect_right(self._changes_s, start_s) : bisect_left(self._changes_s, end_s)]
-            for first_s, last_s in pairwise((start_s, *cuts_s, end_s)):
-                yield first_s, last_s, joules * ((last_s - first_s) / (end_s - start_s))
+    def _priced_between(self, start_s: float | None, end_s: float | None, joules: float, job_id: str | None) -> _Priced:
+        """Neither the PUE nor the price changes between these times, which are None where they are unknown."""
+        if not joules:
+            return 0.0, 0.0, 0.0 if self._price else None
+        pue = self._pue.at(start_s, self._assumptions)
+        g_per_kwh, has_gap = self._intensity.over(start_s, end_s)
+        if has_gap and job_id:
+            self._assumptions.add_about(self._gap_sentence, job_id)
+        return _priced_at(joules, pue, g_per_kwh, self._price.at(start_s, self._assumptions) if self._price else None)
 
 
 class Facilities:
@@ -136,17 +150,7 @@ def unlisted_cluster(cluster: str | None) -> str:
     return "The top-level settings hold for what names no cluster."
 
 
-def _footprint_at(
-    joules: float, pue: float, g_per_kwh: float, price_per_kwh: float | None
-) -> tuple[float, float, float | None]:
-    drawn_j = float(joules * pue)
-    cost = None if price_per_kwh is None else drawn_j * price_per_kwh / J_PER_KWH
-    return drawn_j, drawn_j * g_per_kwh / J_PER_KWH, cost
-
-
-def _spread_evenly(job: Job, total_j: float) -> Iterator[_Stretch]:
-    periods = job.periods or (job,)
-    elapsed_s = sum(period.elapsed_s or 0 for period in periods)
-    for period in periods:
-        start_s, end_s = period_span_s(job, period) or (period.end_s, period.end_s)
-        yield start_s, end_s, total_j * ((period.elapsed_s or 0) / elapsed_s if elapsed_s else 1 / len(periods))
+def _priced_at(joules: float, pue: float, g_per_kwh: float, price_per_kwh: float | None) -> _Priced:
+    facility_j = float(joules * pue)
+    cost = None if price_per_kwh is None else facility_j * price_per_kwh / J_PER_KWH
+    return facility_j, emitted_g(facility_j, g_per_kwh), cost

@@ -8,16 +8,16 @@ from joulebook.analyzer.efficiency import gpu_efficiency
 from joulebook.analyzer.estimate.model import held_share
 from joulebook.analyzer.facility import Facility
 from joulebook.analyzer.fleet import Fleet, Held
-from joulebook.analyzer.totals import energy_spreads
+from joulebook.analyzer.footprint import crosses, energy_spreads, extent_s
 from joulebook.core.days import Days
 from joulebook.core.jobs import Job, period_span_s
-from joulebook.core.results import Energy, JobReport, Spread
+from joulebook.core.results import Energy, JobReport, Stretch
 from joulebook.core.units import GIB, HOUR_S, YEAR_S
-
-_Footprint = tuple[float | None, float | None, float | None]
 
 
 class JobDay(Struct, gc=False):
+    """A row of `job_days`: the part of a job's footprint that lies in one day, in whole millijoules."""
+
     day_s: int
     jobs: int = 0  # 1 on the day of its start
     energy_mj: int | None = None
@@ -54,16 +54,22 @@ def split_by_day(
     job, energy = report.job, report.energy
     by_day: dict[int, JobDay] = {}
     _add_held(by_day, report, days, fleet, unsampled_share)
-    if energy is not None and len(by_day) == 1 and not energy.profile:
-        (day,) = by_day.values()
-        day.jobs = 1
-        _set_drawn(day, energy, modelled_j, 1.0, (report.facility_energy_j, report.co2e_g, report.cost))
-        return [day]
-    if energy is not None:
-        _add_drawn(by_day, report, energy, days, facility, modelled_j)
-    if not by_day:
-        when_s = next((time_s for time_s in (job.start_s, job.end_s, job.submit_s) if time_s is not None), None)
-        return [] if when_s is None else [JobDay(days.start_s(when_s), jobs=1)]
+    spans_days = len(by_day) != 1 or (energy and energy.profile and crosses(report, days.end_s))
+    drawn = energy_spreads(job, energy) if spans_days else ()
+    if not by_day and not drawn:
+        if (extent := extent_s(report)) is None:
+            return []
+        day_s = days.start_s(extent[0])
+        by_day[day_s] = JobDay(day_s)
+        if not (energy and energy.total_j):
+            energy = None
+    if energy is not None and not drawn:
+        _set_drawn(next(iter(by_day.values())), energy, modelled_j, 1.0, report)
+    elif energy is not None:
+        for stretch in facility.stretches(drawn, days.end_s):
+            day_s = days.start_s(stretch.start_s)
+            share = stretch.energy_j / energy.total_j if energy.total_j else 0.0
+            _set_drawn(by_day.get(day_s) or by_day.setdefault(day_s, JobDay(day_s)), energy, modelled_j, share, stretch)
     by_day[min(by_day)].jobs = 1
     return list(by_day.values())
 
@@ -105,28 +111,9 @@ def _add_held(by_day: dict[int, JobDay], report: JobReport, days: Days, fleet: F
             day.embodied_co2e_g = report.embodied_co2e_g * day.cpu_hours / report.cpu_hours
 
 
-def _add_drawn(
-    by_day: dict[int, JobDay], report: JobReport, energy: Energy, days: Days, facility: Facility, modelled_j: float
-) -> None:
-    spreads: dict[int, list[Spread]] = {}
-    for first_s, last_s, joules in energy_spreads(report):
-        for day_s, start_s, end_s in days.split(first_s, last_s):
-            part = (end_s - start_s) / (last_s - first_s) if last_s > first_s else 1.0
-            spreads.setdefault(day_s, []).append((start_s, end_s, joules * part))
-    for day_s, own in spreads.items():
-        day = by_day.get(day_s) or by_day.setdefault(day_s, JobDay(day_s))
-        if len(spreads) == 1:
-            _set_drawn(day, energy, modelled_j, 1.0, (report.facility_energy_j, report.co2e_g, report.cost))
-        else:
-            drawn_j = own[0][2] if len(own) == 1 else sum(joules for _, _, joules in own)
-            drawn = Energy(total_j=drawn_j, basis=energy.basis, profile=tuple(own))
-            share = drawn_j / energy.total_j if energy.total_j else 0.0
-            _set_drawn(day, energy, modelled_j, share, facility.footprint(report.job, drawn))
-
-
-def _set_drawn(day: JobDay, energy: Energy, modelled_j: float, share: float, footprint: _Footprint) -> None:
-    """`footprint` is that of the day's `share` of the energy."""
-    facility_j, day.co2e_g, day.cost = footprint
+def _set_drawn(day: JobDay, energy: Energy, modelled_j: float, share: float, priced: JobReport | Stretch) -> None:
+    """`priced` is the day's `share` of the energy."""
+    facility_j, day.co2e_g, day.cost = priced.facility_energy_j, priced.co2e_g, priced.cost
     day.energy_mj = round(energy.total_j * share * 1000)
     day.modelled_mj = round(modelled_j * share * 1000)
     if facility_j is not None:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import chain
 
+from msgspec.structs import replace
+
 from joulebook.analyzer.advice import Advisor, jobs_by_user
 from joulebook.analyzer.carbon.embodied import embodied_g
 from joulebook.analyzer.efficiency import (
@@ -15,6 +17,8 @@ from joulebook.analyzer.efficiency import (
 )
 from joulebook.analyzer.facility import Facilities, Facility
 from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.footprint import crosses, edges_at, energy_spreads, query_span
+from joulebook.core.days import Months
 from joulebook.core.families import name_key
 from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.results import Energy, Flags, JobReport, Report
@@ -40,9 +44,15 @@ def build_report(
     The others, and the `earlier` ones, still count for the advice.
     """
     reports, others = [], [*earlier]
+    span = query_span(query)
+    next_edge = edges_at(span, Months(settings.zone).end_s)
     for job, energy in zip(listing.jobs, energies, strict=True):
         if query.matches(job):
-            reports.append(job_report(job, energy, fleet, facilities.of(job.cluster)))
+            facility = facilities.of(job.cluster)
+            report = job_report(job, energy, fleet, facility)
+            if facility.varies and crosses(report, next_edge):
+                report = replace(report, stretches=facility.stretches(energy_spreads(job, energy), next_edge))
+            reports.append(report)
         else:
             others.append(job)
     sentences = fleet.assumptions.sentences()  # before the advice looks at other jobs' nodes
@@ -57,6 +67,7 @@ def build_report(
         explanations=explanations,
         carbon_source=facilities.carbon_source() or None,
         currency=settings.cost.currency,
+        span=span,
     )
 
 
@@ -77,7 +88,7 @@ def job_report(job: Job, energy: Energy | None, fleet: Fleet, facility: Facility
             nodes = fleet.node_set(job, period)
             threads_per_core = job_threads_per_core(job, nodes.groups[0][0])
             embodied = (embodied or 0.0) + embodied_g(job, period, nodes, fleet.assumptions)
-    facility_j, co2e_g, cost = (None, None, None) if energy is None else facility.footprint(job, energy)
+    facility_j, co2e_g, cost = (None, None, None) if energy is None else facility.of_job(job, energy)
     return JobReport(
         job=job,
         energy=energy,

@@ -1,27 +1,23 @@
 """Adds jobs up: all together, or by name, array, user, account, cluster or month."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import date, datetime, tzinfo
-from itertools import repeat
+from collections.abc import Callable, Iterable, Sequence
+from datetime import tzinfo
 from typing import Literal
 
 from msgspec import Struct
 
 from joulebook.analyzer.efficiency import allocated_gpu_s
-from joulebook.core.jobs import Job, period_span_s
-from joulebook.core.results import BASES_WEAKEST_FIRST, Basis, JobReport, Spread, weakest_basis
+from joulebook.analyzer.footprint import WHOLE, Footprint, Shares, extent_s, job_shares
+from joulebook.core.days import Months
+from joulebook.core.jobs import Job
+from joulebook.core.results import ALWAYS, BASES_WEAKEST_FIRST, Basis, JobReport, Span, weakest_basis
 from joulebook.core.units import HOUR_S
-from joulebook.core.zones import midnight_s
 
 By = Literal["name", "array", "user", "account", "cluster", "month"]
 GROUPINGS: tuple[By, ...] = ("name", "array", "user", "account", "cluster", "month")
 
 FAILED_STATES = frozenset({"FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"})
-
-
-# A job, with the shares of its energy and of its allocated time that count.
-_Part = tuple[JobReport, float, float]
 
 
 class LeftOut(Struct, frozen=True, gc=False):
@@ -35,22 +31,14 @@ class LeftOut(Struct, frozen=True, gc=False):
     memory_efficiency: int
 
 
-class Totals(Struct, frozen=True, gc=False, kw_only=True):
-    """Sums over the jobs whose figure is known; None where it is known for none of those that ran."""
+class Totals(Footprint, frozen=True, gc=False, kw_only=True):
+    """The footprint of some jobs, and how they used what they held. None where no job that ran has the figure."""
 
-    jobs: int
     cpu_hours: float | None
-    energy_j: float | None
-    facility_energy_j: float | None
-    wasted_energy_j: float | None
-    co2e_g: float | None
-    embodied_co2e_g: float | None
-    cost: float | None
     gpu_hours: float | None
     cpu_efficiency: float | None  # weighted by allocated CPU time
     memory_efficiency: float | None  # weighted by allocated bytes x time
     energy_basis: Basis | None
-    basis_j: dict[Basis, float]
     failed_jobs: int
     failed_energy_j: float | None
     jobs_left_out: LeftOut
@@ -61,23 +49,29 @@ class Group(Struct, frozen=True, gc=False):
     totals: Totals
 
 
-def total(jobs: Iterable[JobReport]) -> Totals:
-    return _total(zip(jobs, repeat(1.0), repeat(1.0)))
+def total(jobs: Iterable[JobReport], span: Span = ALWAYS) -> Totals:
+    """Of their parts within the span."""
+    return _total((entry, job_shares(entry, span)) for entry in jobs)
 
 
-def group(jobs: Sequence[JobReport], by: By, zone: tzinfo) -> list[Group]:
+def crosses_period(entry: JobReport, span: Span) -> bool:
+    """Whether the span's totals leave out a part of the job."""
+    return bool(entry.job.elapsed_s) and job_shares(entry, span) != WHOLE
+
+
+def group(jobs: Sequence[JobReport], by: By, zone: tzinfo, span: Span = ALWAYS) -> list[Group]:
     """Months in their order, with each job split at their edges; anything else with the most energy first."""
     if by == "month":
-        return _months(jobs, zone)
+        return _months(jobs, Months(zone), span)
     if by == "array":
         # Clusters number their jobs independently, so the id alone may stand for two arrays.
         several_clusters = len({entry.job.cluster for entry in jobs}) > 1
-        groups = [Group(_array_name(tasks[0].job, several_clusters), total(tasks)) for tasks in fold_arrays(jobs)]
+        groups = [Group(_array_name(tasks[0].job, several_clusters), total(tasks, span)) for tasks in fold_arrays(jobs)]
     else:
         members: dict[str | None, list[JobReport]] = defaultdict(list)
         for entry in jobs:
             members[_KEYS[by](entry.job)].append(entry)
-        groups = [Group(key, total(entries)) for key, entries in members.items()]
+        groups = [Group(key, total(entries, span)) for key, entries in members.items()]
     return sorted(groups, key=lambda found: -(found.totals.energy_j or 0))
 
 
@@ -97,22 +91,15 @@ def fold_arrays(jobs: Iterable[JobReport]) -> list[list[JobReport]]:
     return folded
 
 
-def time_span_s(jobs: Sequence[JobReport]) -> tuple[float, float] | None:
-    """From the first start to the last end, as far as they are known."""
+def time_span_s(jobs: Sequence[JobReport], span: Span = ALWAYS) -> Span | None:
+    """From the first start to the last end, as far as they are known, within the span."""
     starts = [entry.job.start_s for entry in jobs if entry.job.start_s is not None]
     times = starts + [entry.job.end_s for entry in jobs if entry.job.end_s is not None]
-    return (min(times), max(times)) if times else None
-
-
-def energy_spreads(entry: JobReport) -> Sequence[Spread]:
-    """When the job drew its energy, as (start_s, end_s, joules). Empty where its times are unknown."""
-    if entry.energy is None:
-        return ()
-    if entry.energy.profile:
-        return entry.energy.profile
-    held = list(_held_spreads(entry.job))
-    whole = sum(amount for _, _, amount in held)
-    return [(start_s, end_s, entry.energy.total_j * amount / whole) for start_s, end_s, amount in held]
+    if not times:
+        return None
+    # The span's end is exclusive.
+    first_s, last_s = (max(min(time_s, span[1] - 1), span[0]) for time_s in (min(times), max(times)))
+    return first_s, last_s
 
 
 _KEYS: dict[str, Callable[[Job], str | None]] = {
@@ -128,7 +115,7 @@ def _array_name(job: Job, with_cluster: bool) -> str:
     return f"{job.cluster}:{name}" if with_cluster and job.cluster else name
 
 
-def _total(parts: Iterable[_Part]) -> Totals:
+def _total(parts: Iterable[tuple[JobReport, Shares]]) -> Totals:
     # One pass with plain counters: a cluster's year is a million jobs.
     jobs = ran = failed = failed_ran = 0
     with_hours = with_gpus = with_energy = with_waste = with_facility = with_co2e = with_embodied = with_cost = 0
@@ -136,7 +123,7 @@ def _total(parts: Iterable[_Part]) -> Totals:
     cpu_hours = gpu_hours = wasted_j = failed_j = facility_j = co2e_g = embodied_g = cost = 0.0
     cpu_held = cpu_used = memory_held = memory_used = 0.0
     basis_j: dict[Basis, float] = defaultdict(float)
-    for entry, drawn, held in parts:
+    for entry, (drawn, of_facility, of_co2e, of_cost, held) in parts:
         job, energy = entry.job, entry.energy
         jobs += 1
         has_failed = job.state in FAILED_STATES and entry.ending not in ("continued", "closed")
@@ -156,13 +143,13 @@ def _total(parts: Iterable[_Part]) -> Totals:
                 failed_j += energy.total_j * drawn
         if entry.facility_energy_j is not None:
             with_facility += 1
-            facility_j += entry.facility_energy_j * drawn
+            facility_j += entry.facility_energy_j * of_facility
         if entry.co2e_g is not None:
             with_co2e += 1
-            co2e_g += entry.co2e_g * drawn
+            co2e_g += entry.co2e_g * of_co2e
         if entry.cost is not None:
             with_cost += 1
-            cost += entry.cost * drawn
+            cost += entry.cost * of_cost
         if entry.embodied_co2e_g is not None:
             with_embodied += 1
             embodied_g += entry.embodied_co2e_g * held
@@ -186,6 +173,7 @@ def _total(parts: Iterable[_Part]) -> Totals:
 
     return Totals(
         jobs=jobs,
+        unknown_energy_jobs=ran - with_energy,
         cpu_hours=cpu_hours if with_hours or not ran else None,
         energy_j=sum(basis_j.values(), 0.0) if with_energy or not ran else None,
         facility_energy_j=facility_j if with_facility or not ran else None,
@@ -206,45 +194,17 @@ def _total(parts: Iterable[_Part]) -> Totals:
     )
 
 
-def _months(jobs: Sequence[JobReport], zone: tzinfo) -> list[Group]:
-    parts: dict[str | None, list[_Part]] = defaultdict(list)
+def _months(jobs: Sequence[JobReport], months: Months, span: Span) -> list[Group]:
+    parts: dict[str | None, list[tuple[JobReport, Shares]]] = defaultdict(list)
     for entry in jobs:
-        held = _month_shares(_held_spreads(entry.job), zone)
-        drawn = _month_shares(entry.energy.profile, zone) if entry.energy and entry.energy.profile else None
-        if not held and not drawn:
-            job = entry.job
-            when_s = next((time_s for time_s in (job.start_s, job.end_s, job.submit_s) if time_s is not None), None)
-            parts[None if when_s is None else _month_at(when_s, zone)[0]].append((entry, 1.0, 1.0))
+        if (extent := extent_s(entry)) is None:
+            parts[None].append((entry, WHOLE))
             continue
-        held, drawn = held or drawn or {}, drawn or held
-        for month in held.keys() | drawn.keys():
-            parts[month].append((entry, drawn.get(month, 0.0), held.get(month, 0.0)))
+        time_s = first_s = max(extent[0], span[0])
+        while time_s == first_s or time_s < min(extent[1], span[1]):
+            month, start_s, end_s = months.around(time_s)
+            shares = job_shares(entry, (max(start_s, span[0]), min(end_s, span[1])))
+            if time_s == first_s or any(shares):
+                parts[month].append((entry, shares))
+            time_s = end_s
     return [Group(month, _total(parts[month])) for month in sorted(parts, key=lambda month: month or "unknown")]
-
-
-def _held_spreads(job: Job) -> Iterator[Spread]:
-    for period in job.periods or (job,):
-        if period.elapsed_s and (span := period_span_s(job, period)):
-            yield span[0], span[1], period.elapsed_s * (period.cpus or 1)
-
-
-def _month_shares(spreads: Iterable[Spread], zone: tzinfo) -> dict[str, float]:
-    amounts: dict[str, float] = defaultdict(float)
-    for start_s, end_s, amount in spreads:
-        month, edge_s = _month_at(start_s, zone)
-        while edge_s < end_s:
-            before_edge = amount * (edge_s - start_s) / (end_s - start_s)
-            amounts[month] += before_edge
-            start_s, amount = edge_s, amount - before_edge
-            month, edge_s = _month_at(start_s, zone)
-        amounts[month] += amount
-    whole = sum(amounts.values())
-    return {month: amount / whole for month, amount in amounts.items()} if whole else {}
-
-
-def _month_at(time_s: float, zone: tzinfo) -> tuple[str, float]:
-    """The month's name, and when it ends."""
-    moment = datetime.fromtimestamp(time_s, zone)
-    year, month = moment.year, moment.month
-    end_s = float("inf") if year == date.max.year else midnight_s(date(year + month // 12, month % 12 + 1, 1), zone)
-    return f"{year:04}-{month:02}", end_s

@@ -50,16 +50,16 @@ def estimate_job(
 
     def case(name: Literal["typical", "full", "past"], cpu_use: float, gpu_use: float, elapsed_s: float) -> Case:
         energy_j = modelled_watts(job, fleet, cpu_use, gpu_use) * elapsed_s * request.array_tasks
-        facility_j, co2e_g, cost = facility.footprint_of([(now_s, now_s + elapsed_s, energy_j)])
+        drawn = facility.footprint([(now_s, now_s + elapsed_s, energy_j)])
         return Case(
             case=name,
             cpu_use=cpu_use,
             gpu_use=gpu_use if job.gpus else None,
             elapsed_s=elapsed_s,
             energy_j=energy_j,
-            facility_energy_j=facility_j,
-            co2e_g=co2e_g,
-            cost=cost,
+            facility_energy_j=drawn.facility_energy_j or 0,
+            co2e_g=drawn.co2e_g or 0,
+            cost=drawn.cost,
         )
 
     limit_s = request.time_limit_s or HOUR_S

@@ -27,7 +27,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
     with Places(settings, db=arguments.url).open_database(create=True) as target, Progress("Copying and checking"):
         rows, totals = move_site(source.path, target)
-    held = ", ".join(f"{name} {show.energy(drawn.energy_j)}" for name, drawn in totals.by_holder().items())
+    held = ", ".join(f"{name} {show.energy(drawn.energy_j)}" for name, drawn in totals.by_holder.items())
     for line in (
         f"Copied {source.name} to {target.name}: {show.count(rows['jobs'], 'job')}, "
         f"{show.count(rows['nodes'], 'sampled node')}, {show.count(sum(rows.values()), 'row')} in all.",

@@ -9,15 +9,16 @@ from joulebook.cli.sources import period_of
 from joulebook.cli.stored import add_database_argument, database_files, open_database
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
+from joulebook.core.units import J_PER_KWH
 
 if TYPE_CHECKING:
     from joulebook.store.overview import Overview
 
-# Each figure's field, its unit in the table, and how many of the field's units make one of those.
+# By each figure's name for programs: its field, its name and unit in the table, and the field's units in one of those.
 _FIGURES = {
-    "energy_j": ("energy", "kWh", 3.6e6),
-    "facility_j": ("facility", "kWh", 3.6e6),
-    "co2e_g": ("CO₂e", "kg", 1e3),
+    "energy_j": ("energy_j", "energy", "kWh", J_PER_KWH),
+    "facility_j": ("facility_energy_j", "facility", "kWh", J_PER_KWH),
+    "co2e_g": ("co2e_g", "CO₂e", "kg", 1000),
 }
 
 _Change = tuple[str, str, float | None, float | None]
@@ -68,16 +69,16 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 
 def _changes(before: "Overview", after: "Overview") -> list[_Change]:
-    old, new = before.by_holder(), after.by_holder()
+    old, new = before.by_holder, after.by_holder
     return [
-        (holder, field, getattr(old.get(holder), field, None), getattr(new.get(holder), field, None))
+        (holder, figure, getattr(old.get(holder), field, None), getattr(new.get(holder), field, None))
         for holder in old | new
-        for field in _FIGURES
+        for figure, (field, *_) in _FIGURES.items()
     ]
 
 
-def _shown(holder: str, field: str, before: float | None, after: float | None) -> dict[str, str]:
-    name, unit, per_unit = _FIGURES[field]
+def _shown(holder: str, figure: str, before: float | None, after: float | None) -> dict[str, str]:
+    _, name, unit, per_unit = _FIGURES[figure]
     old, new = ("?" if value is None else f"{value / per_unit:,.3f}" for value in (before, after))
     change = "?" if before is None or after is None else f"{(after - before) / per_unit:+z,.3f}"
     return {"holder": holder, "figure": f"{name}, {unit}", "before": old, "after": new, "change": change}

@@ -162,19 +162,20 @@ def _from_database(arguments: Namespace, settings: Settings, query: JobQuery) ->
         from joulebook.watcher.site import Site
         from joulebook.watcher.stored_reports import (
             holder_sentences,
+            period_report,
             stored_advisor,
-            stored_report,
             warn_if_behind,
             without_steps,
         )
 
         stored = read_reports(connection, with_known_subtrees(connection, settings, query))
         advisor = stored_advisor(connection, settings)
-        report = stored_report(connection, stored if query.ids else map(without_steps, stored), advisor)
+        site = Site(settings)
+        report = period_report(connection, site, query, stored if query.ids else map(without_steps, stored), advisor)
         warn_if_behind(connection)
         scope = None
         if query == JobQuery(since_s=query.since_s, until_s=query.until_s):
-            sentences = holder_sentences(connection, Site(settings), query.since_s, query.until_s, only_with_idle=True)
+            sentences = holder_sentences(connection, site, query.since_s, query.until_s, only_with_idle=True)
             scope = " ".join(sentences) or None
         nodes = known_hardware(connection)
     return Found(report, View(scope=scope, empty_advice=_advice_for_stored(query)), nodes)

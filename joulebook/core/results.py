@@ -1,7 +1,8 @@
 """What the analyzer says about jobs, and what every output is drawn from."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal
+from math import inf
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -32,6 +33,21 @@ Ending = Literal["continued", "repeated", "idled", "closed"]
 
 # (start_s, end_s, amount): an amount that is spread evenly between two times.
 Spread = tuple[float, float, float]
+
+# (since_s, until_s), where the end is exclusive.
+Span = tuple[float, float]
+ALWAYS: Span = (-inf, inf)
+
+
+class Stretch(NamedTuple):
+    """Energy that was drawn between two edges, at the PUE, the intensity and the price of its own hours."""
+
+    start_s: float
+    end_s: float
+    energy_j: float
+    facility_energy_j: float
+    co2e_g: float
+    cost: float | None
 
 
 def weakest_basis(basis_j: Mapping[Basis, float]) -> Basis:
@@ -122,6 +138,7 @@ class JobReport(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True)
     suggestion: Suggestion | None = None
     breakdowns: tuple[Breakdown, ...] = ()  # one for each manager that ran inside it
     ending: Ending | None = None
+    stretches: tuple[Stretch, ...] = ()  # only where it crosses an edge at which the report's totals are split
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -131,3 +148,4 @@ class Report(Struct, frozen=True, kw_only=True):
     explanations: dict[str, Explanation] = {}  # by rule, for the rules that found something
     carbon_source: str | None = None  # a phrase that can be cited
     currency: str | None = None
+    span: Span = ALWAYS  # the period that its totals count. The jobs are whole.

@@ -6,9 +6,10 @@ from math import ceil, inf
 from msgspec import Struct
 from msgspec.structs import replace
 
+from joulebook.analyzer.footprint import emitted_g
 from joulebook.core.settings.scheduler import Choice
 from joulebook.core.shares import NEUTRAL_FACTOR
-from joulebook.core.units import DAY_S, J_PER_KWH
+from joulebook.core.units import DAY_S
 from joulebook.scheduler.choices import Scores, pick
 from joulebook.scheduler.plan import Plan
 from joulebook.scheduler.snapshot import Pending, Pool
@@ -48,7 +49,7 @@ def option(plan: Plan, shape: Pending, start_s: float) -> Option:
     energy_j = (shape.watts + (idle_watts * shape.cpus or shape.idle_watts)) * run_s * snapshot.pue
     if not snapshot.forecast:
         return Option(shape, start_s, energy_j, None)
-    return Option(shape, start_s, energy_j, energy_j / J_PER_KWH * snapshot.forecast.mean(start_s, start_s + run_s))
+    return Option(shape, start_s, energy_j, emitted_g(energy_j, snapshot.forecast.mean(start_s, start_s + run_s)))
 
 
 def within_budget(plan: Plan, one: Option) -> bool:

@@ -7,17 +7,16 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from joulebook.budget.budgets import amounts_of
+from joulebook.analyzer.footprint import Footprint
 from joulebook.core.budgets import Amounts, Budget, BudgetChange, BudgetKey
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport
 from joulebook.core.zones import utc_moment
+from joulebook.store.overview import footprints
 from joulebook.store.schema.budgets import budget_changes, budget_warnings, budgets
 from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups
-from joulebook.store.sql import float_sum, insert_rows, upsert
+from joulebook.store.sql import insert_rows, upsert
 from joulebook.store.summaries import read_reports, reports_by_row
-
-_SUMS = [float_sum(rollups.c[name]) for name in ("facility_mj", "co2e_g", "cost")]
 
 
 def all_budgets(connection: Connection) -> list[Budget]:
@@ -63,33 +62,20 @@ def note_warning(connection: Connection, name: str, threshold: float, until_s: i
     upsert(connection, budget_warnings, [{"name": name, "threshold": threshold, "until_s": until_s}])
 
 
-def use_by_holder(
-    connection: Connection, since_s: int, until_s: int, cluster: str | None = None
-) -> Iterator[tuple[str | None, str | None, Amounts]]:
-    """(account, user, use), for the days that start in that time."""
-    holder = (rollups.c.account, rollups.c.user)
-    query = select(*holder, *_SUMS).where(rollups.c.day_s >= since_s, rollups.c.day_s < until_s).group_by(*holder)
-    if cluster is not None:
-        query = query.where(rollups.c.cluster == cluster)
-    return ((account, user, _amounts(*sums)) for account, user, *sums in connection.execute(query))
-
-
-def use_by_day(
+def use(
     connection: Connection,
-    accounts: frozenset[str] | None,
-    user: str | None,
     since_s: int,
     until_s: int,
-    cluster: str | None = None,
-) -> dict[int, Amounts]:
-    query = select(rollups.c.day_s, *_SUMS).where(rollups.c.day_s >= since_s, rollups.c.day_s < until_s)
+    by: Sequence[str],
+    cluster: str | None,
+    accounts: frozenset[str] | None = None,
+    user: str | None = None,
+) -> dict[tuple[Any, ...], Footprint]:
+    """What counts against budgets, over the days that start in that time, by columns of the rollups."""
+    conditions = [rollups.c[name] == own for name, own in (("cluster", cluster), ("user", user)) if own is not None]
     if accounts is not None:
-        query = query.where(rollups.c.account.in_(sorted(accounts)))
-    if user is not None:
-        query = query.where(rollups.c.user == user)
-    if cluster is not None:
-        query = query.where(rollups.c.cluster == cluster)
-    return {day_s: _amounts(*sums) for day_s, *sums in connection.execute(query.group_by(rollups.c.day_s))}
+        conditions.append(rollups.c.account.in_(sorted(accounts)))
+    return footprints(connection, "jobs", since_s, until_s, by, *conditions, figures=("facility_mj", "co2e_g", "cost"))
 
 
 def running_jobs(connection: Connection) -> Iterator[JobReport]:
@@ -117,10 +103,6 @@ def accounts_used_by(connection: Connection, user: str) -> list[str]:
 
 def has_jobs(connection: Connection, column: str, name: str) -> bool:
     return connection.scalar(select(jobs.c.id).where(jobs.c[column] == name).limit(1)) is not None
-
-
-def _amounts(facility_mj: float | None, co2e_g: float | None, cost: float | None) -> Amounts:
-    return amounts_of((facility_mj or 0) / 1000, co2e_g, cost)
 
 
 def _key_row(key: BudgetKey) -> dict[str, Any]:

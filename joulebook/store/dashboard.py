@@ -1,59 +1,13 @@
-"""The sums behind the Overview page, and a job's charges over time."""
-
-from typing import Any, NamedTuple
+"""What the dashboard reads beside the footprints: which days have data, and the nodes' power."""
 
 from sqlalchemy import ColumnElement, Connection, Float, cast, func, select
 
 from joulebook.core.units import DAY_S, SLOT_S
-from joulebook.store.schema.jobs import rollups, unsampled_idle_days
+from joulebook.store.schema.jobs import rollups
 from joulebook.store.schema.ledger import books, node_days
 from joulebook.store.schema.samples import nodes
 from joulebook.store.sql import float_sum
 from joulebook.store.visibility import Visibility, visible
-
-
-class EnergySums(NamedTuple):
-    key: int | str | None  # what they are grouped by
-    energy_j: float | None
-    wasted_j: float | None
-    modelled_j: float | None
-    co2e_g: float | None
-    cost: float | None
-
-
-def job_sums(connection: Connection, visibility: Visibility, since_s: int, until_s: int, by: str) -> list[EnergySums]:
-    """By a column of the daily rollups."""
-    joules = [_joules(rollups.c[name]) for name in ("energy_mj", "wasted_mj", "modelled_mj")]
-    sums: list[Any] = [*joules, func.sum(rollups.c.co2e_g), func.sum(rollups.c.cost)]
-    query = select(rollups.c[by], *sums)
-    query = query.where(rollups.c.day_s.between(since_s, until_s - 1), visible(visibility, rollups))
-    return [
-        EnergySums._make(row)
-        for row in connection.execute(query.group_by(rollups.c[by]).order_by(rollups.c[by].nulls_first()))
-    ]
-
-
-def idle_and_system_days(
-    connection: Connection, since_s: int, until_s: int
-) -> tuple[list[EnergySums], list[EnergySums]]:
-    """By day. A day's idle energy may have several entries: from samples, and modelled for the other nodes."""
-    columns = [
-        column
-        for holder in ("idle", "system")
-        for column in (
-            *(_joules(node_days.c[f"{holder}_{name}"]) for name in ("mj", "modelled_mj")),
-            *(func.sum(node_days.c[f"{holder}_{name}"]) for name in ("co2e_g", "cost")),
-        )
-    ]
-    query = select(node_days.c.day_s, *columns).where(node_days.c.day_s.between(since_s, until_s - 1))
-    rows = connection.execute(query.group_by(node_days.c.day_s)).all()
-    idle, system = ([EnergySums(row[0], row[at], None, *row[at + 1 : at + 4]) for row in rows] for at in (1, 5))
-    unsampled = select(unsampled_idle_days).where(unsampled_idle_days.c.day_s.between(since_s, until_s - 1))
-    idle += [
-        EnergySums(day.day_s, day.energy_mj / 1000, None, day.energy_mj / 1000, day.co2e_g, day.cost)
-        for day in connection.execute(unsampled)
-    ]
-    return idle, system
 
 
 def _joules(millijoules: ColumnElement[int]) -> ColumnElement[float]:

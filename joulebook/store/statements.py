@@ -1,4 +1,4 @@
-"""The sums that a statement is made of, the facility's meters, and the statements that were closed."""
+"""What a statement needs beside the daily sums, the facility's meters, and the statements that were closed."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Table, func, select
 
-from joulebook.analyzer.statement.parts import Drawn
-from joulebook.analyzer.statement.records import NO_ACCOUNT, SHARED, Line, Meter, Reading, Statement
+from joulebook.analyzer.footprint import Footprint
+from joulebook.analyzer.statement.records import Meter, Reading, Statement
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import SLOT_S
-from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, rollups, stale_days, stale_jobs, unsampled_idle_days
+from joulebook.store.overview import Holder, days_of_jobs
+from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, stale_days, stale_jobs
 from joulebook.store.schema.jobs import summaries as summary_table
 from joulebook.store.schema.ledger import (
     CHARGES_EXPIRED,
@@ -24,57 +25,28 @@ from joulebook.store.schema.ledger import (
 )
 from joulebook.store.schema.samples import nodes
 from joulebook.store.schema.statements import closed_statements, facility_readings
-from joulebook.store.sql import float_sum, insert_rows
+from joulebook.store.sql import insert_rows
 from joulebook.store.summaries import Grounds, read_grounds, read_reports
 
-_JOB_FIGURES = ("energy_mj", "modelled_mj", "facility_mj", "co2e_g", "cost", "embodied_co2e_g")
-_HOLDERS: dict[Line, int] = {"idle": IDLE_HOLDER, "system": SYSTEM_HOLDER}
+UNHELD: dict[Holder, int] = {"idle": IDLE_HOLDER, "system": SYSTEM_HOLDER}
 _OUTERMOST = jobs.c.parent_row.is_(None)
 
 
-def accounts_by_day(connection: Connection, since_s: int, until_s: int) -> Iterator[Drawn]:
-    """Like the next two, for the days that start in that time."""
-    place = (rollups.c.day_s, rollups.c.cluster, rollups.c.account)
-    query = select(*place, *_sums(rollups, *_JOB_FIGURES))
-    query = query.where(*_during(rollups, since_s, until_s)).group_by(*place)
-    for day_s, cluster, account, *figures in connection.execute(query):
-        if figures[0] is not None:
-            yield _drawn(day_s, cluster, account or NO_ACCOUNT, "jobs", *figures)
+def jobs_of_day(connection: Connection, day_s: int) -> Iterator[tuple[JobReport, Footprint]]:
+    """Each job whose energy is known, with its part in that day."""
+    parts = {row_id: part for row_id, _, part in days_of_jobs(connection, job_days.c.day_s == day_s)}
+    ran = jobs.c.id.in_(select(job_days.c.job_row).where(job_days.c.day_s == day_s, job_days.c.energy_mj.is_not(None)))
+    return ((report, parts[row_id]) for row_id, report, _ in read_reports(connection, JobQuery(), ran, _OUTERMOST))
 
 
-def unheld_by_day(connection: Connection, since_s: int, until_s: int) -> Iterator[Drawn]:
-    for line in _HOLDERS:
-        names = (f"{line}_{name}" for name in ("mj", "modelled_mj", "facility_mj", "co2e_g", "cost"))
-        place = (node_days.c.day_s, nodes.c.cluster)
-        query = select(*place, *_sums(node_days, *names)).join(nodes, nodes.c.id == node_days.c.node_id)
-        query = query.where(*_during(node_days, since_s, until_s)).group_by(*place)
-        for day_s, cluster, *figures in connection.execute(query):
-            yield _drawn(day_s, cluster, SHARED, line, *figures)
-
-
-def modelled_idle_by_day(connection: Connection, since_s: int, until_s: int) -> Iterator[tuple[Drawn, Spread]]:
-    for day in connection.execute(select(unsampled_idle_days).where(*_during(unsampled_idle_days, since_s, until_s))):
-        figures = (day.energy_mj, day.energy_mj, day.facility_mj, day.co2e_g, day.cost)
-        yield _drawn(day.day_s, day.cluster, SHARED, "modelled idle", *figures), (day.first_s, day.last_s, 1.0)
-
-
-def jobs_of_day(connection: Connection, day_s: int) -> Iterator[tuple[Drawn, JobReport]]:
-    own = (job_days.c.day_s == day_s, job_days.c.energy_mj.is_not(None))
-    query = select(job_days.c.job_row, *(job_days.c[name] for name in _JOB_FIGURES)).where(*own)
-    figures = {row_id: rest for row_id, *rest in connection.execute(query)}
-    ran = jobs.c.id.in_(select(job_days.c.job_row).where(*own))
-    for row_id, report, _ in read_reports(connection, JobQuery(), ran, _OUTERMOST):
-        yield _drawn(day_s, report.job.cluster, report.job.account or NO_ACCOUNT, "jobs", *figures[row_id]), report
-
-
-def unheld_profile(connection: Connection, line: Line, cluster: str | None, since_s: int, until_s: int) -> list[Spread]:
+def unheld_profile(connection: Connection, holder: Holder, cluster: str, since_s: int, until_s: int) -> list[Spread]:
     """What idle hardware or the system drew in each slot. Empty once the charges have expired."""
     energy_mj = sum(func.coalesce(charges.c[f"{domain}_mj"], 0) for domain in ("cpu", "memory", "gpu", "other"))
     query = select(charges.c.slot_s, func.sum(energy_mj)).where(
-        charges.c.node_id.in_(select(nodes.c.id).where(nodes.c.cluster == (cluster or ""))),  # which leads the key
+        charges.c.node_id.in_(select(nodes.c.id).where(nodes.c.cluster == cluster)),  # which leads the key
         charges.c.slot_s >= since_s,
         charges.c.slot_s < until_s,
-        charges.c.holder == _HOLDERS[line],
+        charges.c.holder == UNHELD[holder],
     )
     return [(at_s, at_s + SLOT_S, int(mj) / 1000) for at_s, mj in connection.execute(query.group_by(charges.c.slot_s))]
 
@@ -155,19 +127,9 @@ def close(connection: Connection, statement: Statement) -> Statement:
     return statement
 
 
-def _sums(table: Table, *names: str) -> list[Any]:
-    return [float_sum(table.c[name]) for name in names]
-
-
 def _during(table: Table, since_s: int, until_s: int) -> tuple[Any, Any]:
     return table.c.day_s >= since_s, table.c.day_s < until_s
 
 
 def _overlapping(since_s: int, until_s: int) -> tuple[Any, Any]:
     return jobs.c.last_s >= since_s, jobs.c.first_s < until_s
-
-
-def _drawn(day_s: int, cluster: str | None, account: str, line: Line, *figures: Any) -> Drawn:
-    energy_mj, modelled_mj, facility_mj, *rest = figures
-    drawn = Drawn(day_s, account, line, energy_mj / 1000, (modelled_mj or 0) / 1000, facility_mj / 1000, *rest)
-    return drawn._replace(cluster=cluster or None)

@@ -1,18 +1,19 @@
 """Draws up a period's statement from the books, and closes it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 from sqlalchemy import Connection
 
 from joulebook import __version__
-from joulebook.analyzer.assumptions import Assumptions
+from joulebook.analyzer.footprint import add, clipped
 from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.statement.parts import Drawn, TimedDraw, clipped
 from joulebook.analyzer.statement.records import (
     METERS,
+    NO_ACCOUNT,
     SHARED,
+    Amount,
     Comparison,
     Entry,
     Issued,
@@ -21,14 +22,12 @@ from joulebook.analyzer.statement.records import (
     differs,
     summed,
 )
-from joulebook.analyzer.totals import energy_spreads
 from joulebook.core.errors import JoulebookError
-from joulebook.core.results import Spread
 from joulebook.core.settings import Settings
-from joulebook.core.zones import midnight_s
 from joulebook.store import statements as stored
 from joulebook.store.database import Database
 from joulebook.store.sql import read_note
+from joulebook.watcher.footprints import Booked, StoredFootprints
 from joulebook.watcher.site import Site
 
 logger = logging.getLogger(__name__)
@@ -76,16 +75,14 @@ def issue_statement(
 class _Drawing:
     def __init__(self, connection: Connection, site: Site, now_s: int) -> None:
         self._connection, self._settings, self._now_s = connection, site.settings, now_s
-        self._days, self._assumptions = site.days(connection), Assumptions()
-        # The settings of today only time the stored figures, unless they also price a declared load.
-        of_today = self._assumptions if site.settings.statement.loads else Assumptions()
-        self._facilities = site.facilities(connection, of_today)
-        self._timed_days: dict[int, list[TimedDraw]] = {}
+        self._stored = StoredFootprints(connection, site)
+        self._days, self._assumptions = self._stored.days, self._stored.assumptions
+        self._facilities = self._stored.facilities
 
     def statement(self, since_s: int, until_s: int) -> Statement:
         connection, settings = self._connection, self._settings
-        drawn = list(self._drawn(since_s, until_s))
-        entries = (entry for one in drawn for entry in one.entries(f"{self._days.date(one.day_s):%Y-%m}"))
+        drawn = list(self._stored.booked(since_s, until_s, self._now_s))
+        entries = (entry for one in drawn for entry in _entries(one, f"{self._days.date(one.day_s):%Y-%m}"))
         amounts = summed(entries, lambda entry: (entry.month, entry.account, entry.line, entry.load))
         comparisons = [found for meter in METERS if (found := self._comparison(meter, since_s, until_s))]
         grounds = stored.grounds_of(connection, since_s, until_s)
@@ -128,61 +125,6 @@ class _Drawing:
             ),
         )
 
-    def _drawn(self, since_s: int, until_s: int) -> Iterator[Drawn]:
-        whole_days_s = []
-        for day_s, start_s, end_s in self._days.split(since_s, until_s):
-            yield from self._declared(day_s, start_s, min(end_s, self._now_s))
-            if (start_s, end_s) == (day_s, self._days.end_s(day_s)):
-                whole_days_s.append(day_s)
-            else:
-                yield from filter(None, (timed.part((start_s, end_s)) for timed in self._timed(day_s)))
-        if whole_days_s:
-            days_s = (whole_days_s[0], whole_days_s[-1] + 1)
-            yield from stored.accounts_by_day(self._connection, *days_s)
-            yield from stored.unheld_by_day(self._connection, *days_s)
-            yield from (drawn for drawn, _ in stored.modelled_idle_by_day(self._connection, *days_s))
-
-    def _timed(self, day_s: int) -> list[TimedDraw]:
-        """For a day of which only a part is wanted."""
-        if day_s not in self._timed_days:
-            connection, day = self._connection, (day_s, self._days.end_s(day_s))
-
-            def timed(one: Drawn, profile: Sequence[Spread]) -> TimedDraw:
-                return TimedDraw(one, day, profile, self._facilities.of(one.cluster))
-
-            found = [timed(one, profile=energy_spreads(job)) for one, job in stored.jobs_of_day(connection, day_s)]
-            expired = stored.charges_have_expired(connection, day_s)
-            for one in stored.unheld_by_day(connection, *day):
-                found.append(
-                    timed(
-                        one, profile=[] if expired else stored.unheld_profile(connection, one.line, one.cluster, *day)
-                    )
-                )
-            for one, spread in stored.modelled_idle_by_day(connection, *day):
-                found.append(timed(one, profile=[spread]))
-                if one.energy_j:
-                    self._assumptions.add_about(
-                        "Modelled idle energy is taken as even over {}, of which a part counts.",
-                        str(self._days.date(day_s)),
-                    )
-            if expired:
-                self._assumptions.add_about(
-                    "The charges of {} have expired, so idle and system energy are taken as even over the day.",
-                    str(self._days.date(day_s)),
-                )
-            self._timed_days[day_s] = found
-        return self._timed_days[day_s]
-
-    def _declared(self, day_s: int, start_s: float, end_s: float) -> Iterator[Drawn]:
-        zone = self._settings.zone
-        for load in self._settings.statement.loads:
-            first_s = max(start_s, midnight_s(load.since, zone)) if load.since else start_s
-            last_s = min(end_s, midnight_s(load.until, zone)) if load.until else end_s
-            if first_s < last_s:
-                energy_j = load.watts * (last_s - first_s)
-                footprint = self._facilities.of(None).footprint_of([(first_s, last_s, energy_j)])
-                yield Drawn(day_s, SHARED, "declared", energy_j, energy_j, *footprint, load=load.name)
-
     def _comparison(self, meter: Meter, since_s: int, until_s: int) -> Comparison | None:
         readings = stored.read_readings(self._connection, meter, since_s, until_s)
         if not readings:
@@ -190,15 +132,15 @@ class _Drawing:
         if readings[0].start_s < since_s or readings[-1].end_s > until_s:
             self._assumptions.add("A meter's reading that crosses an edge of the period is split by time.")
         spans = [(max(start_s, since_s), min(end_s, until_s)) for start_s, end_s in stored.covered_spans(readings)]
-        drawn = (one for span in spans for one in self._drawn(*span))
+        drawn = add(one.footprint for span in spans for one in self._stored.booked(*span, self._now_s))
         return Comparison(
             meter,
             sum(end_s - start_s for start_s, end_s in spans) / (until_s - since_s),
             sum(joules for _, _, joules in clipped(readings, (since_s, until_s))),
-            sum(one.facility_j if meter == "facility" else one.energy_j for one in drawn),
+            (drawn.facility_energy_j if meter == "facility" else drawn.energy_j) or 0,
         )
 
-    def _gaps(self, drawn: list[Drawn], since_s: int, until_s: int) -> Iterator[str]:
+    def _gaps(self, drawn: list[Booked], since_s: int, until_s: int) -> Iterator[str]:
         """What the totals lack."""
         connection, first_day_s = self._connection, self._days.start_s(since_s)
         if until_s > self._now_s:
@@ -214,21 +156,38 @@ class _Drawing:
             )
         if booked and not any(one.line in ("idle", "modelled idle") for one in booked):
             yield "Idle energy is unknown, and is not in the total. List the nodes under [[hardware]] with `nodes`."
-        if any(one.line == "modelled idle" and one.energy_j for one in booked):
+        if any(one.line == "modelled idle" and one.footprint.energy_j for one in booked):
             yield "Nodes that were not sampled are taken as switched on, and all that no job held counts as idle."
         if unknown := stored.jobs_without_energy(connection, first_day_s, until_s):
             yield f"The energy of {show.count(unknown, 'job')} is unknown, and is not in the total."
         if running := stored.jobs_still_running(connection, until_s):
             yield f"The figures of {show.count(running, 'job')} that had not ended yet may change."
-        priced = {one.cost is not None for one in drawn if one.energy_j}
+        priced = {one.footprint.cost is not None for one in drawn if one.footprint.energy_j}
         if priced == {False}:
             yield "There is no price, so the cost is unknown. Set price_per_kwh in [cost], and recompute."
         elif len(priced) > 1:
             yield "Some of the energy was booked without a price, so the cost is too low. Recompute the period."
 
 
-def _pue_sentence(drawn: list[Drawn]) -> list[str]:
-    it_j, facility_j = sum(one.energy_j for one in drawn), sum(one.facility_j for one in drawn)
+def _entries(booked: Booked, month: str) -> Iterator[Entry]:
+    """A footprint's CO₂e and cost include the facility's overhead, which has a line of its own here."""
+    drawn = booked.footprint
+    energy_j, facility_j = drawn.energy_j or 0.0, drawn.facility_energy_j or 0.0
+    account = (booked.account or NO_ACCOUNT) if booked.line == "jobs" else SHARED
+
+    def paid(share: float) -> tuple[float | None, float | None]:
+        return drawn.co2e_g and drawn.co2e_g * share, drawn.cost and drawn.cost * share
+
+    # The PUE changes only at midnight, so one ratio divides the whole day's CO₂e and cost.
+    own = energy_j / facility_j if facility_j else 1.0
+    amount = Amount(energy_j, energy_j, max(energy_j - drawn.modelled_j, 0), *paid(own), drawn.embodied_co2e_g)
+    yield Entry(month, account, booked.line, booked.load, amount)
+    yield Entry(month, account, "overhead", None, Amount(facility_j - energy_j, 0, 0, *paid(1 - own)))
+
+
+def _pue_sentence(drawn: list[Booked]) -> list[str]:
+    whole = add(one.footprint for one in drawn)
+    it_j, facility_j = whole.energy_j, whole.facility_energy_j or 0
     if not it_j:
         return []
     return [f"Facility overhead is cooling and power losses, from a PUE of {facility_j / it_j:.2f} over the period."]

@@ -10,9 +10,12 @@ from sqlalchemy import Connection
 from joulebook.analyzer.advice import Advisor, jobs_by_user
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.footprint import edges_at, query_span
 from joulebook.analyzer.render import quantities as show
 from joulebook.core import steps
+from joulebook.core.days import Months
 from joulebook.core.families import name_key
+from joulebook.core.jobs import JobQuery
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.managers.flag_writer import flag_writer
@@ -23,6 +26,7 @@ from joulebook.store.overview import jobs_waiting, read_overview
 from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.summaries import StoredReport
 from joulebook.store.visibility import EVERYTHING, Visibility
+from joulebook.watcher.footprints import StoredFootprints
 from joulebook.watcher.site import Site
 from joulebook.watcher.stored_nesting import with_inner_jobs
 
@@ -64,6 +68,20 @@ def stored_report(
     )
 
 
+def period_report(
+    connection: Connection,
+    site: Site,
+    query: JobQuery,
+    stored: Iterable[StoredReport],
+    advisor: Advisor,
+    visibility: Visibility = EVERYTHING,
+) -> Report:
+    """The same, for totals that count the query's period, and that can be split by month."""
+    span = query_span(query)
+    timed = StoredFootprints(connection, site).with_stretches(stored, edges_at(span, Months(site.settings.zone).end_s))
+    return replace(stored_report(connection, timed, advisor, visibility), span=span)
+
+
 def warn_if_behind(connection: Connection) -> None:
     if waiting := jobs_waiting(connection):
         log.warning(
@@ -92,13 +110,13 @@ def holder_sentences(
         -OPEN_END_S if since_s is None else days.start_s(since_s),
         OPEN_END_S if until_s is None else until_s,
     )
-    knows_idle = bool(held.idle or held.unsampled_idle)
+    knows_idle = "idle" in held.by_holder or "modelled idle" in held.by_holder
     if held.first_day_s is None or held.last_day_s is None or (only_with_idle and not knows_idle):
         return []
     first, last = days.date(held.first_day_s), days.date(held.last_day_s)
-    parts = [f"{name} {show.energy(drawn.energy_j)}" for name, drawn in held.by_holder().items()]
+    parts = [f"{name} {show.energy(drawn.energy_j)}" for name, drawn in held.by_holder.items()]
     sentences = [f"{f'On {first}' if first == last else f'From {first} to {last}'}: {', '.join(parts)}."]
-    if held.unsampled_idle:
+    if "modelled idle" in held.by_holder:
         sentences.append("Where nodes were not sampled, all that no stored job held counts as idle.")
     if not knows_idle:
         sentences.append("Idle energy is unknown, because the nodes are. List them under [[hardware]] with `nodes`.")

@@ -78,8 +78,9 @@ def _node_day(connection: Connection, node: SampledNode, day_s: int, days: Days,
     sums["jobs_mj"] = sum(tally.charge.energy_mj for tally in tallies.values())
     for name, own in unheld.items():
         profile = [(slot_s, slot_s + SLOT_S, entry.charge.energy_mj / 1000) for slot_s, entry in own]
-        facility_j, sums[f"{name}_co2e_g"], sums[f"{name}_cost"] = facility.footprint_of(profile)
-        sums[f"{name}_facility_mj"] = round(facility_j * 1000)
+        drawn = facility.footprint(profile)
+        sums[f"{name}_co2e_g"], sums[f"{name}_cost"] = drawn.co2e_g, drawn.cost
+        sums[f"{name}_facility_mj"] = round((drawn.facility_energy_j or 0) * 1000)
         sums[f"{name}_mj"] = sum(entry.charge.energy_mj for _, entry in own)
         sums[f"{name}_modelled_mj"] = sum(entry.charge.modelled_mj for _, entry in own)
     return NodeDay(node.id, day_s, node.info.kind, sums, add_tables(one.loads for one in stored), tallies)
@@ -105,5 +106,6 @@ def _unsampled_idle(
         unsampled_ms = max((last_s - first_s) * 1000 - covered_ms.get(name, 0), 0)
         idle_mj += (model.idle_watts + (model.gpus or 0) * model.gpu_idle_watts) * unsampled_ms
     energy_mj = max(round(idle_mj) - paid_mj, 0)
-    facility_j, co2e_g, cost = _facility(connection, site).footprint_of([(first_s, last_s, energy_mj / 1000)])
-    return [IdleDay(day_s, site.cluster or "", first_s, last_s, energy_mj, round(facility_j * 1000), co2e_g, cost)]
+    drawn = _facility(connection, site).footprint([(first_s, last_s, energy_mj / 1000)])
+    facility_mj = round((drawn.facility_energy_j or 0) * 1000)
+    return [IdleDay(day_s, site.cluster or "", first_s, last_s, energy_mj, facility_mj, drawn.co2e_g or 0, drawn.cost)]

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from joulebook.analyzer.totals import energy_spreads, group, total
+from joulebook.analyzer.footprint import energy_spreads
+from joulebook.analyzer.totals import group, total
 from joulebook.core.jobs import Job, Period
-from joulebook.core.results import Energy, JobReport
+from joulebook.core.results import Energy
 from tests.support.reports import KWH, at, entry
 
 
@@ -78,5 +79,4 @@ def test_months_add_up_to_the_total(lengths_h):
 
 def test_a_running_job_that_was_suspended_has_drawn_its_energy_up_to_its_listing():
     job = Job(id="1", state="RUNNING", start_s=1000, elapsed_s=600, suspended_s=300, cpus=1)
-    report = JobReport(job=job, energy=Energy(total_j=50, basis="modelled"))
-    assert energy_spreads(report) == [(1000, 1900, 50)]
+    assert energy_spreads(job, Energy(total_j=50, basis="modelled")) == [(1000, 1900, 50)]

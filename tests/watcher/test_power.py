@@ -104,7 +104,7 @@ def test_it_agrees_with_the_books_on_a_partly_metered_node(cluster):
     watts = site.signal(100).site.watts
     Books(site.database, site.site.settings).catch_up()
     with site.database.read() as connection:
-        booked_j = sum(drawn.energy_j for drawn in read_overview(connection).by_holder().values())
+        booked_j = sum(drawn.energy_j for drawn in read_overview(connection).by_holder.values())
     assert watts == pytest.approx(booked_j / 100, rel=0.001)
 
 

@@ -76,7 +76,7 @@ def test_power_is_summed_over_nodes_and_refreshed_against_the_cap(tmp_path, brow
         with database.read() as connection:
             slots = partial(slot_watts, connection, 0, int(time.time()))
             assert (len(slots(10_000)), len(slots(300))) == (191, 96)
-            whole_j = sum(drawn.energy_j for drawn in read_overview(connection).by_holder().values())
+            whole_j = sum(drawn.energy_j for drawn in read_overview(connection).by_holder.values())
     assert whole_j == pytest.approx(300 * 2 * 86_400)
     with watcher, tab(browser, watcher.url, extra_http_headers=watcher.session()) as opened:
         page = opened.page

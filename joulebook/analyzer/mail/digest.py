@@ -6,11 +6,11 @@ from heapq import nlargest
 
 from msgspec import Struct
 
+from joulebook.analyzer.footprint import Footprint, add
 from joulebook.analyzer.mail.fixes import active_families, best_fixes, period_problems, worthwhile_fixes
 from joulebook.analyzer.mail.names import clipped
-from joulebook.analyzer.mail.periods import Period, period_before
-from joulebook.analyzer.mail.records import Digest, Fix, PeriodProblem, Sheet, SheetRow, Sums
-from joulebook.analyzer.mail.sums import add_sums, ran_in, sums_in
+from joulebook.analyzer.mail.periods import Period, footprint_in, period_before, ran_in
+from joulebook.analyzer.mail.records import Digest, Fix, PeriodProblem, Sheet, SheetRow
 from joulebook.analyzer.mail.user_report import first_and_rest
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.usage.hot_gpus import HotGpu, hot_gpus
@@ -29,8 +29,8 @@ class Part(Struct, frozen=True, kw_only=True):
 
     user: str | None
     account: ClusterAccount
-    sums: Sums
-    before: Sums
+    sums: Footprint
+    before: Footprint
     fixes: list[Fix]
     problems: list[PeriodProblem]
     hot_gpus: list[HotGpu]
@@ -59,8 +59,8 @@ def digest_parts(
             Part(
                 user=user,
                 account=account,
-                sums=sums_in(runs, period),
-                before=sums_in(jobs, period_before(period, settings.zone)),
+                sums=footprint_in(runs, period),
+                before=footprint_in(jobs, period_before(period, settings.zone)),
                 fixes=worthwhile_fixes(own, report, settings, _FIXES),
                 problems=period_problems(runs, report.explanations),
                 hot_gpus=hot_gpus((run.job for run in runs), settings.mail.hot_gpu_c),
@@ -84,8 +84,8 @@ def digest(
     return Digest(
         accounts=None if accounts is None else tuple(sorted({clipped(name or "") for _, name in accounts})),
         period=period,
-        sums=add_sums([part.sums for part in own]),
-        before=add_sums([part.before for part in own]),
+        sums=add(part.sums for part in own),
+        before=add(part.before for part in own),
         user_count=len({part.user for part in active} - {None}),
         users=first_and_rest(users, _ROWS),
         by_account=first_and_rest(_ranked(active, lambda part: part.account[1]), _ROWS),
@@ -100,11 +100,11 @@ def _is_among(account: ClusterAccount, accounts: set[ClusterAccount]) -> bool:
     return account in accounts or (None, account[1]) in accounts
 
 
-def _ranked(parts: Iterable[Part], name: Callable[[Part], str | None]) -> list[tuple[str, Sums]]:
-    grouped: dict[str | None, list[Sums]] = defaultdict(list)
+def _ranked(parts: Iterable[Part], name: Callable[[Part], str | None]) -> list[tuple[str, Footprint]]:
+    grouped: dict[str | None, list[Footprint]] = defaultdict(list)
     for part in parts:
         grouped[name(part)].append(part.sums)
-    named = [(clipped(key or "(unknown)"), add_sums(sums)) for key, sums in grouped.items()]
+    named = [(clipped(key or "(unknown)"), add(sums)) for key, sums in grouped.items()]
     return sorted(named, key=lambda pair: (-(pair[1].wasted_energy_j or 0), -(pair[1].energy_j or 0)))
 
 

@@ -9,9 +9,8 @@ from msgspec import Struct
 from joulebook.analyzer.families import families
 from joulebook.analyzer.gains import ANSWERED_BY, KILLS, add_gains
 from joulebook.analyzer.mail.names import MAX_SENTENCE_CHARACTERS, clipped, family_name, job_name
-from joulebook.analyzer.mail.periods import Period
+from joulebook.analyzer.mail.periods import Period, ran_in
 from joulebook.analyzer.mail.records import Fix, Fixed, PeriodProblem
-from joulebook.analyzer.mail.sums import ran_in
 from joulebook.core.families import Family, Problem
 from joulebook.core.results import EASIEST_FIRST, Explanation, Finding, JobReport, Report, Suggestion
 from joulebook.core.settings import Settings

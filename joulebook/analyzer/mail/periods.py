@@ -1,10 +1,15 @@
 """The periods that are reported on. They run from midnight to midnight in the site's zone."""
 
+from collections.abc import Iterable
 from datetime import date, datetime, timedelta, tzinfo
 from typing import get_args
 
 from msgspec import Struct
 
+from joulebook.analyzer.footprint import Footprint, add
+from joulebook.analyzer.totals import total
+from joulebook.core.jobs import Job, JobQuery
+from joulebook.core.results import JobReport
 from joulebook.core.settings.mail import Mail, Weekday
 from joulebook.core.zones import midnight_s
 
@@ -16,6 +21,21 @@ _HISTORY_S = 28 * 86400
 class Period(Struct, frozen=True, order=True):
     since_s: int
     until_s: int  # exclusive
+
+
+def ran_in(reports: Iterable[JobReport], period: Period) -> list[JobReport]:
+    query = JobQuery(since_s=period.since_s, until_s=period.until_s)
+    return [entry for entry in reports if _ran(entry.job) and query.matches(entry.job)]
+
+
+def footprint_in(reports: Iterable[JobReport], period: Period) -> Footprint:
+    """A job that crosses the period's edge is split there, so that consecutive periods count each joule once."""
+    ran = ran_in(reports, period)
+    return add([total(ran, (period.since_s, period.until_s))] if ran else [])
+
+
+def _ran(job: Job) -> bool:
+    return bool(job.elapsed_s or (job.start_s is not None and job.node_list))
 
 
 def period_at(time_s: float, mail: Mail, zone: tzinfo) -> Period:

@@ -2,25 +2,10 @@
 
 from msgspec import Struct
 
+from joulebook.analyzer.footprint import Footprint
 from joulebook.analyzer.gains import Gains
 from joulebook.analyzer.mail.periods import Period
-from joulebook.core.results import Basis, Explanation
-
-
-class Sums(Struct, frozen=True, kw_only=True):
-    """What jobs drew within a period: one that crosses its edge is split there. Unknown is None."""
-
-    jobs: int = 0
-    unknown_energy_jobs: int = 0
-    energy_j: float | None = None
-    facility_energy_j: float | None = None
-    wasted_energy_j: float | None = None
-    co2e_g: float | None = None
-    basis_j: dict[Basis, float] = {}
-
-    @property
-    def wasted_share(self) -> float | None:
-        return self.wasted_energy_j / self.energy_j if self.wasted_energy_j is not None and self.energy_j else None
+from joulebook.core.results import Explanation
 
 
 class SheetRow(Struct, frozen=True):
@@ -92,11 +77,11 @@ class Analysis(Struct, frozen=True, kw_only=True):
 class UserReport(Struct, frozen=True, kw_only=True):
     user: str
     period: Period
-    sums: Sums
-    before: Sums  # over as long a time, just before
+    sums: Footprint
+    before: Footprint  # over as long a time, just before
     fixes: tuple[Fix, ...]  # the most to gain first
     fixed: tuple[Fixed, ...]
-    largest: tuple[tuple[str, Sums], ...]  # by job name
+    largest: tuple[tuple[str, Footprint], ...]  # by job name
     analyses: tuple[Analysis, ...]
     news: tuple[str, ...] = ()  # paragraphs
     carbon_source: str | None = None
@@ -106,11 +91,11 @@ class UserReport(Struct, frozen=True, kw_only=True):
 class Digest(Struct, frozen=True, kw_only=True):
     accounts: tuple[str, ...] | None  # those that its reader coordinates; None for the whole site
     period: Period
-    sums: Sums
-    before: Sums
+    sums: Footprint
+    before: Footprint
     user_count: int
-    users: tuple[tuple[str, Sums], ...]  # the most waste first
-    by_account: tuple[tuple[str, Sums], ...]
+    users: tuple[tuple[str, Footprint], ...]  # the most waste first
+    by_account: tuple[tuple[str, Footprint], ...]
     fixes: tuple[Fix, ...]
     sheets: tuple[Sheet, ...]
     remarks: tuple[str, ...] = ()

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from joulebook.analyzer.footprint import Footprint, add
 from joulebook.analyzer.mail.analyses import analyses
 from joulebook.analyzer.mail.fixes import active_families, fixed_problems, worthwhile_fixes
 from joulebook.analyzer.mail.names import job_name
-from joulebook.analyzer.mail.periods import Period, period_before
-from joulebook.analyzer.mail.records import Sums, UserReport
-from joulebook.analyzer.mail.sums import add_sums, sums_in
+from joulebook.analyzer.mail.periods import Period, footprint_in, period_before
+from joulebook.analyzer.mail.records import UserReport
 from joulebook.core.results import JobReport, Report
 from joulebook.core.settings import Settings
 
@@ -24,13 +24,13 @@ def user_report(user: str, period: Period, report: Report, settings: Settings, n
     by_name: dict[str, list[JobReport]] = defaultdict(list)
     for one in active:
         by_name[job_name(one.family.latest)] += one.runs
-    named = [(name, sums_in(runs, period)) for name, runs in by_name.items()]
+    named = [(name, footprint_in(runs, period)) for name, runs in by_name.items()]
     named.sort(key=lambda pair: -(pair[1].energy_j or 0))
     return UserReport(
         user=user,
         period=period,
-        sums=add_sums([sums for _, sums in named]),
-        before=sums_in(jobs, before),
+        sums=footprint_in(jobs, period),
+        before=footprint_in(jobs, before),
         fixes=tuple(worthwhile_fixes(active, report, settings, TOP_FIXES)),
         # It takes a few clean runs to call a problem fixed, and the first may have been in the period before.
         fixed=tuple(fixed_problems(active, report, before.since_s)[:TOP_FIXES]),
@@ -41,7 +41,7 @@ def user_report(user: str, period: Period, report: Report, settings: Settings, n
     )
 
 
-def first_and_rest(named: Sequence[tuple[str, Sums]], count: int) -> tuple[tuple[str, Sums], ...]:
+def first_and_rest(named: Sequence[tuple[str, Footprint]], count: int) -> tuple[tuple[str, Footprint], ...]:
     if len(named) <= count + 1:
         return tuple(named)
-    return (*named[:count], (f"{len(named) - count:,} others", add_sums([sums for _, sums in named[count:]])))
+    return (*named[:count], (f"{len(named) - count:,} others", add(sums for _, sums in named[count:])))

@@ -6,8 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.analyzer.equivalents import equivalents
+from joulebook.analyzer.footprint import Footprint
 from joulebook.analyzer.mail.periods import short_date
-from joulebook.analyzer.mail.records import Digest, Fix, Sheet, Sums, UserReport
+from joulebook.analyzer.mail.records import Digest, Fix, Sheet, UserReport
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render.summary import BASIS_MEANINGS
 from joulebook.core.results import weakest_basis
@@ -23,7 +24,7 @@ class Tile(Struct, frozen=True):
     is_better: bool
 
 
-def tiles(sums: Sums, before: Sums) -> list[Tile]:
+def tiles(sums: Footprint, before: Footprint) -> list[Tile]:
     return [
         Tile("Energy", show.energy(sums.energy_j), *_change(sums.energy_j, before.energy_j)),
         Tile("CO₂e", show.mass(sums.co2e_g), *_change(sums.co2e_g, before.co2e_g)),
@@ -31,7 +32,7 @@ def tiles(sums: Sums, before: Sums) -> list[Tile]:
     ]
 
 
-def summary(sums: Sums, before: Sums, noun: str) -> str:
+def summary(sums: Footprint, before: Footprint, noun: str) -> str:
     sentences = []
     if sums.wasted_share is not None:
         earlier = (
@@ -68,12 +69,12 @@ def scope(digest: Digest) -> str:
     return ", ".join(digest.accounts) if len(digest.accounts) <= 2 else f"your {len(digest.accounts):,} accounts"
 
 
-def glossary(sums: Sums, carbon_source: str | None) -> list[tuple[str, str]]:
+def glossary(sums: Footprint, carbon_source: str | None) -> list[tuple[str, str]]:
     basis = weakest_basis(sums.basis_j) if sums.basis_j else None
     return [
         (
             "Energy",
-            "is what the nodes drew for the jobs"
+            "is what the nodes drew for the jobs, before the PUE that budgets include"
             + (f". Here it is {basis}: {BASIS_MEANINGS[basis]}." if basis else "."),
         ),
         ("Wasted", "is the part of it that kept CPUs and GPUs powered which a job held and did not use."),
@@ -86,7 +87,7 @@ def glossary(sums: Sums, carbon_source: str | None) -> list[tuple[str, str]]:
     ]
 
 
-def bar(sums: Sums, longest_j: float | None) -> tuple[int, int]:
+def bar(sums: Footprint, longest_j: float | None) -> tuple[int, int]:
     """The lengths of its used and its wasted part, in hundredths of the longest bar."""
     if not sums.energy_j or not longest_j:
         return 0, 0

@@ -1,15 +1,15 @@
 """Charts as inline SVG. Lengths across the page are percentages, so that text keeps its size at any width."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta, tzinfo
 from html import escape
+from math import inf
 
 from msgspec import Struct
 
+from joulebook.analyzer.footprint import clipped, cut, edges_at, energy_spreads, job_shares
 from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.totals import energy_spreads
-from joulebook.core.results import JobReport
+from joulebook.core.results import ALWAYS, JobReport, Span
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.zones import midnight_s
 
@@ -29,34 +29,36 @@ class Bar(Struct, gc=False):
         return f"{self.label}: {show.energy(self.energy_j)}{wasted}"
 
 
-def energy_over_time(jobs: Sequence[JobReport], zone: tzinfo) -> tuple[str, list[Bar]]:
+def energy_over_time(jobs: Sequence[JobReport], zone: tzinfo, span: Span = ALWAYS) -> tuple[str, list[Bar]]:
     """What one bar stands for, and the bars. Jobs with no known time are left out."""
-    spreads = [(entry.energy, spread) for entry in jobs if entry.energy for spread in energy_spreads(entry)]
+    spreads = [
+        (entry.energy, spread)
+        for entry in jobs
+        if entry.energy
+        for spread in clipped(energy_spreads(entry.job, entry.energy), span)
+    ]
     if not spreads:
         return "", []
     step, edges_s, labels = _columns(min(s[0] for _, s in spreads), max(s[1] for _, s in spreads), zone)
     bars = [Bar(label) for label in labels]
-    ends_s = [*edges_s[1:], float("inf")]
-    for energy, (start_s, end_s, joules) in spreads:
+    next_edge, bar_before = edges_at(edges_s[1:]), dict(zip((*edges_s[1:], inf), bars))
+    for energy, spread in spreads:
         wasted_share = energy.wasted_j / energy.total_j if energy.wasted_j and energy.total_j else 0.0
-        for index in range(max(bisect_right(edges_s, start_s) - 1, 0), len(bars)):
-            overlap_s = min(end_s, ends_s[index]) - max(start_s, edges_s[index])
-            part_j = joules * overlap_s / (end_s - start_s) if end_s > start_s else joules
-            bars[index].energy_j += part_j
-            bars[index].wasted_j += part_j * wasted_share
-            if end_s <= ends_s[index]:
-                break
+        for edge_s, (_, _, joules) in cut([spread], next_edge):
+            bar_before[edge_s].energy_j += joules
+            bar_before[edge_s].wasted_j += joules * wasted_share
     return step, bars
 
 
-def energy_by_cpu_use(jobs: Sequence[JobReport]) -> list[Bar]:
+def energy_by_cpu_use(jobs: Sequence[JobReport], span: Span = ALWAYS) -> list[Bar]:
     """Ten bars, of the jobs whose CPU use is known."""
     bars = [Bar(f"{tenth * 10}–{tenth * 10 + 10}%") for tenth in range(10)]
     for entry in jobs:
         if entry.energy and entry.cpu_efficiency is not None:
             bar = bars[min(int(entry.cpu_efficiency * 10), 9)]
-            bar.energy_j += entry.energy.total_j
-            bar.wasted_j += entry.energy.wasted_j or 0.0
+            share = job_shares(entry, span).energy
+            bar.energy_j += entry.energy.total_j * share
+            bar.wasted_j += (entry.energy.wasted_j or 0.0) * share
     return bars
 
 

@@ -2,7 +2,7 @@
 
 from joulebook import __version__
 from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.totals import Totals, time_span_s, total
+from joulebook.analyzer.totals import Totals, crosses_period, time_span_s, total
 from joulebook.core.results import Basis, Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH
@@ -16,7 +16,7 @@ _METHODS: dict[Basis, str] = {
 
 def citation(report: Report, settings: Settings) -> str | None:
     """None where no job drew a known amount of energy."""
-    totals = total(report.jobs)
+    totals = total(report.jobs, report.span)
     if not totals.energy_j:
         return None
     sentences = [_work(report, totals, settings), _energy(totals), _carbon(report, totals, settings)]
@@ -29,6 +29,10 @@ def citation(report: Report, settings: Settings) -> str | None:
         sentences.append("The model used typical figures for the hardware, not the site's own.")
     if running := sum(not entry.job.finished and bool(entry.job.elapsed_s) for entry in report.jobs):
         sentences.append(f"The figures count the use so far of {show.count(running, 'unfinished job')}.")
+    if crossing := sum(crosses_period(entry, report.span) for entry in report.jobs):
+        sentences.append(
+            f"Of {show.count(crossing, 'job')} that also ran outside this period, only the part inside counts."
+        )
     if unknown := totals.jobs_left_out.energy_j:
         sentences.append(f"They leave out {show.count(unknown, 'job')} whose energy could not be estimated.")
     if report.skipped:
@@ -43,7 +47,7 @@ def _work(report: Report, totals: Totals, settings: Settings) -> str:
     clusters = {entry.job.cluster for entry in report.jobs}
     if None not in clusters:
         sentence += f" on the cluster{'s' if len(clusters) > 1 else ''} " + " and ".join(sorted(filter(None, clusters)))
-    if span_s := time_span_s(report.jobs):
+    if span_s := time_span_s(report.jobs, report.span):
         sentence += f" during {show.days(span_s, settings.zone)}"
     held = [
         show.count(hours, unit)

@@ -9,10 +9,10 @@ from typing import TextIO
 from msgspec.structs import astuple
 
 from joulebook.analyzer.breakdown import walk
-from joulebook.analyzer.render.json_report import group_fields, job_fields
+from joulebook.analyzer.render.json_report import PERIOD_FIGURES, group_fields, job_fields
 from joulebook.analyzer.render.view import View
 from joulebook.analyzer.totals import Group, LeftOut, group
-from joulebook.core.results import DOMAINS, JobReport, Report
+from joulebook.core.results import ALWAYS, DOMAINS, JobReport, Report, Span
 from joulebook.core.text import printable
 from joulebook.core.zones import utc_text
 
@@ -32,6 +32,9 @@ PART_COLUMNS: dict[str, type] = {"part_of": str, "part_manager": str, "part_kind
 _SUGGESTED = tuple(f"suggested_{name}" for name in ("cpus", "memory_bytes", "time_limit_s", "gpus", "flags"))
 _GROUNDS = ("suggested_runs", "suggested_words", "suggested_note")
 _grounds = attrgetter("runs", "words", "note")
+# Only in a report on a period. Its totals are the sums of these.
+_PERIOD_COLUMNS = ("crosses_period", *(f"period_{name}" for name in PERIOD_FIGURES))
+_period_cells = attrgetter(*PERIOD_FIGURES)
 _NO_PART = (None,) * len(PART_COLUMNS)
 _job_cells = attrgetter(*_JOB_COLUMNS)
 _TEXT_COLUMNS = ("id", "cluster", "user", "account", "partition", "name", "state", "array_id", "node_list", "gpu_type")
@@ -43,14 +46,15 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def write_csv(report: Report, view: View, stream: TextIO) -> None:
     if view.by:
         header = (view.by, *_GROUP_COLUMNS, *(f"jobs_without_{name}" for name in LeftOut.__struct_fields__))
-        write_csv_rows(header, map(_group_row, group(report.jobs, view.by, view.zone)), stream)
+        write_csv_rows(header, map(_group_row, group(report.jobs, view.by, view.zone, report.span)), stream)
     else:
         domains = (f"{domain}_energy_j" for domain in DOMAINS)
         writer = csv.writer(stream, lineterminator="\n")
         header = (*_JOB_COLUMNS, *domains, "sampled_share", *_SUGGESTED, *PART_COLUMNS, *_GROUNDS)
+        header += () if report.span == ALWAYS else _PERIOD_COLUMNS
         writer.writerow(header)
         for entry in report.jobs:
-            writer.writerow(_job_row(entry))
+            writer.writerow(_job_row(entry, report.span))
             for fields in part_rows(entry) if entry.breakdowns else ():
                 writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in map(fields.get, header))
 
@@ -86,8 +90,8 @@ def _inert(text: str) -> str:
     return "'" + text if text.lstrip(' "').startswith(_FORMULA_STARTS) else text
 
 
-def _job_row(entry: JobReport) -> list[object]:
-    fields, job = job_fields(entry), entry.job
+def _job_row(entry: JobReport, span: Span) -> list[object]:
+    fields, job = job_fields(entry, span), entry.job
     row = [
         *_job_cells(fields),
         *fields.domains_j.values(),
@@ -102,6 +106,8 @@ def _job_row(entry: JobReport) -> list[object]:
         row[at] = row[at] and _inert(row[at])
     runs, words, note = _grounds(fields.suggestion)
     row += (*_NO_PART, runs, words and _inert(words), note and _inert(note))
+    if span != ALWAYS:
+        row += (1, *fields.in_period.values()) if fields.in_period else (0, *_period_cells(fields))
     return row
 
 

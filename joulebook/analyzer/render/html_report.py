@@ -26,14 +26,14 @@ _environment = cache(html_environment)
 
 
 def write_html(report: Report, view: View, stream: TextIO) -> None:
-    totals = total(report.jobs)
+    totals = total(report.jobs, report.span)
     limit = _MAX_ROWS if view.limit is None else view.limit
-    rows, hidden_jobs = summary.largest_rows(report.jobs, limit, fold=not view.detail)
+    rows, hidden_jobs = summary.largest_rows(report, limit, fold=not view.detail)
     by: By = view.by or "name"
-    groups = group(report.jobs, by, view.zone)
+    groups = group(report.jobs, by, view.zone, report.span)
     shown_groups = summary.first_groups(groups, limit if view.by else _MAX_UNASKED_GROUPS, in_time_order=by == "month")
-    step, columns = charts.energy_over_time(report.jobs, view.zone)
-    cpu_use = charts.energy_by_cpu_use(report.jobs)
+    step, columns = charts.energy_over_time(report.jobs, view.zone, report.span)
+    cpu_use = charts.energy_by_cpu_use(report.jobs, report.span)
     examples = {finding.rule: finding for entry in report.jobs[::-1] for finding in entry.findings}
     page = _environment().get_template("report.html")
     stream.writelines(
@@ -42,6 +42,7 @@ def write_html(report: Report, view: View, stream: TextIO) -> None:
             view=view,
             version=__version__,
             headline=summary.headline(report, view.zone),
+            period_remark=summary.period_remark(report),
             figures=summary.figures(totals, report.currency),
             changes=summary.best_changes(report, _MAX_CHANGES),
             step=step,

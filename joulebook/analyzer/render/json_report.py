@@ -11,15 +11,21 @@ from joulebook import __version__
 from joulebook.analyzer.needs import Needs, needs_of
 from joulebook.analyzer.render.table import Row, Table
 from joulebook.analyzer.render.view import View
-from joulebook.analyzer.totals import Group, group, total
+from joulebook.analyzer.totals import Group, Totals, crosses_period, group, total
 from joulebook.analyzer.usage.tables import INNER, NEEDS, usage_tables
 from joulebook.core.jobs import Step
 from joulebook.core.parts import Breakdown
-from joulebook.core.results import Basis, Ending, Energy, Finding, JobReport, Report, Suggestion
+from joulebook.core.results import ALWAYS, Basis, Ending, Energy, Finding, JobReport, Report, Span, Suggestion
 
 _JOBS_PER_WRITE = 100
 _NO_SUGGESTION = Suggestion()
 _ENCODER = msgspec.json.Encoder()
+_TOTALS = (
+    *("jobs", "cpu_hours", "energy_j", "facility_energy_j", "wasted_energy_j", "co2e_g", "embodied_co2e_g", "cost"),
+    *("gpu_hours", "cpu_efficiency", "memory_efficiency", "energy_basis", "basis_j", "failed_jobs", "failed_energy_j"),
+    "jobs_left_out",
+)
+PERIOD_FIGURES = ("energy_j", "wasted_energy_j", "facility_energy_j", "co2e_g", "cost")
 
 
 class JobFields(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -73,17 +79,18 @@ class JobFields(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     breakdowns: tuple[Breakdown, ...] = ()
     needs: Needs | None = None
     ending: Ending | None = None
+    in_period: dict[str, float | None] | None = None  # what the totals count of a job that crosses their period's edge
 
 
 def write_json(report: Report, view: View, stream: TextIO) -> None:
     """One job to a line, a few at a time, so that the whole text is never in memory."""
     stream.write('{"jobs": [')
     for first in range(0, len(report.jobs), _JOBS_PER_WRITE):
-        lines = map(to_json, map(job_fields, report.jobs[first : first + _JOBS_PER_WRITE]))
+        lines = [to_json(job_fields(entry, report.span)) for entry in report.jobs[first : first + _JOBS_PER_WRITE]]
         stream.write((",\n" if first else "\n") + ",\n".join(lines))
     stream.write("\n]")
     rest: dict[str, object] = {
-        "totals": total(report.jobs),
+        "totals": _total_fields(total(report.jobs, report.span)),
         "skipped": report.skipped,
         "assumptions": report.assumptions,
         "explanations": report.explanations,
@@ -93,7 +100,8 @@ def write_json(report: Report, view: View, stream: TextIO) -> None:
         "version": __version__,
     }
     if view.by:
-        rest |= {"by": view.by, "groups": [group_fields(found) for found in group(report.jobs, view.by, view.zone)]}
+        groups = group(report.jobs, view.by, view.zone, report.span)
+        rest |= {"by": view.by, "groups": list(map(group_fields, groups))}
     if view.citation:
         rest["citation"] = view.citation
     for name, value in rest.items():
@@ -110,7 +118,7 @@ def to_json(value: object) -> str:
         return text.encode(errors="replace").decode()
 
 
-def job_fields(entry: JobReport) -> JobFields:
+def job_fields(entry: JobReport, span: Span = ALWAYS) -> JobFields:
     job, energy = entry.job, entry.energy
     fields = JobFields(
         id=job.id,
@@ -152,6 +160,9 @@ def job_fields(entry: JobReport) -> JobFields:
         cost=entry.cost,
         notes=job.notes,
     )
+    if span != ALWAYS and crosses_period(entry, span):
+        part = total([entry], span)
+        fields = replace(fields, in_period={name: getattr(part, name) for name in PERIOD_FIGURES})
     if entry.ending:
         fields = replace(fields, ending=entry.ending)
     if job.parent or entry.breakdowns:
@@ -184,7 +195,11 @@ def _row_fields(table: Table, row: Row) -> dict[str, Any]:
 
 
 def group_fields(found: Group) -> dict[str, Any]:
-    return {"key": found.key, **msgspec.to_builtins(found.totals)}
+    return {"key": found.key, **_total_fields(found.totals)}
+
+
+def _total_fields(totals: Totals) -> dict[str, Any]:
+    return {name: msgspec.to_builtins(getattr(totals, name)) for name in _TOTALS}
 
 
 def domains_j(energy: Energy | None) -> dict[str, float | None]:

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from joulebook.analyzer.equivalents import equivalents
 from joulebook.analyzer.gains import ANSWERED_BY, KILLS, Gains, add_gains
 from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.totals import Group, Totals, fold_arrays, time_span_s, total
+from joulebook.analyzer.totals import Group, Totals, crosses_period, fold_arrays, time_span_s, total
 from joulebook.core.families import in_families
-from joulebook.core.results import Basis, Finding, JobReport, Report, Suggestion
+from joulebook.core.results import Basis, Finding, JobReport, Report, Span, Suggestion
 
 BASIS_MEANINGS: dict[Basis, str] = {
     "measured": "read from meters on hardware held alone",
@@ -68,6 +68,7 @@ class Row(Struct, frozen=True):
     totals: Totals
     sampled_share: float | None  # the least among its jobs that were sampled in part
     inner_jobs: int
+    in_period: Totals | None  # where the report's period holds only a part of it
 
 
 def headline(report: Report, zone: tzinfo) -> str:
@@ -76,8 +77,19 @@ def headline(report: Report, zone: tzinfo) -> str:
         text += f" of {users.pop() if len(users) == 1 else show.count(len(users), 'user')}"
     if clusters := {entry.job.cluster for entry in report.jobs} - {None}:
         text += f" on cluster {clusters.pop()}" if len(clusters) == 1 else f" on {len(clusters)} clusters"
-    span_s = time_span_s(report.jobs)
+    span_s = time_span_s(report.jobs, report.span)
     return f"{text}, {show.days(span_s, zone)}" if span_s else text
+
+
+def period_remark(report: Report) -> str | None:
+    """Why the rows add up to more than the totals."""
+    crossing = sum(crosses_period(entry, report.span) for entry in report.jobs)
+    if not crossing:
+        return None
+    return (
+        f"Of {show.count(crossing, 'job')} that also ran outside the period, the totals count the part inside. "
+        "Rows and advice are of whole jobs."
+    )
 
 
 def figures(totals: Totals, currency: str | None) -> list[Figure]:
@@ -92,7 +104,12 @@ def figures(totals: Totals, currency: str | None) -> list[Figure]:
 
     wasted = of_energy(totals.wasted_energy_j, "for resources held and not used")
     found = [
-        figure("Energy", show.energy(totals.energy_j), _basis(totals), left_out.energy_j),
+        figure(
+            "Energy",
+            show.energy(totals.energy_j),
+            "; ".join(filter(None, (_basis(totals), "before PUE"))),
+            left_out.energy_j,
+        ),
         figure("Wasted", show.energy(totals.wasted_energy_j), wasted, left_out.wasted_energy_j),
     ]
     if totals.failed_jobs and totals.jobs > 1:
@@ -173,11 +190,12 @@ def _reserved_cpu_s(entry: JobReport) -> float:
     return max((job.time_limit_s or 0) - limit_s, 0) * (job.cpus or 1) if limit_s else 0
 
 
-def largest_rows(jobs: Sequence[JobReport], limit: int, *, fold: bool) -> tuple[list[Row], int]:
+def largest_rows(report: Report, limit: int, *, fold: bool) -> tuple[list[Row], int]:
     """At most `limit` rows (0: all), with the most energy first, and the number of jobs that they leave out."""
+    jobs = report.jobs
     sets = fold_arrays(jobs) if fold else [[entry] for entry in jobs]
     shown = heapq.nlargest(limit or len(sets), sets, key=_energy_j)
-    return [_row(entries) for entries in shown], len(jobs) - sum(map(len, shown))
+    return [_row(entries, report.span) for entries in shown], len(jobs) - sum(map(len, shown))
 
 
 def first_groups(groups: list[Group], limit: int, *, in_time_order: bool) -> list[Group]:
@@ -226,7 +244,7 @@ def _energy_j(entries: list[JobReport]) -> float:
     return sum([entry.energy.total_j for entry in entries if entry.energy])
 
 
-def _row(entries: list[JobReport]) -> Row:
+def _row(entries: list[JobReport], span: Span) -> Row:
     jobs = [entry.job for entry in entries]
     first = jobs[0]
     states = Counter(job.state or show.UNKNOWN for job in jobs)
@@ -244,6 +262,7 @@ def _row(entries: list[JobReport]) -> Row:
         totals=total(entries),
         sampled_share=min((share for job in jobs if (share := job.sampled_share) and share < 0.995), default=None),
         inner_jobs=sum(part.kind == "job" for entry in entries for one in entry.breakdowns for part in one.parts),
+        in_period=total(entries, span) if any(crosses_period(entry, span) for entry in entries) else None,
     )
 
 

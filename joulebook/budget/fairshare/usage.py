@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from joulebook.analyzer.advice.rulebook import load_rulebook
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.totals import energy_spreads
+from joulebook.analyzer.footprint import energy_spreads
 from joulebook.budget.fairshare.holding import Allowance, job_holding
 from joulebook.budget.policies.protocol import Policy
 from joulebook.core.errors import JoulebookError
@@ -93,7 +93,7 @@ class Assessor:
                 raise ValueError(f"{adjustment} is not an amount of energy")
         except Exception as error:  # A site's policy can fail in any way.
             raise JoulebookError(f"the policy {self._table.policy} failed on job {job.id}: {error!r}") from error
-        drawn = list(energy_spreads(report))
+        drawn = list(energy_spreads(job, report.energy))
         held = [
             (span[0], span[1], (period.elapsed_s or 0) * (period.cpus or 1))
             for period in job.periods

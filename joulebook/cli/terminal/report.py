@@ -6,7 +6,7 @@ from typing import TextIO
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render import summary
 from joulebook.analyzer.render.view import View
-from joulebook.analyzer.totals import By, Totals, group, total
+from joulebook.analyzer.totals import By, Totals, crosses_period, group, total
 from joulebook.cli.terminal.job import write_explanation, write_figures, write_job, write_suggestion
 from joulebook.cli.terminal.screen import Column, Screen
 from joulebook.core.results import Report
@@ -32,6 +32,11 @@ def write_table(report: Report, view: View, stream: TextIO) -> None:
             if index:
                 screen.blank()
             write_job(screen, entry, report, view.zone)
+            if crosses_period(entry, report.span):
+                part = total([entry], report.span)
+                inside = f"{show.energy(part.energy_j)} and {show.mass(part.co2e_g)} CO₂e"
+                screen.blank()
+                screen.paragraph(f"This is the whole job. Of it, {inside} lie in the period.")
         if view.scope:
             screen.blank()
             screen.paragraph(view.scope, style="dim")
@@ -41,10 +46,10 @@ def write_table(report: Report, view: View, stream: TextIO) -> None:
 
 
 def _write_overview(screen: Screen, report: Report, view: View) -> None:
-    totals = total(report.jobs)
+    totals = total(report.jobs, report.span)
     screen.paragraph(summary.headline(report, view.zone), style="bold")
-    if view.scope:
-        screen.paragraph(view.scope, style="dim")
+    for sentence in filter(None, (view.scope, summary.period_remark(report))):
+        screen.paragraph(sentence, style="dim")
     screen.blank()
     write_figures(screen, summary.figures(totals, report.currency))
     _write_changes(screen, report)
@@ -78,7 +83,7 @@ def _write_changes(screen: Screen, report: Report) -> None:
 
 def _write_jobs(screen: Screen, report: Report, view: View, totals: Totals) -> None:
     limit = _MAX_ROWS if view.limit is None else view.limit
-    rows, hidden_jobs = summary.largest_rows(report.jobs, limit, fold=not view.detail)
+    rows, hidden_jobs = summary.largest_rows(report, limit, fold=not view.detail)
     several_users = len({entry.job.user for entry in report.jobs}) > 1
     columns = [
         Column("Job", right=False),
@@ -108,9 +113,15 @@ def _write_jobs(screen: Screen, report: Report, view: View, totals: Totals) -> N
         for row in rows
     ]
     screen.heading("Jobs, by energy")
-    screen.table(columns, cells, [", ".join([*row.rules, *_sampled(row), *_inner(row)]) for row in rows])
+    screen.table(
+        columns, cells, [", ".join([*_in_period(row), *row.rules, *_sampled(row), *_inner(row)]) for row in rows]
+    )
     hidden = f"{show.count(hidden_jobs, 'more job')} not shown: see --limit 0, --by name or --format csv."
     _write_hints(screen, _marks_legend(totals), hidden if hidden_jobs else None, "--job ID explains one job.")
+
+
+def _in_period(row: summary.Row) -> list[str]:
+    return [f"{show.energy(row.in_period.energy_j)} in the period"] if row.in_period else []
 
 
 def _sampled(row: summary.Row) -> list[str]:
@@ -122,7 +133,7 @@ def _inner(row: summary.Row) -> list[str]:
 
 
 def _write_groups(screen: Screen, report: Report, by: By, view: View, totals: Totals) -> None:
-    groups = group(report.jobs, by, view.zone)
+    groups = group(report.jobs, by, view.zone, report.span)
     shown = summary.first_groups(groups, _MAX_GROUPS if view.limit is None else view.limit, in_time_order=by == "month")
     most_j = max(found.totals.energy_j or 0 for found in shown)
     columns = [

@@ -5,9 +5,9 @@ from math import ceil, floor, inf
 
 from msgspec.structs import replace
 
+from joulebook.analyzer.footprint import emitted_g
 from joulebook.core.settings.scheduler import Choice, Weights
 from joulebook.core.settings.tables import NonNegative, Ratio
-from joulebook.core.units import J_PER_KWH
 from joulebook.core.zones import utc_text
 from joulebook.scheduler.forecast import Forecast
 from joulebook.scheduler.options import Option, best, option, shapes, within_budget
@@ -87,7 +87,7 @@ class Carbon(Policy, frozen=True, kw_only=True):
 
         def at(start_s: float) -> Option:
             return Option(
-                shape, start_s, now.energy_j, now.energy_j / J_PER_KWH * forecast.mean(start_s, start_s + run_s)
+                shape, start_s, now.energy_j, emitted_g(now.energy_j, forecast.mean(start_s, start_s + run_s))
             )
 
         if not any((at(start_s).co2e_g or 0) < enough_g for start_s in turns_s):

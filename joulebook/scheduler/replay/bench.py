@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.analyzer.facility import Facility
+from joulebook.analyzer.footprint import emitted_g
 from joulebook.core.settings import Settings
-from joulebook.core.units import DAY_S, J_PER_KWH
+from joulebook.core.units import DAY_S
 from joulebook.scheduler.caps import cap_at, cap_changes
 from joulebook.scheduler.core import Chain
 from joulebook.scheduler.prediction_error import PredictionError
@@ -59,7 +60,7 @@ class Bench:
             cap_watts=cap.watts if cap else None,
             cap_changes=[CapChange(change.at_s, change.cap.watts if change.cap else None) for change in changes],
             forecast=day_before(self._points) if self._points else None,
-            pue=Facility(settings, intensity, assumptions).footprint_of([(self.last_s, self.last_s, 1.0)])[0],
+            pue=Facility(settings, intensity, assumptions).pue_at(self.last_s),
             devices=model if devices.limited else None,
             fairshare=settings.fairshare,
         )
@@ -85,5 +86,5 @@ class Bench:
             metrics = self.run(run.chain, foresees=run.foresees, until_s=until_s).result.metrics
             return metrics.energy_j, metrics.co2e_g
         idle_j = self.workload.cluster.idle_watts * (until_s - run.end_s)
-        g_per_j = self.scenario.pue * self.scenario.intensity.over(run.end_s, until_s)[0] / J_PER_KWH
-        return metrics.energy_j + idle_j, metrics.co2e_g + idle_j * g_per_j
+        idle_g = emitted_g(idle_j * self.scenario.pue, self.scenario.intensity.over(run.end_s, until_s)[0])
+        return metrics.energy_j + idle_j, metrics.co2e_g + idle_g

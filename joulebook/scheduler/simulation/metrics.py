@@ -7,7 +7,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from joulebook.core.units import J_PER_KWH
+from joulebook.analyzer.footprint import emitted_g
 from joulebook.scheduler.simulation.records import Metrics, Placed, PowerStep, Scenario
 
 # A shorter job counts as this long in a slowdown, or a few of a second each would make the whole mean.
@@ -48,8 +48,10 @@ def measure(
         policy=policy,
         jobs=len(schedule),
         energy_j=fsum(step.watts * held_s for step, held_s in steps),
-        co2e_g=fsum(step.watts * held_s * over_time(step.at_s, step.at_s + held_s)[0] for step, held_s in steps)
-        * (scenario.pue / J_PER_KWH),
+        co2e_g=fsum(
+            emitted_g(step.watts * held_s * scenario.pue, over_time(step.at_s, step.at_s + held_s)[0])
+            for step, held_s in steps
+        ),
         peak_watts=max(step.watts for step in power),
         seconds_over_cap=fsum(held_s for alone, held_s in over if not alone),
         mean_wait_s=fmean(waits_s),

@@ -139,9 +139,7 @@ def rule(
         budgets=budgets,
         factors={(job.user, job.account): standings.of(job.user, job.account, cluster).factor for job in asked},
         forecast=forecast,
-        pue=Facility(site.settings, site.intensity(connection, Assumptions()), Assumptions()).footprint_of(
-            [(now_s, now_s + 1, 1.0)]
-        )[0],
+        pue=Facility(site.settings, site.intensity(connection, Assumptions()), Assumptions()).pue_at(now_s),
         live=True,
     )
     ruling.asked = {job.id: job for job in asked}

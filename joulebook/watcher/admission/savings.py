@@ -4,9 +4,9 @@ from sqlalchemy import ColumnElement, Connection
 
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import Intensity
+from joulebook.analyzer.footprint import emitted_g
 from joulebook.core.admission import Deferral, Saving, Savings
 from joulebook.core.results import JobReport
-from joulebook.core.units import J_PER_KWH
 from joulebook.core.zones import utc_moment
 from joulebook.store.admission import deferred_jobs
 from joulebook.store.jobs import jobs_by_row
@@ -65,4 +65,4 @@ def _saving_g(deferral: Deferral, report: JobReport, intensity: Intensity) -> fl
         return None
     at_once, has_gap = intensity.over(deferral.decided_s, deferral.decided_s + job.end_s - job.start_s)
     as_it_ran, has_own_gap = intensity.over(job.start_s, job.end_s)
-    return None if has_gap or has_own_gap else facility_j / J_PER_KWH * (at_once - as_it_ran)
+    return None if has_gap or has_own_gap else emitted_g(facility_j, at_once - as_it_ran)

@@ -6,10 +6,8 @@ from functools import cached_property
 from sqlalchemy import Connection
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.facility import Facilities
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.statement.parts import TimedDraw, clipped
-from joulebook.analyzer.totals import energy_spreads
+from joulebook.analyzer.footprint import Footprint, clipped
 from joulebook.budget.budgets import NOTHING, ByHolder, amounts_of, total
 from joulebook.budget.forecast import Remainder, remainder
 from joulebook.budget.job_estimate import modelled_watts
@@ -17,7 +15,7 @@ from joulebook.budget.periods import Span
 from joulebook.core.budgets import Amounts
 from joulebook.core.results import JobReport
 from joulebook.store import budgets as stored
-from joulebook.store.statements import jobs_of_day
+from joulebook.watcher.footprints import StoredFootprints
 from joulebook.watcher.site import Site
 
 Accounts = frozenset[str] | None
@@ -29,9 +27,10 @@ class Use:
     def __init__(self, connection: Connection, site: Site, now_s: float, cluster: str | None = None) -> None:
         """With a cluster, only its jobs count."""
         self._connection, self._site, self._now_s, self._cluster = connection, site.whole, now_s, cluster
-        self.days = site.days(connection)
+        self._stored = StoredFootprints(connection, site)
+        self.days = self._stored.days
         self._whole_days: dict[Span, ByHolder[Amounts]] = {}
-        self._timed_days: dict[int, ByHolder[TimedDraw]] = {}
+        self._parts_of_days: dict[Span, ByHolder[Amounts]] = {}
 
     def drawn(self, accounts: Accounts, user: str | None, span: Span) -> Amounts:
         since_s, until_s = span
@@ -40,18 +39,17 @@ class Use:
         if first_s > last_s:
             return self._part_of_day(accounts, user, span)
         if (first_s, last_s) not in self._whole_days:
-            self._whole_days[first_s, last_s] = ByHolder(
-                stored.use_by_holder(self._connection, first_s, last_s, self._cluster)
-            )
+            found = stored.use(self._connection, first_s, last_s, ["account", "user"], self._cluster)
+            self._whole_days[first_s, last_s] = ByHolder((key[0], key[1], _amounts(one)) for key, one in found.items())
         edges = [self._part_of_day(accounts, user, edge) for edge in ((since_s, first_s), (last_s, until_s))]
         return total([*self._whole_days[first_s, last_s].of(accounts, user), *edges])
 
     def daily(self, accounts: Accounts, user: str | None, span: Span) -> Iterator[tuple[int, Amounts]]:
         """What was drawn in each day of the span, with the time at which that day or the span ends."""
-        whole = stored.use_by_day(self._connection, accounts, user, *span, self._cluster)
+        whole = stored.use(self._connection, *span, ["day_s"], self._cluster, accounts, user)
         for day_s, start_s, end_s in self.days.split(*span):
             if (start_s, end_s) == (day_s, self.days.end_s(day_s)):
-                yield int(end_s), whole.get(day_s, NOTHING)
+                yield int(end_s), _amounts(whole.get((day_s,), Footprint()))
             else:
                 yield int(end_s), self._part_of_day(accounts, user, (int(start_s), int(end_s)))
 
@@ -60,7 +58,7 @@ class Use:
         if span[1] <= self._now_s:
             return []
         return [
-            (rest[1], amounts_of(*self._facilities.of(cluster).footprint_of([rest])))
+            (rest[1], _amounts(self._stored.facilities.of(cluster).footprint([rest])))
             for cluster, whole in self._running.of(accounts, user)
             for rest in clipped([whole], span)
         ]
@@ -68,20 +66,13 @@ class Use:
     def _part_of_day(self, accounts: Accounts, user: str | None, span: Span) -> Amounts:
         if span[0] >= span[1]:
             return NOTHING
-        day = (self.days.start_s(span[0]), self.days.end_s(span[0]))
-        if day[0] not in self._timed_days:
-            self._timed_days[day[0]] = ByHolder(
-                (report.job.account, report.job.user, TimedDraw(drawn, day, energy_spreads(report), facility))
-                for drawn, report in jobs_of_day(self._connection, day[0])
-                if self._cluster in (None, drawn.cluster)
-                for facility in [self._facilities.of(drawn.cluster)]
+        if span not in self._parts_of_days:
+            self._parts_of_days[span] = ByHolder(
+                (job.account, job.user, _amounts(part))
+                for job, part in self._stored.of_jobs(span)
+                if self._cluster in (None, job.cluster)
             )
-        parts = filter(None, (timed.part(span) for timed in self._timed_days[day[0]].of(accounts, user)))
-        return total(amounts_of(part.facility_j, part.co2e_g, part.cost) for part in parts)
-
-    @cached_property
-    def _facilities(self) -> Facilities:
-        return self._site.facilities(self._connection, Assumptions())
+        return total(self._parts_of_days[span].of(accounts, user))
 
     @cached_property
     def _fleet(self) -> Fleet:
@@ -100,3 +91,7 @@ class Use:
         if report.energy and report.job.elapsed_s:
             return report.energy.total_j / report.job.elapsed_s
         return modelled_watts(report.job, self._fleet)
+
+
+def _amounts(drawn: Footprint) -> Amounts:
+    return amounts_of(drawn.facility_energy_j or 0, drawn.co2e_g, drawn.cost)

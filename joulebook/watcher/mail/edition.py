@@ -62,7 +62,7 @@ class Edition:
         for user in everyone:
             try:
                 with self._database.read() as connection:
-                    jobs = advised_jobs(connection, settings, user, period)
+                    jobs = advised_jobs(connection, self._site, user, period)
                     shared_names = names_in_several_accounts(connection, user) if readers else set()
                 parts += digest_parts(user, period, jobs, settings, shared_names) if readers else []
                 report = user_report(user, period, jobs, settings, news) if user else None

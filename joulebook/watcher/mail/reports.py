@@ -6,8 +6,9 @@ import re
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from joulebook.analyzer.footprint import edges_at
 from joulebook.analyzer.mail.names import clipped
-from joulebook.analyzer.mail.periods import Period, history_since_s
+from joulebook.analyzer.mail.periods import Period, history_since_s, period_before
 from joulebook.analyzer.mail.records import UserReport
 from joulebook.analyzer.mail.render import Renderer
 from joulebook.analyzer.mail.user_report import user_report
@@ -16,6 +17,7 @@ from joulebook.core.settings import Settings
 from joulebook.core.tabular.text import decode
 from joulebook.store import mail
 from joulebook.watcher.admission.words import period_remark
+from joulebook.watcher.footprints import StoredFootprints
 from joulebook.watcher.site import Site
 from joulebook.watcher.stored_reports import stored_advisor, stored_report
 
@@ -26,9 +28,9 @@ MAX_NEWS_CHARACTERS = 2000
 
 def build_report(connection: Connection, settings: Settings, user: str, period: Period) -> UserReport:
     """Changes nothing. If the user ran nothing in the period, `sums.jobs` is 0."""
-    jobs = advised_jobs(connection, settings, user, period)
-    report = user_report(user, period, jobs, settings, site_news(settings))
-    return with_green_starts(connection, Site(settings), report)
+    site = Site(settings)
+    report = user_report(user, period, advised_jobs(connection, site, user, period), settings, site_news(settings))
+    return with_green_starts(connection, site, report)
 
 
 def with_green_starts(connection: Connection, site: Site, report: UserReport) -> UserReport:
@@ -36,10 +38,13 @@ def with_green_starts(connection: Connection, site: Site, report: UserReport) ->
     return replace(report, green=period_remark(connection, site, report.user, period.since_s, period.until_s))
 
 
-def advised_jobs(connection: Connection, settings: Settings, user: str | None, period: Period) -> Report:
+def advised_jobs(connection: Connection, site: Site, user: str | None, period: Period) -> Report:
     """Those of the period, and the history that they are set against."""
+    settings = site.settings
     stored = mail.jobs_of(connection, user, history_since_s(period, settings.zone), period.until_s)
-    return stored_report(connection, stored, stored_advisor(connection, settings))
+    edges = edges_at((period_before(period, settings.zone).since_s, period.since_s, period.until_s))
+    timed = StoredFootprints(connection, site).with_stretches(stored, edges)
+    return stored_report(connection, timed, stored_advisor(connection, settings))
 
 
 def renderer(settings: Settings) -> Renderer:

@@ -12,16 +12,18 @@ import numpy as np
 from fastapi import Query, Request, Response
 from sqlalchemy import Connection
 
+from joulebook.analyzer.footprint import Footprint, add
 from joulebook.analyzer.mail.periods import Period, period_name, short_date
 from joulebook.analyzer.render import quantities as show
 from joulebook.core.days import Days
 from joulebook.core.units import DAY_S, J_PER_KWH, SLOT_S
-from joulebook.core.unknowns import known_sum
 from joulebook.scheduler import caps_words
 from joulebook.store import dashboard
-from joulebook.store.dashboard import EnergySums
-from joulebook.store.visibility import Visibility
+from joulebook.store.overview import HOLDERS, footprints
+from joulebook.store.schema.jobs import rollups
+from joulebook.store.visibility import Visibility, visible
 from joulebook.watcher.books import Books
+from joulebook.watcher.footprints import StoredFootprints
 from joulebook.watcher.node_status import node_statuses
 from joulebook.watcher.power.signal import power_signal
 from joulebook.watcher.power.view import level_entry
@@ -45,7 +47,7 @@ _PERCENTILES = {
     "Peak": 100,
 }
 
-_Holders = Mapping[str, Sequence[EnergySums]]  # "jobs", and for the whole site "idle" and "system"
+_Holders = Mapping[str, Sequence[tuple[int, Footprint]]]  # Each one's days. Only administrators see more than "jobs".
 
 
 @router.get("/")
@@ -86,26 +88,36 @@ def _overview(connection: Connection, books: Books, seen: Visibility, days: int)
     if is_old := last_s is not None and last_s < starts_s[0]:
         starts_s = _days_up_to(calendar, last_s or 0, days)
     span_s = starts_s[0], calendar.end_s(starts_s[-1])
-    holders = {"jobs": dashboard.job_sums(connection, seen, *span_s, "day_s")}
+    theirs = visible(seen, rollups)
+    holders: dict[str, list[tuple[int, Footprint]]] = defaultdict(list)
+    for holder in HOLDERS if seen.everything else HOLDERS[:1]:
+        found = footprints(connection, holder, *span_s, ["day_s"], *([theirs] if holder == "jobs" else []))
+        holders[holder.removeprefix("modelled ")] += ((day_s, one) for (day_s,), one in found.items())
+    is_empty = not any(holders.values())
     watts, nodes = {}, []
     if seen.everything:
-        holders["idle"], holders["system"] = dashboard.idle_and_system_days(connection, *span_s)
+        stored = StoredFootprints(connection, books.site)
+        for day_s, start_s, end_s in calendar.split(*span_s):
+            holders["declared"] += (
+                (day_s, one.footprint) for one in stored.declared(day_s, (start_s, min(end_s, now_s)))
+            )
         watts = dashboard.slot_watts(connection, span_s[0], min(span_s[1], int(now_s)), MOST_BOOK_ROWS)
         nodes = node_statuses(connection, now_s, settings.watcher.silent_after_s)
     waste_by = "user" if seen.everything or seen.accounts else "partition"
-    wasters = [one for one in dashboard.job_sums(connection, seen, *span_s, waste_by) if one.wasted_j]
+    by_waster = footprints(connection, "jobs", *span_s, [waste_by], theirs, figures=("energy_mj", "wasted_mj"))
+    wasters = [(name, one) for (name,), one in by_waster.items() if one.wasted_energy_j]
     every_day = [day for own in holders.values() for day in own]
-    first_s = min((int(day.key or 0) for day in every_day), default=span_s[0])
+    first_s = min((day_s for day_s, _ in every_day), default=span_s[0])
     return _power_now(connection, books, seen) | {
         "settings": settings,
         "period": period_name(Period(*span_s), calendar.zone),
         "is_old": is_old,
-        "is_empty": not every_day,
+        "is_empty": is_empty,
         "jobs": _total(holders["jobs"]),
         "whole": _total(every_day),
         "division": _parts(holders, "energy_j"),
         "waste_by": waste_by,
-        "wasters": sorted(wasters, key=lambda one: -(one.wasted_j or 0))[:_TOP_WASTERS],
+        "wasters": sorted(wasters, key=lambda pair: -(pair[1].wasted_energy_j or 0))[:_TOP_WASTERS],
         "nodes": nodes,
         "profile": _profile(watts, calendar.zone),
         **_over_time(holders, [day_s for day_s in starts_s if day_s >= first_s], calendar, settings.cost.currency),
@@ -119,8 +131,8 @@ def _days_up_to(calendar: Days, last_s: float, days: int) -> list[int]:
     return starts_s[::-1]
 
 
-def _total(entries: Sequence[EnergySums]) -> EnergySums:
-    return EnergySums(None, *(known_sum(getattr(one, name) for one in entries) for name in EnergySums._fields[1:]))
+def _total(days: Sequence[tuple[int, Footprint]]) -> Footprint:
+    return add(one for _, one in days)
 
 
 def _parts(holders: _Holders, measure: str) -> list[Part]:
@@ -130,8 +142,8 @@ def _parts(holders: _Holders, measure: str) -> list[Part]:
         total = _total(entries)
         if (value := getattr(total, measure)) is None:
             continue
-        if measure == "energy_j" and total.wasted_j is not None:
-            parts += [Part("drawn", "Used", max(value - total.wasted_j, 0)), Part("wasted", "Wasted", total.wasted_j)]
+        if measure == "energy_j" and (wasted_j := total.wasted_energy_j) is not None:
+            parts += [Part("drawn", "Used", max(value - wasted_j, 0)), Part("wasted", "Wasted", wasted_j)]
         else:
             parts.append(Part("drawn" if holder == "jobs" else holder, holder.capitalize(), value))
     return parts
@@ -141,10 +153,10 @@ def _over_time(holders: _Holders, starts_s: list[int], calendar: Days, currency:
     step = "day" if len(starts_s) <= _MOST_DAILY_COLUMNS else "week"
     if step == "week":
         starts_s = starts_s[:1] + [day_s for day_s in starts_s[1:] if calendar.date(day_s).weekday() == 0]
-    grouped: list[dict[str, list[EnergySums]]] = [{holder: [] for holder in holders} for _ in starts_s]
+    grouped: list[dict[str, list[tuple[int, Footprint]]]] = [{holder: [] for holder in holders} for _ in starts_s]
     for holder, entries in holders.items():
         for day in entries:
-            grouped[bisect_right(starts_s, int(day.key or 0)) - 1][holder].append(day)
+            grouped[bisect_right(starts_s, day[0]) - 1][holder].append(day)
 
     def columns(measure: str) -> list[Column]:
         return [Column(short_date(at_s, calendar.zone), _parts(own, measure)) for at_s, own in zip(starts_s, grouped)]

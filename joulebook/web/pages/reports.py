@@ -5,9 +5,9 @@ from datetime import datetime
 from fastapi import Request, Response
 from markupsafe import Markup
 
+from joulebook.analyzer.footprint import Footprint
 from joulebook.analyzer.mail import wording
 from joulebook.analyzer.mail.periods import Period, period_noun
-from joulebook.analyzer.mail.records import Sums
 from joulebook.analyzer.render.charts import Bar, strip
 from joulebook.web.context import JobReader, TheBooks
 from joulebook.web.pages.shell import Entry, page, page_router
@@ -36,5 +36,5 @@ def my_reports(request: Request, books: TheBooks, caller: JobReader, reports: Th
     )
 
 
-def _strip(name: str, sums: Sums, most_j: float) -> Markup:
+def _strip(name: str, sums: Footprint, most_j: float) -> Markup:
     return Markup(strip(Bar(name, sums.energy_j or 0, sums.wasted_energy_j or 0), most_j))

@@ -17,7 +17,7 @@ from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage
 from joulebook.store.export import report_page
 from joulebook.store.schema.jobs import jobs
 from joulebook.store.visibility import visible
-from joulebook.watcher.stored_reports import stored_advisor, stored_report
+from joulebook.watcher.stored_reports import period_report, stored_advisor
 from joulebook.web.access import visibility
 from joulebook.web.callers import Caller
 from joulebook.web.context import Context, JobReader, TheContext
@@ -83,7 +83,7 @@ def _page(context: Context, caller: Caller, query: JobQuery, after_row_id: int, 
         advisor, used_s = context.pagings.pop((allowed, query, after_row_id), (None, 0.0))
         if advisor is None or time.monotonic() - used_s > _PAGING_S:
             advisor = stored_advisor(connection, books.site.settings)
-        report = stored_report(connection, found, advisor, allowed)
+        report = period_report(connection, books.site, query, found, advisor, allowed)
     if last_id is not None:
         context.pagings[allowed, query, last_id] = advisor, time.monotonic()
         for oldest in list(context.pagings)[:-_MOST_PAGINGS]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.efficiency import allocated_cpu_s, allocated_gpu_s
+from joulebook.analyzer.efficiency import allocated_cpu_s, allocated_gpu_s, waste_of
 from joulebook.analyzer.nesting import Nesting
 from joulebook.core.jobs import Job
 from joulebook.core.parts import HYPERQUEUE, TASK_SEPARATOR, UNNAMED_TASKS, WORKERS, Breakdown, Part, PartUse
@@ -83,14 +83,13 @@ def _from_samples(seen: Sequence[PartUse], listed: Sequence[Job], outer: Job, en
 
 
 def _used(use: PartUse) -> Part:
-    unused = max(1 - use.cpu_ms / use.held_cpu_ms, 0) if use.held_cpu_ms else 0
     return Part(
         kind="job",
         tasks=use.tasks or None,
         held_cpu_s=use.held_cpu_ms / 1000,
         cpu_time_s=use.cpu_ms / 1000,
         energy_j=use.energy_mj / 1000,
-        wasted_energy_j=use.for_holding_mj * unused / 1000,
+        wasted_energy_j=waste_of(use.for_holding_mj / 1000, use.cpu_ms / use.held_cpu_ms if use.held_cpu_ms else 1),
     )
 
 

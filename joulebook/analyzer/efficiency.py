@@ -1,4 +1,4 @@
-"""How much of what it held a job used. A value that cannot be true is unknown."""
+"""How much of what it held a job used, and what the rest wasted. A value that cannot be true is unknown."""
 
 from joulebook.analyzer.node_model import NodeModel
 from joulebook.core.jobs import Job
@@ -9,6 +9,14 @@ _CPU_TOLERANCE = 1.05
 _ELAPSED_TOLERANCE_S = 2
 # Pages that tasks share are counted once for each task.
 _MEMORY_TOLERANCE = 1.25
+
+
+def waste_of(baseline: float, used_share: float | None) -> float | None:
+    """The baseline paid for what was held and not used, in the baseline's unit. It is unknown where use is.
+
+    `used_share` is of all that the baseline was paid for, which for an exclusive job is more than it asked for.
+    """
+    return None if used_share is None else baseline * max(1 - used_share, 0)
 
 
 def allocated_cpu_s(job: Job) -> float | None:

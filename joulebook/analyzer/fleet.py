@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from joulebook.analyzer.assumptions import Assumptions, OnCluster
 from joulebook.analyzer.node_defaults import TYPICAL_CORES, make_model, note_gpu_defaults
-from joulebook.analyzer.node_model import NodeModel
+from joulebook.analyzer.node_model import NodeModel, NodeSet
 from joulebook.core.errors import InputError
 from joulebook.core.hostlist import count_hosts, expand_hosts
 from joulebook.core.jobs import Job, Period
@@ -27,21 +27,6 @@ _FEW_NODES = 16
 
 # A job without periods can stand for its only one, which spares making that: `job.periods or (job,)`.
 Held = Period | Job
-
-
-class NodeSet(Struct, frozen=True, gc=False):
-    """The nodes that a job held in one period."""
-
-    groups: tuple[tuple[NodeModel, int], ...]  # each model with its number of nodes, the commonest first
-    nodes: int
-    cores: int
-    cpus: int
-    size_known: bool
-    idle_watts: float  # of them all, without their GPUs
-
-    def gpu_groups(self) -> tuple[tuple[NodeModel, int], ...]:
-        """Those that are known to have GPUs, or all where none is."""
-        return tuple(group for group in self.groups if group[0].gpus) or self.groups
 
 
 class Partition(Struct, frozen=True):

@@ -6,8 +6,9 @@ from joulebook.analyzer.advice.judging import Verdicts
 from joulebook.analyzer.advice.sizing import Plan
 from joulebook.analyzer.efficiency import allocated_gpu_s, cores_blocked
 from joulebook.analyzer.estimate.model import held_share
-from joulebook.analyzer.fleet import Fleet, NodeSet
+from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.gains import ANSWERED_BY
+from joulebook.analyzer.node_model import NodeSet
 from joulebook.analyzer.rules.protocol import Stake, Verdict
 from joulebook.core.results import Energy, JobReport
 from joulebook.core.units import HOUR_S
@@ -75,9 +76,7 @@ def _of_needless_run(report: JobReport, energy: Energy, fleet: Fleet, verdict: V
     job, share = report.job, verdict.stake_share if verdict.run_lost else 1 - (report.cpu_efficiency or 0)
     cpu_hours, gpu_hours = (report.cpu_hours or 0) * share, (allocated_gpu_s(job) or 0) / HOUR_S * share
     nodes = _nodes(report, fleet)
-    idle_watts = (
-        nodes.idle_watts * held_share(job, job, nodes) + (job.gpus or 0) * nodes.gpu_groups()[0][0].gpu_idle_watts
-    )
+    idle_watts = nodes.baseline_watts(held_share(job, job, nodes), job.gpus)
     baseline_j = min(idle_watts * (job.elapsed_s or 0), energy.total_j)
     if not verdict.run_lost:  # It idled, and drew little else.
         return Gain(None, None, baseline_j * share, cpu_hours or None, gpu_hours or None)

@@ -64,7 +64,7 @@ class Device(Struct, gc=False):
         ]
         busy_shares = self.busy_shares(hold)
         known = any(busy is not None and share for busy, share in zip(busy_shares, hold.share))
-        return Claim(hold.share, use, [0.0 if busy is None else 1 - busy for busy in busy_shares] if known else None)
+        return Claim(hold.share, use, [1.0 if busy is None else busy for busy in busy_shares] if known else None)
 
 
 def gpu_utilizations(timeline: Timeline) -> dict[str, Utilization]:

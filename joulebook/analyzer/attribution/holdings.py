@@ -34,7 +34,7 @@ class Holding(Struct, gc=False):
     cpu_ms: Sequence[float]
     use_known: bool
     memory_share: Sequence[float]  # of the node's
-    memory_unused: Sequence[float] | None  # of its own
+    memory_used: Sequence[float] | None  # of its own
     devices: dict[str, DeviceHold]
     unnamed_gpus: Sequence[float] | None  # held, with nothing to say which
     seen_within: bool = False  # the samples show a job that ran inside it
@@ -172,7 +172,7 @@ class Holdings:
 
         if not limit_bytes and stay and stay.memory_bytes:
             limit_bytes = [stay.memory_bytes] * len(slot)
-        memory_unused = None
+        memory_used = None
         if stay and stay.job.exclusive:
             memory_share = present
         elif limit_bytes:
@@ -180,7 +180,7 @@ class Holdings:
         else:
             memory_share = [count / model.cores for count in cores]
         if limit_bytes and used_bytes:
-            memory_unused = [1 - used / limit if used < limit else 0.0 for used, limit in zip(used_bytes, limit_bytes)]
+            memory_used = [used / limit if used < limit else 1.0 for used, limit in zip(used_bytes, limit_bytes)]
 
         if not (gpus and any(gpus)):
             gpus = [stay.gpus] * len(slot) if stay and stay.gpus else None
@@ -196,7 +196,7 @@ class Holdings:
             cpu_ms,
             use_known,
             memory_share,
-            memory_unused,
+            memory_used,
             devices,
             unnamed_gpus,
         )

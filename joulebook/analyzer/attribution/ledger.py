@@ -97,7 +97,7 @@ class NodeLedger:
         cores = Sharing([_core_claim(holding, model, slot) for holding in holdings], system_ms)
         sharings = {id(part): (device.sharing(), device.holders) for part, device in zip(gpu_parts, devices)}
         if metered.memory is not None:
-            claims = [Claim(holding.memory_share, holding.cpu_ms, holding.memory_unused) for holding in holdings]
+            claims = [Claim(holding.memory_share, holding.cpu_ms, holding.memory_used) for holding in holdings]
             sharings[id(components[0])] = (Sharing(claims, system_ms), holdings)
         charges = Charges(slot)
         for draw in draws:
@@ -193,10 +193,10 @@ def _outside_jobs_ms(busy_ms: Sequence[int | None] | None, jobs_ms: Sequence[flo
 
 
 def _core_claim(holding: Holding, model: NodeModel, slot: Slot) -> Claim:
-    unused = None
+    used_share = None
     if holding.use_known:
-        unused = [
-            1 - cpu_ms / (cores * ms) if cpu_ms < cores * ms else 0.0
+        used_share = [
+            cpu_ms / (cores * ms) if cpu_ms < cores * ms else 1.0
             for cpu_ms, cores, ms in zip(holding.cpu_ms, holding.cores, slot.durations_ms)
         ]
-    return Claim([cores / model.cores for cores in holding.cores], holding.cpu_ms, unused)
+    return Claim([cores / model.cores for cores in holding.cores], holding.cpu_ms, used_share)

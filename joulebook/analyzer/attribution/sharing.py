@@ -1,11 +1,12 @@
 """The rule: the baseline is shared by allocation, and the rest by use."""
 
 from collections.abc import Sequence
-from operator import mul, sub
+from operator import sub
 
 from msgspec import Struct
 
 from joulebook.analyzer.attribution.columns import apportion, column_sum, dot, product
+from joulebook.analyzer.efficiency import waste_of
 
 
 class Claim(Struct, gc=False):
@@ -13,7 +14,7 @@ class Claim(Struct, gc=False):
 
     allocation: Sequence[float]  # of the resource
     use: Sequence[float]  # in any unit that all claims share
-    unused: Sequence[float] | None  # of its allocation
+    used_share: Sequence[float] | None  # of its allocation
 
 
 class Shares(Struct, gc=False):
@@ -54,10 +55,20 @@ class Sharing:
         weights += [dot(mj_per_use, self._system_use), dot(held_mj, self._unallocated)]
         *claims_mj, system_mj, idle_mj = apportion(total_mj, weights)
         wasted_mj = [
-            None if claim.unused is None else min(round(dot(map(mul, base_mj, allocation), claim.unused)), mj)
+            _wasted_mj(base_mj, allocation, claim.used_share, mj)
             for claim, allocation, mj in zip(self._claims, self._allocations, claims_mj)
         ]
         return Shares(claims_mj, for_holding_mj, wasted_mj, system_mj, idle_mj)
+
+
+def _wasted_mj(
+    baseline_mj: Sequence[float], allocation: Sequence[float], used_share: Sequence[float] | None, charged_mj: int
+) -> int | None:
+    if used_share is None:
+        return None
+    paid_mj = product(baseline_mj, allocation)
+    whole_mj = sum(paid_mj)
+    return min(round(waste_of(whole_mj, dot(paid_mj, used_share) / (whole_mj or 1)) or 0), charged_mj)
 
 
 def _is_whole(allocation: Sequence[float]) -> bool:

@@ -2,7 +2,8 @@
 
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.estimate.model import held_share
-from joulebook.analyzer.fleet import Held, NodeSet
+from joulebook.analyzer.fleet import Held
+from joulebook.analyzer.node_model import NodeSet
 from joulebook.core.jobs import Job
 from joulebook.core.units import YEAR_S
 

@@ -6,21 +6,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from joulebook.analyzer.efficiency import waste_of
 from joulebook.analyzer.estimate.model import (
     Draw,
     Use,
     add_modelled_gpus,
     energy_of,
     held_share,
+    held_use,
     holds_whole_nodes,
     job_use,
     modelled_draw,
     note_typical_use,
-    wasted_j,
 )
 from joulebook.analyzer.estimate.sharing import Holding, is_read, read_edges_s, share_node
-from joulebook.analyzer.fleet import Fleet, NodeSet, node_names
-from joulebook.analyzer.node_model import NodeModel
+from joulebook.analyzer.fleet import Fleet, node_names
+from joulebook.analyzer.node_model import NodeModel, NodeSet
 from joulebook.core.jobs import Job, Period
 from joulebook.core.results import MINOR_BASIS_SHARE, Energy
 
@@ -60,7 +61,9 @@ class _Stay(Struct, frozen=True, gc=False):
     nodes: NodeSet
     holding: Holding
     whole: bool
-    gpu_part: float  # of the baseline that it holds
+    use: Use  # of all that it held
+    host_part: float  # of the baseline that it pays
+    gpu_part: float
 
     @property
     def reading_j(self) -> float:
@@ -70,7 +73,6 @@ class _Stay(Struct, frozen=True, gc=False):
 class _Metered(Struct, frozen=True, gc=False):
     position: int
     job: Job
-    use: Use
     stays: tuple[_Stay, ...]
 
 
@@ -99,8 +101,8 @@ class Readings:
             return False
         stays = [self._stay(job, *place, use, node_watts, span_s) for place, span_s in zip(held, spans_s)]
         for stay in stays:
-            self._note_sharing(stay, use)
-        self._jobs.append(_Metered(position, job, use, tuple(stays)))
+            self._note_sharing(stay)
+        self._jobs.append(_Metered(position, job, tuple(stays)))
         return True
 
     def energies(self, modelled: Iterable[tuple[int, Job, Energy]]) -> Iterator[tuple[int, Energy]]:
@@ -123,14 +125,14 @@ class Readings:
             metered = self._jobs.pop()
             yield metered.position, self._energy(metered)
 
-    def _note_sharing(self, stay: _Stay, use: Use) -> None:
+    def _note_sharing(self, stay: _Stay) -> None:
         assumptions = self._fleet.assumptions
         if stay.whole:
             return
         if not stay.nodes.size_known:
             assumptions.add(_SIZE_UNKNOWN)
             return
-        note_typical_use(use, bool(_metered_gpus(stay.period, stay.nodes)[0]), assumptions)
+        note_typical_use(stay.use, bool(_metered_gpus(stay.period, stay.nodes)[0]), assumptions)
         if not _is_placed(stay.period):
             assumptions.add(_NEIGHBOURS_UNPLACED)
         if not self._neighbours_listed:
@@ -164,20 +166,25 @@ class Readings:
         share, whole = held_share(job, period, nodes), holds_whole_nodes(job, period, nodes)
         awake = (period.elapsed_s or 0) / span_s
         held_gpus, node_gpus = _metered_gpus(period, nodes)
-        cpu_range, gpu_range = model.max_watts - model.idle_watts, model.gpu_max_watts - model.gpu_idle_watts
-        idle_watts = model.idle_watts + node_gpus * model.gpu_idle_watts
+        held = held_use(job, period, nodes, use)
+        # The reading is the mean of the job's nodes, and so are these watts.
+        host_idle, gpu_idle = nodes.idle_watts / nodes.nodes, nodes.gpu_watts(0) if node_gpus else 0
+        cpu_range = nodes.host_watts(1) / nodes.nodes - host_idle
+        gpu_range = nodes.gpu_watts(1) - gpu_idle if node_gpus else 0
+        idle_watts = host_idle + node_gpus * gpu_idle
         range_watts = cpu_range + node_gpus * gpu_range
-        held_gpu_idle = held_gpus * model.gpu_idle_watts
-        held_idle = share * model.idle_watts + held_gpu_idle
+        held_gpu_idle, used_gpu_range = held_gpus * gpu_idle, held_gpus * gpu_range * held.gpu_load
+        held_idle = share * host_idle + held_gpu_idle
         held_range = share * cpu_range + held_gpus * gpu_range
-        used_range = share * cpu_range * use.cpu_load + held_gpus * gpu_range * use.gpu_load
+        used_range = share * cpu_range * held.cpu_load + used_gpu_range
         growth = 1.0
         if model.entry.idle_watts is None and model.entry.max_watts is None:
             # Guessed watts yield to the reading. Where the job was alone its load is known, and fixes their scale.
-            alone = whole and awake == 1 and node_watts and use.cpu_efficiency is not None
-            growth = (
-                node_watts / (idle_watts + used_range) if alone else max(1.0, node_watts / (idle_watts + range_watts))
-            )
+            if whole and awake == 1 and node_watts and use.cpu_efficiency is not None:
+                host_watts = nodes.host_watts(held.cpu_load, whole) / nodes.nodes
+                growth = node_watts / (host_watts + node_gpus * gpu_idle + used_gpu_range)
+            else:
+                growth = max(1.0, node_watts / (idle_watts + range_watts))
 
         fixed_watts = None
         if whole:
@@ -196,11 +203,13 @@ class Readings:
             core_share=awake * share,
             baseline_share=awake * (held_idle / idle_watts if idle_watts and not whole else share),
             range_share=awake * (held_range / range_watts if range_watts else share),
-            used_share=awake * (used_range / range_watts if range_watts else share * use.cpu_load),
+            used_share=awake * (used_range / range_watts if range_watts else share * held.cpu_load),
             fixed_watts=fixed_watts,
             firm=whole and awake == 1,
         )
-        return _Stay(period, nodes, holding, whole, held_gpu_idle / held_idle if held_idle else 0.0)
+        # On whole nodes it also pays for the GPUs that it did not hold, which are not its waste.
+        paid_idle = (idle_watts if whole else held_idle) or 1
+        return _Stay(period, nodes, holding, whole, held, share * host_idle / paid_idle, held_gpu_idle / paid_idle)
 
     def _placed(self) -> _ByNode:
         """The holdings on each node that may have been shared. The others are settled here."""
@@ -245,7 +254,7 @@ class Readings:
         draws = []
         modelled_j = apportioned_j = 0.0
         for stay in metered.stays:
-            draw, charged_j = self._draw(metered, stay), stay.holding.charged_j
+            draw, charged_j = self._draw(stay), stay.holding.charged_j
             draws.append(draw)
             if not stay.whole and not stay.nodes.size_known:
                 modelled_j += charged_j
@@ -258,16 +267,16 @@ class Readings:
             return energy_of(draws, "modelled")
         return energy_of(draws, "measured" if apportioned_j <= minor_j and _had_its_nodes(metered) else "apportioned")
 
-    def _draw(self, metered: _Metered, stay: _Stay) -> Draw:
-        holding, use = stay.holding, metered.use
+    def _draw(self, stay: _Stay) -> Draw:
+        holding, use = stay.holding, stay.use
         draw = Draw(
             stay.period,
             other_j=round(holding.charged_j, 3),  # so that a whole reading comes back to the joule
-            wasted_host_j=wasted_j(holding.baseline_j * (1 - stay.gpu_part), use.cpu_efficiency),
+            wasted_host_j=waste_of(holding.baseline_j * stay.host_part, use.cpu_efficiency),
         )
         if stay.period.gpus and _meters_gpus(stay.nodes):
             self._fleet.assumptions.add(_GPUS_METERED)
-            draw.wasted_gpu_j = wasted_j(holding.baseline_j * stay.gpu_part, use.gpu_efficiency)
+            draw.wasted_gpu_j = waste_of(holding.baseline_j * stay.gpu_part, use.gpu_efficiency)
         elif stay.period.gpus:
             note_typical_use(use, True, self._fleet.assumptions)
             add_modelled_gpus(draw, stay.nodes, use)
@@ -331,5 +340,5 @@ def _is_plausible(node_watts: float, span_s: float, period: Period, nodes: NodeS
 
 
 def _most_watts(model: NodeModel, gpus: float) -> float:
-    most_watts = MOST_TIMES_MAX * (model.max_watts + gpus * model.gpu_max_watts)
+    most_watts = MOST_TIMES_MAX * model.max_watts_with(gpus)
     return max(most_watts, MOST_WATTS_OF_ANY_NODE) if model.entry.max_watts is None else most_watts

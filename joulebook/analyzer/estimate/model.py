@@ -1,6 +1,7 @@
 """A job's energy without a meter."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.efficiency import (
@@ -10,9 +11,10 @@ from joulebook.analyzer.efficiency import (
     job_threads_per_core,
     memory_efficiency,
     used_cpu_share,
+    waste_of,
 )
-from joulebook.analyzer.fleet import Fleet, Held, NodeSet
-from joulebook.analyzer.node_model import TYPICAL_CPU_USE, TYPICAL_GPU_USE, NodeModel, watts_at
+from joulebook.analyzer.fleet import Fleet, Held
+from joulebook.analyzer.node_model import TYPICAL_CPU_USE, TYPICAL_GPU_USE, NodeModel, NodeSet
 from joulebook.analyzer.power_curve import GREEN_ALGORITHMS_WATTS_PER_GB
 from joulebook.core.jobs import Job, Period
 from joulebook.core.results import Basis, Energy, Spread
@@ -86,8 +88,12 @@ def holds_whole_nodes(job: Job, period: Period, nodes: NodeSet) -> bool:
     return bool(job.exclusive) or (nodes.size_known and (period.cpus or 0) >= nodes.cpus)
 
 
-def wasted_j(baseline_j: float, efficiency: float | None) -> float | None:
-    return None if efficiency is None else baseline_j * (1 - efficiency)
+def held_use(job: Job, period: Period, nodes: NodeSet, use: Use) -> Use:
+    """An exclusive job also holds the cores that it did not ask for, and leaves them idle."""
+    if not (job.exclusive and period.cpus):
+        return use
+    asked = min(1.0, period.cpus / nodes.cpus)
+    return replace(use, cpu_efficiency=use.cpu_efficiency and use.cpu_efficiency * asked, cpu_load=use.cpu_load * asked)
 
 
 def modelled_draw(job: Job, period: Period, nodes: NodeSet, use: Use, fleet: Fleet) -> Draw:
@@ -99,17 +105,11 @@ def modelled_draw(job: Job, period: Period, nodes: NodeSet, use: Use, fleet: Fle
     elapsed_s = period.elapsed_s or 0.0
     share = held_share(job, period, nodes)
     whole = share == 1 and holds_whole_nodes(job, period, nodes)
-    # An exclusive job holds the cores that it did not ask for, and leaves them idle.
-    asked = min(1.0, period.cpus / nodes.cpus) if period.cpus and job.exclusive else 1.0
-    load = use.cpu_load * asked
-    watts = 0.0
-    for model, count in nodes.groups:
-        curve = model.curve_watts
-        watts += count * (watts_at(curve, load) if whole else curve[0] + (curve[-1] - curve[0]) * load)
+    use = held_use(job, period, nodes, use)
     draw = Draw(
         period,
-        other_j=watts * share * elapsed_s,
-        wasted_host_j=wasted_j(nodes.idle_watts * share * elapsed_s, None if use.cpu_efficiency is None else load),
+        other_j=nodes.host_watts(use.cpu_load, whole) * share * elapsed_s,
+        wasted_host_j=waste_of(nodes.idle_watts * share * elapsed_s, use.cpu_efficiency),
     )
     if period.gpus:
         add_modelled_gpus(draw, nodes, use)
@@ -119,11 +119,8 @@ def modelled_draw(job: Job, period: Period, nodes: NodeSet, use: Use, fleet: Fle
 def add_modelled_gpus(draw: Draw, nodes: NodeSet, use: Use) -> None:
     if draw.period.gpus:
         gpu_s = draw.period.gpus * (draw.period.elapsed_s or 0)
-        groups = nodes.gpu_groups()
-        count = sum(n for _, n in groups)
-        draw.gpu_j = gpu_s * sum(model.gpu_watts(use.gpu_load) * n for model, n in groups) / count
-        idle_watts = sum(model.gpu_idle_watts * n for model, n in groups) / count
-        draw.wasted_gpu_j = wasted_j(gpu_s * idle_watts, use.gpu_efficiency)
+        draw.gpu_j = gpu_s * nodes.gpu_watts(use.gpu_load)
+        draw.wasted_gpu_j = waste_of(gpu_s * nodes.gpu_watts(0), use.gpu_efficiency)
 
 
 def energy_of(draws: list[Draw], basis: Basis) -> Energy:
@@ -145,7 +142,7 @@ def energy_of(draws: list[Draw], basis: Basis) -> Energy:
 def _green_algorithms_draw(job: Job, period: Period, nodes: NodeSet, use: Use) -> Draw:
     elapsed_s = period.elapsed_s or 0.0
     share = held_share(job, period, nodes) if period.cpus is None else min(1.0, period.cpus / nodes.cpus)
-    tdp_watts = sum((model.max_watts - model.idle_watts) * n for model, n in nodes.groups)
+    tdp_watts = nodes.host_watts(1) - nodes.idle_watts
     memory_bytes = period.memory_bytes or share * sum(model.memory_bytes * n for model, n in nodes.groups)
     memory_j = GREEN_ALGORITHMS_WATTS_PER_GB * memory_bytes / GIB * elapsed_s
     return Draw(
@@ -154,7 +151,7 @@ def _green_algorithms_draw(job: Job, period: Period, nodes: NodeSet, use: Use) -
         cpu_j=tdp_watts * share * (use.cpu_efficiency or 1.0) * elapsed_s,
         memory_j=memory_j,
         gpu_j=period.gpus * nodes.gpu_groups()[0][0].gpu_max_watts * elapsed_s if period.gpus else None,
-        wasted_host_j=wasted_j(memory_j, memory_efficiency(job)),
+        wasted_host_j=waste_of(memory_j, memory_efficiency(job)),
     )
 
 

@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from joulebook.analyzer.efficiency import cores_blocked, gpu_efficiency
 from joulebook.analyzer.estimate.model import held_share, holds_whole_nodes
-from joulebook.analyzer.fleet import Fleet, NodeSet
-from joulebook.analyzer.node_model import watts_at
+from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.node_model import NodeSet
 from joulebook.analyzer.rules.thresholds import whole
 from joulebook.budget.policies.protocol import Holding
 from joulebook.core.jobs import Job, Period
@@ -54,12 +54,11 @@ def _watts(report: JobReport, period: Period, nodes: NodeSet, allowance: Allowan
     if report.cpu_efficiency is not None:
         held_load = held_share(job, period, nodes)
         loads = (held_load, used_cores / nodes.cores, max(fair_cores, forced_cores) / nodes.cores)
-        curved = holds_whole_nodes(job, period, nodes)
-        held, used, fair = (_above_idle_watts(nodes, min(load, held_load), curved) for load in loads)
+        on_curve = holds_whole_nodes(job, period, nodes)
+        held, used, fair = (nodes.host_watts(min(load, held_load), on_curve) - nodes.idle_watts for load in loads)
         found.append((held, used, max(held - fair, 0)))
     if gpus and gpu_use is not None:
-        groups = nodes.gpu_groups()
-        watts = sum((one.gpu_max_watts - one.gpu_idle_watts) * n for one, n in groups) / sum(n for _, n in groups)
+        watts = nodes.gpu_watts(1) - nodes.gpu_watts(0)
         held = gpus * seen
         found.append((held * watts, min(used_gpus, held) * watts, max(held - max(fair_gpus, forced_gpus), 0) * watts))
     return found
@@ -96,12 +95,3 @@ def _forced(job: Job, period: Period, nodes: NodeSet, forced: Forced, cores: flo
     for_memory = whole(memory_bytes / GIB / forced.max_memory_gb_per_core) if forced.max_memory_gb_per_core else 0
     for_gpus = max(whole(gpus), 1) * forced.cores_per_gpu if period.gpus else 0
     return max(for_memory, for_gpus), 0
-
-
-def _above_idle_watts(nodes: NodeSet, load: float, curved: bool) -> float:
-    """As in the model of a job's energy: whole nodes follow the curve, and a part of one the line between its ends."""
-    watts = 0.0
-    for model, count in nodes.groups:
-        curve = model.curve_watts
-        watts += count * (watts_at(curve, load) - curve[0] if curved else (curve[-1] - curve[0]) * load)
-    return watts

@@ -139,7 +139,7 @@ def _unnamed_cluster(history: History, jobs: Sequence[Job], settings: Settings, 
 def _group(model: NodeModel, names: list[str], assumptions: Assumptions) -> NodeGroup:
     if model.gpus:
         note_gpu_defaults(model.entry, None, assumptions)
-    idle_watts = model.idle_watts + (model.gpus or 0) * model.gpu_idle_watts
+    idle_watts = model.idle_watts_with(model.gpus)
     off_watts = min(Expected(model, (), Assumptions()).off_watts(), idle_watts)
     return NodeGroup(names=names, cpus=model.cpus, idle_watts=idle_watts, off_watts=off_watts)
 

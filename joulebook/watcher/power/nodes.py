@@ -26,7 +26,7 @@ class NodeKind:
     def silent(self, info: NodeInfo, last: Reading | None) -> NodePower:
         """No less than it was last seen to draw, whatever the settings say."""
         model, gpus = self._model, self._gpus(last)
-        worst_watts = model.max_watts + gpus * model.gpu_max_watts
+        worst_watts = model.max_watts_with(gpus)
         if last is not None:
             worst_watts = max(worst_watts, self.heard(info, last).watts)
         return NodePower(
@@ -34,7 +34,7 @@ class NodeKind:
             cluster=info.cluster,
             partitions=info.partitions,
             watts=worst_watts,
-            idle_watts=model.idle_watts + gpus * model.gpu_idle_watts,
+            idle_watts=model.idle_watts_with(gpus),
             worst_watts=worst_watts,
             source="silent",
             modelled_watts=worst_watts,
@@ -64,8 +64,8 @@ class NodeKind:
             cluster=info.cluster,
             partitions=info.partitions,
             watts=watts,
-            idle_watts=model.idle_watts + gpus * model.gpu_idle_watts,
-            worst_watts=max(model.max_watts + gpus * model.gpu_max_watts, watts),
+            idle_watts=model.idle_watts_with(gpus),
+            worst_watts=max(model.max_watts_with(gpus), watts),
             source="modelled" if not metered_watts else "partly-modelled" if modelled_watts else "metered",
             modelled_watts=modelled_watts,
             sampled_s=reading.sampled_s,

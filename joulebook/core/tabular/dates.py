@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import repeat
 from operator import sub
 
@@ -12,14 +12,13 @@ from joulebook.core.tabular.numbers import parse_number
 
 MINUTES_AND_SECONDS = {f"{second // 60:02}:{second % 60:02}": float(second) for second in range(3600)}
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_CLOCK = re.compile(
-    r"(?:(?<=\d)t|\s)(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?\s*(?:(?P<half>[ap])\.?m\.?)?"
-    r"\s*(?P<utc>z|utc|gmt)?\s*(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?"
-)
-_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*")
-_DATE = re.compile(r"[\s,]*(\d+|[a-z]+)[-/., ]+(\d+|[a-z]+)[-/., ]+(\d+)[\s,.]*")
-_NUMERIC_DATE = re.compile(r"\s*(\d\d?)[-/.] ?(\d\d?)[-/.] ?(?:\d{4}|\d\d)(?!\d)")
+_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[\s,]*")
+# Three parts, with a clock after them or before the year. From anything less dateutil would guess.
+_WHOLE_DATE = re.compile(r"(?:(?:\d{1,4}|[a-z]{3,})[-/., ]+){2}(?:\d+:.* )?\d+[\s,.]*(?:[\st]\d+:\d\d.*)?")
+# dateutil reads UTC+1 as POSIX does, an hour behind UTC, and knows no 24:00.
+_UTC = re.compile(r"(?:utc|gmt|z)\s*([-+]\d.*)?$")
+_END_OF_DAY = re.compile(r"(?<=[\st])24(?=:00(?::00)?(?![:.,]?\d))")
+_NUMERIC_DATE = re.compile(r"\s*(\d\d?)[-/., ]+(\d\d?)[-/., ]+(?:\d{4}|\d\d)(?!\d)")
 _NUMBER = re.compile(r"\d[\d.,' ]*")
 _EPOCH = datetime.fromisoformat("1970-01-01")
 _SPREADSHEET_DAY_ZERO = datetime.fromisoformat("1899-12-30")
@@ -103,7 +102,7 @@ class TimeReader:
                 moment = self._spelled(unicodedata.normalize("NFKC", text).strip())
                 if 1969 <= moment.year < 2200:
                     return moment
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             pass
         order = {True: " with the day first", False: " with the month first", None: ""}[self.day_first]
         raise ValueError(f"{text[:_LONGEST]!r} is not a time{order}, such as 2026-03-01T14:30:00")
@@ -114,38 +113,23 @@ class TimeReader:
         except ValueError:
             if _NUMBER.fullmatch(text) and not _NUMERIC_DATE.match(text) and not re.match(r"\d{4}\.\d+\.", text):
                 return _from_number(text)
-        clock = _CLOCK.search(lower := text.lower())
-        day = self._day(f"{lower[: clock.start()]} {lower[clock.end() :]}" if clock else lower, text)
-        if clock is None:
-            return day
-        hour = int(clock["hour"])
-        if clock["half"]:
-            hour = hour % 12 + (12 if clock["half"] == "p" else 0)
-        minute, second = int(clock["minute"]), float((clock["second"] or "0").replace(",", "."))
-        if minute > 59 or second >= 61 or (hour, minute, second) > (24, 0, 0):
-            raise ValueError(text)
-        moment = day + timedelta(hours=hour, minutes=minute, seconds=second)
-        if clock["sign"]:
-            offset = timedelta(hours=int(clock["hours"]), minutes=int(clock["minutes"] or 0))
-            return moment.replace(tzinfo=timezone(offset if clock["sign"] == "+" else -offset))
-        return moment.replace(tzinfo=UTC) if clock["utc"] else moment
+        return self._parsed(text)
 
-    def _day(self, date_text: str, whole_text: str) -> datetime:
-        found = _DATE.fullmatch(_WEEKDAY.sub("", date_text))
-        if not found:
-            raise ValueError(whole_text)
-        first, second, third = found.groups()
-        if len(first) == 4 and first.isdecimal():
-            year, month, day = first, second, third
-        elif second.isalpha() or (not first.isalpha() and self._has_day_first(int(first), int(second), whole_text)):
-            day, month, year = first, second, third
-        else:
-            month, day, year = first, second, third
-        return datetime(  # noqa: DTZ001 (read() adds the zone)
-            int(year) + ((2000 if int(year) < 70 else 1900) if len(year) == 2 else 0),
-            _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month),
-            int(day),
-        )
+    def _parsed(self, text: str) -> datetime:
+        from dateutil.parser import parse
+
+        # In lower case it takes no zone's name. One such as CST or IST stands for several zones.
+        plain = _UTC.sub(lambda utc: utc[1] or "+00:00", _WEEKDAY.sub("", text.lower()))
+        plain, days = _END_OF_DAY.subn("00", plain)
+        if not _WHOLE_DATE.fullmatch(plain):
+            raise ValueError(text)
+        found = _NUMERIC_DATE.match(plain)
+        day_first = bool(found and self._has_day_first(int(found[1]), int(found[2]), text))
+        moment = parse(plain, default=_SPREADSHEET_DAY_ZERO, dayfirst=day_first)
+        # dateutil swaps a day and a month that do not fit the order it was given.
+        if found and moment.day != int(found[1 if day_first else 2]):
+            raise ValueError(text)
+        return moment + timedelta(days)
 
     def _has_day_first(self, first: int, second: int, text: str) -> bool:
         self._learn_order(first, second)

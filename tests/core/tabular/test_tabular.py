@@ -23,6 +23,12 @@ MOMENT = datetime(2026, 3, 14, 15, 30, tzinfo=UTC).timestamp()
         *("2026-03-14T16:30:00", "2026-03-14 15:30Z", "2026-03-14T21:00:00+0530", "2026/03/14 16:30", "14/03/26 16:30"),
         *("3/14/2026 4:30 PM", "14.03.2026 16:30:00", "14 Mar 2026 15:30 UTC", "March 14, 2026 4:30 pm", "46095.6875"),
         *("46095,6875", "1773502200", "1773502200000", "Sat Mar 14 16:30:00 2026"),
+        *(
+            "14/03/2026 17:30 UTC+2",
+            "14 Mar 2026 10:30 gmt-0500",
+            "14/03/2026 24:00 +08:30",
+            "Sat 14/03/2026 16:30",
+        ),
     ],
 )
 def test_spellings_of_one_moment(text):
@@ -34,6 +40,18 @@ def test_spellings_of_one_moment(text):
 def test_what_is_not_a_time(text):
     with pytest.raises(ValueError, match="not a time"):
         TimeReader("file", UTC).read(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["16:30", "March 2026", "Sat Mar 2026", "14/03 16:30", "260314 16:30", "14/03/2026 16:30 CST"]
+)
+def test_no_part_of_a_time_is_guessed(text):
+    with pytest.raises(ValueError, match="not a time"):
+        TimeReader("file", UTC).read(text)
+
+
+def test_a_year_in_front_is_followed_by_the_month():
+    assert TimeReader("file", UTC, day_first=True).read("2026/03/04") == datetime(2026, 3, 4, tzinfo=UTC).timestamp()
 
 
 def test_the_whole_file_settles_day_and_month():

@@ -11,8 +11,8 @@ _BLANKS = frozenset({"", "-", "--", "n/a", "#n/a", "na", "nan", "none", "null", 
 _SPACES = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WHOLE = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
-_WITH_POINT = re.compile(r"[-+]?(?:(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
-_SWAP_MARKS = str.maketrans(".,", ",.")
+# Python and Babel also take nan, inf and 1_0.
+_DIGITS = re.compile(r"[-+]?[\d.,]{1,400}(?:[eE][-+]?\d{1,3})?")
 
 
 def is_blank(text: str) -> bool:
@@ -26,10 +26,8 @@ def parse_number(text: str, decimal_comma: bool | None = None) -> float:
     if decimal_comma is None:
         if "," in plain and _EITHER.fullmatch(plain):
             raise ValueError(f"the comma in {text!r} could mark decimals or thousands")
-        decimal_comma = not _WITH_POINT.fullmatch(plain)
-    if decimal_comma:
-        plain = plain.translate(_SWAP_MARKS)
-    if not _WITH_POINT.fullmatch(plain) or not math.isfinite(number := float(plain.replace(",", ""))):
+        decimal_comma = _shows_decimal_comma(plain)
+    if (number := _number(plain, decimal_comma)) is None:
         raise ValueError(f"{text[:40]!r} is not a number")
     return number
 
@@ -52,10 +50,10 @@ def uses_decimal_comma(texts: Iterable[str], name: str) -> bool:
     for text in map(_plain, texts):
         if _EITHER.fullmatch(text):
             in_doubt = text if "," in text else in_doubt
-            continue
-        with_point, with_comma = _WITH_POINT.fullmatch(text), _WITH_POINT.fullmatch(text.translate(_SWAP_MARKS))
-        if bool(with_point) != bool(with_comma):
-            shown.setdefault(bool(with_comma), text)
+        elif "." in text or "," in text:
+            comma = _shows_decimal_comma(text)
+            if comma not in shown and _number(text, comma) is not None:
+                shown[comma] = text
     if len(shown) == 2:
         raise InputError(f"{name} has both decimal points ({shown[False]}) and commas ({shown[True]}). Use one.")
     if not shown and in_doubt:
@@ -64,6 +62,26 @@ def uses_decimal_comma(texts: Iterable[str], name: str) -> bool:
             "Save the file with decimal points and no thousands separators."
         )
     return True in shown
+
+
+def _shows_decimal_comma(plain: str) -> bool:
+    """The last mark is the decimal one, unless it is repeated."""
+    return plain.count(",") == 1 if plain.rfind(",") > plain.rfind(".") else plain.count(".") > 1
+
+
+def _number(plain: str, decimal_comma: bool) -> float | None:
+    if not _DIGITS.fullmatch(plain):
+        return None
+    try:
+        if decimal_comma or "," in plain:
+            from babel.numbers import parse_decimal
+
+            number = float(parse_decimal(plain.lstrip("+"), "de" if decimal_comma else "en", strict=True))
+        else:
+            number = float(plain)
+    except (ValueError, ArithmeticError):
+        return None
+    return number if math.isfinite(number) else None
 
 
 def _plain(text: str) -> str:

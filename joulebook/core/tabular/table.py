@@ -16,6 +16,7 @@ from joulebook.core.tabular.workbook import Rows, is_workbook, workbook_sheets
 
 DELIMITERS = (",", ";", "\t", "|")
 MAX_TITLE_LINES = 100
+_SNIFFED_CHARACTERS = 1000
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
 
@@ -40,10 +41,14 @@ def read_table(stream: BinaryIO, name: str, is_header: Callable[[list[str]], boo
                     return Table(header, _tidied(rows, header), None)
         return None
     lines = text_lines(stream, name)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = ["\t", ";", "|", ","]  # A title holds a comma more often than the others.
     for number, line in islice(lines, MAX_TITLE_LINES):
-        splits = [(split_quoted(line, delimiter) or [], delimiter) for delimiter in DELIMITERS]
-        cells, delimiter = max(splits, key=lambda split: len(split[0]))
-        if cells and is_header(header := [cell.strip() for cell in cells]):
+        try:
+            delimiter = sniffer.sniff(line[:_SNIFFED_CHARACTERS], "".join(DELIMITERS)).delimiter
+        except csv.Error:
+            continue
+        if is_header(header := [cell.strip() for cell in split_quoted(line, delimiter) or ()]):
             return Table(header, _tidied(_csv_rows(lines, number, delimiter, name), header), delimiter)
     return None
 

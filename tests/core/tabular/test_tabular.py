@@ -1,3 +1,4 @@
+import csv
 import io
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
@@ -89,3 +90,13 @@ def test_a_table_is_found_below_its_title_with_its_lines_numbered():
     table = read_table(io.BytesIO(text.encode("utf-16")), "file", lambda cells: "gco2kwh" in map(header_key, cells))
     assert list(table.rows) == [(4, ["1", "a;\nb"]), (8, ["2", ""])]
     assert read_table(io.BytesIO(b"a,b\n"), "file", lambda cells: False) is None
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("title", ["kWh", "kWh, total", "it's 'kWh'", 'the "kWh"'])
+def test_the_delimiter_is_found_whatever_a_title_holds(delimiter, quoting, title):
+    rows = [["time", title], ["1", "2,5"]]
+    csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows(rows)
+    table = read_table(io.BytesIO(text.getvalue().encode()), "file", lambda cells: "time" in cells)
+    assert [table.header, *(cells for _, cells in table.rows)] == rows

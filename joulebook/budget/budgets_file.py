@@ -51,10 +51,10 @@ _EXAMPLE = "account,kwh,since,until"
 def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> list[tuple[Budget, str | None]]:
     """Each with its reason. One row that cannot be read fails the file."""
     name = input_name(path)
-    rows = _rows(path, name)
+    rows, delimiter = _rows(path, name)
     times = TimeReader(name, zone, day_first)
     times.settle(row[edge] for _, row in rows for edge in ("since", "until"))
-    comma = uses_decimal_comma((row[unit] for _, row in rows for unit in UNITS), name)
+    comma = uses_decimal_comma((row[unit] for _, row in rows for unit in UNITS), name, delimiter)
     wanted = []
     seen: dict[BudgetKey, tuple[int, Budget]] = {}
     for line, row in rows:
@@ -71,7 +71,8 @@ def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> 
     return wanted
 
 
-def _rows(path: str, name: str) -> list[tuple[int, dict[str, str]]]:
+def _rows(path: str, name: str) -> tuple[list[tuple[int, dict[str, str]]], str | None]:
+    """With the file's delimiter."""
     with closing(open_input(path)) as stream:
         table = read_table(stream, name, _is_header)
         if table is None:
@@ -90,7 +91,8 @@ def _rows(path: str, name: str) -> list[tuple[int, dict[str, str]]]:
     if unread := [title[:40] for title, column in zip(table.header, columns) if title and not column]:
         log.warning("%s: columns that are passed over: %s", name, printable(", ".join(unread)))
     empty = dict.fromkeys(_TITLES, "")
-    return [(line, empty | {column: cell for column, cell in zip(columns, cells) if column}) for line, cells in rows]
+    named = [(line, empty | {column: cell for column, cell in zip(columns, cells) if column}) for line, cells in rows]
+    return named, table.delimiter
 
 
 def _is_header(cells: list[str]) -> bool:

@@ -61,7 +61,7 @@ def read_meter_file(file: str, zone: tzinfo, form: Form | None, day_first: bool 
     in_utc = any(header_key(header[at]).endswith("utc") for places in columns.values() for at in places)
     times = TimeReader(name, UTC if in_utc else zone, day_first)
     times.settle(text for own in texts for text in own)
-    comma = uses_decimal_comma((own[energy_at] for _, own in cells), name)
+    comma = uses_decimal_comma((own[energy_at] for _, own in cells), name, table.delimiter)
 
     rows = []
     for (line, own), own_times in zip(cells, texts):

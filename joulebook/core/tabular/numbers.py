@@ -43,13 +43,13 @@ def parse_whole_number(text: str) -> int:
     return int(number)
 
 
-def uses_decimal_comma(texts: Iterable[str], name: str) -> bool:
-    """Settles a column's decimal mark from all its cells."""
+def uses_decimal_comma(texts: Iterable[str], name: str, delimiter: str | None = None) -> bool:
+    """Settles a column's decimal mark from all its cells. Where `delimiter` is a semicolon, 50.000 is in doubt too."""
     shown: dict[bool, str] = {}
     in_doubt = None
     for text in map(_plain, texts):
         if _EITHER.fullmatch(text):
-            in_doubt = text if "," in text else in_doubt
+            in_doubt = text if "," in text or delimiter == ";" else in_doubt
         elif "." in text or "," in text:
             comma = _shows_decimal_comma(text)
             if comma not in shown and _number(text, comma) is not None:
@@ -58,8 +58,8 @@ def uses_decimal_comma(texts: Iterable[str], name: str) -> bool:
         raise InputError(f"{name} has both decimal points ({shown[False]}) and commas ({shown[True]}). Use one.")
     if not shown and in_doubt:
         raise InputError(
-            f"{name}: the comma in {in_doubt} could mark decimals or thousands. "
-            "Save the file with decimal points and no thousands separators."
+            f"{name}: the {'comma' if ',' in in_doubt else 'point'} in {in_doubt} could mark decimals or thousands. "
+            "Save the file with commas between cells, decimal points and no thousands separators."
         )
     return True in shown
 

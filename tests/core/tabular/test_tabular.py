@@ -5,6 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from joulebook.budget.budgets_file import read_budget_file
 from joulebook.core.errors import InputError
 from joulebook.core.tabular import (
     TimeReader,
@@ -100,3 +101,16 @@ def test_the_delimiter_is_found_whatever_a_title_holds(delimiter, quoting, title
     csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows(rows)
     table = read_table(io.BytesIO(text.getvalue().encode()), "file", lambda cells: "time" in cells)
     assert [table.header, *(cells for _, cells in table.rows)] == rows
+
+
+def test_a_point_between_semicolons_may_mark_thousands(tmp_path):
+    def budgets_kwh(delimiter, *amounts):
+        rows = ["account;kwh;since;renews", *(f"a{at};{kwh};2026-01-01;month" for at, kwh in enumerate(amounts))]
+        (tmp_path / "f").write_text("\n".join(rows).replace(";", delimiter))
+        return [budget.limits.kwh for budget, _ in read_budget_file(str(tmp_path / "f"), UTC)]
+
+    assert budgets_kwh(";", "50.000", "2,5") == [50_000, 2.5]
+    assert budgets_kwh(";", "50.000", "2.5") == budgets_kwh(",", "50.000", "2.5") == [50, 2.5]
+    assert budgets_kwh(",", "50.000") == [50]
+    with pytest.raises(InputError, match=r"point in 50\.000 could mark"):
+        budgets_kwh(";", "50.000")

@@ -1,6 +1,5 @@
 """Reads passwords and tokens from files. No message holds any part of one."""
 
-import codecs
 import logging
 import os
 import stat
@@ -24,11 +23,10 @@ def read_secret(path: str | Path, *, may_be_open: bool = False) -> str:
         raise SettingsError(f"the secret's file {path} cannot be read: {error.strerror}") from None
     if len(data) > MAX_SECRET_BYTES:
         raise SettingsError(f"{path} is over {MAX_SECRET_BYTES // 1024} KiB, too large for a password or a token")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        secret = data.decode("utf-16" if wide else "utf-8-sig").strip()
+        secret = data.decode("utf-8-sig").strip()
     except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not text. Save it as UTF-8.") from None
+        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if not secret:
         raise SettingsError(f"{path} is empty. Write the password or token in it.")
     if not secret.isprintable():

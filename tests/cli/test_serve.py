@@ -133,7 +133,7 @@ def test_a_token_that_makes_no_sense_is_not_made(joulebook, tmp_path, flags, hin
 def test_a_token_is_revoked_from_its_file_as_an_editor_saves_it(joulebook, tmp_path):
     db, file = tmp_path / "new" / "a.db", tmp_path / "token"
     made = joulebook("token", "--db", db, "create", "--role", "collector", "--nodes", "n[1-4]", "--expires", "90d")
-    file.write_text(made.stdout, encoding="utf-16", newline="\r\n")
+    file.write_text(made.stdout, encoding="utf-8-sig", newline="\r\n")
     assert joulebook("token", "revoke", "--token-file", file, "--db", db).returncode == 0
     (token,) = json.loads(joulebook("token", "list", "--db", db, "--format", "json").stdout)["tokens"]
     assert (token["nodes"], token["state"]) == ("n[1-4]", "revoked")

@@ -4,14 +4,16 @@ from joulebook.core.errors import SettingsError
 from joulebook.core.secrets import read_secret
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n", " \n\n"])
 def test_a_secret_reads_alike_however_it_was_saved(tmp_path, encoding, ending):
     (tmp_path / "secret").write_bytes(f"pä ss{ending}".encode(encoding))
     assert read_secret(tmp_path / "secret") == "pä ss"
 
 
-@pytest.mark.parametrize("content", [b"", b"\n", b"hush\nmore", b"hush\x00", b"hush\xff", b"hush" * 5000], ids=len)
+@pytest.mark.parametrize(
+    "content", [b"", b"\n", b"hush\nmore", b"hush\x00", b"hush\xff", "hush".encode("utf-16"), b"hush" * 5000], ids=len
+)
 def test_a_wrong_file_is_named_and_not_quoted(tmp_path, content):
     (tmp_path / "secret").write_bytes(content)
     with pytest.raises(SettingsError, match="secret") as caught:

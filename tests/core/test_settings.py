@@ -44,7 +44,13 @@ def written(tmp_path, text, encoding="utf-8", newline="\n"):
     return path
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 2)])
+def test_a_file_that_is_not_utf_8_is_refused_with_its_line(tmp_path, encoding, line):
+    with pytest.raises(SettingsError, match=f"line {line} is not UTF-8"):
+        load_settings(written(tmp_path, "[site]\n# Zürich\n", encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
     settings = load_settings(written(tmp_path, EVERY_FIXED_KEY, encoding, "\r\n"))
     assert (settings.site.pue, settings.hardware[0].max_watts, str(settings.zone)) == (1.2, 840, "Europe/London")

@@ -1,6 +1,5 @@
 """A site's own metrics and meters, each read from a file that the settings name."""
 
-import codecs
 import logging
 import math
 import re
@@ -120,8 +119,10 @@ def _read_value(entry: Entry, path: Path) -> float:
         raise InputError(f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"is over the limit of {MAX_FILE_BYTES // 1024} KiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = "\n".join(data.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines())
+    try:
+        text = "\n".join(data.decode("utf-8-sig").splitlines())
+    except UnicodeDecodeError:
+        raise InputError("is not UTF-8 text") from None
     if entry.pattern is not None:
         found = re.search(entry.pattern, text, re.MULTILINE)
         if found is None:

@@ -1,6 +1,5 @@
 """Finds and reads the settings file."""
 
-import codecs
 import os
 import tomllib
 from collections.abc import Mapping
@@ -56,9 +55,8 @@ def _read_text(path: Path) -> str:
         data = stream.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise SettingsError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB, the limit")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
     try:
         return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None

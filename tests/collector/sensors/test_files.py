@@ -14,7 +14,13 @@ def test_a_metric_needs_only_a_name_and_a_path(tmp_path):
     assert files.read().metrics == (("inlet_c", 0),)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_that_is_not_utf_8_says_so(tmp_path, encoding):
+    (tmp_path / "f").write_text("3 °C", encoding)
+    assert "is not UTF-8 text" in refusal("files", tmp_path, name="inlet_c", path="f").reason
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_pattern_picks_the_number_however_the_file_was_saved(tmp_path, encoding, newline):
     (tmp_path / "f").write_text("flow: 12.5\n" + "x: 3 °C\n" * 2000 + "last: 7\n", encoding, newline=newline)

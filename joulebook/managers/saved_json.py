@@ -1,8 +1,9 @@
 """Reads a manager's JSON as people save it: in any encoding, several answers joined, under a prompt or a warning."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,16 +20,19 @@ Record = TypeVar("Record")
 Made = TypeVar("Made")
 
 # A prompt can begin with a bracket too: [alice@login ~]$
-_OPENING = r'(?:\{\s*["}]|\[\s*[\[\]{])'
+_OPENING = r'(?:\{\s*(?:["}]|\Z)|\[\s*[\[\]{])'
 _LINE_OPENING = re.compile(rf"^[ \t\ufeff]*({_OPENING})", re.MULTILINE)
 _NEXT_OPENING = re.compile(rb"(?:[^\r\n]*+[\r\n]++)*?[ \t]*+(?:\xef\xbb\xbf)*+(" + _OPENING.encode() + rb")")
 _LINE_END = re.compile(rb"[\r\n]|\Z")
-_TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
+# Finds where a value ends, and keeps nothing of it.
+_SKIMMER = json.JSONDecoder(object_pairs_hook=len, parse_float=len, parse_int=len)
 _TOKEN = re.compile(r'"((?:[^"\\\n]|\\.)*+)"(\s*:)?|[{}]')
 _STRING = re.compile(rb'"[^"]*"')
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
 MAX_DEPTH = 100
+# Each costs a count of the lines above it.
+MAX_SKIPPED = 1000
 _MAX_TEXT_ABOVE = 2000
 _MAX_PATH_KEYS = 4
 
@@ -38,7 +42,7 @@ def looks_like_json(head: bytes) -> bool:
     return _LINE_OPENING.search(decode(head), 0, _MAX_TEXT_ABOVE) is not None
 
 
-def read_json(source: Source) -> bytes:
+def _read_json(source: Source) -> bytes:
     """The whole file as UTF-8, if it is within the limits of size and depth."""
     data = read_whole(source.stream, source.name)
     if not data.isascii():
@@ -49,12 +53,11 @@ def read_json(source: Source) -> bytes:
     for _ in range(MAX_DEPTH):  # Each round takes off the innermost level.
         brackets = brackets.replace(b"[]", b"")
     if b"[]" in brackets:
-        raise too_deep(source.name)
+        raise _too_deep(source.name)
     return data
 
 
-def too_deep(name: str) -> LimitError:
-    """Also for a decoder's RecursionError, which brackets that are never closed can still cause."""
+def _too_deep(name: str) -> LimitError:
     return LimitError(f"{name} nests JSON more than {MAX_DEPTH} levels deep, the limit. No manager writes that.")
 
 
@@ -92,19 +95,14 @@ class SavedJson:
         """`writer` is the command that writes such files, for messages."""
         self.skipped: list[Skipped] = []
         self._name, self._writer = source.name, writer
-        self._data = read_json(source)
+        self._data = _read_json(source)
         self._counted_to, self._line = 0, 1
 
-    def documents(self, kind: type[Record] | Any) -> Iterator[Record]:
-        """Each whole JSON value in the file, as `kind`. One that is damaged, or is something else, is an InputError."""
-        for raw in self.values():
-            try:
-                yield self._decode(raw, kind)
-            except msgspec.ValidationError as error:
-                raise InputError(f"{self._name} is JSON, but not from {self._writer}: {error}") from None
+    def documents(self, kind: type[Record] | Any, *, one_a_line: bool = False) -> Iterator[Record]:
+        """Each whole JSON value in the file, as `kind`. One that is damaged, or is something else, is an InputError.
 
-    def values(self, *, one_a_line: bool = False) -> Iterator[Raw]:
-        """The same, undecoded. In a log of `one_a_line`, a damaged line is skipped and the rest is read."""
+        In a log of `one_a_line`, a damaged line is skipped and the rest is read.
+        """
         at = 0
         while True:
             opening = _NEXT_OPENING.match(self._data, at)
@@ -114,13 +112,21 @@ class SavedJson:
             if not opening:
                 return
             try:
-                raw, at = self._value_at(start)
-            except msgspec.DecodeError as error:
-                cause, _, offset = str(error).rstrip(")").partition(" (byte ")
-                self._damaged(start if one_a_line else start + int(offset or 0), cause, one_a_line)
+                document, at = self._document_at(start, kind)
+            except msgspec.ValidationError as error:
+                raise InputError(f"{self._name} is JSON, but not from {self._writer}: {error}") from None
+            except RecursionError:  # Brackets that are never closed pass the test of depth.
+                raise _too_deep(self._name) from None
+            except (json.JSONDecodeError, msgspec.DecodeError) as error:
+                fault_at, cause = (error.pos, error.msg) if isinstance(error, json.JSONDecodeError) else (start, error)
+                self._damaged(start if one_a_line else fault_at, str(cause).removesuffix(" at"), one_a_line)
                 at = next(_LINE_END.finditer(self._data, start)).end()
             else:
-                yield raw
+                yield document
+
+    def values(self, *, one_a_line: bool = False) -> Iterator[Raw]:
+        """The same, undecoded."""
+        return self.documents(Raw, one_a_line=one_a_line)
 
     def members(self, *, one_a_line: bool = False) -> Iterator[Raw]:
         """The same, where a list, as jq makes of jobs or events, stands for what is in it."""
@@ -135,7 +141,7 @@ class SavedJson:
         """What `make` makes of each record. One that is no `kind`, or raises ValueError or InputError, is skipped."""
         for raw in raws:
             try:
-                made = make(self._decode(raw, kind))
+                made = make(_decoder(kind).decode(raw))
             except LimitError:
                 raise
             except (msgspec.ValidationError, ValueError, InputError) as error:
@@ -149,26 +155,22 @@ class SavedJson:
         found = self._data.find(raw) if found < 0 else found
         self.skipped.append(Skipped(self._name, self._line_of(found) if found >= 0 else None, printable(reason[:300])))
 
-    def _value_at(self, start: int) -> tuple[Raw, int]:
-        rest = memoryview(self._data)[start:]
+    def _document_at(self, start: int, kind: Any) -> tuple[Any, int]:
+        """With its end. Most files hold one alone, and need no search for that."""
         try:
-            return self._decode(rest, Raw), len(self._data)
-        except msgspec.DecodeError as error:
-            # msgspec tells where a value ends only in this complaint, which counts bytes from 1.
-            if not (trailing := _TRAILING.search(str(error))):
-                raise
-        length = int(trailing[1]) - 1
-        return Raw(rest[:length]), start + length
+            return _decoder(kind).decode(memoryview(self._data)[start:]), len(self._data)
+        except msgspec.DecodeError:
+            _, end = _SKIMMER.raw_decode(self._text, start)
+        return _decoder(kind).decode(memoryview(self._data)[start:end]), end
 
-    def _decode(self, data: Raw | memoryview, kind: Any) -> Any:
-        try:
-            return _decoder(kind).decode(data)
-        except RecursionError:
-            raise too_deep(self._name) from None
+    @cached_property
+    def _text(self) -> str:
+        """A character for each byte. In lower case, Python too takes NaN and Infinity for damage."""
+        return self._data.lower().decode("latin-1")
 
     def _damaged(self, at: int, cause: str, go_on: bool) -> None:
         line = self._line_of(at)
-        if not go_on:
+        if not go_on or len(self.skipped) >= MAX_SKIPPED:
             raise InputError(f"{self._name} is damaged or cut short from line {line} on ({cause}). Export it again.")
         self.skipped.append(Skipped(self._name, line, f"it is damaged or cut short ({cause})"))
 

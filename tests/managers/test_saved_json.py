@@ -55,17 +55,23 @@ def test_a_log_loses_only_its_damaged_lines():
     assert [row.line for row in file.skipped] == [1, 3, 5]
 
 
+def test_a_log_that_is_all_damage_is_refused():
+    with pytest.raises(InputError, match="from line 1001"):
+        list(saved('{"id": 1, "na\n' * 2000).values(one_a_line=True))
+
+
 @pytest.mark.parametrize(
     ("text", "error", "words"),
     [
         (ONE[:-2], InputError, "cut short"),
-        (ONE + "\n" + ONE[:-2], InputError, "cut short from line 4"),
+        (ONE + "\n" + ONE[:-2], InputError, "cut short from line 6"),
+        (ONE + "\n{\n", InputError, "cut short from line 5"),
         ('{"jobs": [\n1,\nNaN]}', InputError, "from line 3"),
         (ONE[3:], InputError, "no beginning"),
         ('{"colour": 1}', InputError, "not from lister"),
         ('{"jobs": ' + "[" * 100_000, LimitError, "levels deep"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(text, error, words):
     with pytest.raises(error, match=words):

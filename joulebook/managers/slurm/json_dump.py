@@ -3,22 +3,18 @@
 import re
 from collections.abc import Iterator
 
-import msgspec
 from msgspec import Raw, Struct
 
-from joulebook.core.errors import InputError
-from joulebook.core.jobs import Skipped
 from joulebook.core.tabular.text import decode
 from joulebook.core.units import MIB
 from joulebook.managers.protocol import Source
-from joulebook.managers.saved_json import key_paths, read_json, too_deep
+from joulebook.managers.saved_json import SavedJson, key_paths
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.rows import Row, green_words, request_of, whole_cpu_time_s
 from joulebook.managers.slurm.submit_line import script_of, with_submit_line
 
 # In 24.11 a state can be [PENDING, RESIZING]: these flags say more than the state that they come with.
 _OVERRIDING_FLAGS = ("RESIZING", "REQUEUED", "REVOKED")
-_BETWEEN_DOCUMENTS = re.compile(rb"(?<=\})(?=[\r\n]*(?:\xef\xbb\xbf)?\{)(?:(?<=\n\})|(?=[\r\n]))")
 _OPENING = re.compile(r'^[ \t]*(?:\[\s*)?\{\s*"', re.MULTILINE)
 _PROMPT_LINE = re.compile(r"^[^|\n]*[$#%>] .*", re.MULTILINE)
 _LAST_TIME_S = 4.2e9
@@ -166,10 +162,6 @@ class _Document(Struct):
     errors: list[Raw] | None = None
 
 
-_document_decoder = msgspec.json.Decoder(_Document | list[Raw])
-_job_decoder = msgspec.json.Decoder(_Job, strict=False)
-
-
 def json_start(text: str) -> int | None:
     """Where the JSON begins, in text that has at most a few lines of warnings above it."""
     if re.match(r'\s*(?:\[\s*[\[\]{]|\{\s*["}\[{])', text):
@@ -192,46 +184,18 @@ class JsonDump:
     """One file. `skipped` and `notes` fill as its rows are read."""
 
     def __init__(self, source: Source) -> None:
-        self.skipped: list[Skipped] = []
+        self._name, self._saved = source.name, SavedJson(source, "sacct --json")
+        self.skipped = self._saved.skipped
         self.notes: list[str] = []
-        self._source = source
 
     def rows(self) -> Iterator[Row]:
-        data = read_json(self._source)
-        start = len((top := data[:4000].decode(errors="ignore"))[: json_start(top)].encode())
-        searched_to, line = 0, 1
-        for raw in self._jobs(data, start):
-            try:
-                rows = _rows(_job_decoder.decode(raw))
-            except (msgspec.ValidationError, ValueError) as error:
-                found = data.find(raw, searched_to)
-                line, searched_to = line + data.count(b"\n", searched_to, found), found + 1
-                self.skipped.append(Skipped(self._source.name, line, f"it is not a job as sacct writes them: {error}"))
-            else:
-                yield from rows
-
-    def _jobs(self, data: bytes, start: int) -> Iterator[Raw]:
-        try:
-            try:
-                documents = [_document_decoder.decode(memoryview(data)[start:])]
-            except msgspec.DecodeError as error:
-                if "trailing characters" not in str(error):
-                    raise
-                parts = _BETWEEN_DOCUMENTS.split(data[start:].rstrip(b"`\r\n"))
-                documents = [_document_decoder.decode(part.strip().removeprefix(b"\xef\xbb\xbf")) for part in parts]
-        except RecursionError:
-            raise too_deep(self._source.name) from None
-        except msgspec.ValidationError as error:
-            raise InputError(f"{self._source.name} is JSON, but not from sacct --json: {error}") from None
-        except msgspec.DecodeError as error:
-            raise InputError(f"{self._source.name} is damaged or cut short ({error}). Export it again.") from None
+        documents: Iterator[_Document | list[Raw]] = self._saved.documents(_Document | list[Raw])
         for document in documents:
             if isinstance(document, _Document) and document.errors:
                 first = " ".join(bytes(document.errors[0]).decode().split())[:300]
-                self.notes.append(
-                    f"{self._source.name} may be incomplete, since Slurm reported an error in it: {first}"
-                )
-            yield from document.jobs if isinstance(document, _Document) else document
+                self.notes.append(f"{self._name} may be incomplete, since Slurm reported an error in it: {first}")
+            for rows in self._saved.each(document.jobs if isinstance(document, _Document) else document, _Job, _rows):
+                yield from rows
 
 
 def _rows(job: _Job) -> list[Row]:

@@ -9,12 +9,16 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
+from msgspec import Struct
+from prometheus_client import Metric, generate_latest
+
 from joulebook.collector.sampler import SensorState
 from joulebook.core.errors import JoulebookError
 from joulebook.core.samples import Sample
 
 _MAX_CONNECTIONS = 16
 
+_Labels = tuple[tuple[str, str], ...]
 # By the field of a reading: the metric's name, how many of the field's units make one of the metric's, and its help.
 _Metrics = dict[str, tuple[str, float, str]]
 _NODE: _Metrics = {
@@ -61,48 +65,56 @@ _HOLD: _Metrics = {
 }
 
 
-def render_metrics(sample: Sample, sensors: Sequence[SensorState]) -> str:
+def render_metrics(sample: Sample, sensors: Sequence[SensorState]) -> bytes:
     """What is unknown has no line."""
-    # Prometheus keeps the label `job` for the name of the scrape.
-    jobs = [(_labels(job_id=job.id, user=job.user), job) for job in sample.jobs]
-    # A BMC or an exporter is not asked in every round. While it works, its latest answer stands.
-    latest = [one.readings for one in sensors if one.working and one.readings]
-    meters = [
-        (_labels(sensor=m.sensor, meter=m.name, domain=m.domain, uuid=m.device), m)
-        for m in (*(m for one in latest for m in one.meters), *sample.meters)
-    ]
-    gpus = {gpu.uuid: gpu for gpu in (*(device.reading for one in latest for device in one.gpus), *sample.gpus)}
-    groups: list[tuple[_Metrics, Sequence[tuple[str, object]]]] = [
-        (_NODE, [("", sample)]),
-        (_METER, meters),
-        (_GPU, [(_labels(uuid=gpu.uuid, model=gpu.model), gpu) for gpu in gpus.values()]),
-        (_JOB, jobs),
-        (_USAGE, [(labels, job.usage) for labels, job in jobs]),
-        (_HOLD, [(_labels(job_id=job.id, uuid=hold.uuid), hold) for job in sample.jobs for hold in job.holds]),
-    ]
-    lines: list[str] = []
-    for metrics, readings in groups:
-        for field, (name, per_unit, summary) in metrics.items():
-            known = ((labels, getattr(reading, field)) for labels, reading in readings)
-            lines += _family(name, summary, {labels: value / per_unit for labels, value in known if value is not None})
-    own = {_labels(name=name): value for name, value in sample.metrics if math.isfinite(value)}
-    lines += _family("site_metric", "A metric that the site's settings add.", own)
-    present = {_labels(sensor=one.name): float(one.working) for one in sensors if one.working or one.remedy}
-    lines += _family("sensor_up", "Whether a sensor that this node has gives readings.", present)
-    return "".join(lines)
+    return generate_latest(_Scrape(sample, sensors))
 
 
-def _family(name: str, summary: str, values: dict[str, float]) -> Iterator[str]:
+class _Scrape(Struct):
+    sample: Sample
+    sensors: Sequence[SensorState]
+
+    def collect(self) -> Iterator[Metric]:
+        sample, sensors = self.sample, self.sensors
+        # Prometheus keeps the label `job` for the name of the scrape.
+        jobs = [(_labels(job_id=job.id, user=job.user), job) for job in sample.jobs]
+        # A BMC or an exporter is not asked in every round. While it works, its latest answer stands.
+        latest = [one.readings for one in sensors if one.working and one.readings]
+        meters = [
+            (_labels(sensor=m.sensor, meter=m.name, domain=m.domain, uuid=m.device), m)
+            for m in (*(m for one in latest for m in one.meters), *sample.meters)
+        ]
+        gpus = {gpu.uuid: gpu for gpu in (*(device.reading for one in latest for device in one.gpus), *sample.gpus)}
+        groups: list[tuple[_Metrics, Sequence[tuple[_Labels, object]]]] = [
+            (_NODE, [((), sample)]),
+            (_METER, meters),
+            (_GPU, [(_labels(uuid=gpu.uuid, model=gpu.model), gpu) for gpu in gpus.values()]),
+            (_JOB, jobs),
+            (_USAGE, [(labels, job.usage) for labels, job in jobs]),
+            (_HOLD, [(_labels(job_id=job.id, uuid=hold.uuid), hold) for job in sample.jobs for hold in job.holds]),
+        ]
+        for metrics, readings in groups:
+            for field, (name, per_unit, summary) in metrics.items():
+                known = ((labels, getattr(reading, field)) for labels, reading in readings)
+                yield from _family(name, summary, {labels: n / per_unit for labels, n in known if n is not None})
+        own = {_labels(name=name): value for name, value in sample.metrics if math.isfinite(value)}
+        yield from _family("site_metric", "A metric that the site's settings add.", own)
+        present = {_labels(sensor=one.name): float(one.working) for one in sensors if one.working or one.remedy}
+        yield from _family("sensor_up", "Whether a sensor that this node has gives readings.", present)
+
+
+def _family(name: str, summary: str, values: dict[_Labels, float]) -> Iterator[Metric]:
     if values:
-        yield f"# HELP joulebook_{name} {summary}\n"
-        yield f"# TYPE joulebook_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
-        yield from (f"joulebook_{name}{labels} {value!r}\n" for labels, value in values.items())
+        kind = "counter" if name.endswith("_total") else "gauge"
+        family = Metric(f"joulebook_{name.removesuffix('_total')}", summary, kind)
+        for labels, value in values.items():
+            family.add_sample(f"joulebook_{name}", dict(labels), value)
+        yield family
 
 
-def _labels(**labels: str | None) -> str:
-    escapes = {ord("\\"): r"\\", ord('"'): r"\"", ord("\n"): r"\n"}
-    pairs = (f'{name}="{value.translate(escapes)}"' for name, value in labels.items() if value is not None)
-    return "{" + ",".join(pairs) + "}"
+def _labels(**labels: str | None) -> _Labels:
+    # A name from the system can hold bytes that are not UTF-8.
+    return tuple((name, value.encode(errors="replace").decode()) for name, value in labels.items() if value is not None)
 
 
 class MetricsServer(ThreadingTCPServer):
@@ -152,7 +164,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif latest is None:
             self.send_error(HTTPStatus.SERVICE_UNAVAILABLE, "There is no sample yet")
         else:
-            body = render_metrics(*latest).encode(errors="replace")
+            body = render_metrics(*latest)
             self.send_response(HTTPStatus.OK)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))

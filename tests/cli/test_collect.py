@@ -132,4 +132,4 @@ def test_metrics_are_served_on_loopback(tree):
 def test_text_in_a_label_stays_text():
     user = 'a"} 1\nfake\\'
     sample = Sample(time_ms=0, uptime_ms=0, jobs=(JobReading(id="1", user=user, usage=Usage(cpu_ms=1000)),))
-    assert parsed(render_metrics(sample, []))["joulebook_job_cpu_seconds_total", "1", user] == 1
+    assert parsed(render_metrics(sample, []).decode())["joulebook_job_cpu_seconds_total", "1", user] == 1

@@ -90,7 +90,7 @@ def test_a_gpu_stays_known_between_two_polls_of_a_network_sensor(sampler_of):
     with sampler_of(jobs, dcgm=sensor(lambda: replies.pop() if replies else Readings())) as one:
         assert [len(one.sample().gpus) for _ in range(3)] == [1, 0, 0]
         assert tuple(jobs.gpus) == polled.gpus
-        assert 'joulebook_gpu_clock_hertz{uuid="GPU-a"}' in render_metrics(one.sample(), one.sensor_states())
+        assert b'joulebook_gpu_clock_hertz{uuid="GPU-a"}' in render_metrics(one.sample(), one.sensor_states())
 
 
 def test_wrong_sensor_settings_stop_the_start(sampler_of, tmp_path):

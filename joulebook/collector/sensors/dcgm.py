@@ -1,8 +1,8 @@
 """NVIDIA GPUs at second hand, from a DCGM exporter's metrics, for a collector that cannot open the devices."""
 
-import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -19,8 +19,7 @@ from joulebook.core.units import MIB
 MAX_REPLY_BYTES = 4 * MIB
 
 _TABLE = "sensors.dcgm"
-_LINE = re.compile(r"DCGM_FI_(?:DEV|PROF)_(\w+)\{(.*)\}[ \t]+(\S+)")
-_LABEL = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*+)"')
+_LINE = re.compile(r"^[ \t]*(DCGM_FI_(?:DEV|PROF)_(\w+)\{.*)", re.MULTILINE)
 _ENERGY = "TOTAL_ENERGY_CONSUMPTION"
 # DCGM writes "no value" as a number from here up: the first for 32-bit fields, the second for wider ones.
 _BLANK, _WIDE_BLANK = 0x7FFFFFF0, 2**47
@@ -151,16 +150,15 @@ class _Gpu:
 
 
 def _series(page: bytes) -> Iterator[tuple[str, dict[str, str], float]]:
-    for line in io.BytesIO(page):
-        if found := _LINE.match(line.decode("utf-8-sig", errors="replace").lstrip()):
-            labels = dict(_LABEL.findall(found[2]))
-            labels["UUID"] = labels.get("UUID") or labels.get("uuid", "")
-            try:
-                value = float(found[3])
-            except ValueError:
-                continue
-            if labels["UUID"].startswith("GPU-"):
-                yield found[1], labels, value
+    from prometheus_client.parser import text_string_to_metric_families
+
+    # A line at a time, so that one that is damaged costs no other.
+    for line, field in _LINE.findall(page.decode("utf-8-sig", errors="replace")):
+        with suppress(ValueError, IndexError):
+            ((sample,),) = (family.samples for family in text_string_to_metric_families(line))
+            uuid = sample.labels.get("UUID") or sample.labels.get("uuid", "")
+            if uuid.startswith("GPU-"):
+                yield field, sample.labels | {"UUID": uuid}, sample.value
 
 
 def _rounded(value: float | None, factor: int = 1) -> int | None:

@@ -53,6 +53,11 @@ def test_a_grace_hoppers_counter_is_marked_as_holding_the_cpu():
     assert scrape(series({"DEV_TOTAL_ENERGY_CONSUMPTION": 5}, model="NVIDIA GH200 480GB")).meters[0].includes_cpu
 
 
+@pytest.mark.parametrize("damage", ['{UUID="GPU-a"} soon', '{UUID="GPU-a', "{UUID=} 1", '{UUID="GPU-a"}', "{,,=} 1"])
+def test_a_damaged_line_costs_no_other(damage):
+    assert watts(scrape(f"DCGM_FI_DEV_GPU_TEMP{damage}\r\n" + series({"DEV_POWER_USAGE": 67}))) == {"gpu": 67}
+
+
 def test_another_exporter_is_not_taken_for_a_gpu():
     with serving({"/": b"node_load1 0.5\n"}) as server:
         assert "lists no GPU" in refusal("dcgm", url=server.url).reason

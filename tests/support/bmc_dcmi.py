@@ -1,7 +1,7 @@
 """A BMC on loopback that gives DCMI's power reading and holds its limit. Usage: bmc_dcmi.py PORT FILE
 
-FILE holds the watts and the state byte, or a negative completion code. FILE.limit, if it is there, holds the limit as
-JSON, with every exception action that has been written.
+FILE holds the watts or a negative completion code, the state byte, and perhaps the privilege that a reading takes.
+FILE.limit, if it is there, holds the limit as JSON, with every exception action that has been written.
 """
 
 import json
@@ -39,7 +39,9 @@ class DcmiBmc(Bmc):
             return session.send_ipmi_response(code=code, data=[DCMI, *data])
         if (request["netfn"], request["command"]) != (0x2C, 0x02):
             return super().handle_raw_request(request, session)
-        watts, state = map(int, self.file.read_text().split())
+        watts, state, *privilege = map(int, self.file.read_text().split())
+        if session.clientpriv < max(privilege, default=0):
+            return session.send_ipmi_response(code=0xD4, data=[DCMI])
         if watts < 0:
             return session.send_ipmi_response(code=-watts, data=[DCMI])
         # The minimum, maximum and average differ from the current reading, so that a mix-up shows.

@@ -1,12 +1,12 @@
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
 from msgspec.structs import replace
 
 from joulebook.core.codec import encode_block
-from joulebook.core.errors import SettingsError, UsageError
+from joulebook.core.errors import JoulebookError, SettingsError, UsageError
 from joulebook.core.samples import GpuReading
 from joulebook.core.settings.loading import settings_from
 from joulebook.core.wire.power import CapTerms, PostedReading
@@ -23,7 +23,7 @@ from joulebook.watcher.power.changes import announce, remove_cap, set_cap, take_
 from joulebook.watcher.power.meters import Meters
 from joulebook.watcher.power.signal import power_signal
 from joulebook.watcher.site import Site
-from tests.support.redfish import serving
+from tests.support.redfish import never_answering, self_signed, serving
 from tests.support.simulated_node import NODE, START_S, Work, counter, every, power, sampled
 
 HARDWARE = {"cores": 4, "idle_watts": 100, "max_watts": 400, "off_watts": 5, "gpu_idle_watts": 50, "gpu_max_watts": 250}
@@ -304,3 +304,25 @@ def test_with_no_cap_no_node_is_looked_at(cluster, monkeypatch):
     monkeypatch.setattr(power_changes, "power_signal", lambda *words: calls.append(words))
     announce(site.database, site.site, START_S)
     assert calls == []
+
+
+def test_a_site_says_when_a_silent_node_is_forgotten(cluster):
+    site = cluster(forget_after_days=2)
+    site.send([0, 10], [power("node", 900)])
+    Books(site.database, site.site.settings).charge()
+    assert [list(site.signal(days * 86_400).nodes) for days in (1, 3)] == [["n1"], []]
+
+
+def test_a_meter_has_its_own_trust_and_patience(cluster, tmp_path):
+    def watts(path, **table):
+        (meter,) = Meters(cluster(meters=[{"url": server.url + path, **table}]).site.settings).polled
+        with closing(meter):
+            return meter.watts()
+
+    pages = {"/redfish/v1/a": {"PowerWatts": {"Reading": 6438}}, "/redfish/v1/hung": never_answering}
+    with serving(pages, certificate=(certificate := self_signed(tmp_path))) as server:
+        with pytest.raises(JoulebookError, match="certificate"):
+            watts("/redfish/v1/a")
+        assert watts("/redfish/v1/a", ca_file=str(certificate)) == watts("/redfish/v1/a", verify_tls=False) == 6438
+        with pytest.raises(JoulebookError, match=r"within 0\.05 s"):
+            watts("/redfish/v1/hung", verify_tls=False, timeout_s=0.05)

@@ -38,7 +38,7 @@ class Alerts(Struct, frozen=True, kw_only=True):
     mails_per_user_per_day: PositiveInt = 3  # The most warnings to one user in any 24 hours. The rest wait.
 
     exempt_users: tuple[str, ...] = ()  # Users whose jobs are never alerted or cancelled.
-    exempt_accounts: tuple[str, ...] = ()  # Accounts whose jobs are never alerted or cancelled.
+    exempt_accounts: tuple[str, ...] = ()  # The same for these accounts and all those below them.
     exempt_partitions: tuple[str, ...] = ()  # Partitions whose jobs are never alerted or cancelled.
     partitions: tuple[PartitionAlerts, ...] = ()
 

@@ -141,6 +141,12 @@ def test_a_login_needs_all_its_settings_and_its_file(lan, tmp_path):
     assert "No such file" in refusal("ipmi", **lan | {"password_file": str(tmp_path / "gone")}).reason
 
 
+def test_a_bmc_that_wants_an_operator_is_read_once_the_site_asks_as_one(bmc, lan, tmp_path):
+    put(tmp_path, power=f"448 {MEASURING} 3")
+    assert "code 0xd4" in refusal("ipmi", **lan).reason
+    assert watts(read_once(privilege="operator", **lan)) == {"node": 448}
+
+
 def test_no_other_cipher_suite_is_tried_than_the_one_that_is_named(bmc, lan):
     assert watts(read_once(cipher_suite=3, **lan)) == {"node": 448}
     assert "cannot be read" in refusal("ipmi", cipher_suite=17, **lan).reason

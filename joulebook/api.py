@@ -2,23 +2,18 @@
 
 import logging
 import os
-from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from datetime import date
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
-from joulebook.analyzer.analysis import analyse
-from joulebook.cli.export import job_batches
-from joulebook.cli.sources import nodes_of_listing, optional_manager, placed, read_files
+from joulebook.client.jobs import find_jobs, job_batches
+from joulebook.client.places import Places
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import Report
-from joulebook.core.settings import Settings
 from joulebook.core.settings.loading import load_settings
-from joulebook.core.zones import parse_time
-from joulebook.managers.account_tree import with_local_subtrees
-from joulebook.managers.flag_writer import flag_writer
+from joulebook.core.zones import parse_period
 from joulebook.managers.job_ids import kept_ids
 from joulebook.managers.protocol import ReadOptions
 from joulebook.watcher.export.formats import arrow_table
@@ -66,9 +61,8 @@ def read_jobs(
     if dates not in (None, "dmy", "mdy"):
         raise UsageError(f'dates is {dates!r}. Give "dmy" or "mdy".')
     settings = load_settings(_text(config))
-    since_s, until_s = (None if one is None else parse_time(str(one), settings.zone) for one in (since, until))
-    if since_s is not None and until_s is not None and since_s >= until_s:
-        raise UsageError(f"since ({since}) is not before until ({until}), which is exclusive.")
+    since_text, until_text = (None if one is None else str(one) for one in (since, until))
+    since_s, until_s = parse_period(since_text, until_text, settings.zone)
     query = JobQuery(
         users=_names(user),
         accounts=_names(account),
@@ -78,26 +72,22 @@ def read_jobs(
         since_s=since_s,
         until_s=until_s,
     )
+    places = Places(settings, [os.fspath(file) for file in files], _text(db), watcher, _text(token_file))
     if files:
-        settings = settings.filtered_to(query.only_cluster)
         day_first = None if dates is None else dates == "dmy"
         options = ReadOptions(zone=settings.zone, columns=tuple(columns), day_first=day_first, keep_steps=False)
-        tables = [arrow_table(_analysed([os.fspath(file) for file in files], options, settings, query).jobs)]
+        report = find_jobs(places, query, options).report
+        _log_small_print(report)
+        tables = [arrow_table(report.jobs)]
     else:
-        source = Namespace(db=_text(db), watcher=watcher, token_file=_text(token_file))
-        tables = [arrow_table(()), *map(arrow_table, job_batches(source, settings, query))]
+        tables = [arrow_table(()), *map(arrow_table, job_batches(places, query))]
     table = pyarrow.concat_tables(tables).sort_by("submit")
     # Whole numbers stay whole where some are missing.
     frame: DataFrame = table.to_pandas(types_mapper={pyarrow.int64(): pandas.Int64Dtype()}.get)
     return frame
 
 
-def _analysed(files: list[str], options: ReadOptions, settings: Settings, query: JobQuery) -> Report:
-    listing, blocks = placed(*read_files(files, options, settings), query.only_cluster or settings.entry_name(None))
-    manager = optional_manager(settings)
-    nodes = nodes_of_listing(listing, manager) if manager else []
-    query = with_local_subtrees(query, settings, listing)
-    report = analyse(listing, settings, blocks=blocks, nodes=nodes, query=query, flags=flag_writer(settings))
+def _log_small_print(report: Report) -> None:
     if report.skipped:
         first = report.skipped[0]
         logger.warning(
@@ -109,7 +99,6 @@ def _analysed(files: list[str], options: ReadOptions, settings: Settings, query:
         )
     for sentence in report.assumptions:
         logger.info("assumed: %s", sentence)
-    return report
 
 
 def _names(given: Names) -> tuple[str, ...]:

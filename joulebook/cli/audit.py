@@ -10,8 +10,9 @@ from joulebook.analyzer.audit import Audit
 from joulebook.analyzer.fleet import Fleet
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
 from joulebook.cli.progress import Progress
-from joulebook.cli.sources import period_of, read_files
+from joulebook.cli.sources import period_of
 from joulebook.cli.stored import add_database_argument, database_files, open_database, places_of
+from joulebook.client.files import read_files
 from joulebook.client.places import default_database
 from joulebook.core.errors import InputError, UsageError
 from joulebook.core.settings import Settings

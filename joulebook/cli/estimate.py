@@ -24,8 +24,8 @@ from joulebook.cli.output import (
     output_format,
     write_rows,
 )
-from joulebook.cli.sources import manager_nodes, optional_manager
 from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.client.files import manager_nodes, optional_manager
 from joulebook.core.budgets import holder_name
 from joulebook.core.errors import InputError, UsageError
 from joulebook.core.inputs import input_name, open_input

@@ -5,7 +5,7 @@ import logging
 import os
 import sqlite3
 from argparse import ArgumentParser, Namespace
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from importlib.util import find_spec
 from itertools import chain, islice
@@ -15,17 +15,15 @@ from joulebook.analyzer.render import quantities as show
 from joulebook.cli.job_filters import add_filter_arguments, job_query
 from joulebook.cli.output import check_output, open_output
 from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
-from joulebook.core.chunks import chunks
+from joulebook.client.jobs import job_batches
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.files import replacing
-from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport
 from joulebook.core.settings import Settings
 from joulebook.watcher.export.formats import Batches, write_csv_batches, write_parquet, write_sqlite
 
 _SUFFIXES = {"csv": (".csv",), "parquet": (".parquet", ".pq"), "sqlite": (".sqlite", ".sqlite3", ".db")}
 _FILE_WRITERS = {"parquet": (write_parquet, "pyarrow"), "sqlite": (write_sqlite, "sqlite_utils")}
-_JOBS_PER_WRITE = 10_000
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +52,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
     # What is loaded by now never becomes garbage, and looking through it again for every batch is slow.
     gc.freeze()
-    with closing(job_batches(arguments, settings, query)) as source:
+    with closing(job_batches(places_of(arguments, settings), query)) as source:
         # A source that cannot be read fails here, before any header is written.
         batches = counted(chain(list(islice(source, 1)), source))
         if arguments.format == "csv":
@@ -65,15 +63,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if arguments.output or not written:
         logger.info("exported %s", show.count(written, "job"))
     return 0
-
-
-def job_batches(
-    arguments: Namespace, settings: Settings, query: JobQuery
-) -> Generator[Sequence[JobReport], None, None]:
-    """From `--db` or `--watcher`, or else from what the settings name."""
-    with places_of(arguments, settings).open_client() as client:
-        for report in client.report_parts(query):
-            yield from chunks(report.jobs, _JOBS_PER_WRITE)
 
 
 def _format(arguments: Namespace) -> str:

@@ -15,9 +15,10 @@ from joulebook.analyzer.advice import latest_run, suggest
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.render import quantities as show
-from joulebook.cli.report import DEFAULT_DAYS, find_jobs
+from joulebook.cli.report import found_jobs
 from joulebook.cli.sources import add_reading_arguments, check_strict, period_of
 from joulebook.cli.stored import add_database_argument, add_watcher_arguments
+from joulebook.client.jobs import DEFAULT_DAYS
 from joulebook.core.caller import login_name, own_name
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.families import in_order_of_submission
@@ -111,9 +112,9 @@ def _runs(script: JobScript, arguments: Namespace, settings: Settings) -> tuple[
     users: tuple[str, ...] = () if arguments.files else (own_name() or str(os.getuid()),)
     by_id = JobQuery(ids=(arguments.job or "",), clusters=clusters)
     if arguments.job is not None and not arguments.files:
-        named = _named(find_jobs(arguments, settings, by_id).report.jobs, by_id)
+        named = _named(found_jobs(arguments, settings, by_id).report.jobs, by_id)
         users = (named[-1].job.user,) if named[-1].job.user else ()
-    report, view, nodes = find_jobs(arguments, settings, JobQuery(users=users, clusters=clusters, since_s=since_s))
+    report, view, nodes = found_jobs(arguments, settings, JobQuery(users=users, clusters=clusters, since_s=since_s))
     check_strict(arguments, report.skipped)
     if report.skipped:
         _say(f"{show.count(len(report.skipped), 'row')} could not be read. `joulebook report` lists them.")

@@ -12,15 +12,9 @@ from joulebook.analyzer.facility import unlisted_cluster
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render.summary import skipped_lines
 from joulebook.cli.progress import Progress
-from joulebook.cli.sources import (
-    add_reading_arguments,
-    check_strict,
-    cluster_of_listing,
-    placed,
-    read_files,
-    read_options,
-)
+from joulebook.cli.sources import add_reading_arguments, check_strict, read_options
 from joulebook.cli.stored import add_database_argument, open_database
+from joulebook.client.files import cluster_of_listing, placed, read_files
 from joulebook.client.places import require_server_libraries
 from joulebook.core.blocks import Block
 from joulebook.core.errors import UsageError

@@ -1,29 +1,15 @@
-"""Reads the files named on the command line, each as what its content says it is."""
+"""The flags that say how to read the files named on the command line, and which period of them."""
 
-import logging
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import BinaryIO
-
-from msgspec.structs import replace
+from collections.abc import Sequence
 
 from joulebook.analyzer.render.quantities import count
 from joulebook.cli.progress import Progress
-from joulebook.core.blocks import Block
-from joulebook.core.descriptors import allow_descriptors
-from joulebook.core.errors import InputError, JoulebookError, UsageError
-from joulebook.core.hostlist import expand_hosts
-from joulebook.core.inputs import head, input_name, open_input
-from joulebook.core.jobs import Job, Listing, Skipped
-from joulebook.core.nodes import NodeInfo
-from joulebook.core.recording import is_recording, read_recording
+from joulebook.core.errors import JoulebookError
+from joulebook.core.jobs import Skipped
 from joulebook.core.settings import Settings
-from joulebook.core.zones import parse_time
-from joulebook.managers.lookup import local_manager, read_listings
-from joulebook.managers.protocol import Manager, ReadOptions, Source
-
-logger = logging.getLogger(__name__)
+from joulebook.core.zones import parse_period
+from joulebook.managers.protocol import ReadOptions
 
 
 def add_reading_arguments(parser: ArgumentParser) -> None:
@@ -59,104 +45,4 @@ def check_strict(arguments: Namespace, skipped: Sequence[Skipped]) -> None:
 
 def period_of(arguments: Namespace, settings: Settings) -> tuple[float | None, float | None]:
     """`--since` and `--until`."""
-    since_s, until_s = (
-        None if text is None else parse_time(text, settings.zone) for text in (arguments.since, arguments.until)
-    )
-    if since_s is not None and until_s is not None and since_s >= until_s:
-        raise UsageError(f"--since {arguments.since} is not before --until {arguments.until}, which is exclusive.")
-    return since_s, until_s
-
-
-def read_files(names: Sequence[str], options: ReadOptions, settings: Settings) -> tuple[Listing, Iterable[Block]]:
-    """The jobs of the listings, and the blocks of the recordings, which are read as they are asked for, once."""
-    allow_descriptors(len(names) + 64)  # All are open at once, and years of daily dumps exceed the usual limit.
-    listings: list[Source] = []
-    recordings: list[Source] = []
-    with ExitStack() as streams:
-        for name in dict.fromkeys(names):
-            stream: BinaryIO = streams.enter_context(open_input(name))
-            (recordings if is_recording(head(stream)) else listings).append(Source(input_name(name), stream))
-        listing = read_listings(listings, options, settings) if listings else Listing([])
-        return listing, _blocks(recordings, streams.pop_all()) if recordings else ()
-
-
-def placed(listing: Listing, blocks: Iterable[Block], cluster: str | None) -> tuple[Listing, Iterable[Block]]:
-    """With that cluster for the jobs and the nodes that name none."""
-    if cluster is None:
-        return listing, blocks
-    jobs = [job if job.cluster else _in_cluster(job, cluster) for job in listing.jobs]
-    if blocks != ():
-        blocks = (one if one.node.cluster else replace(one, node=replace(one.node, cluster=cluster)) for one in blocks)
-    return replace(listing, jobs=jobs), blocks
-
-
-def _in_cluster(job: Job, cluster: str) -> Job:
-    parent = job.parent and job.parent._replace(cluster=job.parent.cluster or cluster)
-    return replace(job, cluster=cluster, parent=parent)
-
-
-def optional_manager(settings: Settings) -> Manager | None:
-    try:
-        return local_manager(settings)
-    except UsageError:
-        raise
-    except JoulebookError:
-        # The site's settings name its manager, and the files are being read on a laptop.
-        return None
-
-
-def manager_nodes(manager: Manager) -> list[NodeInfo]:
-    """The sizes of the manager's nodes. A report can do without them."""
-    try:
-        return manager.nodes()
-    except (JoulebookError, OSError) as error:
-        logger.warning("going on without the sizes of the nodes: %s", error)
-        return []
-
-
-def nodes_of_listing(listing: Listing, manager: Manager) -> list[NodeInfo]:
-    """The local nodes, if the listing's jobs ran on them. A saved listing may well come from another cluster."""
-    local = _nodes_to_match(listing, manager)
-    ours, theirs = _nodes_used(listing, local)
-    return [node for node in local if node.name not in theirs] if ours else []
-
-
-def cluster_of_listing(listing: Listing, settings: Settings) -> list[NodeInfo]:
-    """All the local nodes, if the listing's jobs ran on any of them."""
-    manager = optional_manager(settings)
-    nodes = _nodes_to_match(listing, manager) if manager else []
-    return nodes if _nodes_used(listing, nodes)[0] else []
-
-
-def _nodes_to_match(listing: Listing, manager: Manager) -> list[NodeInfo]:
-    try:
-        return manager.nodes() if any(job.node_list for job in listing.jobs) else []
-    except (JoulebookError, OSError):
-        return []
-
-
-def _nodes_used(listing: Listing, local: Sequence[NodeInfo]) -> tuple[set[str], set[str]]:
-    """The names of the local nodes that its jobs ran on, and of those that only share a name with theirs."""
-    if not local:
-        return set(), set()
-    nodes = {node.name: node for node in local}
-    placed = {(job.cluster, job.node_list) for job in listing.jobs if job.node_list}
-    ours: set[str] = set()
-    theirs: set[str] = set()
-    for cluster, node_list in placed:
-        try:
-            hosts = expand_hosts(node_list)
-        except InputError:
-            continue
-        for host in hosts:
-            node = nodes.get(host)
-            if node is not None:
-                elsewhere = cluster and node.cluster and cluster.lower() != node.cluster.lower()
-                (theirs if elsewhere else ours).add(host)
-    return ours - theirs, theirs
-
-
-def _blocks(recordings: list[Source], streams: ExitStack) -> Iterator[Block]:
-    with streams:
-        for source in recordings:
-            yield from read_recording(source.stream, source.name)
+    return parse_period(arguments.since, arguments.until, settings.zone, "--{} {}")

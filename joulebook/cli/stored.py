@@ -32,7 +32,3 @@ def database_files(arguments: Namespace, settings: Settings) -> list[str]:
 
 def open_database(arguments: Namespace, settings: Settings, *, create: bool = False) -> "Database":
     return places_of(arguments, settings).open_database(create=create)
-
-
-def stored_source(arguments: Namespace, settings: Settings) -> str | None:
-    return places_of(arguments, settings).source()

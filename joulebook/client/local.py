@@ -55,7 +55,8 @@ class LocalClient:
         with self._database.read() as connection:
             found = read_reports(connection, with_known_subtrees(connection, self._settings, query))
             advisor = stored.stored_advisor(connection, self._settings)
-            report = stored.stored_report(connection, found if query.ids else map(stored.without_steps, found), advisor)
+            shown = found if query.ids else map(stored.without_steps, found)
+            report = stored.period_report(connection, self._site, query, shown, advisor)
             stored.warn_if_behind(connection)
             scope, period_s = None, (query.since_s, query.until_s)
             if query == JobQuery(since_s=query.since_s, until_s=query.until_s):

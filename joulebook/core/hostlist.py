@@ -42,6 +42,14 @@ def expand_hosts(host_list: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(host for item in _ITEM.findall(host_list) for host in expand(item)))
 
 
+def readable_hosts(host_list: str | None) -> tuple[str, ...]:
+    """None of them where the list is missing or cannot be read."""
+    try:
+        return expand_hosts(host_list) if host_list else ()
+    except InputError:
+        return ()
+
+
 def fold_hosts(hosts: list[str]) -> str:
     """A short host list that names these hosts."""
     listed = ",".join(hosts)

@@ -266,6 +266,12 @@ class JobQuery(Struct, frozen=True, kw_only=True):
         return self.since_s is None or last_s is None or last_s > self.since_s or first_s >= self.since_s
 
 
+def in_cluster(job: Job, cluster: str) -> Job:
+    """With that cluster where it, or the job that it ran in, names none."""
+    parent = job.parent and job.parent._replace(cluster=job.parent.cluster or cluster)
+    return replace(job, cluster=job.cluster or cluster, parent=parent)
+
+
 def in_subtree(query: JobQuery, subtree: Subtree) -> JobQuery:
     """With the subtree of its accounts in their place."""
     return replace(query, accounts=tuple(sorted(subtree.accounts or ())), outside=subtree.outside)

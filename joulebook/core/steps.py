@@ -8,8 +8,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from joulebook.core.errors import InputError
-from joulebook.core.hostlist import expand_hosts
+from joulebook.core.hostlist import readable_hosts
 from joulebook.core.jobs import Job, Step, StepSummary
 
 # These span the job, beside the steps that srun starts.
@@ -103,14 +102,7 @@ def _is_plain(job: Job) -> bool:
 
 def _node_count(step: Step, job: Job) -> int:
     nodes = 1 if step.id == "batch" else job.nodes or 1
-    return nodes if nodes == 1 else min(step.nodes or len(_hosts(step.node_list)) or nodes, nodes)
-
-
-def _hosts(node_list: str | None) -> tuple[str, ...]:
-    try:
-        return expand_hosts(node_list) if node_list else ()
-    except InputError:
-        return ()
+    return nodes if nodes == 1 else min(step.nodes or len(readable_hosts(step.node_list)) or nodes, nodes)
 
 
 def _by_node(job: Job, launched: _Overlap) -> list[tuple[_Overlap, int]]:
@@ -119,11 +111,11 @@ def _by_node(job: Job, launched: _Overlap) -> list[tuple[_Overlap, int]]:
     widths = [_node_count(step, job) for step in steps]
     if min(widths, default=nodes) == nodes or sum(widths) > _MOST_HOST_STEPS:
         return [(launched, 1), (launched, nodes - 1)]
-    hosts = _hosts(job.node_list)
+    hosts = readable_hosts(job.node_list)
     on_host: dict[str, list[int]] = {host: [] for host in hosts}
     for at, (step, width) in enumerate(zip(steps, widths)):
         # Steps that name no nodes may all have been on the first ones.
-        for host in _hosts(step.node_list) or hosts[:width] or map(str, range(width)):
+        for host in readable_hosts(step.node_list) or hosts[:width] or map(str, range(width)):
             on_host.setdefault(host, []).append(at)
     first, *others = map(tuple, on_host.values())
     alike = Counter(others) + Counter({(): nodes - len(on_host)})

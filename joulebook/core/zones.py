@@ -26,6 +26,17 @@ def parse_time(text: str, zone: tzinfo) -> float:
         raise UsageError(f"{text!r} is not a time. Write it as 2026-03-01 or 2026-03-01T14:30.") from None
 
 
+def parse_period(
+    since: str | None, until: str | None, zone: tzinfo, form: str = "{} ({})"
+) -> tuple[float | None, float | None]:
+    """`form` puts a name and its value together in a message, as the user would have typed them."""
+    since_s, until_s = (None if text is None else parse_time(text, zone) for text in (since, until))
+    if since_s is not None and until_s is not None and since_s >= until_s:
+        start, end = form.format("since", since), form.format("until", until)
+        raise UsageError(f"{start} is not before {end}, which is exclusive.")
+    return since_s, until_s
+
+
 def midnight_s(day: date, zone: tzinfo) -> float:
     return datetime.combine(day, time(), zone).timestamp()
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Depends, Query
 
 from joulebook.core.jobs import JobQuery
-from joulebook.core.zones import parse_time
+from joulebook.core.zones import parse_period
 from joulebook.managers.job_ids import kept_ids
 from joulebook.watcher.account_tree import with_known_subtrees
 from joulebook.watcher.books import Books
@@ -54,11 +54,7 @@ TheJobQuery = Annotated[JobQuery, Depends(_job_query)]
 
 
 def period_s(books: Books, since: str | None, until: str | None) -> tuple[float | None, float | None]:
-    zone = books.site.settings.zone
-    since_s, until_s = (None if text is None else parse_time(_with_plus(text), zone) for text in (since, until))
-    if since_s is not None and until_s is not None and since_s >= until_s:
-        raise RefusalError(422, f"since ({since}) is not before until ({until}), which is exclusive.")
-    return since_s, until_s
+    return parse_period(since and _with_plus(since), until and _with_plus(until), books.site.settings.zone)
 
 
 def _names(parameter: str, given: list[str] | None) -> tuple[str, ...]:

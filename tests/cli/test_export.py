@@ -110,6 +110,12 @@ def test_importing_the_package_loads_nothing_else():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["joulebook"]
 
 
+def test_the_api_needs_no_part_of_the_command_line():
+    code = "import sys, joulebook.api; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "joulebook.client.jobs" in loaded and not {"argparse", "joulebook.cli"}.intersection(loaded)
+
+
 def test_the_api_filters_by_cluster(tmp_path):
     rows = [f"1|{cluster}|COMPLETED|01:00:00|4" for cluster in ("north", "south")]
     (listing := tmp_path / "jobs.txt").write_text("\n".join(["JobID|Cluster|State|Elapsed|AllocCPUS", *rows]) + "\n")

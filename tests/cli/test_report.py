@@ -8,9 +8,9 @@ from importlib.metadata import entry_points
 
 import pytest
 
-from joulebook.cli import report as command
 from joulebook.cli.main import main
-from joulebook.cli.sources import nodes_of_listing
+from joulebook.client import jobs as finding
+from joulebook.client.files import nodes_of_listing
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import Job, Listing
 from joulebook.core.nodes import NodeInfo
@@ -118,7 +118,7 @@ def test_bad_times_are_wrong_usage(joulebook, flags):
 
 def test_the_manager_is_asked_for_thirty_days_unless_told_otherwise(monkeypatch, capsys):
     manager = StandIn()
-    monkeypatch.setattr(command, "local_manager", lambda settings: manager)
+    monkeypatch.setattr(finding, "local_manager", lambda settings: manager)
     assert main(["report", "--all-users"]) == 0
     query, all_users = manager.asked
     assert (query.since_s, all_users) == (pytest.approx(time.time() - 30 * 86400, abs=600), True)

@@ -20,7 +20,7 @@ import openpyxl
 import zstandard
 
 from joulebook.cli.main import main
-from joulebook.cli.sources import read_files
+from joulebook.client.files import read_files
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import InputError
 from joulebook.core.hostlist import count_hosts, expand_hosts, fold_hosts

@@ -12,8 +12,9 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
 from joulebook.analyzer.nesting import outermost_jobs
 from joulebook.cli.progress import Progress
-from joulebook.cli.sources import cluster_of_listing, read_options
+from joulebook.cli.sources import read_options
 from joulebook.cli.stored import open_database
+from joulebook.client.files import cluster_of_listing
 from joulebook.core.errors import InputError, UsageError
 from joulebook.core.inputs import head, input_name, open_input, read_whole
 from joulebook.core.jobs import Job, JobQuery, Listing

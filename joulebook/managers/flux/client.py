@@ -12,11 +12,10 @@ from typing import BinaryIO
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
 
 from joulebook.core.chunks import chunks
 from joulebook.core.errors import InputError, JoulebookError
-from joulebook.core.jobs import Job, JobKey, Skipped
+from joulebook.core.jobs import Job, JobKey, Skipped, in_cluster
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
 from joulebook.managers.commands import CommandRefusedError, output_of, remarks_of
@@ -105,7 +104,7 @@ class Client:
             raise JoulebookError("flux jobs gave no list of jobs. joulebook needs a Flux that has flux jobs --json.")
         # Asked for one job, it prints that job alone.
         own = raws if documents[0].t_submit else documents[0].jobs or []
-        pairs = [(record, self._in_cluster(job)) for record, job in listed(saved, own, parent)]
+        pairs = [(record, in_cluster(job, self.cluster)) for record, job in listed(saved, own, parent)]
         return Answer(pairs, saved.skipped)
 
     def histories(self, numbers: Sequence[str], *, with_resources: bool = False) -> dict[str, History]:
@@ -133,10 +132,6 @@ class Client:
             return shares_by_rank(msgspec.json.decode(self.text("resource", "R"), type=ResourceSet))
         except ValueError as error:
             raise InputError(f"flux resource R gave no resource set: {error}") from None
-
-    def _in_cluster(self, job: Job) -> Job:
-        parent = job.parent and job.parent._replace(cluster=job.parent.cluster or self.cluster)
-        return replace(job, cluster=job.cluster or self.cluster, parent=parent)
 
     def _recursion(self, wanted: bool) -> list[str]:
         return ["--recursive"] if wanted and self.options.recursive else []

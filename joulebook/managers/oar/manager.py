@@ -1,11 +1,11 @@
 """OAR's adapter: its jobs from oarstat, the REST API or saved listings, and its holds."""
 
 import os
-import pwd
 import shutil
 from collections.abc import Sequence
 from functools import cached_property
 
+from joulebook.core.caller import own_name
 from joulebook.core.errors import UsageError
 from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.nodes import NodeInfo
@@ -89,7 +89,6 @@ class Oar:
     def _caller(self) -> str:
         if self._settings.manager.rest_url and self._settings.manager.rest_user:
             return self._settings.manager.rest_user
-        try:
-            return pwd.getpwuid(os.getuid()).pw_name
-        except KeyError:
-            raise UsageError(f"user {os.getuid()} has no name on this machine. Give one with --user.") from None
+        if (name := own_name()) is None:
+            raise UsageError(f"user {os.getuid()} has no name on this machine. Give one with --user.")
+        return name

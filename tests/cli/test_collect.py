@@ -2,6 +2,7 @@ import http.client
 import io
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import closing, contextmanager
@@ -133,3 +134,20 @@ def test_text_in_a_label_stays_text():
     user = 'a"} 1\nfake\\'
     sample = Sample(time_ms=0, uptime_ms=0, jobs=(JobReading(id="1", user=user, usage=Usage(cpu_ms=1000)),))
     assert parsed(render_metrics(sample, []).decode())["joulebook_job_cpu_seconds_total", "1", user] == 1
+
+
+def test_the_settings_size_the_batches_and_the_spool_and_serve_the_metrics(tree, tmp_path):
+    (tmp_path / "token").write_text("jb_secret")
+    table = 'interval_s = 0.01\nbatch_s = 0.02\nspool = "waiting"\nspool_mib = 0.01\nprometheus_listen = "0"'
+    (tmp_path / "node.toml").write_text(f"[collector]\n{table}")
+    with socket.socket() as away:
+        away.bind(("127.0.0.1", 0))
+        watcher = ["--watcher", f"http://127.0.0.1:{away.getsockname()[1]}", "--token-file", tmp_path / "token"]
+        with collector(tree, "--config", tmp_path / "node.toml", "-o", tmp_path / "a.jbr", *watcher) as (child, said):
+            wait_for(lambda: (tmp_path / "a.jbr").stat().st_size > 8000, "many batches")
+            child.terminate()
+            assert child.wait(60) == 0
+    sizes = [len(block.times_ms) for block in blocks((tmp_path / "a.jbr").read_bytes())]
+    assert (max(sizes), len(sizes) > 2) == (2, True)
+    assert len(list((tmp_path / "waiting").iterdir())) == 2, "a file counts as 4 KiB"
+    assert "metrics are at http://127.0.0.1:" in said

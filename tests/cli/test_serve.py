@@ -137,3 +137,12 @@ def test_a_token_is_revoked_from_its_file_as_an_editor_saves_it(joulebook, tmp_p
     assert joulebook("token", "revoke", "--token-file", file, "--db", db).returncode == 0
     (token,) = json.loads(joulebook("token", "list", "--db", db, "--format", "json").stdout)["tokens"]
     assert (token["nodes"], token["state"]) == ("n[1-4]", "revoked")
+
+
+@pytest.mark.slow
+def test_without_the_flag_it_listens_where_the_settings_say(tmp_path, joulebook):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        (config := tmp_path / "config.toml").write_text(f'{ALONE}[watcher]\nlisten = "127.0.0.1:{port}"')
+        done = joulebook("serve", "--config", config, timeout=120)
+    assert done.returncode == 1 and str(port) in done.stderr

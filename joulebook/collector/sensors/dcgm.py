@@ -29,7 +29,7 @@ class Options(Struct, frozen=True, kw_only=True):
     """NVIDIA's GPUs through a DCGM exporter. In `url` and `ca_file`, `{node}` stands for the node's name."""
 
     # The exporter's metrics, such as `http://localhost:9400/metrics`. Left out, the sensor is off. No proxy is used, no
-    # redirect is followed, and a reply may be 4 MiB.
+    # redirect to another host or port is followed, and a reply may be 4 MiB.
     url: str | None = None
     ca_file: str | None = None  # The certificates to trust for it, in place of the system's.
     timeout_s: Timeout = 5  # How long a request may take.

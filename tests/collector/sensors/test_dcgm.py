@@ -1,6 +1,9 @@
+from contextlib import closing
+
 import pytest
 
-from tests.support.redfish import serving
+from joulebook.collector.sensors.protocol import Readings
+from tests.support.redfish import never_answering, self_signed, serving
 from tests.support.sensors import joules, refusal, sensor, watts
 
 
@@ -61,3 +64,20 @@ def test_a_damaged_line_costs_no_other(damage):
 def test_another_exporter_is_not_taken_for_a_gpu():
     with serving({"/": b"node_load1 0.5\n"}) as server:
         assert "lists no GPU" in refusal("dcgm", url=server.url).reason
+
+
+@pytest.mark.parametrize(("min_period_s", "requests"), [(0, 2), (600, 1)])
+def test_an_exporter_over_tls_is_trusted_by_its_certificate_and_asked_at_the_sites_pace(
+    tmp_path, min_period_s, requests
+):
+    certificate = self_signed(tmp_path)
+    with serving({"/": series({"DEV_POWER_USAGE": 70}).encode()}, certificate=certificate) as server:
+        assert "ca_file" in refusal("dcgm", url=server.url).remedy
+        with closing(sensor("dcgm", url=server.url, ca_file=str(certificate), min_period_s=min_period_s)) as dcgm:
+            assert watts(dcgm.read()) == {"gpu": 70}
+            assert (dcgm.read() == Readings(), len(server.requests)) == (requests == 1, requests)
+
+
+def test_an_exporter_that_hangs_is_given_up_after_the_sites_time():
+    with serving({"/": never_answering}) as server:
+        assert "within 0.05 s" in refusal("dcgm", url=server.url, timeout_s=0.05).reason

@@ -23,7 +23,7 @@ test: setup
 # Leaves out the tests that need a server, and those marked slow.
 test-quick: setup
 	$(BIN)/python -m compileall -q joulebook
-	$(BIN)/pytest --quick --numprocesses 2 --dist loadfile -r fE $(TESTS)
+	$(BIN)/pytest --quick --numprocesses 2 --dist loadfile -r fE -p no:schemathesis $(TESTS)
 
 docs: setup
 	$(BIN)/python -m docs.generate

@@ -68,6 +68,7 @@ def test_no_command_line_escapes_that_check(page):
     assert [start for start in starts if not any(line.startswith(start.strip()) for line in lines)] == []
 
 
+@pytest.mark.slow(keep=7)
 @every_page
 def test_every_command_named_in_a_sentence_has_those_flags(page):
     flags = {
@@ -98,6 +99,7 @@ def _below(raw, dotted):
     return raw
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", dict.fromkeys(RUN_ANYWHERE))
 def test_the_commands_that_need_no_cluster_run(line, tmp_path):
     (tmp_path / "examples").symlink_to(PROJECT / "examples")

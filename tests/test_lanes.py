@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.needs import PROJECT
 
 MODULES = {
@@ -37,6 +39,7 @@ def run(folder, lane, flag):
     return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_the_second_run_takes_exactly_what_the_first_skipped_and_fails_if_one_is_gone(tmp_path):
     for name, text in MODULES.items():
         (tmp_path / name).write_text(text)

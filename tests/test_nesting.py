@@ -139,6 +139,7 @@ def test_a_report_on_files_shows_the_parts_in_every_format_and_counts_the_whole(
     assert not blocks or audited(blocks, listing.jobs, SETTINGS).balanced
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "order"),
     [

@@ -186,6 +186,7 @@ def command(tmp_path, capsys, monkeypatch):
     gc.unfreeze()  # `export` freezes what is loaded.
 
 
+@pytest.mark.slow
 def test_every_surface_gives_a_job_the_flags_of_its_family(tmp_path, command, database_location):
     listing, config, db = tmp_path / "jobs.txt", tmp_path / "site.toml", tmp_path / "site.db"
     listing.write_text(dump(*(row for rows in RUNS for row in rows)))

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.needs import PROJECT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):

@@ -134,6 +134,7 @@ def told(case, fault, said):
     )
 
 
+@pytest.mark.slow
 def test_every_job_keeps_its_memory_ranks_and_gpus_fits_its_node_and_ends_in_time():
     broken = [(case, faults) for case in all_cases() if (faults := case.faults())]
     by_fault = Counter(fault for _, faults in broken for fault in faults)
@@ -214,6 +215,7 @@ def test_most_jobs_that_plainly_ask_for_too_much_get_a_real_cut():
     assert min(shares.values()) >= LEAST_SHARE_CUT, shares
 
 
+@pytest.mark.slow
 def test_the_jobs_are_of_every_kind_and_run_again_cleanly_as_they_are():
     scripts = [case.script for case in all_cases()]
     assert len(scripts) == 10_000

@@ -81,6 +81,7 @@ def test_carbon_is_integrated_over_the_jobs_own_hours(saved):
     assert mentions(report.assumptions, "during job 9. The average, 400 g/kWh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("zone", "year", "direct", "life_cycle"),
     [("GB", 2023, 128.56, 187.53), ("DE-LU", 2024, 273.93, 332.07), ("US-CAL-CISO", 2024, 168.46, 226.48)],

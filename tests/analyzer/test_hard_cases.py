@@ -197,6 +197,7 @@ def test_a_gpu_that_reads_zero_is_unknown_unless_its_type_has_a_reading():
     assert (idle.job.gpu_utilization, idle.suggestion.gpus) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_database_learns_that_a_type_of_gpu_can_be_read(joulebook, tmp_path):
     def after_importing(rows):
         assert joulebook("import", "-", "--db", tmp_path / "a.db", input=dump(*rows)).returncode == 0

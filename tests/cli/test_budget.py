@@ -25,6 +25,7 @@ def shown(run, action="show"):
     return json.loads(done.stdout)["budgets" if action == "show" else "changes"]
 
 
+@pytest.mark.slow
 def test_a_budget_is_set_topped_up_and_deleted_and_each_change_is_recorded(run, tmp_path):
     (tmp_path / "jobs.txt").write_text(LISTING)
     run("import", "jobs.txt")

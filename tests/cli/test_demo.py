@@ -14,7 +14,10 @@ import pytest
 
 from joulebook.store.database import Database
 from joulebook.store.nodes import sampled_nodes
+from tests.support import needs
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_measures_its_workloads_and_leaves_nothing(joulebook, tmp_path):
@@ -29,6 +32,7 @@ def test_the_demo_measures_its_workloads_and_leaves_nothing(joulebook, tmp_path)
 
 
 def test_in_a_terminal_the_demo_serves_a_live_cluster_until_it_is_interrupted(tmp_path):
+    needs.server("the demo's watcher")
     reader, terminal = pty.openpty()
     command, env = [sys.executable, "-m", "joulebook", "demo", "--days", "1"], os.environ | {"TMPDIR": str(tmp_path)}
     # A shell ignores SIGINT in what it runs in the background, and the demo would inherit that.

@@ -1,3 +1,5 @@
+import pytest
+
 from joulebook.cli.demo_cluster.cluster import SimulatedCluster, fill_folder
 from joulebook.core.codec import encode_block
 from joulebook.core.settings.loading import load_settings
@@ -17,6 +19,7 @@ def test_one_seed_gives_one_cluster():
     assert list(map(encode_block, one.batches(0, NOW_S))) == list(map(encode_block, same.batches(0, NOW_S)))
 
 
+@pytest.mark.slow
 def test_the_cluster_is_labelled_and_has_something_of_everything(tmp_path):
     settings = load_settings(fill_folder(tmp_path, SimulatedCluster(NOW_S, sampled_days=0.5)))
     with Database(tmp_path / "cluster.db") as database:

@@ -59,6 +59,7 @@ def test_the_table_fits_80_columns_and_the_csv_has_a_row_for_each_check(jouleboo
     assert {"rapl", "nvml", "cgroups", "slurm", "settings"} <= {row["name"] for row in rows}
 
 
+@pytest.mark.slow
 def test_a_hung_sensor_is_named_and_holds_up_nothing(joulebook, sys_root, tmp_path):
     metadata = tmp_path / "stuck-1.dist-info"
     metadata.mkdir()

@@ -8,6 +8,7 @@ from joulebook.core.nodes import NodeInfo
 from joulebook.store.database import Database
 from joulebook.store.nodes import SampledNode, save_manager_nodes, save_sampled_nodes
 from joulebook.store.tokens import create_token
+from tests.support import needs
 
 
 def test_doctor_names_silent_and_unheard_nodes_and_wrong_clocks(joulebook, tmp_path):
@@ -24,6 +25,7 @@ def test_doctor_names_silent_and_unheard_nodes_and_wrong_clocks(joulebook, tmp_p
     (tmp_path / "config.toml").write_text('[manager]\nkind = "none"\n')
     config = ["--config", tmp_path / "config.toml"]
 
+    needs.server("a watcher")
     serving = [sys.executable, "-m", "joulebook", "serve", "--listen", "127.0.0.1:0", "--db", path, *config]
     with subprocess.Popen(serving, stderr=subprocess.PIPE, text=True) as watcher:
         try:

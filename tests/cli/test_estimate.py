@@ -45,6 +45,7 @@ def test_flags_size_the_job(estimate, flags, nodes, full_kwh):
     assert (found["nodes"], kwh(found)[1]) == (nodes, approx(full_kwh))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "fits"), [(30, "yes"), (22, "at-typical-use"), (18, "no")])
 def test_it_says_whether_the_job_fits_and_what_its_past_runs_suggest(estimate, tmp_path, limit, fits):
     with books_with(tmp_path, [busy(1, "2026-03-02", 4, "optics", name="fold")]) as books:

@@ -26,6 +26,7 @@ def fairshare(joulebook, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_straight_after_an_import_the_efficient_user_comes_first(fairshare):
     def shares(table):
         return json.loads(fairshare(table, "--format", "json").stdout)["shares"]
@@ -39,6 +40,7 @@ def test_straight_after_an_import_the_efficient_user_comes_first(fairshare):
     assert (bob["factor"], alice["factor"]) == pytest.approx((2 ** -(0.65 / 0.5), 2 ** -(0.85 / 0.5)))
 
 
+@pytest.mark.slow
 def test_the_table_explains_a_factor(fairshare):
     text = fairshare("", "--user", "bob").stdout
     assert "bob physics 0.5000 1.0000 510 Wh 180 Wh 330 Wh" in " ".join(text.split())

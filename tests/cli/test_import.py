@@ -12,7 +12,7 @@ from joulebook.core.recording import RecordingWriter
 from joulebook.core.zones import utc_text
 from tests.managers.slurm.test_real_dumps import FOX, HABROK
 from tests.support import small_site
-from tests.support.needs import PROJECT, shared
+from tests.support.needs import PROJECT, server, shared
 from tests.support.simulated_node import START_S
 
 HEADER = "JobID|JobName|User|State|Submit|Start|End|Elapsed|AllocCPUS|NodeList|TotalCPU"
@@ -61,6 +61,7 @@ def jobs(command, *source):
     return sorted(found, key=lambda job: (job["id"], job["start"] or "", job["end"] or "", job["attempt"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "columns"),
     [
@@ -87,6 +88,7 @@ def test_odd_names_reused_ids_and_records_without_times_are_kept(command):
     assert len(found := jobs(command, "--db", "a.db")) == 4 and found == jobs(command, "a.txt")
 
 
+@pytest.mark.slow
 def test_overlapping_files_give_one_result_in_any_order(command):
     files = [
         listing("a.txt", row(1), row(2, 1800, 600, state="RUNNING")),
@@ -155,6 +157,7 @@ def test_recompute_applies_new_settings_to_its_days_and_says_what_changed(comman
 
 
 def test_two_imports_beside_a_watcher_store_each_job_once(command):
+    server("a watcher")
     example, python = PROJECT / "examples" / "jobs.txt", [sys.executable, "-m", "joulebook"]
     serving = [*python, "serve", "--listen", "127.0.0.1:0", "--db", "a.db"]
     with subprocess.Popen(serving, stderr=subprocess.PIPE, text=True) as watcher:
@@ -168,6 +171,7 @@ def test_two_imports_beside_a_watcher_store_each_job_once(command):
     assert jobs(command, "--db", "a.db") == jobs(command, "--db", "copy.db") == jobs(command, example)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("words", "status"), [("report a.txt", 0), ("audit n1.rec", 0), ("import a.txt", 1)])
 def test_only_a_database_needs_the_servers_libraries(words, status, command):
     listing("a.txt", row(1))

@@ -38,6 +38,7 @@ def test_the_outbox_needs_no_settings_and_changes_nothing(mail, tmp_path):
         assert "--cpus-per-task=10" in body and "freed 960 CPU-hours" in " ".join(body.split())
 
 
+@pytest.mark.slow
 def test_each_mail_holds_only_what_its_reader_may_see(mail):
     with smtp_server() as server:
         table = server.toml(administrators=["ops@example.net"])

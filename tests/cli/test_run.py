@@ -38,18 +38,21 @@ def rules(job):
     return {finding["rule"] for finding in job["findings"]}
 
 
+@pytest.mark.slow
 def test_short_lived_and_orphaned_children_count_once(measured):
     orphan = f"( ({burner(0.5)}; touch done) & )"
     script = f"{orphan}; for i in 1 2 3 4 5; do {burner(0.1)}; done; until [ -e done ]; do sleep 0.2; done; sleep 0.1"
     assert 0.98 <= measured(script, "--interval", "0.05")["cpu_time_s"] <= 1.25
 
 
+@pytest.mark.slow
 def test_a_process_that_outlives_the_command_counts_and_is_not_waited_for(measured):
     job = measured(f"({burner(0.3)}; touch done; sleep 2) >&- 2>&- & until [ -e done ]; do sleep 0.1; done")
     assert job["cpu_time_s"] >= 0.28
     assert "outlived" in str(job["notes"])
 
 
+@pytest.mark.slow
 def test_children_that_nobody_waits_for_count(measured):
     code = (
         "import os, signal, time\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
@@ -67,6 +70,7 @@ def test_a_sleeper_pays_the_baseline_of_its_cpus_and_wastes_it(measured):
     assert job["wasted_energy_j"] == pytest.approx(job["energy_j"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_cpus_can_be_declared_beyond_the_machine(measured):
     job = measured(burner(0.3), "--cpus", "512")
     assert (job["cpus"], job["suggestion"]["flags"]) == (512, "--ntasks=1 --cpus-per-task=1")
@@ -78,6 +82,7 @@ def test_with_no_reservation_there_is_no_request_to_cut(measured):
     assert not (job["suggestion"] or {}).get("cpus")
 
 
+@pytest.mark.slow
 def test_a_peak_between_samples_is_seen_and_our_own_memory_is_not(measured):
     _large_caller = b"x" * 300_000_000
     assert 200e6 <= measured([sys.executable, "-Sc", "b'x' * 200_000_000"])["peak_memory_bytes"] <= 230e6
@@ -99,6 +104,7 @@ def test_no_argument_and_no_variable_is_stored(measured):
     assert (job["name"], job["state"], job["exit_code"]) == ("sh", "FAILED", 3)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("command", "nodes", "is_seen"),
     [
@@ -122,6 +128,7 @@ def test_work_that_a_launcher_sends_away_is_unknown_not_idle(measured, tmp_path,
         assert "cannot be seen" in str(job["notes"])
 
 
+@pytest.mark.slow
 def test_a_run_of_many_blocks_loses_nothing(measured):
     job = measured(["sleep", "4"], "--interval", "0.01", "--cpus", "4")
     assert job["energy_j"] == pytest.approx(100 * job["elapsed_s"], rel=0.02)
@@ -146,6 +153,7 @@ def test_inside_a_real_slurm_job(tmp_path):
     assert "one of 2 tasks" in str(rank["notes"])
 
 
+@pytest.mark.slow
 def test_a_serial_loop_on_two_cores_is_told_to_ask_for_one(measured):
     job = measured(burner(2), "--cpus", "2")
     # A loaded machine can give the loop under half a core, and then it reads as a job that mostly waits.
@@ -154,6 +162,7 @@ def test_a_serial_loop_on_two_cores_is_told_to_ask_for_one(measured):
     assert job["suggestion"]["cpus"] == 1
 
 
+@pytest.mark.slow
 def test_allocator_churn_is_found_and_the_suggested_variables_end_it(measured):
     code = "import time\nwhile time.process_time() < 1.5: b'x' * (48 << 20)"
     command, options = [sys.executable, "-Sc", code], ("--cpus", "1", "--interval", "1")

@@ -42,6 +42,7 @@ def test_options_after_the_command_are_its_own(joulebook):
     assert joulebook("run", "--", "echo", "--", "-o", "--cpus", "").stdout == "-- -o --cpus \n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV, signal.SIGINT, signal.SIGPIPE])
 def test_death_by_a_signal_is_passed_on(joulebook, number, tmp_path):
     code = (
@@ -52,6 +53,7 @@ def test_death_by_a_signal_is_passed_on(joulebook, number, tmp_path):
     assert "Energy" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_command_that_cannot_start_exits_as_in_a_shell(joulebook, tmp_path):
     script = tmp_path / "script"
     script.write_text("exit 5\n")
@@ -61,6 +63,7 @@ def test_a_command_that_cannot_start_exits_as_in_a_shell(joulebook, tmp_path):
     assert joulebook("run", "--", script).returncode == 5
 
 
+@pytest.mark.slow
 def test_descriptors_dispositions_mask_and_environment_are_the_callers(tmp_path):
     def odd_signals():
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -77,6 +80,7 @@ def test_descriptors_dispositions_mask_and_environment_are_the_callers(tmp_path)
             assert wrapped.stdout == bare.stdout
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-", "<&- >&- 2>&-"])
 def test_a_report_that_cannot_be_written_leaves_the_status_alone(redirection):
     script = f"\"$@\" -- sh -c 'exit 9' {redirection}"
@@ -90,6 +94,7 @@ def test_a_folder_that_vanishes_during_the_run_is_reported_and_leaves_the_status
     assert "no report could be made" in done.stderr
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("options", "settings"),
     [
@@ -121,6 +126,7 @@ def wait_until_signals_are_taken(pid):
     wait_for(all_are_idle, "the signals to be taken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_each_signal_arrives_once_whether_sent_to_us_or_to_the_group(send):
     words = [*RUN, "-o", os.devnull, "--", sys.executable, "-Sc", LISTENER]

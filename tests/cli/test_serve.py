@@ -54,6 +54,7 @@ def test_over_tls_a_collector_keeps_its_batches_until_it_trusts_the_watcher(tmp_
     assert "Traceback" not in watcher.log
 
 
+@pytest.mark.slow
 def test_a_collector_does_not_wait_long_for_a_watcher_that_hangs(tmp_path, joulebook):
     (tmp_path / "token").write_text("jb_secret")
     with socket.create_server(("127.0.0.1", 0)) as mute:

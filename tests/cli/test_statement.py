@@ -108,6 +108,7 @@ def test_an_edge_within_a_day_follows_the_energy_and_the_grid(run):
     assert statement["total"]["co2e_kg"] == approx(2.94 * 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edge", ["2026-02-28T23:07", "2026-03-01", "2026-03-01T02:00", "2026-03-01T03:33:20"])
 def test_two_periods_add_up_to_the_one_that_they_make(run, edge):
     whole, first, second = (one["total"] for one in (stated(run), stated(run, until=edge), stated(run, edge)))

@@ -85,6 +85,7 @@ def test_a_listing_without_a_cluster_is_not_imported_until_one_is_named(run, tmp
     assert not (tmp_path / "b.db").exists()
 
 
+@pytest.mark.slow
 def test_the_books_keep_the_clusters_apart(run, tmp_path):
     db = ("--db", "b.db")
     for name in BY_HAND:
@@ -140,6 +141,7 @@ def test_an_estimate_is_for_one_cluster(run, joulebook, tmp_path):
         assert [full[name] for name in FIGURES] == pytest.approx([2.88e6, 4.32e6, 480, 0.36])
 
 
+@pytest.mark.slow
 def test_mail_fair_share_and_replay_go_by_each_jobs_cluster(run, tmp_path):
     db = ("--db", "b.db")
     run("import", "both.txt", *db)

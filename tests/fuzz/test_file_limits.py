@@ -23,6 +23,8 @@ HEADER = b"JobID|JobName|State|Elapsed|NCPUS|NodeList\n"
 ROW = b"7|%s|COMPLETED|01:00:00|4|%s\n"
 DUMP = HEADER + ROW % (b"fit", b"n1")
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def file(tmp_path):

@@ -16,6 +16,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_good_inputs_are_accepted_and_changed_ones_cause_no_fault(name, folder):
     target, random = TARGETS[name], Random(name)

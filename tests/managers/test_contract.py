@@ -203,6 +203,7 @@ def test_a_bad_job_is_skipped_with_its_reason_and_the_rest_are_kept(name):
     assert listing.skipped and all(row.file == "saved" and row.reason for row in listing.skipped)
 
 
+@pytest.mark.slow(keep=1)
 @every_listing
 def test_damage_never_causes_a_traceback(name, data):
     chance = random.Random(9)
@@ -256,6 +257,7 @@ def test_a_suggestion_is_put_in_the_managers_words(name):
         assert "marker" not in (flags(known, Suggestion(cpus=3, memory_bytes=2**30, time_limit_s=1, gpus=1)) or "")
 
 
+@pytest.mark.slow(keep=1)
 @every_feed
 def test_the_manager_answers_a_query_with_at_least_what_matches(name, manager, live):
     assert manager.unavailable_reason() is None
@@ -285,6 +287,7 @@ def test_the_feed_shows_a_job_under_one_key_in_the_queue_and_on_record(name, man
     assert switch is None or switch[0] >= running.start_s
 
 
+@pytest.mark.slow(keep=1)
 @every_feed
 def test_the_feed_gives_an_ended_job_in_the_window_of_its_end(name, manager, live):
     feed = manager.feed()
@@ -310,6 +313,7 @@ def test_the_feed_lists_nodes_and_accounts(name, manager, live):
     assert all(one.account in accounts and one.parent in (None, *accounts) for one in tree)
 
 
+@pytest.mark.slow(keep=1)
 @every_feed
 def test_a_manager_that_is_down_is_an_error_and_never_an_empty_queue(name, manager, live):
     live.fail()
@@ -321,6 +325,7 @@ def test_a_manager_that_is_down_is_an_error_and_never_an_empty_queue(name, manag
             question()
 
 
+@pytest.mark.slow(keep=1)
 @every_lever
 def test_a_declared_lever_moves_and_moves_back(name, lever_name, manager):
     levers, (own_name, value) = manager.levers(), CASES[name].moves[lever_name]
@@ -340,6 +345,7 @@ def test_a_declared_lever_moves_and_moves_back(name, lever_name, manager):
     assert lever.read({target}) == before
 
 
+@pytest.mark.slow(keep=1)
 @every_feed
 def test_only_the_very_attempt_that_runs_is_cancelled(name, manager, live):
     levers, queue = manager.levers(), manager.feed().queue()

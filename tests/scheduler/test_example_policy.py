@@ -27,6 +27,7 @@ at_once = 1
 """
 
 
+@pytest.mark.slow
 def test_the_installed_example_is_found_reads_its_table_and_composes(tmp_path, joulebook):
     if find_spec("hatchling") is None:
         missing("hatchling is not installed")

@@ -69,6 +69,7 @@ def test_easy_gives_the_textbook_s_schedule(seed):
     assert starts_s(simulated("easy", jobs, [nodes(8)])) == textbook_easy(jobs, 32)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", ["fcfs", "easy", "power-cap", "carbon", "fcfs+power-down", "power-down", EVERYTHING])
 @pytest.mark.parametrize("seed", range(4))
 def test_every_job_runs_on_cores_of_its_own_and_the_energy_adds_up(name, seed):

@@ -31,6 +31,7 @@ def path(tmp_path):
     return database.path
 
 
+@pytest.mark.slow
 def test_a_copy_taken_under_a_writer_is_restored_after_its_crash(path, tmp_path, joulebook):
     copy = tmp_path / "copy.db"
     with subprocess.Popen([sys.executable, "-c", WRITER, path], stdout=subprocess.PIPE) as writer:

@@ -101,6 +101,7 @@ def test_the_nearest_mount_counts_and_an_existing_file_opens_with_a_warning(tmp_
     assert "is on CIFS" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_loses_nothing_and_is_recovered_from(tmp_path):
     mounting = ["-rm", "sh", "-c", 'mount -t tmpfs -o size=5m tmpfs "$0" && exec "$@"', tmp_path]
     if unshared(*mounting, "true").returncode:
@@ -110,6 +111,7 @@ def test_a_full_disk_is_named_loses_nothing_and_is_recovered_from(tmp_path):
     assert "a.db is full" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o444, 0o755), (0o644, 0o555)])
 def test_a_read_only_database_can_be_read_and_gets_no_side_files(file_mode, folder_mode, tmp_path, joulebook):
     path = tmp_path / "kept" / "a.db"

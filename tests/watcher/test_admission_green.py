@@ -50,6 +50,7 @@ def test_a_green_job_gets_the_cleanest_start_that_lets_it_end_in_time(site, comm
     assert site.apply(60).changes == []
 
 
+@pytest.mark.slow
 def test_a_green_start_is_explained_and_what_it_saved_is_reported(site, joulebook):
     put_forecast(site.database, hourly(NOON_S, GRID), NOON_S)
     site.manager.submit("1", 4, comment="green:6h")

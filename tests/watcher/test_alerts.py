@@ -77,6 +77,7 @@ def test_one_core_of_many_is_reported_but_not_where_it_drives_a_gpu(cluster_with
     assert "joulebook report --job 1" in text and "--cpus-per-task" not in text, "it may yet need its cores"
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("node", "fields"),
     [
@@ -117,6 +118,7 @@ def test_an_array_gets_one_mail_and_each_task_an_event(cluster_with):
     assert len(events(cluster)) == 23
 
 
+@pytest.mark.slow
 def test_a_mail_over_the_users_limit_waits_a_day(cluster_with):
     cluster = cluster_with({"mails_per_user_per_day": 1})
     cluster.start("1", IDLE)
@@ -208,6 +210,7 @@ def test_advising_only_journals_and_applying_later_warns_again_first(cluster_wit
     assert cluster.levers.cancelled == ["1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job_id", "nodes", "fields"),
     [
@@ -272,6 +275,7 @@ def test_a_job_that_worked_after_its_warning_is_warned_anew(cluster_with):
     assert cluster.levers.cancelled == ["1"]
 
 
+@pytest.mark.slow
 def test_only_so_many_are_cancelled_in_an_hour(cluster_with):
     cluster = cluster_with(CANCEL | {"cancels_per_hour": 2}, "apply")
     for task in range(3):

@@ -79,6 +79,7 @@ def test_the_database_gives_the_figures_of_a_report_on_the_files(open_books):
     assert energies(books, since_s=START_S + 2001) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_order_of_arrival_gives_the_same_ledger(open_books, seed):
     blocks, jobs = troubled_node(seed)
@@ -111,6 +112,7 @@ def test_any_order_of_arrival_gives_the_same_ledger(open_books, seed):
     assert audit_database(shuffled.database, FOUR_CORES).balanced
 
 
+@pytest.mark.slow
 def test_a_large_cluster_charges_each_batch_at_once_and_ends_with_the_same_ledger(open_books, monkeypatch):
     blocks, jobs = busy_and_sleeper()
     small, large = open_books(), open_books()
@@ -230,6 +232,7 @@ def test_yesterdays_readings_teach_the_baseline_even_when_they_come_late(open_bo
     assert energies(books) == {"1": 235 * 100, "2": 35 * 100, "3": 70 * 100}
 
 
+@pytest.mark.slow
 def test_the_audit_finds_a_lost_charge_and_leaves_out_what_is_not_charged_yet(open_books):
     blocks, _ = busy_and_sleeper()
     books = open_books()

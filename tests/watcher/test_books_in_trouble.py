@@ -50,6 +50,7 @@ def energies(books):
     return {row.job.id: row.energy.total_j for row in report_of(books).jobs}
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("kind", "column"),
     [("job", "cpu_ms"), ("job", "system_ms"), ("job", "frozen"), ("step", "cpu_ms")],

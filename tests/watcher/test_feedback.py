@@ -101,6 +101,7 @@ def test_advice_moves_nothing_and_is_journalled_once(site):
     assert [(entry.target, entry.state) for entry in site.journal()] == [("lab/physics", "advised")]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("holder", "held"),
     [

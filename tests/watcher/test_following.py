@@ -153,6 +153,7 @@ def test_a_vanished_job_is_closed_until_its_true_end_is_known(feed):
     assert feed.stored() == [true]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", range(12))
 def test_periods_add_up_and_are_exact_when_polls_are_often_enough(feed, seed):
     rng, often = random.Random(seed), seed % 2

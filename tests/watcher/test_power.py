@@ -132,6 +132,7 @@ def test_batches_that_came_through_a_watcher_whose_clock_is_behind_are_seen(clus
         assert site.signal(at).site.watts == site.afresh.site.watts == 100 + watts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "slow", [power("node", lambda at: None if at % 20 else 320), counter("node", lambda at: 320 * (at // 20 * 20))]
 )

@@ -60,6 +60,7 @@ def test_a_job_is_shown_its_own_power_and_not_its_neighbours(keep):
         assert [point.watts["other"] for point in charted(books, job_id)[0].points] == approx([watts] * 199)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_points_add_up_to_the_charges_through_outages_and_lagging_meters(keep, monkeypatch, caplog, seed):
     blocks, jobs = troubled_node(seed)

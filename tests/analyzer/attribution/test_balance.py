@@ -63,6 +63,7 @@ def random_node(seed):
     return blocks, listed, settings
 
 
+@pytest.mark.slow(keep=10)
 @pytest.mark.parametrize("seed", range(300))
 def test_the_books_always_balance_with_no_negative_charge(seed):
     blocks, jobs, settings = random_node(seed)

@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import pytest
 from msgspec.structs import replace
 from pytest import approx
 
@@ -178,6 +179,7 @@ def test_an_interval_is_divided_at_the_edge_of_a_slot():
     assert [(book.slot_s - START_S, book.metered_mj) for book in found] == [(0, 700_007), (900, 1_300_013)]
 
 
+@pytest.mark.slow
 def test_a_measured_job_with_a_tenth_of_its_samples_missing():
     folder = shared("data/traces/clustercockpit-fau/archive/emmy/1403/244/1608923076")
     data = json.loads(gzip.decompress((folder / "data.json.gz").read_bytes()))

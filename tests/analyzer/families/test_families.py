@@ -224,6 +224,7 @@ def test_a_sweep_with_a_name_for_each_run_shares_a_time_limit():
     assert [found.key.name for found in gathered([*sweep, timed_out]) if found.suggestion.flags] == ["long"]
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.fixed_dictionaries(

@@ -151,6 +151,7 @@ def test_a_hot_gpu_is_for_administrators_alone():
     assert "91 °C" not in Renderer(UTC).digest(digest(period, parts, {parts[0].account}), LINKS).html
 
 
+@pytest.mark.slow
 def test_ten_thousand_odd_jobs_make_a_whole_mail_under_100_kb():
     states = ("COMPLETED", "COMPLETED", "COMPLETED", "TIMEOUT", "OUT_OF_MEMORY", "FAILED", "COMPLETED")
     odd = {"gpus": 2, "gpu_utilization": 0.05, "peak_memory_bytes": GIB, "time_limit_s": 10**6, "use": 0.02}

@@ -151,6 +151,7 @@ def test_missing_data_and_a_suspension_end_a_run():
     assert trailing_s(gpu_job([0] * 30 + [None] * 60 + [0] * 30, busy_cores=2)) == (600, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("since", [0, 7])
 def test_the_database_gives_what_a_recording_gives(tmp_path, since):
     blocks = gpu_job(TURING_GPU, since=since, system_ms=lambda at: at * 1000, minor_faults=lambda at: at * 10**5)

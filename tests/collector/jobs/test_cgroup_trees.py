@@ -31,6 +31,7 @@ def ceems(folder, version):
     return Tree(folder)
 
 
+@pytest.mark.slow
 def test_captured_v2_tree_gives_the_named_nodes_jobs(tmp_path):
     tree = ceems(tmp_path, 2)
     assert sorted(by_id(tree.jobs("node1"))) == ["3009248", "3009249", "3009250"]

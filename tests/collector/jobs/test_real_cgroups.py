@@ -28,6 +28,7 @@ def open_jobs(sys_root):
     return closing(NodeJobs(settings_from({"collector": {"sys_root": str(sys_root)}})))
 
 
+@pytest.mark.slow
 def test_steps_come_and_go_and_a_requeued_job_starts_afresh(cgroups, tmp_path):
     open_before = len(os.listdir("/proc/self/fd"))
     with open_jobs(tmp_path) as jobs:
@@ -62,6 +63,7 @@ def test_a_late_program_and_its_writes_are_seen(cgroups, tmp_path):
         assert job.usage.write_bytes == int(dict(line.split(": ") for line in counts)["write_bytes"])
 
 
+@pytest.mark.slow
 def test_more_jobs_than_descriptors(cgroups, tmp_path):
     for job_id in range(40):
         cgroups.start(job_id, 0, SLEEP)

@@ -67,6 +67,7 @@ def test_a_carbon_series_and_a_meter_file_of_three_lines(saved, tmp_path):
         assert (reading.start_s, reading.energy_j) == (first_s, 7.2e6)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
 def test_the_only_name_beyond_ascii_can_come_late(saved, tmp_path, pack):
     for name, data in saved(("x" * 99 + "\n") * 2000 + "{0}"):

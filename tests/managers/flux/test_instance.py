@@ -118,6 +118,7 @@ def test_banks_come_from_flux_accounting_where_it_is_installed(instance):
     assert "edit-factor" in manager().levers().setup(Settings().feedback).advice[0]
 
 
+@pytest.mark.slow
 def test_a_hold_keeps_the_priority_out_of_reach_and_gives_it_back(instance):
     before = position("priority")
     assert move("priority", "25") is None
@@ -138,6 +139,7 @@ def test_an_owners_hold_is_never_taken_for_ours(instance):
     assert instance.urgency(flux.WAITING) == 0
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("name", "value", "theirs"), [("priority", "25", 0), ("priority", "25", 3), ("hold", HELD, 0), ("hold", HELD, 31)]
 )
@@ -168,6 +170,7 @@ def test_an_administrators_drain_is_neither_replaced_nor_lifted(instance):
     assert instance.state["drained"] == {"1": "bad DIMM\nin slot 2"}
 
 
+@pytest.mark.slow
 def test_feedback_ranks_holds_releases_and_undoes(instance, tmp_path, joulebook):
     config, path = tmp_path / "joulebook.toml", tmp_path / "books.db"
     config.write_text(

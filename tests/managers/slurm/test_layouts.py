@@ -232,6 +232,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(text, error, words
         read(text)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     st.sampled_from([CLEAN, as_csv(), as_table(), JSON]),

@@ -103,6 +103,7 @@ def test_a_first_turn_stores_a_week_across_new_year_and_no_forecast_reaches_a_fo
     assert not any(day.has_gaps for day in rows_of(site.books, "intensity_days"))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("kind", "carbon", "zone", "basis", "midnight", "said"),
     [
@@ -138,6 +139,7 @@ def test_zones_and_bases_in_one_database_are_not_mixed(site_of):
         assert other.read(intensities.stored_points) == []
 
 
+@pytest.mark.slow
 @EVERY_API
 def test_an_outage_of_months_is_caught_up_a_few_calls_at_a_time(site_of, kind):
     site = site_of(kind, now_s=NOW - 100 * DAY)

@@ -100,6 +100,7 @@ def test_a_batch_waits_until_it_is_charged(open_books):
         assert (front.requests, figures(books)) == ([], {"queued": 2})
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("answer", [302, 400, 401, 404, 429, 503, "dead"])
 def test_nothing_is_dropped_for_a_fault_of_the_servers(open_books, answer):
     with Front() as front:

@@ -134,6 +134,7 @@ def test_any_text_gives_floors_that_can_be_compared(pieces):
         assert all(floor.amount >= 0 for floor in body_of(text).floors.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", ["$(", "${", '"\\', "a=$a$a ", "-P 2 ", "x &\n", "timeout "])
 def test_a_long_text_is_read_in_good_time(piece):
     began_s = time.process_time()

@@ -22,6 +22,7 @@ def no_slurm_and_a_day_at_most(monkeypatch, tmp_path, no_settings_of_this_machin
     monkeypatch.setenv("JOULEBOOK_CONFIG", str(tmp_path / "site.toml"))
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     ("header", "body", "rows", "after", "said"),
     [

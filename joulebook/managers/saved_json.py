@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
@@ -139,9 +139,10 @@ class SavedJson:
 
     def each(self, raws: Iterable[Raw], kind: type[Record], make: Callable[[Record], Made]) -> Iterator[Made]:
         """What `make` makes of each record. One that is no `kind`, or raises ValueError or InputError, is skipped."""
+        decode_record = _decoder(cast(Any, kind)).decode
         for raw in raws:
             try:
-                made = make(_decoder(kind).decode(raw))
+                made = make(decode_record(raw))
             except LimitError:
                 raise
             except (msgspec.ValidationError, ValueError, InputError) as error:

@@ -1,4 +1,6 @@
 import io
+import logging
+import sys
 import time
 
 import pytest
@@ -71,14 +73,31 @@ def test_an_ascii_terminal_gets_plain_letters():
     assert b"CO2e" in stream.buffer.getvalue()
 
 
-def test_progress_shows_only_for_long_work_on_a_terminal(monkeypatch):
+def test_progress_shows_long_work_with_warnings_above_it_and_is_wiped(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    slow, quick, pipe = Terminal(), Terminal(), io.StringIO()
-    with Progress("Reading", slow, 0) as progress, Progress("Reading", quick, 600), Progress("Reading", pipe, 0):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    log, handler = logging.getLogger("joulebook"), logging.StreamHandler(terminal)
+    monkeypatch.setattr(log, "handlers", [handler])
+    with Progress("Reading", quiet_s=0) as progress:
         progress.rows_read(12_000)
         deadline_s = time.monotonic() + 30
-        while "12,000 rows" not in slow.getvalue() and time.monotonic() < deadline_s:
+        while "12,000 rows" not in terminal.getvalue() or handler.stream is terminal:
+            assert time.monotonic() < deadline_s
             time.sleep(0.01)
-    assert "Reading: 12,000 rows" in slow.getvalue()
-    assert slow.getvalue().endswith("\r\x1b[K")
-    assert quick.getvalue() == pipe.getvalue() == ""
+        log.warning("[bold]odd")
+    assert "Reading: 12,000 rows" in terminal.getvalue()
+    assert "\x1b[2K[bold]odd\n" in terminal.getvalue()
+    assert terminal.getvalue().endswith("\x1b[2K")
+    assert sys.stderr is handler.stream is terminal
+
+
+@pytest.mark.parametrize(
+    ("stream", "term", "quiet_s"), [(Terminal, "xterm", 600), (Terminal, "dumb", 0), (io.StringIO, "xterm", 0)]
+)
+def test_short_work_a_dumb_terminal_and_a_pipe_get_no_progress(monkeypatch, stream, term, quiet_s):
+    monkeypatch.setenv("TERM", term)
+    monkeypatch.setattr(sys, "stderr", stream())
+    with Progress("Reading", quiet_s) as progress:
+        if not quiet_s and progress._timer.is_alive():
+            progress._timer.join()
+    assert sys.stderr.getvalue() == ""

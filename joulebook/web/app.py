@@ -1,5 +1,7 @@
 """Puts the routes together."""
 
+from functools import cache, partial
+
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -7,7 +9,7 @@ from joulebook import __version__
 from joulebook.core.wire import BATCHES_PATH
 from joulebook.web.context import Context
 from joulebook.web.headers import DATA_HEADERS, with_security_headers
-from joulebook.web.openapi import PROBLEMS
+from joulebook.web.openapi import PROBLEMS, described
 from joulebook.web.problems import answer_errors_as_problems
 from joulebook.web.routes import all_routers
 from joulebook.web.routes.batches import take_batch
@@ -35,6 +37,7 @@ def create_api() -> FastAPI:
     answer_errors_as_problems(api)
     for router in all_routers():
         api.include_router(router)
+    api.openapi = cache(partial(described, api.openapi))  # type: ignore[method-assign]
     return api
 
 

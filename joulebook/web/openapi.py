@@ -1,30 +1,39 @@
 """Describes msgspec's records in OpenAPI, which FastAPI does only for pydantic's."""
 
+import json
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from joulebook.core.wire import PROBLEM_TYPE, Problem
 
+# msgspec tells records of the same name apart only if it is given them all at once.
+_waiting: list[tuple[Any, dict[str, Any]]] = []
+
 
 def schema_of(record: Any) -> dict[str, Any]:
-    """Its JSON schema, with the records that it holds written out in place."""
-    whole = msgspec.json.schema(record)
-    named = whole.pop("$defs", {})
+    """Its JSON schema, which stays empty until a document is described."""
+    _waiting.append((record, schema := dict[str, Any]()))
+    return schema
 
-    def written_out(part: Any, within: tuple[str, ...] = ()) -> Any:
-        if isinstance(part, list):
-            return [written_out(item, within) for item in part]
-        if not isinstance(part, dict):
-            return part
-        if "$ref" in part:
-            name = part["$ref"].rpartition("/")[2]
-            if name in within:
-                return {"type": "object", "description": f"Another {name}, with the same fields."}
-            return written_out(named[name], (*within, name))
-        return {key: written_out(value, within) for key, value in part.items()}
 
-    return dict(written_out(whole))
+def described(make_document: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """FastAPI's document, with the records among its components."""
+    records, places = zip(*_waiting)
+    schemas, components = msgspec.json.schema_components(records, ref_template="#/components/schemas/{name}")
+    for place, schema in zip(places, schemas):
+        place.update(schema)
+    document = make_document()
+    document["components"].setdefault("schemas", {}).update(json.loads(json.dumps(components), object_hook=_plain))
+    return document
+
+
+def _plain(schema: dict[str, Any]) -> dict[str, Any]:
+    """Describes a tuple as an array, since some readers of OpenAPI reject `prefixItems`."""
+    if members := schema.pop("prefixItems", None):
+        schema["items"] = {"anyOf": members}
+    return schema
 
 
 def answers(record: Any, *statuses: int) -> dict[int | str, dict[str, Any]]:

@@ -48,8 +48,9 @@ def test_the_route_gives_the_document_of_the_report(watcher, joulebook):
     document = watcher.get("/api/v1/jobs?since=2000-01-01").json()
     assert document == json.loads(local.stdout)
     assert len(document["jobs"]) == 7
-    described = watcher.get("/openapi.json").json()["paths"]["/api/v1/jobs"]["get"]["responses"]["200"]
-    assert described["content"]["application/json"]["schema"]["properties"].keys() == document.keys()
+    api = watcher.get("/openapi.json").json()
+    schema = api["paths"]["/api/v1/jobs"]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+    assert api["components"]["schemas"][schema["$ref"].rpartition("/")[2]]["properties"].keys() == document.keys()
 
 
 def test_filters_select_as_the_flags_do(watcher):

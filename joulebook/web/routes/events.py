@@ -46,10 +46,8 @@ class EventData(Struct, frozen=True, kw_only=True):
 
 
 def _described() -> dict[int | str, dict[str, Any]]:
-    data = schema_of(EventData)
-    data["properties"]["data"] = {
-        "anyOf": [schema_of(JobChange), schema_of(LevelEntry), {"type": "object", "title": "An alert or a cap"}]
-    }
+    kinds = [schema_of(JobChange), schema_of(LevelEntry), {"type": "object", "title": "An alert or a cap"}]
+    data = {"allOf": [schema_of(EventData), {"properties": {"data": {"anyOf": kinds}}}]}
     gap = {"type": "object", "required": ["detail"], "title": "stream.gap"}
     line = {"type": "string", "contentMediaType": "application/json", "contentSchema": {"anyOf": [data, gap]}}
     message = {"type": "object", "properties": {"id": {"type": "string"}, "event": {"type": "string"}, "data": line}}

@@ -1,7 +1,7 @@
 """A user's report on the current period, or on an earlier one."""
 
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Depends, Query, Response
@@ -60,19 +60,7 @@ async def _reports(
 TheReports = Annotated[Reports, Depends(_reports)]
 
 
-def _with_plain_pairs(part: Any) -> Any:
-    """Describes a pair as an array of two, since some readers of OpenAPI reject `prefixItems`."""
-    if isinstance(part, list):
-        return list(map(_with_plain_pairs, part))
-    if not isinstance(part, dict):
-        return part
-    plain = {key: _with_plain_pairs(value) for key, value in part.items()}
-    if members := plain.pop("prefixItems", None):
-        plain |= {"items": {"anyOf": members}, "description": "A name, and then what it names."}
-    return plain
-
-
-@router.get("/api/v1/reports", responses=_with_plain_pairs(answers(Reports)))
+@router.get("/api/v1/reports", responses=answers(Reports))
 def get_reports(reports: TheReports) -> Response:
     """A user's report on one period. It holds all their jobs, so only they and administrators may see it."""
     return json_response(reports)

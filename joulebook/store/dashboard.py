@@ -1,17 +1,12 @@
 """What the dashboard reads beside the footprints: which days have data, and the nodes' power."""
 
-from sqlalchemy import ColumnElement, Connection, Float, cast, func, select
+from sqlalchemy import Connection, Float, cast, func, select
 
 from joulebook.core.units import DAY_S, SLOT_S
 from joulebook.store.schema.jobs import rollups
 from joulebook.store.schema.ledger import books, node_days
 from joulebook.store.schema.samples import nodes
-from joulebook.store.sql import float_sum
 from joulebook.store.visibility import Visibility, visible
-
-
-def _joules(millijoules: ColumnElement[int]) -> ColumnElement[float]:
-    return cast(float_sum(millijoules) / 1000, Float)
 
 
 def last_day_s(connection: Connection, visibility: Visibility, now_s: float) -> int | None:
@@ -32,10 +27,12 @@ def slot_watts(connection: Connection, since_s: int, until_s: int, most_rows: in
     node_count = connection.scalar(select(func.count()).select_from(nodes)) or 1
     days = max(most_rows * SLOT_S // (node_count * DAY_S), 1)
     during = books.c.slot_s.between(max(since_s, last_s - days * DAY_S), last_s - 1)
-    query = select(books.c.slot_s, _joules(books.c.metered_mj + books.c.modelled_mj))
+    # Each node's energy is over the time for which it was sampled, which may be a small part of the slot.
+    watts = cast(func.sum(books.c.metered_mj + books.c.modelled_mj), Float) / func.sum(books.c.covered_ms)
+    query = select(books.c.slot_s, watts.label("watts")).group_by(books.c.node_id, books.c.slot_s)
     # Naming the nodes lets each one's rows be read in a run, by the table's own key.
-    query = query.where(books.c.node_id.in_(select(nodes.c.id)), during, books.c.covered_ms > 0)
-    return {slot_s: joules / SLOT_S for slot_s, joules in connection.execute(query.group_by(books.c.slot_s))}
+    of_node = query.where(books.c.node_id.in_(select(nodes.c.id)), during, books.c.covered_ms > 0).subquery().c
+    return dict(connection.execute(select(of_node.slot_s, func.sum(of_node.watts)).group_by(of_node.slot_s)).all())
 
 
 def days_with_jobs(connection: Connection, user: str | None) -> list[int]:

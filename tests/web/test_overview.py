@@ -16,7 +16,7 @@ from tests.support.browser import chromium, tab
 from tests.support.departments import MARKUP, SETTINGS
 from tests.support.mail_site import SITE_TOML, job, store_jobs, usual_jobs
 from tests.support.reports import at
-from tests.support.simulated_node import NODE, START_S, every, power, sampled
+from tests.support.simulated_node import FOUR_CORES, NODE, START_S, every, power, sampled
 from tests.support.watcher import ALONE, Watcher
 
 OLD = Period(int(at("2020-03-09T00:00Z")), int(at("2020-03-16T00:00Z")))
@@ -105,3 +105,13 @@ def test_an_empty_database_says_what_to_do_and_only_a_session_can_sign_out(tmp_p
         assert "once a job has run" in watcher.get("/reports").text
         assert "sign-out" not in watcher.get("/").text
         assert 'href="./sign-out"' in watcher.get("/", "", headers=watcher.session()).text
+
+
+def test_a_slots_power_is_over_the_time_for_which_each_node_was_sampled(tmp_path):
+    with Database(tmp_path / "books.db") as database:
+        books = Books(database, FOUR_CORES)
+        for node, watts, since in (("n1", 200, 800), ("n2", 300, 450)):
+            books.put_blocks(sampled(every(50, 2000, since), [power("node", watts)], node=replace(NODE, name=node)))
+        books.catch_up()
+        with database.read() as connection:
+            assert slot_watts(connection, START_S, START_S + 3600, 10_000) == {START_S: 500, START_S + 900: 500}

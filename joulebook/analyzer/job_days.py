@@ -132,4 +132,4 @@ def _set_drawn(day: JobDay, energy: Energy, modelled_j: float, share: float, pri
 
 def _baseline_watts(job: Job, period: Held, fleet: Fleet) -> float:
     nodes = fleet.node_set(job, period)
-    return nodes.idle_watts * held_share(job, period, nodes) + (period.gpus or 0) * nodes.groups[0][0].gpu_idle_watts
+    return nodes.baseline_watts(held_share(job, period, nodes), period.gpus)

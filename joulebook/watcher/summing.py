@@ -104,7 +104,7 @@ def _unsampled_idle(
     for name in names:
         model = fleet.model(name, at_s=day_s)
         unsampled_ms = max((last_s - first_s) * 1000 - covered_ms.get(name, 0), 0)
-        idle_mj += (model.idle_watts + (model.gpus or 0) * model.gpu_idle_watts) * unsampled_ms
+        idle_mj += model.idle_watts_with(model.gpus) * unsampled_ms
     energy_mj = max(round(idle_mj) - paid_mj, 0)
     drawn = _facility(connection, site).footprint([(first_s, last_s, energy_mj / 1000)])
     facility_mj = round((drawn.facility_energy_j or 0) * 1000)

@@ -144,3 +144,15 @@ def test_the_local_managers_tree_holds_only_for_a_listing_of_its_cluster(monkeyp
 def test_a_path_never_crosses_from_one_clusters_tree_to_anothers():
     tree = [Association(account="b", parent="a", cluster="x"), Association(account="c", parent="b", cluster="y")]
     assert AccountTree(tree).subtree("a").accounts == {"a", "b"}
+
+
+@pytest.mark.parametrize("account", ["science", "arts"])
+@pytest.mark.parametrize("since", ["2026-03-01", "2026-03-02T09:00"])  # whole days, and a part of one
+def test_a_budget_counts_the_jobs_that_its_account_reports(output, watcher, account, since):
+    flags = ["--db", watcher.db, "--config", watcher.config]
+    period = ["--since", since, "--until", "2026-04-01"]
+    output("budget", "set", account, "--kwh", "100", *period, *flags)
+    (budget,) = json.loads(output("budget", "show", account, "--format", "json", *flags))["budgets"]
+    output("budget", "delete", account, *period, *flags)
+    totals = json.loads(output("report", "--account", account, "--format", "json", *flags))["totals"]
+    assert budget["used_kwh"] * 3.6e6 == pytest.approx(totals["facility_energy_j"])

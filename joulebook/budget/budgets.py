@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from joulebook.budget.periods import Span
+from joulebook.core.accounts import Subtree
 from joulebook.core.budgets import UNITS, Amounts, Budget, BudgetEntry, BudgetState, State
 from joulebook.core.units import J_PER_KWH
 from joulebook.core.unknowns import known_sum
@@ -20,18 +21,20 @@ _SMALLEST = 1e-100  # keeps a share finite
 class ByHolder(Generic[Item]):
     """Finds what belongs to a budget without looking at the rest."""
 
-    def __init__(self, rows: Iterable[tuple[str | None, str | None, Item]]) -> None:
-        self._of_account: dict[str | None, list[Item]] = {}
-        self._of_user: dict[str | None, list[tuple[str | None, Item]]] = {}
-        for account, user, item in rows:
-            self._of_account.setdefault(account, []).append(item)
-            self._of_user.setdefault(user, []).append((account, item))
+    def __init__(self, rows: Iterable[tuple[str | None, str | None, str | None, Item]]) -> None:
+        """Each row has a cluster, an account, a user and an item."""
+        self._of_account: dict[str | None, list[tuple[str | None, str | None, Item]]] = {}
+        self._of_user: dict[str | None, list[tuple[str | None, str | None, Item]]] = {}
+        for cluster, account, user, item in rows:
+            self._of_account.setdefault(account, []).append((cluster, account, item))
+            self._of_user.setdefault(user, []).append((cluster, account, item))
 
-    def of(self, accounts: frozenset[str] | None, user: str | None) -> Iterator[Item]:
+    def of(self, subtree: Subtree, user: str | None) -> Iterator[Item]:
         if user is not None:
-            return (item for account, item in self._of_user.get(user, ()) if accounts is None or account in accounts)
-        names = self._of_account if accounts is None else sorted(accounts)
-        return (item for name in names for item in self._of_account.get(name, ()))
+            return (item for cluster, account, item in self._of_user.get(user, ()) if subtree.holds(cluster, account))
+        names = self._of_account if subtree.accounts is None else sorted(subtree.accounts)
+        rows = (row for name in names for row in self._of_account.get(name, ()))
+        return (item for cluster, account, item in rows if (cluster, account) not in subtree.outside)
 
 
 def amounts_of(facility_j: float, co2e_g: float | None, cost: float | None) -> Amounts:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from joulebook.core.accounts import Subtree
 from joulebook.core.errors import UsageError
 from joulebook.core.settings.clusters import CLUSTER_NAME, not_a_name
 from joulebook.core.text import printable
@@ -73,7 +74,7 @@ class BudgetState(Struct, frozen=True, kw_only=True):
     state: State
     since_s: int
     until_s: int
-    accounts: frozenset[str] | None = None  # `account` and those below it; None: all
+    accounts: Subtree = Subtree()  # `account` and those below it
     budget: Budget | None = None
     limit_kwh: float | None = None
     used_kwh: float = 0
@@ -101,8 +102,7 @@ class BudgetState(Struct, frozen=True, kw_only=True):
 
     def covers(self, user: str | None, account: str | None, cluster: str | None = None) -> bool:
         """Whether a job of that user in that account, on that cluster, draws on it."""
-        is_theirs = self.user in (None, user) and (self.accounts is None or account in self.accounts)
-        return is_theirs and self.cluster in (None, cluster)
+        return self.user in (None, user) and self.cluster in (None, cluster) and self.accounts.holds(cluster, account)
 
 
 class BudgetEntry(Struct, frozen=True, kw_only=True):

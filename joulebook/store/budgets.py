@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from joulebook.analyzer.footprint import Footprint
+from joulebook.core.accounts import Subtree
 from joulebook.core.budgets import Amounts, Budget, BudgetChange, BudgetKey
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport
 from joulebook.core.zones import utc_moment
+from joulebook.store.accounts import leaving_out
 from joulebook.store.overview import footprints
 from joulebook.store.schema.budgets import budget_changes, budget_warnings, budgets
 from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups
@@ -68,13 +70,13 @@ def use(
     until_s: int,
     by: Sequence[str],
     cluster: str | None,
-    accounts: frozenset[str] | None = None,
+    subtree: Subtree | None = None,
     user: str | None = None,
 ) -> dict[tuple[Any, ...], Footprint]:
     """What counts against budgets, over the days that start in that time, by columns of the rollups."""
     conditions = [rollups.c[name] == own for name, own in (("cluster", cluster), ("user", user)) if own is not None]
-    if accounts is not None:
-        conditions.append(rollups.c.account.in_(sorted(accounts)))
+    if subtree and subtree.accounts is not None:
+        conditions += [rollups.c.account.in_(sorted(subtree.accounts)), *leaving_out(subtree.outside, rollups)]
     return footprints(connection, "jobs", since_s, until_s, by, *conditions, figures=("facility_mj", "co2e_g", "cost"))
 
 

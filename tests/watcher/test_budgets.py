@@ -11,9 +11,9 @@ from pytest import approx
 
 from joulebook.budget.periods import periods_up_to
 from joulebook.core.accounts import Association
+from joulebook.managers import account_tree
 from joulebook.watcher.budgets.standing import budget_states
 from joulebook.watcher.budgets.warnings import warn_of_budgets, warning_letter
-from joulebook.watcher.shares import current as shares
 from joulebook.watcher.tasks import warn_of_budgets as budget_task
 from tests.support.budgets import add_jobs, at, books_with, budget, busy, grant, standing
 from tests.support.stored import rows_of
@@ -49,7 +49,7 @@ def test_with_no_stored_tree_the_manager_is_asked_and_with_none_at_all_a_note_sa
     with books_with(tmp_path, [busy(1, "2026-03-02", 3)], tree=[]) as books:
         assert "No account tree" in grant(books, budget("lab", kwh=10)).notes[0]
         feed = SimpleNamespace(accounts=lambda: [Association(account="physics", parent="lab")])
-        monkeypatch.setattr(shares, "local_manager", lambda _: SimpleNamespace(feed=lambda: feed))
+        monkeypatch.setattr(account_tree, "local_manager", lambda _: SimpleNamespace(feed=lambda: feed))
         assert standing(books, "2026-03-20")[0].used_kwh == approx(3)
 
 

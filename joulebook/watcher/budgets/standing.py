@@ -48,8 +48,8 @@ class Standing:
         return self.states(one for one in self.budgets() if one.since_s <= now_s < (one.until_s or now_s + 1))
 
     def covers(self, budget: Budget, user: str | None, account: str | None, cluster: str | None = None) -> bool:
-        below = self._subtree(budget).accounts
-        return budget.cluster in (None, cluster) and budget.user in (None, user) and (below is None or account in below)
+        is_theirs = budget.cluster in (None, cluster) and budget.user in (None, user)
+        return is_theirs and self._subtree(budget).holds(cluster, account)
 
     def budgets(
         self, visibility: Visibility = EVERYTHING, account: str | None = None, user: str | None = None
@@ -120,7 +120,7 @@ class Standing:
         return bool(accounts) if below is None else not below.isdisjoint(accounts)
 
     def _state(self, budget: Budget, at_s: float) -> BudgetState:
-        accounts, now_s = self._subtree(budget).accounts, self._now_s
+        accounts, now_s = self._subtree(budget), self._now_s
         periods = periods_up_to(budget, at_s, self._settings.zone)
         since_s, until_s = period = periods[-1]
         use = self.use_in(budget.cluster)

@@ -12,13 +12,12 @@ from joulebook.budget.budgets import NOTHING, ByHolder, amounts_of, total
 from joulebook.budget.forecast import Remainder, remainder
 from joulebook.budget.job_estimate import modelled_watts
 from joulebook.budget.periods import Span
+from joulebook.core.accounts import Subtree
 from joulebook.core.budgets import Amounts
 from joulebook.core.results import JobReport
 from joulebook.store import budgets as stored
 from joulebook.watcher.footprints import StoredFootprints
 from joulebook.watcher.site import Site
-
-Accounts = frozenset[str] | None
 
 
 class Use:
@@ -32,19 +31,21 @@ class Use:
         self._whole_days: dict[Span, ByHolder[Amounts]] = {}
         self._parts_of_days: dict[Span, ByHolder[Amounts]] = {}
 
-    def drawn(self, accounts: Accounts, user: str | None, span: Span) -> Amounts:
+    def drawn(self, accounts: Subtree, user: str | None, span: Span) -> Amounts:
         since_s, until_s = span
         first_s = since_s if self.days.start_s(since_s) == since_s else self.days.end_s(since_s)
         last_s = self.days.start_s(until_s)
         if first_s > last_s:
             return self._part_of_day(accounts, user, span)
         if (first_s, last_s) not in self._whole_days:
-            found = stored.use(self._connection, first_s, last_s, ["account", "user"], self._cluster)
-            self._whole_days[first_s, last_s] = ByHolder((key[0], key[1], _amounts(one)) for key, one in found.items())
+            found = stored.use(self._connection, first_s, last_s, ["cluster", "account", "user"], self._cluster)
+            self._whole_days[first_s, last_s] = ByHolder(
+                (key[0], key[1], key[2], _amounts(one)) for key, one in found.items()
+            )
         edges = [self._part_of_day(accounts, user, edge) for edge in ((since_s, first_s), (last_s, until_s))]
         return total([*self._whole_days[first_s, last_s].of(accounts, user), *edges])
 
-    def daily(self, accounts: Accounts, user: str | None, span: Span) -> Iterator[tuple[int, Amounts]]:
+    def daily(self, accounts: Subtree, user: str | None, span: Span) -> Iterator[tuple[int, Amounts]]:
         """What was drawn in each day of the span, with the time at which that day or the span ends."""
         whole = stored.use(self._connection, *span, ["day_s"], self._cluster, accounts, user)
         for day_s, start_s, end_s in self.days.split(*span):
@@ -53,7 +54,7 @@ class Use:
             else:
                 yield int(end_s), self._part_of_day(accounts, user, (int(start_s), int(end_s)))
 
-    def to_come(self, accounts: Accounts, user: str | None, span: Span) -> list[tuple[float, Amounts]]:
+    def to_come(self, accounts: Subtree, user: str | None, span: Span) -> list[tuple[float, Amounts]]:
         """Each running job's rest within the span, with its end."""
         if span[1] <= self._now_s:
             return []
@@ -63,12 +64,12 @@ class Use:
             for rest in clipped([whole], span)
         ]
 
-    def _part_of_day(self, accounts: Accounts, user: str | None, span: Span) -> Amounts:
+    def _part_of_day(self, accounts: Subtree, user: str | None, span: Span) -> Amounts:
         if span[0] >= span[1]:
             return NOTHING
         if span not in self._parts_of_days:
             self._parts_of_days[span] = ByHolder(
-                (job.account, job.user, _amounts(part))
+                (job.cluster, job.account, job.user, _amounts(part))
                 for job, part in self._stored.of_jobs(span)
                 if self._cluster in (None, job.cluster)
             )
@@ -81,7 +82,7 @@ class Use:
     @cached_property
     def _running(self) -> ByHolder[tuple[str | None, Remainder]]:
         return ByHolder(
-            (report.job.account, report.job.user, (report.job.cluster, rest))
+            (report.job.cluster, report.job.account, report.job.user, (report.job.cluster, rest))
             for report in stored.running_jobs(self._connection)
             if self._cluster in (None, report.job.cluster)
             and (rest := remainder(report, self._watts(report), self._now_s))

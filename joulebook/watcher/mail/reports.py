@@ -12,6 +12,7 @@ from joulebook.analyzer.mail.periods import Period, history_since_s, period_befo
 from joulebook.analyzer.mail.records import UserReport
 from joulebook.analyzer.mail.render import Renderer
 from joulebook.analyzer.mail.user_report import user_report
+from joulebook.core.inputs import head
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.tabular.text import decode
@@ -61,7 +62,7 @@ def site_news(settings: Settings) -> list[str]:
     path = settings.path(settings.mail.news_file)
     try:
         with open(path, "rb") as stream:
-            text = decode(stream.read(16 * MAX_NEWS_CHARACTERS)).strip()
+            text = decode(head(stream)).strip()
     except OSError as error:
         log.warning("the news in %s is left out: %s", path, error.strerror)
         return []

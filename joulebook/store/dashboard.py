@@ -3,6 +3,7 @@
 from sqlalchemy import Connection, Float, cast, func, select
 
 from joulebook.core.units import DAY_S, SLOT_S
+from joulebook.store.ledger import IN_PARTS
 from joulebook.store.schema.jobs import rollups
 from joulebook.store.schema.ledger import books, node_days
 from joulebook.store.schema.samples import nodes
@@ -20,19 +21,20 @@ def last_day_s(connection: Connection, visibility: Visibility, now_s: float) -> 
 
 def slot_watts(connection: Connection, since_s: int, until_s: int, most_rows: int) -> dict[int, float]:
     """The sampled nodes' mean power by slot, over the latest days that fit in `most_rows` of the books, or one day."""
-    # The last slot is left out, since it may still be filling.
+    # The last slot is left out, and so is any that is still in parts, since they may be filling.
     last_s = connection.scalar(select(func.max(books.c.slot_s)).where(books.c.slot_s.between(since_s, until_s)))
     if last_s is None:
         return {}
     node_count = connection.scalar(select(func.count()).select_from(nodes)) or 1
     days = max(most_rows * SLOT_S // (node_count * DAY_S), 1)
     during = books.c.slot_s.between(max(since_s, last_s - days * DAY_S), last_s - 1)
+    in_parts = select(books.c.slot_s).where(IN_PARTS)
     # Each node's energy is over the time for which it was sampled, which may be a small part of the slot.
-    watts = cast(func.sum(books.c.metered_mj + books.c.modelled_mj), Float) / func.sum(books.c.covered_ms)
-    query = select(books.c.slot_s, watts.label("watts")).group_by(books.c.node_id, books.c.slot_s)
+    watts = cast(books.c.metered_mj + books.c.modelled_mj, Float) / books.c.covered_ms
+    query = select(books.c.slot_s, func.sum(watts)).where(books.c.slot_s.not_in(in_parts))
     # Naming the nodes lets each one's rows be read in a run, by the table's own key.
-    of_node = query.where(books.c.node_id.in_(select(nodes.c.id)), during, books.c.covered_ms > 0).subquery().c
-    return dict(connection.execute(select(of_node.slot_s, func.sum(of_node.watts)).group_by(of_node.slot_s)).all())
+    query = query.where(books.c.node_id.in_(select(nodes.c.id)), during, books.c.covered_ms > 0)
+    return dict(connection.execute(query.group_by(books.c.slot_s)).all())
 
 
 def days_with_jobs(connection: Connection, user: str | None) -> list[int]:

@@ -37,7 +37,7 @@ _A_JOB = JobKey(None, "", None)
 _MAX_SLOT_MJ = 1_000_000 * SLOT_MS
 _MAX_USED_MS = 1_000_000 * SLOT_MS
 # Spelled as in its index, which is otherwise not used.
-_IN_PARTS = books.c.part > literal_column("0")
+IN_PARTS = books.c.part > literal_column("0")
 
 
 class Booking(NamedTuple):
@@ -149,7 +149,7 @@ def read_stale_slots(
 
 def slots_in_parts(connection: Connection, node_id: int) -> set[int]:
     """Their meters have yet to be reconciled over the whole slot."""
-    return set(connection.scalars(select(books.c.slot_s).where(books.c.node_id == node_id, _IN_PARTS)))
+    return set(connection.scalars(select(books.c.slot_s).where(books.c.node_id == node_id, IN_PARTS)))
 
 
 def forget_stale_slots(connection: Connection, slots: Iterable[tuple[int, int]]) -> None:
@@ -198,7 +198,7 @@ def mark_period_stale(
 def mark_slots_in_parts_stale(connection: Connection, before_s: int) -> None:
     """Those that start before that time and were never completed, because their node fell silent."""
     slots = select(books.c.node_id, books.c.slot_s, books.c.reach_ms).where(
-        books.c.slot_s < literal(before_s), _IN_PARTS
+        books.c.slot_s < literal(before_s), IN_PARTS
     )
     insert_selected(connection, stale_slots, slots)
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from joulebook.analyzer.assumptions import Assumptions, on_cluster
 from joulebook.analyzer.attribution.recorded import merged_nodes
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
-from joulebook.analyzer.facility import Facilities
+from joulebook.analyzer.facility import Facilities, Facility
 from joulebook.analyzer.fleet import Fleet
 from joulebook.core.days import Days
 from joulebook.core.errors import SettingsError
@@ -60,6 +60,9 @@ class Site:
     def lock_name(self, work: str) -> str:
         """One for each cluster, so that a manager that does not answer holds up no other."""
         return work if self.cluster is None else f"{work}-{self.cluster}"
+
+    def facility(self, connection: Connection, assumptions: Assumptions) -> Facility:
+        return Facility(self.settings, self.intensity(connection, assumptions), assumptions)
 
     def facilities(self, connection: Connection, assumptions: Assumptions) -> Facilities:
         return Facilities(

@@ -58,11 +58,6 @@ def roll_up_days(database: Database, site: Site, days_s: Sequence[int]) -> None:
     database.write(save)
 
 
-def _facility(connection: Connection, site: Site) -> Facility:
-    assumptions = Assumptions()
-    return Facility(site.settings, site.intensity(connection, assumptions), assumptions)
-
-
 def _node_day(connection: Connection, node: SampledNode, day_s: int, days: Days, facility: Facility) -> NodeDay:
     stored = ledger.read_books(connection, node.id, node.key, day_s, days.end_s(day_s))
     by_job: dict[int, list[Entry]] = {}
@@ -106,6 +101,6 @@ def _unsampled_idle(
         unsampled_ms = max((last_s - first_s) * 1000 - covered_ms.get(name, 0), 0)
         idle_mj += model.idle_watts_with(model.gpus) * unsampled_ms
     energy_mj = max(round(idle_mj) - paid_mj, 0)
-    drawn = _facility(connection, site).footprint([(first_s, last_s, energy_mj / 1000)])
+    drawn = site.facility(connection, Assumptions()).footprint([(first_s, last_s, energy_mj / 1000)])
     facility_mj = round((drawn.facility_energy_j or 0) * 1000)
     return [IdleDay(day_s, site.cluster or "", first_s, last_s, energy_mj, facility_mj, drawn.co2e_g or 0, drawn.cost)]

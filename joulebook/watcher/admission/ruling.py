@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.facility import Facility
 from joulebook.budget.priority import Standings
 from joulebook.core.admission import Deferral, asks_for_green, green_span_s
 from joulebook.core.feedback import HELD, Claim, Position
@@ -139,7 +138,7 @@ def rule(
         budgets=budgets,
         factors={(job.user, job.account): standings.of(job.user, job.account, cluster).factor for job in asked},
         forecast=forecast,
-        pue=Facility(site.settings, site.intensity(connection, Assumptions()), Assumptions()).pue_at(now_s),
+        pue=site.facility(connection, Assumptions()).pue_at(now_s),
         live=True,
     )
     ruling.asked = {job.id: job for job in asked}

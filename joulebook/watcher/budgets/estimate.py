@@ -4,7 +4,6 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.facility import Facility
 from joulebook.budget.job_estimate import estimate_job, fit
 from joulebook.core.errors import UsageError
 from joulebook.core.wire.estimate import FITS_WORST_FIRST, BudgetFit, Estimate, JobRequest
@@ -30,7 +29,7 @@ def stored_estimate(
         request = replace(request, account=accounts[0])
         assumptions.add(f"It is charged to the account {accounts[0]}. Name another with --account.")
     past = completed_runs(connection, user, request.name, PAST_RUNS, site.cluster) if user and request.name else []
-    facility = Facility(site.settings, site.intensity(connection, assumptions), assumptions)
+    facility = site.facility(connection, assumptions)
     estimate = estimate_job(request, site.settings, site.hardware(connection), facility, assumptions, now_s, past)
 
     def drawn_on(seen_by: Visibility) -> list[BudgetFit]:

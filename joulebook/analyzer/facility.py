@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
+from operator import itemgetter
 
 from joulebook.analyzer.assumptions import Assumptions, OnCluster, on_cluster
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
@@ -18,6 +19,7 @@ TYPICAL_PUE = 1.56
 
 # Facility energy in joules, CO₂e in grams, and the cost where there is a price.
 _Priced = tuple[float, float, float | None]
+_end_s, _joules = itemgetter(1), itemgetter(2)
 
 
 class _Dated:
@@ -76,23 +78,22 @@ class Facility:
     def footprint(self, drawn: Sequence[Spread]) -> Footprint:
         """Of energy that no job has drawn: that of idle hardware, of a declared load or of a forecast."""
         facility_j, co2e_g, cost = self._priced(drawn, None)
-        energy_j = sum(joules for _, _, joules in drawn)
-        return Footprint(energy_j=energy_j, facility_energy_j=facility_j, co2e_g=co2e_g, cost=cost)
+        return Footprint(energy_j=sum(map(_joules, drawn)), facility_energy_j=facility_j, co2e_g=co2e_g, cost=cost)
 
     def stretches(self, drawn: Iterable[Spread], next_edge: NextEdge) -> tuple[Stretch, ...]:
         """One for each span between two edges in which something was drawn."""
         between: dict[float, list[Spread]] = {}
         for edge_s, spread in cut(drawn, next_edge):
             between.setdefault(edge_s, []).append(spread)
-        return tuple(
-            Stretch(min(starts_s), max(ends_s), sum(joules), *self._priced(own, None))
-            for own in between.values()
-            for starts_s, ends_s, joules in [zip(*own)]
-        )
+        stretches = []
+        for own in between.values():
+            energy_j = sum(map(_joules, own))
+            stretches.append(Stretch(min(own)[0], max(map(_end_s, own)), energy_j, *self._priced(own, None)))
+        return tuple(stretches)
 
     def _priced(self, drawn: Iterable[Spread], job_id: str | None) -> _Priced:
         if self._steady:
-            return _priced_at(sum(joules for _, _, joules in drawn), *self._steady)
+            return _priced_at(sum(map(_joules, drawn)), *self._steady)
         facility_j = co2e_g = cost = 0.0
         for _, spread in cut(drawn, self._next_change):
             own = self._priced_between(*spread, job_id)

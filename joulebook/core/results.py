@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from math import inf
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
@@ -39,7 +39,7 @@ Span = tuple[float, float]
 ALWAYS: Span = (-inf, inf)
 
 
-class Stretch(NamedTuple):
+class Stretch(Struct, frozen=True, gc=False, array_like=True):
     """Energy that was drawn between two edges, at the PUE, the intensity and the price of its own hours."""
 
     start_s: float

@@ -130,8 +130,9 @@ class StoredFootprints:
         """None where it drew nothing in the span. A day's parts add up to its stored figures."""
         whole = self.days.around(span[0])
         drawn = [spread for spread in clipped(day.drawn, whole) if spread[2] > 0] or [(*whole, 1.0)]
-        if not any(clipped(drawn, span)):
-            return None
+        inside = list(clipped(drawn, span))
+        if inside in ([], drawn):
+            return day.footprint if inside else None
         priced = self.facilities.of(day.cluster).stretches(drawn, edges_at(span))
         return day.footprint.times(shares_in(span, drawn, priced, list(clipped(day.held, whole))))
 

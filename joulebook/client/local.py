@@ -3,29 +3,34 @@
 Each method imports its own subject, since no command should wait for the modules of all the others.
 """
 
+from __future__ import annotations
+
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.analyzer.render.view import View
 from joulebook.client.protocol import Found, Holder, Period
-from joulebook.core.budgets import Budget, BudgetChanges, BudgetList
 from joulebook.core.errors import JoulebookError, NotFoundError, UsageError
-from joulebook.core.feedback import Why
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.results import Report
-from joulebook.core.shares import ShareList
-from joulebook.core.wire import NodeList, SignInLink, sign_in_link
-from joulebook.core.wire.estimate import Estimate, JobRequest
-from joulebook.core.wire.power import CapReceipt, CapTerms, PowerView
 from joulebook.store.database import Database
 from joulebook.store.visibility import EVERYTHING, Visibility
 from joulebook.watcher.site import Site
+
+if TYPE_CHECKING:
+    from joulebook.core.budgets import Budget, BudgetChanges, BudgetList
+    from joulebook.core.feedback import Why
+    from joulebook.core.shares import ShareList
+    from joulebook.core.wire import NodeList, SignInLink
+    from joulebook.core.wire.estimate import Estimate, JobRequest
+    from joulebook.core.wire.power import CapReceipt, CapTerms, PowerView
 
 log = logging.getLogger(__name__)
 
@@ -154,6 +159,7 @@ class LocalClient:
             raise NotFoundError(f"no cap {cap_id} is in force or to come. `joulebook power show` lists them.")
 
     def nodes(self) -> NodeList:
+        from joulebook.core.wire import NodeList
         from joulebook.watcher.node_status import node_statuses
 
         after_s = self._settings.watcher.silent_after_s
@@ -161,6 +167,7 @@ class LocalClient:
             return NodeList(nodes=node_statuses(connection, time.time(), after_s), silent_after_s=after_s)
 
     def sign_in_link(self, user: str | None, *, as_admin: bool) -> SignInLink:
+        from joulebook.core.wire import SignInLink, sign_in_link
         from joulebook.store.sessions import Grant, create_link, served_url
 
         if (user := user or self._user) is None:

@@ -14,7 +14,7 @@ from joulebook.analyzer.assumptions import Assumptions, OnCluster
 from joulebook.analyzer.node_defaults import TYPICAL_CORES, make_model, note_gpu_defaults
 from joulebook.analyzer.node_model import NodeModel, NodeSet
 from joulebook.core.errors import InputError
-from joulebook.core.hostlist import count_hosts, expand_hosts
+from joulebook.core.hostlist import count_hosts, expand_hosts, readable_hosts
 from joulebook.core.jobs import Job, Period
 from joulebook.core.nodes import NodeInfo, nodes_in
 from joulebook.core.settings import Settings
@@ -207,20 +207,13 @@ class Fleet:
 def node_names(node_list: str | None) -> tuple[str, ...]:
     """Empty where the list is missing or was cut short."""
     few = _few_names(node_list)
-    return _names(node_list) if few is None else few
+    return readable_hosts(node_list) if few is None else few
 
 
 @lru_cache(_CACHED_NODE_LISTS)
 def _few_names(node_list: str | None) -> tuple[str, ...] | None:
     """None for a long list, which would take too much memory to keep."""
-    return _names(node_list) if (_count(node_list) or 0) <= _FEW_NODES else None
-
-
-def _names(node_list: str | None) -> tuple[str, ...]:
-    try:
-        return expand_hosts(node_list) if node_list else ()
-    except InputError:
-        return ()
+    return readable_hosts(node_list) if (_count(node_list) or 0) <= _FEW_NODES else None
 
 
 def _count(node_list: str | None) -> int | None:

@@ -28,7 +28,7 @@ class _Flagged(Struct, gc=False):
     number: float | None = None
 
 
-_Number = float | _Flagged | None
+Number = float | _Flagged | None
 
 
 class _Tres(Struct, gc=False):
@@ -38,17 +38,17 @@ class _Tres(Struct, gc=False):
 
 
 class _Seconds(Struct, gc=False):
-    seconds: _Number = None
-    microseconds: _Number = None
+    seconds: Number = None
+    microseconds: Number = None
 
 
 class _Time(Struct, gc=False):
-    submission: _Number = None
-    start: _Number = None
-    end: _Number = None
-    elapsed: _Number = None
-    suspended: _Number = None
-    limit: _Number = None
+    submission: Number = None
+    start: Number = None
+    end: Number = None
+    elapsed: Number = None
+    suspended: Number = None
+    limit: Number = None
     total: _Seconds | None = None
     user: _Seconds | None = None
     system: _Seconds | None = None
@@ -76,12 +76,12 @@ class _StepName(Struct):
 
 
 class _Counted(Struct):
-    count: _Number = None
+    count: Number = None
     range: str | None = None
 
 
 class _Energy(Struct):
-    consumed: _Number = None
+    consumed: Number = None
 
 
 class _Statistics(Struct):
@@ -101,10 +101,10 @@ class _Step(Struct):
 class _Part(Struct):
     """A job's place in an array or in a heterogeneous job."""
 
-    job_id: _Number = None
-    task_id: _Number = None
+    job_id: Number = None
+    task_id: Number = None
     task: str | None = None
-    job_offset: _Number = None
+    job_offset: Number = None
 
 
 class _State(Struct):
@@ -112,7 +112,7 @@ class _State(Struct):
 
 
 class _Exit(Struct):
-    return_code: _Number = None
+    return_code: Number = None
 
 
 class _JobTres(Struct):
@@ -121,9 +121,9 @@ class _JobTres(Struct):
 
 
 class _Required(Struct, rename={"cpus": "CPUs"}):
-    cpus: _Number = None
-    memory_per_cpu: _Number = None
-    memory_per_node: _Number = None
+    cpus: Number = None
+    memory_per_cpu: Number = None
+    memory_per_node: Number = None
 
 
 class _Association(Struct):
@@ -148,7 +148,7 @@ class _Job(Struct):
     submit_line: str | None = None
     comment: _Comments | str | None = None
     nodes: str | None = None
-    allocation_nodes: _Number = None
+    allocation_nodes: Number = None
     array: _Part | None = None
     het: _Part | None = None
     exit_code: _Exit | None = None
@@ -214,12 +214,12 @@ def _rows(job: _Job) -> list[Row]:
         script=script_of(job.submit_line) if job.submit_line else None,
         comment=green_words(job.comment.job if isinstance(job.comment, _Comments) else job.comment),
         state=_state(job.state.current if job.state else None),
-        exit_code=_whole(job.exit_code.return_code if job.exit_code else None),
+        exit_code=whole(job.exit_code.return_code if job.exit_code else None),
         submit_s=_time_s(job.time.submission),
         time_limit_s=(_number(job.time.limit) or 0) * 60 or None,
         node_list=values.host_list(job.nodes or ""),
-        nodes=given.nodes or _whole(job.allocation_nodes) or asked.nodes,
-        cpus=held.cpus or _whole(job.required.cpus if job.required else None) or None,
+        nodes=given.nodes or whole(job.allocation_nodes) or asked.nodes,
+        cpus=held.cpus or whole(job.required.cpus if job.required else None) or None,
         memory_bytes=given.memory_bytes or asked.memory_bytes,
         gpus=held.gpus,
         gpu_type=held.gpu_type,
@@ -230,7 +230,7 @@ def _rows(job: _Job) -> list[Row]:
     required = job.required or _Required()
     per_cpu, per_node = _number(required.memory_per_cpu), _number(required.memory_per_node)
     request = request_of(
-        _whole(required.cpus) or asked.cpus, row.cpus, "cpu" if per_cpu else "node" if per_node else None
+        whole(required.cpus) or asked.cpus, row.cpus, "cpu" if per_cpu else "node" if per_node else None
     )
     row.request = with_submit_line(request, job.submit_line or "", row.cpus, row.nodes)
     if row.state == "FAILED" and row.exit_code == 0:
@@ -251,15 +251,15 @@ def _step_row(step: _Step, job: Row) -> Row:
         name=step.step.name,
         state=_state(step.state),
         node_list=values.host_list((step.nodes.range if step.nodes else None) or ""),
-        nodes=given.nodes or _whole(step.nodes.count if step.nodes else None),
+        nodes=given.nodes or whole(step.nodes.count if step.nodes else None),
         cpus=given.cpus,
-        tasks=_whole(step.tasks.count if step.tasks else None),
+        tasks=whole(step.tasks.count if step.tasks else None),
         memory_bytes=given.memory_bytes,
         gpus=given.gpus,
-        task_peak_bytes=_whole(largest.get("mem")),
-        total_peak_bytes=_whole(total.get("mem")),
+        task_peak_bytes=whole(largest.get("mem")),
+        total_peak_bytes=whole(total.get("mem")),
         gpu_percent=total.get("gres/gpuutil"),
-        gpu_memory_bytes=_whole(total.get("gres/gpumem")),
+        gpu_memory_bytes=whole(total.get("gres/gpumem")),
         energy_j=_number(energy.consumed if energy else None) or None,
     )
     _add_times(row, step.time)
@@ -271,7 +271,7 @@ def _step_row(step: _Step, job: Row) -> Row:
     row.least_task_cpu_s = _counts(used.min).get("cpu", 0) / 1000 or None
     if total.get("vmem") == 0:
         written = _counts(tres.consumed.total if tres.consumed else None)
-        row.cached_bytes = _whole(max(total.get("fs/disk", 0), written.get("fs/disk", 0)))
+        row.cached_bytes = whole(max(total.get("fs/disk", 0), written.get("fs/disk", 0)))
     return row
 
 
@@ -283,12 +283,12 @@ def _add_times(row: Row, time: _Time) -> None:
 
 
 def _job_id(job: _Job) -> str:
-    if job.array and (array := _whole(job.array.job_id)):
-        if (task := _whole(job.array.task_id)) is not None:
+    if job.array and (array := whole(job.array.job_id)):
+        if (task := whole(job.array.task_id)) is not None:
             return f"{array}_{task}"
         if job.array.task:
             return f"{array}_[{_task_ranges(job.array.task)}]"
-    if job.het and (leader := _whole(job.het.job_id)) and (offset := _whole(job.het.job_offset)) is not None:
+    if job.het and (leader := whole(job.het.job_id)) and (offset := whole(job.het.job_offset)) is not None:
         return f"{leader}+{offset}"
     return str(job.job_id)
 
@@ -321,18 +321,18 @@ def _resources(tres: list[_Tres] | None) -> values.Resources:
     return values.resources_from({**counts, "mem": min(counts.get("mem", 0) * MIB, values.LARGEST)})
 
 
-def _number(value: _Number) -> float | None:
+def _number(value: Number) -> float | None:
     if isinstance(value, _Flagged):
         value = value.number if value.set and not value.infinite else None
     return value if value is not None and values.known(value) else None
 
 
-def _whole(value: _Number) -> int | None:
+def whole(value: Number) -> int | None:
     number = _number(value)
     return None if number is None else int(number)
 
 
-def _time_s(value: _Number) -> float | None:
+def _time_s(value: Number) -> float | None:
     number = _number(value)
     return number if number and number < _LAST_TIME_S else None
 

@@ -16,6 +16,7 @@ from joulebook.core.settings import Settings
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.feeds import ENDING_STATES, Pending, SlurmFeed, node_info, queued_job, waiting_job
+from joulebook.managers.slurm.json_dump import Number, whole
 from joulebook.managers.slurm.limits import PartitionTimes
 from joulebook.managers.slurm.rest_client import RestClient
 from joulebook.managers.slurm.sacct import read_dumps
@@ -24,34 +25,25 @@ _SHARES_OF_PARENT = 2**31 - 1
 _OVERRIDING_FLAGS = ("COMPLETING", "CONFIGURING")
 
 
-class _Flagged(Struct, gc=False):
-    set: bool = True
-    infinite: bool = False
-    number: int | None = None
-
-
-_Number = int | _Flagged | None
-
-
 class _Queued(Struct, gc=False):
     job_id: int
     job_state: str | list[str]
-    submit_time: _Number
+    submit_time: Number
     cluster: str | None = None
-    array_job_id: _Number = None
-    array_task_id: _Number = None
+    array_job_id: Number = None
+    array_task_id: Number = None
     array_task_string: str | None = None
-    het_job_id: _Number = None
-    het_job_offset: _Number = None
+    het_job_id: Number = None
+    het_job_offset: Number = None
     user_name: str | None = None
     account: str | None = None
     partition: str | None = None
     name: str | None = None
-    start_time: _Number = None
-    suspend_time: _Number = None
-    pre_sus_time: _Number = None
-    time_limit: _Number = None
-    restart_cnt: _Number = None
+    start_time: Number = None
+    suspend_time: Number = None
+    pre_sus_time: Number = None
+    time_limit: Number = None
+    restart_cnt: Number = None
     nodes: str | None = None
     tres_req_str: str | None = None
     tres_alloc_str: str | None = None
@@ -63,7 +55,7 @@ class _Queued(Struct, gc=False):
     resv_name: str | None = None
     qos: str | None = None
     admin_comment: str | None = None
-    eligible_time: _Number = None
+    eligible_time: Number = None
     shared: str | list[str] | None = None
 
 
@@ -96,13 +88,13 @@ class _Nodes(Struct):
 
 
 class _Maximums(Struct):
-    time: _Number = None  # minutes
+    time: Number = None  # minutes
 
 
 class _Partition(Struct):
     name: str
     maximums: _Maximums | None = None
-    max_time_limit: _Number = None  # up to v0.0.38
+    max_time_limit: Number = None  # up to v0.0.38
 
 
 class _Partitions(Struct):
@@ -120,7 +112,7 @@ class _Association(Struct):
     user: str | None = None
     partition: str | None = None
     parent_account: str | None = None
-    shares_raw: _Number = None
+    shares_raw: Number = None
 
 
 class _Clusters(Struct):
@@ -161,9 +153,9 @@ class RestFeed(SlurmFeed):
         except ValueError as error:
             raise InputError(f"a job in slurmrestd's queue cannot be read: {error}") from None
         self._switches = {
-            job.key: (at_s, _whole(queued.pre_sus_time) or 0)
+            job.key: (at_s, whole(queued.pre_sus_time) or 0)
             for job, queued in zip(jobs, own)
-            if (at_s := _whole(queued.suspend_time))
+            if (at_s := whole(queued.suspend_time))
         }
         return jobs
 
@@ -177,7 +169,7 @@ class RestFeed(SlurmFeed):
         limits_s = {
             one.name: minutes * 60
             for one in self._client.read(self._client.get("slurm", "partitions"), _Partitions).partitions
-            if (minutes := _whole(one.maximums.time if one.maximums else one.max_time_limit))
+            if (minutes := whole(one.maximums.time if one.maximums else one.max_time_limit))
         }
         return [
             replace(
@@ -204,7 +196,7 @@ class RestFeed(SlurmFeed):
                 partition=one.partition or None,
                 cluster=one.cluster,
                 parent=None if one.user else one.parent_account or None,
-                shares=None if (shares := _whole(one.shares_raw)) == _SHARES_OF_PARENT else shares,
+                shares=None if (shares := whole(one.shares_raw)) == _SHARES_OF_PARENT else shares,
                 coordinators=() if one.user else coordinators.get(one.account, ()),
             )
             for one in self._client.read(self._client.get("slurmdb", "associations"), _Accounts).associations
@@ -233,26 +225,26 @@ class RestFeed(SlurmFeed):
 def _job(queued: _Queued, cluster: str, now_s: int) -> Job:
     states = [queued.job_state] if isinstance(queued.job_state, str) else queued.job_state
     state = next((flag for flag in _OVERRIDING_FLAGS if flag in states), states[0] if states else None)
-    start_s, switched_s, ran_s = _whole(queued.start_time), _whole(queued.suspend_time), _whole(queued.pre_sus_time)
+    start_s, switched_s, ran_s = whole(queued.start_time), whole(queued.suspend_time), whole(queued.pre_sus_time)
     elapsed_s = (ran_s or 0) + (0 if state == "SUSPENDED" else max(now_s - (switched_s or start_s or now_s), 0))
     job = Job(
         id=_job_id(queued),
         raw_id=str(queued.job_id),
         cluster=cluster,
-        attempt=_whole(queued.restart_cnt) or 0,
+        attempt=whole(queued.restart_cnt) or 0,
         user=queued.user_name or None,
         account=queued.account or None,
         partition=queued.partition or None,
         name=queued.name or None,
         state=state,
-        submit_s=_whole(queued.submit_time),
+        submit_s=whole(queued.submit_time),
         start_s=start_s or None,
         elapsed_s=elapsed_s,
         suspended_s=max(now_s - start_s - elapsed_s, 0) if start_s else None,
-        time_limit_s=(_whole(queued.time_limit) or 0) * 60 or None,
+        time_limit_s=(whole(queued.time_limit) or 0) * 60 or None,
         node_list=values.host_list(queued.nodes or ""),
     )
-    eligible_s = _whole(queued.eligible_time) or 0
+    eligible_s = whole(queued.eligible_time) or 0
     pending = Pending(
         queued.state_description or queued.state_reason,  # as squeue has it
         eligible_s if eligible_s > now_s + 1 else None,
@@ -267,17 +259,11 @@ def _job(queued: _Queued, cluster: str, now_s: int) -> Job:
 
 
 def _job_id(queued: _Queued) -> str:
-    if array := _whole(queued.array_job_id):
+    if array := whole(queued.array_job_id):
         if queued.array_task_string:
             return f"{array}_[{queued.array_task_string}]"
-        if (task := _whole(queued.array_task_id)) is not None:
+        if (task := whole(queued.array_task_id)) is not None:
             return f"{array}_{task}"
-    if leader := _whole(queued.het_job_id):
-        return f"{leader}+{_whole(queued.het_job_offset) or 0}"
+    if leader := whole(queued.het_job_id):
+        return f"{leader}+{whole(queued.het_job_offset) or 0}"
     return str(queued.job_id)
-
-
-def _whole(value: _Number) -> int | None:
-    if isinstance(value, _Flagged):
-        value = value.number if value.set and not value.infinite else None
-    return value if value is not None and values.known(value) else None

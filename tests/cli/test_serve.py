@@ -16,7 +16,8 @@ from joulebook.core.errors import JoulebookError
 from joulebook.watcher.service import Timers
 from joulebook.watcher.tasks import Task
 from tests.support.simulated_node import every, power, sampled
-from tests.support.watcher import ALONE, Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import ALONE, Watcher
 
 
 def write_certificate(folder):

@@ -1,7 +1,6 @@
 import io
 import logging
 import sys
-import time
 
 import pytest
 from rich.cells import cell_len
@@ -12,6 +11,7 @@ from joulebook.cli.terminal.report import write_table
 from joulebook.core.jobs import Skipped, Step
 from joulebook.core.results import Explanation, Finding, Report, Suggestion
 from tests.support.reports import entry, written
+from tests.support.waiting import wait_for
 
 ADVICE = {
     "findings": (Finding("cpu-underuse", "warning", "Mostly idle.", 7200),),
@@ -80,10 +80,7 @@ def test_progress_shows_long_work_with_warnings_above_it_and_is_wiped(monkeypatc
     monkeypatch.setattr(log, "handlers", [handler])
     with Progress("Reading", quiet_s=0) as progress:
         progress.rows_read(12_000)
-        deadline_s = time.monotonic() + 30
-        while "12,000 rows" not in terminal.getvalue() or handler.stream is terminal:
-            assert time.monotonic() < deadline_s
-            time.sleep(0.01)
+        wait_for(lambda: "12,000 rows" in terminal.getvalue() and handler.stream is not terminal, "the progress line")
         log.warning("[bold]odd")
     assert "Reading: 12,000 rows" in terminal.getvalue()
     assert "\x1b[2K[bold]odd\n" in terminal.getvalue()

@@ -287,7 +287,7 @@ def test_undo_leaves_a_cancelling_and_another_clusters_limit(site):
 
 def test_two_rounds_at_once_act_once(site):
     set_budget(site.database, 0.01, "physics")
-    site.limits.before_writing = partial(time.sleep, 0.2)
+    site.limits.before_writing = partial(time.sleep, 0.2)  # time for the other round to barge in, if it can
     threads = [threading.Thread(target=site.apply) for _ in range(2)]
     for thread in threads:
         thread.start()

@@ -17,7 +17,8 @@ from joulebook.watcher.mail.reports import build_report
 from joulebook.watcher.mail.schedule import Schedule
 from tests.support.mail_site import DAY_S, SITE_TOML, WEEK, job, settings_with, store_jobs, usual_jobs
 from tests.support.smtp import smtp_server
-from tests.support.watcher import Watcher, wait_for
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 DUE_S = WEEK.until_s + 7 * 3600
 EVERYONE = ["alice@example.org", "bob@example.org", "carol@example.org"]

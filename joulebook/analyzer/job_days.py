@@ -54,19 +54,18 @@ def split_by_day(
     job, energy = report.job, report.energy
     by_day: dict[int, JobDay] = {}
     _add_held(by_day, report, days, fleet, unsampled_share)
-    spans_days = len(by_day) != 1 or (energy and energy.profile and crosses(report, days.end_s))
-    drawn = energy_spreads(job, energy) if spans_days else ()
-    if not by_day and not drawn:
+    if not by_day and not (energy and energy.profile):
         if (extent := extent_s(report)) is None:
             return []
         day_s = days.start_s(extent[0])
-        by_day[day_s] = JobDay(day_s)
-        if not (energy and energy.total_j):
-            energy = None
-    if energy is not None and not drawn:
-        _set_drawn(next(iter(by_day.values())), energy, modelled_j, 1.0, report)
-    elif energy is not None:
-        for stretch in facility.stretches(drawn, days.end_s):
+        by_day[day_s], energy = JobDay(day_s), energy if energy and energy.total_j else None
+    if energy and len(by_day) == 1 and not (energy.profile and crosses(report, days.end_s)):
+        (day,) = by_day.values()
+        day.jobs = 1
+        _set_drawn(day, energy, modelled_j, 1.0, report)
+        return [day]
+    if energy:
+        for stretch in facility.stretches(energy_spreads(job, energy), days.end_s):
             day_s = days.start_s(stretch.start_s)
             share = stretch.energy_j / energy.total_j if energy.total_j else 0.0
             _set_drawn(by_day.get(day_s) or by_day.setdefault(day_s, JobDay(day_s)), energy, modelled_j, share, stretch)

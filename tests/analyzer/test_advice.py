@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -363,10 +362,12 @@ def test_a_rule_that_fails_is_reported_once_and_the_others_go_on(monkeypatch, ca
 
 
 def test_every_rule_and_threshold_is_documented():
-    lines = (Path(__file__).parents[2] / "docs/findings.md").read_text().splitlines()
+    advice, reference = ((PROJECT / "docs" / page).read_text() for page in ("advice.md", "settings.md"))
     for name, rule in load_rulebook(Settings()).rules.items():
-        text = " ".join(line for line in lines if line.startswith(f"| `{name}`"))
-        assert [key for key in rule.__struct_fields__ if key != "enabled" and f"`{key}`" not in text] == [], name
+        assert f"| `{name}` | {rule.severity} |" in advice
+        text = reference.partition(f"## `[rules.{name}]`")[2].partition("\n## ")[0]
+        keys = [key for key in rule.__struct_fields__ if key != "enabled" and f"[rules.{name}.{key}]" not in reference]
+        assert [key for key in keys if f"`{key}`" not in text] == [], name
 
 
 def test_no_run_is_told_to_ask_for_less_of_what_its_family_ran_out_of():

@@ -115,9 +115,17 @@ def test_the_commands_that_need_no_cluster_run(line, tmp_path):
         assert re.search(r"usage: joulebook|\d (k?Wh|MWh|J|mWh)\b", done.stdout + done.stderr)
 
 
+def test_the_readme_shows_the_start_of_a_real_report(joulebook):
+    [block] = [block for block in manual.blocks(README) if block.language == "console"]
+    command, *shown = block.text.splitlines()
+    assert command == "$ joulebook report examples/jobs.txt"
+    assert len(shown) > 3
+    assert joulebook("report", PROJECT / "examples/jobs.txt").stdout.splitlines()[: len(shown)] == shown
+
+
 def test_the_readmes_make_targets_exist():
     targets = [line.split()[1] for line in manual.shell_lines(README) if line.startswith("make ")]
-    assert {"demo", "test"} <= set(targets)
+    assert {"demo", "test", "test-quick"} <= set(targets)
     subprocess.run([program("make"), "--dry-run", *targets], cwd=PROJECT, capture_output=True, check=True)
 
 

@@ -17,6 +17,7 @@ from joulebook.core.settings import Settings
 from joulebook.core.settings.loading import settings_from
 from joulebook.core.units import DAY_S, GIB, HOUR_S, MIB
 from joulebook.managers.slurm.flags import sbatch_flags
+from tests.support.needs import PROJECT
 
 ENERGY = Energy(total_j=648_000, basis="modelled", wasted_j=270_000)
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from math import ceil
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
 from joulebook.managers.protocol import PowerSaving
 
 # Slurm marks a node DOWN and requeues its jobs once ResumeTimeout has passed, so a slow boot needs room.
@@ -28,6 +26,8 @@ def power_saving_lines(saving: PowerSaving) -> list[str]:
 
 def _kept_idle(nodes: Sequence[str], reserve: int) -> str:
     """Slurm ends a counted set at any comma, even one in brackets, so the count goes on unbroken ranges."""
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+
     ranges = sorted(NodeSet(",".join(nodes), resolver=RESOLVER_NOGROUP).contiguous(), key=len, reverse=True)
     counted = []
     for hosts in ranges:

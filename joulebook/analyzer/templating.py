@@ -16,7 +16,9 @@ from jinja2 import (
 )
 from markupsafe import Markup
 
+from joulebook.analyzer.render import charts
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Column, Table, label
 from joulebook.core.settings import Settings
 from joulebook.core.tabular.text import decode
 from joulebook.core.text import printable
@@ -47,7 +49,7 @@ def environment(
 def html_environment(**shared: object) -> Environment:
     """For pages. Each template also gets `shared`."""
     made = environment(PackageLoader("joulebook"), finalize=_as_short_text)
-    made.globals.update(shared)
+    made.globals.update(shared, charts=charts, Part=charts.Part, Table=Table, Column=Column, label=label)
     return made
 
 

@@ -14,6 +14,7 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import load_intensity
 from joulebook.analyzer.facility import Facility
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Row, Table, label
 from joulebook.budget.budgets_words import shown_amounts, shown_time
 from joulebook.budget.job_estimate import estimate_job
 from joulebook.cli.output import (
@@ -118,7 +119,7 @@ def _estimate(request: JobRequest, arguments: Namespace, settings: Settings) -> 
 
 
 def _write_table(estimate: Estimate, settings: Settings, stream: TextIO) -> None:
-    from joulebook.cli.terminal.screen import Column, Screen
+    from joulebook.cli.terminal.screen import Screen
 
     screen, currency = Screen(stream), estimate.currency
     held = show.count(estimate.cpus, "CPU") + (f" and {show.count(estimate.gpus, 'GPU')}" if estimate.gpus else "")
@@ -140,7 +141,7 @@ def _write_table(estimate: Estimate, settings: Settings, stream: TextIO) -> None
         "Cost": [show.money(case.cost, currency) for case in estimate.cases if case.cost is not None],
     }
     filled = {title: cells for title, cells in columns.items() if cells}
-    screen.table([Column(title, right=bool(title)) for title in filled], list(zip(*filled.values())))
+    screen.table(Table("", (label(""), *list(filled)[1:]), tuple(map(Row, zip(*filled.values())))))
     screen.blank()
     for one in estimate.budgets:
         budget, limits = one.budget, one.budget.amounts("limit")

@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Column, Headers, Row, Table, label
 from joulebook.budget.fairshare.words import job_use, method
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.progress import Progress
@@ -46,7 +47,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 
 def _write_table(found: ShareList, stream: TextIO) -> None:
-    from joulebook.cli.terminal.screen import Column, Screen
+    from joulebook.cli.terminal.screen import Screen
 
     screen = Screen(stream)
     if not found.shares:
@@ -54,34 +55,22 @@ def _write_table(found: ShareList, stream: TextIO) -> None:
         return
     several = len({share.cluster for share in found.shares}) > 1
     amounts = ["usage", "energy", "malus", *(["bonus"] * any(share.bonus_j for share in found.shares))]
-    figures = ("Factor", "Without malus", *map(str.title, amounts))
-    screen.table(
-        [Column("User", right=False), Column("Account", right=False), *map(Column, figures)],
-        [
-            [
-                share.user,
-                _account(share, several),
-                f"{share.factor:.4f}",
-                f"{share.factor_without_malus:.4f}",
-                *(show.energy(getattr(share, f"{name}_j")) for name in amounts),
-            ]
-            for share in found.shares
-        ],
-    )
+    columns: Headers = (label("User"), label("Account"), "Factor", "Without malus", *map(str.title, amounts))
+    rows = []
+    for share in found.shares:
+        factors = (f"{share.factor:.4f}", f"{share.factor_without_malus:.4f}")
+        energies = (show.energy(getattr(share, f"{name}_j")) for name in amounts)
+        rows.append(Row((share.user, _account(share, several), *factors, *energies)))
+    screen.table(Table("", columns, tuple(rows)))
     worst = sorted((share for share in found.shares if share.jobs), key=lambda share: -share.malus_j)
     if worst:
-        screen.heading("The jobs behind the malus")
-        screen.table(
-            [
-                *(Column(title, right=False, shrinks=title == "Name") for title in ("User", "Job", "Name", "Used")),
-                Column("Malus"),
-            ],
-            [
-                [share.user, job.id, job.name or "", job_use(job), show.energy(job.malus_j)]
-                for share in worst[:_MOST_EXPLAINED]
-                for job in share.jobs
-            ],
+        columns = (label("User"), label("Job"), Column("Name", "name"), label("Used"), "Malus")
+        jobs = tuple(
+            Row((share.user, job.id, job.name or "", job_use(job), show.energy(job.malus_j)))
+            for share in worst[:_MOST_EXPLAINED]
+            for job in share.jobs
         )
+        screen.table(Table("The jobs behind the malus", columns, jobs))
         screen.blank()
         others = " --user names the jobs of anyone else." * (len(worst) > _MOST_EXPLAINED)
         screen.paragraph(f"`joulebook report --job ID` says what to ask for next time.{others}")

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
@@ -130,28 +130,16 @@ def write_rows(
     form = output_format(arguments)
     if form not in ROW_FORMATS:
         raise UsageError(f"this command cannot write {form}. Choose --format table, json or csv.")
-    header = list(rows[0]) if rows else []
-    cells = [[row.get(name) for name in header] for row in rows]
     with open_output(arguments, default_stream) as stream:
         if form == "json":
             stream.write(to_json(rows if document is None else document) + "\n")
         elif form == "csv":
-            write_csv_rows(header, cells, stream)
+            header = list(rows[0]) if rows else []
+            write_csv_rows(header, ([row.get(name) for name in header] for row in rows), stream)
         else:
             from joulebook.cli.terminal.screen import Screen
 
-            Screen(stream).wrapping_table(header, cells)
-
-
-def plain_table(rows: Sequence[Mapping[str, str]], to_the_right: Collection[str] = ()) -> str:
-    """Never wrapped, since a date or a figure that is cut in two cannot be read. Empty columns are left out."""
-    titles = [title for title in rows[0] if any(row[title] for row in rows)]
-    lines = [titles, *([printable(row[title]) for title in titles] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    pads = [str.rjust if title in to_the_right else str.ljust for title in titles]
-    return "\n".join(
-        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths)).rstrip() for line in lines
-    )
+            Screen(stream).records(rows)
 
 
 def _log_small_print(report: Report, view: View) -> None:

@@ -11,12 +11,12 @@ from joulebook.analyzer.render.csv_report import write_csv_rows
 from joulebook.analyzer.render.json_report import to_json
 from joulebook.analyzer.statement.fields import ROW_COLUMNS, document, flat_rows
 from joulebook.analyzer.statement.meter_file import FORMS, read_meter_file
-from joulebook.analyzer.statement.printed import Printed, Table, period_text
+from joulebook.analyzer.statement.printed import Printed, period_text
 from joulebook.analyzer.statement.records import METERS, Issued, Meter
 from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.sources import period_of
 from joulebook.cli.stored import add_database_argument, database_files, open_database
-from joulebook.cli.terminal.screen import Column, Screen
+from joulebook.cli.terminal.screen import Screen
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -138,10 +138,7 @@ def _write_text(printed: Printed, screen: Screen) -> None:
     for sentence in filter(None, (site, statement.simulated, printed.status)):
         screen.paragraph(sentence)
     for table in printed.tables():
-        screen.heading(table.title)
-        _write_table(table, screen)
-        if table.remark:
-            screen.paragraph(table.remark, lead="  ", style="dim")
+        screen.table(table)
     for title, sentences in (
         ("Method", statement.method),
         ("Assumptions and gaps", statement.assumptions),
@@ -151,12 +148,3 @@ def _write_text(printed: Printed, screen: Screen) -> None:
             screen.heading(title)
         for sentence in sentences:
             screen.paragraph(sentence, lead="  - ")
-
-
-def _write_table(table: Table, screen: Screen) -> None:
-    """The details go all together or not at all, since some of them would not add up."""
-    rows = [[unit for _, unit in table.columns], *table.rows]
-    widths = [max(len(title), *(len(row[at]) for row in rows)) + 2 for at, (title, _) in enumerate(table.columns)]
-    kept = [at for at in range(len(widths)) if sum(widths) <= screen.width or at not in table.details]
-    columns = [Column(table.columns[at][0], right=at > 0, shrinks=at == 0) for at in kept]
-    screen.table(columns, [[row[at] for at in kept] for row in rows])

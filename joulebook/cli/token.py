@@ -8,16 +8,9 @@ from functools import partial
 
 from joulebook.cli.actions import Actions
 from joulebook.cli.amounts import typed_span_s
-from joulebook.cli.output import (
-    ROW_FORMATS,
-    add_output_arguments,
-    check_output,
-    open_output,
-    output_format,
-    plain_table,
-    write_rows,
-)
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.stored import database_files, open_database
+from joulebook.cli.terminal.screen import Screen
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.hostlist import expand_hosts
 from joulebook.core.secrets import read_secret
@@ -117,7 +110,7 @@ def _list(arguments: Namespace, settings: Settings) -> None:
     elif rows:
         shown = [{name.capitalize(): str(value or "-") for name, value in row.items()} for row in rows]
         with open_output(arguments) as stream:
-            print(plain_table(shown), file=stream)
+            Screen(stream).records(shown)
     if not rows:
         log.info("there is no token. `joulebook token create` makes one.")
 

@@ -50,9 +50,9 @@ def random_entries(dice, most_kwh):
 
 def columns(table):
     """Each column's title, and its figures by the titles of their rows."""
-    for at, (title, _) in enumerate(table.columns):
+    for at, title in enumerate(column.title for column in table.columns):
         if at and title not in ("Share", "Measured"):
-            yield title, {row[0]: row[at].replace(",", "") for row in table.rows if row[at] != "–"}
+            yield title, {row.cells[0]: row.cells[at].replace(",", "") for row in table.rows if row.cells[at] != "–"}
 
 
 def value(entries, by, row, column):

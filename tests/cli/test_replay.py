@@ -272,7 +272,8 @@ def test_the_page_draws_its_plots_and_keeps_text_as_text(replay, with_grid, tmp_
     ):
         tab.page.set_content(page)
         assert tab.page.locator("figure").count() == 6
-        assert all(tab.page.locator("path").evaluate_all("paths => paths.map(path => path.getBBox().width > 100)"))
+        widths = tab.page.locator("polyline").evaluate_all("lines => lines.map(line => line.getBBox().width)")
+        assert min(widths) > 280
         assert "<b>.swf, line 4" in tab.page.inner_text("main")
         assert tab.page.evaluate("document.documentElement.scrollWidth") <= 400
 

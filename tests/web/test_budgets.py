@@ -83,7 +83,7 @@ def test_the_page_draws_each_budget_down_to_what_is_left(watcher):
     headers = {"Authorization": f"Bearer {watcher.token()}"}
     with chromium() as browser, tab(browser, watcher.url, extra_http_headers=headers) as opened:
         opened.open("/budgets")
-        assert opened.page.locator("svg.burn-down").count() == 4
+        assert opened.page.locator(".burn-downs .chart").count() == 4
         opened.page.get_by_role("link", name="chemistry").click()
         opened.page.wait_for_url("**/budgets?account=chemistry")
         last_point = opened.page.locator("polyline.left").first.get_attribute("points").split()[-1]

@@ -10,8 +10,9 @@ from joulebook.analyzer.families.history import tally
 from joulebook.analyzer.mail.fixes import ActiveFamily, period_problems
 from joulebook.analyzer.mail.names import clipped, family_name, job_name
 from joulebook.analyzer.mail.periods import short_date
-from joulebook.analyzer.mail.records import Analysis, Sheet, SheetRow
+from joulebook.analyzer.mail.records import Analysis
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Row, Table
 from joulebook.analyzer.totals import fold_arrays
 from joulebook.analyzer.usage.tables import usage_tables
 from joulebook.core.families import Tally
@@ -127,7 +128,7 @@ def _stake_j(subject: _Subject, run: JobReport) -> float | None:
     return max((one.at_stake_j or 0 for one in run.findings if analysis_key(one.rule) == subject.key), default=None)
 
 
-def _latest(subject: _Subject, runs: Sequence[JobReport], zone: tzinfo) -> Sheet:
+def _latest(subject: _Subject, runs: Sequence[JobReport], zone: tzinfo) -> Table:
     shown = nlargest(LATEST_ROWS, fold_arrays(runs), key=lambda tasks: max(run.job.start_s or 0 for run in tasks))
     rows = []
     for tasks in shown:
@@ -140,38 +141,39 @@ def _latest(subject: _Subject, runs: Sequence[JobReport], zone: tzinfo) -> Sheet
         note = ", ".join(filter(None, (clipped(job_id), short_date(total.first_s, zone), state)))
         cells = (job_name(job), *(metric.text(tasks, total) for metric in subject.metrics))
         last = max(tasks, key=lambda run: run.job.start_s or 0).job
-        rows.append(SheetRow(cells, note, _rules(subject, total), job_id, last.id, last.cluster))
+        rows.append(Row(cells, note, _rules(subject, total), job_id, last.id, last.cluster))
     title = "Latest jobs" if sum(map(len, shown)) == len(runs) else f"The latest of {len(runs):,} jobs"
-    return Sheet(title, ("Job", *(metric.title for metric in subject.metrics)), tuple(rows))
+    return Table(title, ("Job", *(metric.title for metric in subject.metrics)), tuple(rows))
 
 
-def _closer_look(subject: _Subject, runs: Sequence[JobReport]) -> tuple[Sheet, ...]:
+def _closer_look(subject: _Subject, runs: Sequence[JobReport]) -> tuple[Table, ...]:
     sampled = [run for run in runs if run.job.usage and _stake_j(subject, run)]
     if not sampled:
         return ()
     worst = max(sampled, key=lambda run: _stake_j(subject, run) or 0)
-    sheets = []
-    for table in (table.known() for table in usage_tables(worst) if table.key in subject.tables):
+    tables = []
+    for table in (table for table in usage_tables(worst) if table.key in subject.tables):
         # Further labels go under the first, which leaves a phone room for the figures.
-        first, *labels = (at for at, column in enumerate(table.columns) if column.kind == "label")
-        kept = [first, *(at for at, column in enumerate(table.columns) if column.kind not in ("label", "extra"))]
+        columns = table.columns
+        first, *labels = (at for at, column in enumerate(columns) if not column.is_figure)
+        kept = [first, *(at for at, column in enumerate(columns) if column.is_figure and not column.optional)]
         rows = []
         for row in sorted(table.rows, key=lambda row: not row.rules)[:_MAX_DETAIL_ROWS]:
-            texts = [clipped(text) for text in table.texts(row)]
-            rows.append(SheetRow(tuple(texts[at] for at in kept), ", ".join(texts[at] for at in labels), row.rules))
+            texts = list(map(clipped, row.cells))
+            rows.append(Row(tuple(texts[at] for at in kept), ", ".join(texts[at] for at in labels), row.rules))
         more = f"{len(table.rows) - len(rows):,} more rows are left out." if table.rows[len(rows) :] else table.remark
-        sheets.append(
-            Sheet(
+        tables.append(
+            Table(
                 f"{table.title}: {job_name(worst.job)}, job {clipped(worst.job.id)}",
-                tuple(table.columns[at].title for at in kept),
+                tuple(columns[at].title for at in kept),
                 tuple(rows),
                 f"{table.explanation} {more or ''}".rstrip(),
             )
         )
-    return tuple(sheets)
+    return tuple(tables)
 
 
-def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tuple[Sheet, ...]:
+def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tuple[Table, ...]:
     metrics = [metric for metric in subject.metrics if metric.in_history]
     stories = [
         (one.family, own)
@@ -179,7 +181,7 @@ def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report
         if len(one.family.history) > 1
         and (own := [problem for problem in one.family.problems if analysis_key(problem.rule) == subject.key])
     ]
-    sheets = []
+    tables = []
     for family, own in nlargest(MAX_HISTORIES, stories, key=lambda story: max(one.at_stake_j or 0 for one in story[1])):
         sentences = [
             f"{report.explanations[problem.rule].title}: "
@@ -191,12 +193,12 @@ def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report
             for problem in own
         ]
         rows = tuple(
-            SheetRow(
+            Row(
                 (short_date(stretch.first_s, zone), f"{stretch.runs:,}", *(one.text((), stretch) for one in metrics)),
                 rules=_rules(subject, stretch),
             )
             for stretch in family.history
         )
         headers = ("From", "Runs", *(metric.title for metric in metrics))
-        sheets.append(Sheet(f"History of {family_name(family.latest)}", headers, rows, " ".join(sentences)))
-    return tuple(sheets)
+        tables.append(Table(f"History of {family_name(family.latest)}", headers, rows, " ".join(sentences)))
+    return tuple(tables)

@@ -10,9 +10,10 @@ from joulebook.analyzer.footprint import Footprint, add
 from joulebook.analyzer.mail.fixes import active_families, best_fixes, period_problems, worthwhile_fixes
 from joulebook.analyzer.mail.names import clipped
 from joulebook.analyzer.mail.periods import Period, footprint_in, period_before, ran_in
-from joulebook.analyzer.mail.records import Digest, Fix, PeriodProblem, Sheet, SheetRow
+from joulebook.analyzer.mail.records import Digest, Fix, PeriodProblem
 from joulebook.analyzer.mail.user_report import first_and_rest
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Row, Table
 from joulebook.analyzer.usage.hot_gpus import HotGpu, hot_gpus
 from joulebook.core.accounts import ClusterAccount
 from joulebook.core.jobs import Job
@@ -80,7 +81,7 @@ def digest(
     own = [part for part in parts if accounts is None or _is_among(part.account, accounts)]
     active = [part for part in own if part.sums.jobs]
     users = _ranked(active, lambda part: part.user)
-    sheets = [_problem_sheet(active), *([_hot_gpu_sheet(active)] if accounts is None else [])]
+    sheets = [_problem_table(active), *([_hot_gpu_table(active)] if accounts is None else [])]
     return Digest(
         accounts=None if accounts is None else tuple(sorted({clipped(name or "") for _, name in accounts})),
         period=period,
@@ -108,7 +109,7 @@ def _ranked(parts: Iterable[Part], name: Callable[[Part], str | None]) -> list[t
     return sorted(named, key=lambda pair: (-(pair[1].wasted_energy_j or 0), -(pair[1].energy_j or 0)))
 
 
-def _problem_sheet(parts: Iterable[Part]) -> Sheet:
+def _problem_table(parts: Iterable[Part]) -> Table:
     by_rule: dict[str, list[tuple[str | None, PeriodProblem]]] = defaultdict(list)
     for part in parts:
         for problem in part.problems:
@@ -118,14 +119,12 @@ def _problem_sheet(parts: Iterable[Part]) -> Sheet:
     for rule in nlargest(_ROWS, by_rule, key=lambda rule: stakes_j[rule] or 0):
         own = by_rule[rule]
         users, jobs = len({user for user, _ in own}), sum(problem.jobs for _, problem in own)
-        rows.append(
-            SheetRow((own[0][1].explanation.title, f"{users:,}", f"{jobs:,}", show.energy(stakes_j[rule])), rule)
-        )
+        rows.append(Row((own[0][1].explanation.title, f"{users:,}", f"{jobs:,}", show.energy(stakes_j[rule])), rule))
     explanation = "One job can have several problems, so the energies at stake do not add up."
-    return Sheet("Problems", ("Problem", "Users", "Jobs", "At stake"), tuple(rows), explanation)
+    return Table("Problems", ("Problem", "Users", "Jobs", "At stake"), tuple(rows), explanation)
 
 
-def _hot_gpu_sheet(parts: Iterable[Part]) -> Sheet:
+def _hot_gpu_table(parts: Iterable[Part]) -> Table:
     devices: dict[tuple[str | None, str, str], list[HotGpu]] = defaultdict(list)
     for part in parts:
         for gpu in part.hot_gpus:
@@ -134,10 +133,8 @@ def _hot_gpu_sheet(parts: Iterable[Part]) -> Sheet:
         (max(own, key=lambda gpu: gpu.hottest_c), sum(len(gpu.job_ids) for gpu in own)) for own in devices.values()
     ]
     rows = tuple(
-        SheetRow(
-            (clipped(gpu.node), clipped(gpu.model or "?"), f"{gpu.hottest_c:.0f} °C", f"{jobs:,}"), clipped(gpu.uuid)
-        )
+        Row((clipped(gpu.node), clipped(gpu.model or "?"), f"{gpu.hottest_c:.0f} °C", f"{jobs:,}"), clipped(gpu.uuid))
         for gpu, jobs in nlargest(_ROWS, peaks, key=lambda pair: pair[0].hottest_c)
     )
     explanation = f"{show.count(len(devices), 'GPU')} reached the limit. A hot GPU slows down: check its cooling."
-    return Sheet("GPUs that ran hot", ("Node", "Model", "Hottest", "Jobs"), rows, explanation, labels=2)
+    return Table("GPUs that ran hot", ("Node", "Model", "Hottest", "Jobs"), rows, explanation, labels=2)

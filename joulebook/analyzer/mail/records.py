@@ -5,26 +5,8 @@ from msgspec import Struct
 from joulebook.analyzer.footprint import Footprint
 from joulebook.analyzer.gains import Gains
 from joulebook.analyzer.mail.periods import Period
+from joulebook.analyzer.render.table import Table
 from joulebook.core.results import Explanation
-
-
-class SheetRow(Struct, frozen=True):
-    cells: tuple[str, ...]
-    note: str = ""  # shown under the first cell
-    rules: tuple[str, ...] = ()  # the findings that mark it
-    job_id: str | None = None  # or the array's
-    latest_id: str | None = None  # the job's own, or that of the array's latest task
-    cluster: str | None = None
-
-
-class Sheet(Struct, frozen=True):
-    """A table, ready to be shown. Its first `labels` columns are text, and the others figures."""
-
-    title: str
-    headers: tuple[str, ...]
-    rows: tuple[SheetRow, ...]
-    explanation: str = ""
-    labels: int = 1
 
 
 class Fix(Struct, frozen=True, kw_only=True):
@@ -69,9 +51,9 @@ class Analysis(Struct, frozen=True, kw_only=True):
     title: str
     metrics: tuple[tuple[str, str], ...]  # each column, and what it means
     problems: tuple[PeriodProblem, ...]  # the easiest to fix first
-    latest: Sheet
-    closer_look: tuple[Sheet, ...]  # at the job with the most at stake
-    histories: tuple[Sheet, ...]
+    latest: Table
+    closer_look: tuple[Table, ...]  # at the job with the most at stake
+    histories: tuple[Table, ...]
 
 
 class UserReport(Struct, frozen=True, kw_only=True):
@@ -97,5 +79,5 @@ class Digest(Struct, frozen=True, kw_only=True):
     users: tuple[tuple[str, Footprint], ...]  # the most waste first
     by_account: tuple[tuple[str, Footprint], ...]
     fixes: tuple[Fix, ...]
-    sheets: tuple[Sheet, ...]
+    sheets: tuple[Table, ...]
     remarks: tuple[str, ...] = ()

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from joulebook.analyzer.equivalents import equivalents
 from joulebook.analyzer.footprint import Footprint
 from joulebook.analyzer.mail.periods import short_date
-from joulebook.analyzer.mail.records import Digest, Fix, Sheet, UserReport
+from joulebook.analyzer.mail.records import Digest, Fix, UserReport
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render.summary import BASIS_MEANINGS
+from joulebook.analyzer.render.table import Table
 from joulebook.core.results import weakest_basis
 
 _SAME_WITHIN = 0.01
@@ -96,16 +97,17 @@ def bar(sums: Footprint, longest_j: float | None) -> tuple[int, int]:
     return whole - wasted, wasted
 
 
-def text_table(sheet: Sheet) -> list[str]:
+def text_table(sheet: Table) -> list[str]:
     """Its lines, in columns."""
-    rows = [sheet.headers, *(row.cells for row in sheet.rows)]
+    columns = sheet.columns
+    rows = [[column.title for column in columns], *(row.cells for row in sheet.rows)]
     widths = [min(max(map(len, column)), _TEXT_CELL_CHARACTERS) for column in zip(*rows)]
     notes = ["", *("; ".join(filter(None, (row.note, ", ".join(row.rules)))) for row in sheet.rows)]
     lines = []
     for cells, note in zip(rows, notes):
         padded = (
-            cell.ljust(width) if at < sheet.labels else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip(cells, widths))
+            cell.rjust(width) if column.is_figure else cell.ljust(width)
+            for column, cell, width in zip(columns, cells, widths)
         )
         lines.append(f"{'  '.join(padded)}  {note}".rstrip())
     return lines

@@ -1,124 +1,137 @@
-"""Charts as inline SVG. Lengths across the page are percentages, so that text keeps its size at any width."""
+"""Charts as inline SVG. Lengths across are percentages, so that text keeps its size at any width.
 
-from collections.abc import Sequence
-from datetime import date, datetime, timedelta, tzinfo
-from html import escape
-from math import inf
+A style is a class of the page's style sheet.
+"""
 
-from msgspec import Struct
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from math import ceil, floor, log10
+from typing import NamedTuple
 
-from joulebook.analyzer.footprint import clipped, cut, edges_at, energy_spreads, job_shares
-from joulebook.analyzer.render import quantities as show
-from joulebook.core.results import ALWAYS, JobReport, Span
-from joulebook.core.units import DAY_S, HOUR_S
-from joulebook.core.zones import midnight_s
+from markupsafe import Markup, escape
 
-_MAX_COLUMNS = 60
-_HEIGHT, _TOP, _BOTTOM = 200, 22, 24
-_SHORT_STEPS = {60: "minute", 900: "15 minutes", HOUR_S: "hour", 6 * HOUR_S: "6 hours"}
+_TOP, _BOTTOM = 20, 24
+_LABEL_CHARACTERS = 50  # that fit below a chart
+_MOST_LABELS = 6
+
+Tick = tuple[float, str]  # from 0 to 1 across, and its label
 
 
-class Bar(Struct, gc=False):
+class Part(NamedTuple):
+    style: str
+    name: str
+    value: float
+
+
+class Stack(NamedTuple):
     label: str
-    energy_j: float = 0.0
-    wasted_j: float = 0.0  # part of energy_j
-
-    @property
-    def description(self) -> str:
-        wasted = f", of which {show.energy(self.wasted_j)} wasted" if self.wasted_j else ""
-        return f"{self.label}: {show.energy(self.energy_j)}{wasted}"
+    parts: Sequence[Part]  # from the bottom up
+    band: tuple[float, float] | None = None  # with one, a part is a line across it
 
 
-def energy_over_time(jobs: Sequence[JobReport], zone: tzinfo, span: Span = ALWAYS) -> tuple[str, list[Bar]]:
-    """What one bar stands for, and the bars. Jobs with no known time are left out."""
-    spreads = [
-        (entry.energy, spread)
-        for entry in jobs
-        if entry.energy
-        for spread in clipped(energy_spreads(entry.job, entry.energy), span)
-    ]
-    if not spreads:
-        return "", []
-    step, edges_s, labels = _columns(min(s[0] for _, s in spreads), max(s[1] for _, s in spreads), zone)
-    bars = [Bar(label) for label in labels]
-    next_edge, bar_before = edges_at(edges_s[1:]), dict(zip((*edges_s[1:], inf), bars))
-    for energy, spread in spreads:
-        wasted_share = energy.wasted_j / energy.total_j if energy.wasted_j and energy.total_j else 0.0
-        for edge_s, (_, _, joules) in cut([spread], next_edge):
-            bar_before[edge_s].energy_j += joules
-            bar_before[edge_s].wasted_j += joules * wasted_share
-    return step, bars
+class Line(NamedTuple):
+    style: str
+    points: Sequence[tuple[float, float | None]]  # from 0 to 1 across, and the value there. None is a gap.
 
 
-def energy_by_cpu_use(jobs: Sequence[JobReport], span: Span = ALWAYS) -> list[Bar]:
-    """Ten bars, of the jobs whose CPU use is known."""
-    bars = [Bar(f"{tenth * 10}–{tenth * 10 + 10}%") for tenth in range(10)]
-    for entry in jobs:
-        if entry.energy and entry.cpu_efficiency is not None:
-            bar = bars[min(int(entry.cpu_efficiency * 10), 9)]
-            share = job_shares(entry, span).energy
-            bar.energy_j += entry.energy.total_j * share
-            bar.wasted_j += (entry.energy.wasted_j or 0.0) * share
-    return bars
+class _Axes:
+    """A grid whose lines are at round multiples of `unit`."""
+
+    def __init__(self, most: float, unit: float, height: int) -> None:
+        least_step = most / unit / 4
+        power = 10.0 ** floor(log10(least_step))
+        self._step = unit * next(factor * power for factor in (1, 2, 2.5, 5, 10, 20) if factor * power >= least_step)
+        self._steps, self._height = ceil(most / self._step), height
+        self.top, self.floor_y = self._steps * self._step, height - _BOTTOM
+        self.scale = (self.floor_y - _TOP) / self.top
+
+    def around(self, shapes: list[str], title: str, words: Callable[[float], str], ticks: Sequence[Tick]) -> Markup:
+        grid = []
+        for index in range(self._steps + 1):
+            y, label = self.floor_y - index * self._step * self.scale, words(index * self._step) if index else "0"
+            grid.append(f'<line class="grid" x2="100%" y1="{y:.1f}" y2="{y:.1f}"/>')
+            grid.append(f'<text x="-8" y="{y + 4:.1f}" text-anchor="end">{escape(label)}</text>')
+        for index, (at, label) in enumerate(ticks):
+            anchor = "start" if at == 0 else "end" if at == 1 else "middle"
+            place = f'x="{at:.2%}" y="{self._height - 5}" text-anchor="{anchor}"'
+            # A narrow screen has room for every other one.
+            grid.append(f'<text class="{"wide" if index % 2 and at < 1 else ""}" {place}>{escape(label)}</text>')
+        return Markup('<div class="plot">%s</div>') % _svg("chart", title, self._height, grid + shapes)
 
 
-def column_chart(bars: Sequence[Bar], title: str) -> str:
-    """An empty string where there is nothing to draw."""
-    most_j = max((bar.energy_j for bar in bars), default=0.0)
-    if most_j <= 0 or len(bars) < 2:
-        return ""
-    floor, slot = _HEIGHT - _BOTTOM, 100 / len(bars)
-    scale = (floor - _TOP) / most_j
-    shapes = [f'<line class="grid" x2="100%" y1="{y}" y2="{y}"/>' for y in (_TOP, (_TOP + floor) / 2, floor)]
-    for index, bar in enumerate(bars):
-        across = f'x="{(index + 0.1) * slot:.2f}%" width="{0.8 * slot:.2f}%"'
-        top = floor - bar.energy_j * scale
-        shapes.append(
-            f"<g><title>{escape(bar.description)}</title>"
-            f'<rect class="drawn" {across} y="{top:.1f}" height="{bar.energy_j * scale:.1f}"/>'
-            f'<rect class="wasted" {across} y="{top:.1f}" height="{bar.wasted_j * scale:.1f}"/></g>'
-        )
-    shapes += [
-        f'<text y="{_TOP - 7}">{escape(show.energy(most_j))}</text>',
-        f'<text y="{_HEIGHT - 6}">{escape(bars[0].label)}</text>',
-        f'<text x="100%" y="{_HEIGHT - 6}" text-anchor="end">{escape(bars[-1].label)}</text>',
-    ]
-    if len(bars) > 4:
-        middle = len(bars) // 2
-        shapes.append(
-            f'<text class="wide" x="{(middle + 0.5) * slot:.2f}%" y="{_HEIGHT - 6}" text-anchor="middle">'
-            f"{escape(bars[middle].label)}</text>"
-        )
-    return _svg(title, _HEIGHT, shapes)
+def stacked_columns(
+    title: str, stacks: Sequence[Stack], words: Callable[[float], str], height: int, unit: float = 1
+) -> Markup:
+    """Empty where there is nothing to draw."""
+    tops = [stack.band[1] if stack.band else sum(part.value for part in stack.parts) for stack in stacks]
+    if (most := max(tops, default=0)) <= 0:
+        return Markup()
+    axes, slot, marks = _Axes(most, unit, height), 1 / len(stacks), []
+    width = min(0.76 * slot, 0.12)
+    for index, (stack, total) in enumerate(zip(stacks, tops)):
+        told = [f"{stack.label}: {words(total)}" if stack.parts[1:] else stack.label]
+        told += (f"{part.name}: {words(part.value)}" for part in reversed(stack.parts))
+        across, y, shapes = f'x="{(index + 0.5) * slot - width / 2:.2%}" width="{width:.2%}"', float(axes.floor_y), []
+        if stack.band:
+            low, high = (end * axes.scale for end in stack.band)
+            shapes.append(f'<rect class="band" rx="3" {across} y="{y - high:.1f}" height="{high - low:.1f}"/>')
+            told.append(" to ".join(map(words, stack.band)))
+        for part in stack.parts:
+            y -= part.value * axes.scale
+            top, length = (y - 1.5, 3) if stack.band else (y, part.value * axes.scale)
+            shapes.append(f'<rect class="{part.style}" {across} y="{top:.1f}" height="{length:.1f}"/>')
+        description = escape("\n".join(told))
+        marks.append(f"<g><title>{description}</title>{''.join(shapes)}</g>")
+    every = ceil(len(stacks) / min(_LABEL_CHARACTERS // len(stacks[0].label), _MOST_LABELS))
+    ticks = [((index + 0.5) * slot, stack.label) for index, stack in enumerate(stacks)]
+    return axes.around(marks, title, words, ticks[::every])
 
 
-def strip(bar: Bar, most_j: float) -> str:
-    """One horizontal bar, which is as wide as its box at `most_j`."""
-    length, wasted = (100 * joules / most_j if most_j else 0.0 for joules in (bar.energy_j, bar.wasted_j))
-    shapes = [
-        f'<rect class="drawn" width="{length:.2f}%" height="10"/>',
-        f'<rect class="wasted" x="{length - wasted:.2f}%" width="{wasted:.2f}%" height="10"/>',
-    ]
-    return _svg(bar.description, 10, shapes)
+def line_chart(
+    title: str, lines: Sequence[Line], words: Callable[[float], str], ticks: Sequence[Tick], reach: float
+) -> Markup:
+    """Its scale goes up to `reach` at least, which must be above 0."""
+    axes = _Axes(max([reach, *(value or 0 for line in lines for _, value in line.points)]), 1, 180)
+    shapes = [f'<svg y="{_TOP}" height="{axes.floor_y - _TOP}" viewBox="0 0 1000 100" preserveAspectRatio="none">']
+    for line in lines:
+        for is_gap, run in groupby(line.points, lambda point: point[1] is None):
+            points = " ".join(f"{1000 * at:.1f},{100 - 100 * (value or 0) / axes.top:.1f}" for at, value in run)
+            shapes += [] if is_gap else [f'<polyline class="line {line.style}" points="{points}"/>']
+    return axes.around([*shapes, "</svg>"], title, words, ticks)
 
 
-def _svg(title: str, height: int, shapes: list[str]) -> str:
-    return f'<svg width="100%" height="{height}" role="img" aria-label="{escape(title)}">{"".join(shapes)}</svg>'
+def divided_bar(title: str, parts: Iterable[Part], whole: float, start: float = 0) -> Markup:
+    """What the parts leave of the whole shows as an empty track. With no title, it only repeats what is beside it."""
+    shapes = ['<rect class="track" width="100%" height="100%"/>']
+    for part in parts if whole > 0 else ():
+        place = f'x="{start / whole:.2%}" width="{part.value / whole:.2%}"'
+        shapes.append(f'<rect class="{part.style}" {place} height="100%"/>')
+        start += part.value
+    return _svg("divided", title, 12, shapes)
 
 
-def _columns(first_s: float, last_s: float, zone: tzinfo) -> tuple[str, list[float], list[str]]:
-    """The name of a column's length, and the start and label of each."""
-    for step_s, name in _SHORT_STEPS.items():
-        if last_s - first_s <= step_s * _MAX_COLUMNS:
-            day_s = midnight_s(datetime.fromtimestamp(first_s, zone).date(), zone)
-            start_s = first_s - (first_s - day_s) % step_s
-            edges_s = [start_s + index * step_s for index in range(int(-((start_s - last_s) // step_s)) or 1)]
-            return name, edges_s, [f"{datetime.fromtimestamp(edge_s, zone):%d %b %H:%M}" for edge_s in edges_s]
-    first, last = (datetime.fromtimestamp(time_s, zone).date() for time_s in (first_s, last_s - 1))
-    step_days = 1
-    if last_s - first_s > _MAX_COLUMNS * DAY_S:
-        step_days = 7 * -(-(last - first).days // (7 * _MAX_COLUMNS))
-        first -= timedelta(first.weekday())
-    days = list(map(date.fromordinal, range(first.toordinal(), last.toordinal() + 1, step_days)))
-    name = {1: "day", 7: "week"}.get(step_days, f"{step_days // 7} weeks")
-    return name, [midnight_s(day, zone) for day in days], list(map(str, days))
+def energy_bar(energy_j: float | None, wasted_j: float | None, most_j: float) -> Markup:
+    """For beside its figures. The wasted energy is a part of the other."""
+    used_j = max((energy_j or 0) - (wasted_j or 0), 0)
+    return divided_bar("", [Part("drawn", "", used_j), Part("wasted", "", wasted_j or 0)], most_j)
+
+
+def share_bar(start: float, end: float, title: str = "") -> Markup:
+    """From one share of the whole to another. The shortest can still be seen if it has a title."""
+    length = max(min(end, 1) - start, 0.01 if title else 0)
+    return divided_bar(title, [Part("drawn", "", length)], 1, min(start, 1 - length))
+
+
+def bin_bar(share: float) -> Markup:
+    return _svg("drawn", "", round(28 * share), [])
+
+
+def legend(keys: Iterable[tuple[str, str] | Part]) -> Markup:
+    """Of each style, with its name."""
+    spans = (Markup('<span><span class="key %s"></span>%s</span> ') % key[:2] for key in keys)
+    return Markup('<span class="legend soft small">%s</span>') % Markup().join(spans)
+
+
+def _svg(style: str, title: str, height: int, shapes: list[str]) -> Markup:
+    role = f'role="img" aria-label="{escape(title)}"' if title else 'aria-hidden="true"'
+    return Markup(f'<svg class="{style}" width="100%" height="{height}" {role}>{"".join(shapes)}</svg>')

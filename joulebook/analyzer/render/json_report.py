@@ -9,10 +9,9 @@ from msgspec.structs import asdict, replace
 
 from joulebook import __version__
 from joulebook.analyzer.needs import Needs, needs_of
-from joulebook.analyzer.render.table import Row, Table
 from joulebook.analyzer.render.view import View
 from joulebook.analyzer.totals import Group, Totals, crosses_period, group, total
-from joulebook.analyzer.usage.tables import INNER, NEEDS, usage_tables
+from joulebook.analyzer.usage.tables import usage_fields
 from joulebook.core.jobs import Step
 from joulebook.core.parts import Breakdown
 from joulebook.core.results import ALWAYS, Basis, Ending, Energy, Finding, JobReport, Report, Span, Suggestion
@@ -176,22 +175,6 @@ def job_fields(entry: JobReport, span: Span = ALWAYS) -> JobFields:
             fields, steps=steps, sampled_share=job.sampled_share, peak_cores=job.peak_cores, programs=job.programs
         )
     return fields
-
-
-def usage_fields(entry: JobReport) -> dict[str, list[dict[str, Any]]]:
-    return {
-        table.key: [_row_fields(table, row) for row in table.rows]
-        for table in usage_tables(entry)
-        if table.key not in (INNER, NEEDS)
-    }
-
-
-def _row_fields(table: Table, row: Row) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for column, value in zip(table.columns, row.values):
-        outer, _, inner = column.key.rpartition(".")
-        (fields.setdefault(outer, {}) if outer else fields)[inner] = value
-    return fields | {"findings": row.rules}
 
 
 def group_fields(found: Group) -> dict[str, Any]:

@@ -1,44 +1,79 @@
-"""One description of a table, from which JSON, the terminal, pages and mail are drawn."""
+"""The one record of a table.
 
-from collections.abc import Callable
+`Screen.table` draws it in a terminal, templates/table.html on a page, and the templates mail/parts.* in a mail.
+"""
+
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
-from joulebook.analyzer.render import quantities as show
-
-Span = tuple[float, float]  # from and to, as shares of the job's time
+Kind = Literal[
+    "number",
+    "part",  # of a sum. Where there is no room the parts go together, since some of them would not add up.
+    "bin",  # of a histogram, with a share as its value
+    "span",  # with the shares of the whole at which it begins and ends as its value
+    "label",  # text that is never cut
+    "name",  # text that may be cut
+    "prose",  # text that wraps, in the last column
+]
 
 
 class Column(Struct, frozen=True):
-    key: str  # in JSON, where "a.b" is the key b of the object a
     title: str
-    text: Callable[[Any], str] = str
-    # A "bin" is a histogram's share and a "span" a Span: both can be drawn. "extra" may be left out for room.
-    kind: Literal["label", "number", "extra", "bin", "span"] = "number"
+    kind: Kind = "number"
+    optional: bool = False  # left out where there is no room, the leftmost first
+    unit: str = ""
+    key: str = ""  # in JSON, where "a.b" is the key b of the object a
+
+    @property
+    def is_figure(self) -> bool:
+        return self.kind in ("number", "part", "bin")
+
+
+Headers = tuple[str | Column, ...]
 
 
 class Row(Struct, frozen=True):
-    values: tuple[Any, ...]  # as JSON has them, with None for unknown
+    cells: tuple[str, ...]
+    note: str = ""  # shown under the first cell
     rules: tuple[str, ...] = ()  # the findings that mark it
+    job_id: str | None = None  # or the array's
+    latest_id: str | None = None  # the job's own, or that of the array's latest task
+    cluster: str | None = None
+    values: tuple[Any, ...] | UnsetType = UNSET  # behind the cells, as JSON has them, with None for unknown
 
 
+# Users' reports are stored and served in this form. They have plain headers, and what is unset is not written.
 class Table(Struct, frozen=True):
-    key: str
-    title: str
-    explanation: str
-    columns: tuple[Column, ...]
-    rows: tuple[Row, ...]
-    remark: str | None = None  # on what was left out
+    """A table, ready to be shown. Of the plain headers, the first `labels` are over text, and the others figures."""
 
-    def texts(self, row: Row) -> list[str]:
+    title: str
+    headers: Headers
+    rows: tuple[Row, ...]
+    explanation: str = ""  # above it
+    labels: int = 1
+    remark: str | UnsetType = UNSET  # below it
+    has_total: bool | UnsetType = UNSET  # as its last row
+    key: str | UnsetType = UNSET  # in JSON
+
+    @property
+    def columns(self) -> list[Column]:
         return [
-            ("" if column.kind in ("label", "span") else show.UNKNOWN) if value is None else column.text(value)
-            for column, value in zip(self.columns, row.values)
+            Column(header, "name" if at < self.labels else "number") if isinstance(header, str) else header
+            for at, header in enumerate(self.headers)
         ]
 
-    def known(self) -> "Table":
-        """For people: without the columns that are unknown in every row."""
-        kept = [at for at in range(len(self.columns)) if any(row.values[at] is not None for row in self.rows)]
-        rows = tuple(Row(tuple(row.values[at] for at in kept), row.rules) for row in self.rows)
-        return Table(self.key, self.title, self.explanation, tuple(self.columns[at] for at in kept), rows, self.remark)
+    def only(self, kept: Sequence[int]) -> "Table":
+        """With just the columns at these places."""
+
+        def picked(row: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(row[at] for at in kept)
+
+        rows = (replace(row, cells=picked(row.cells), values=row.values and picked(row.values)) for row in self.rows)
+        return replace(self, headers=picked(self.columns), rows=tuple(rows))
+
+
+def label(title: str, optional: bool = False) -> Column:
+    return Column(title, "label", optional)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime, time
 from math import ceil, floor
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Column, Headers, Row, Table
 from joulebook.analyzer.statement.records import (
     Amount,
     By,
@@ -45,15 +45,6 @@ _NOT_APPLICABLE = "–"
 _ZERO = Amount(0, 0, 0, 0, 0)
 
 _Errors = dict[str, dict[Cell, float]]  # by the name of an amount's field
-
-
-class Table(NamedTuple):
-    title: str
-    remark: str
-    columns: list[tuple[str, str]]  # each with its unit
-    rows: list[list[str]]
-    has_total: bool = True
-    details: frozenset[int] = frozenset()  # the columns that can go where there is no room
 
 
 class Printed:
@@ -116,12 +107,12 @@ class Printed:
     def _lines(self, statement: Statement) -> Table:
         exact = _with_total(self._issued.statement)
         shares = {title: show.share(one.energy_j, exact["Total"].energy_j) for title, one in exact.items()}
-        rows = [
-            [title, self._kwh(one.energy_j), shares[title], *self._footprint(one)]
+        rows = tuple(
+            Row((title, self._kwh(one.energy_j), shares[title], *self._footprint(one)))
             for title, one in _with_total(statement).items()
-        ]
-        columns = [("Line", ""), ("Energy", "kWh"), ("Share", ""), *_footprint_columns(statement)]
-        return Table("Where the energy went", "", columns, rows)
+        )
+        columns: Headers = ("Line", Column("Energy", unit="kWh"), "Share", *_footprint_columns(statement))
+        return Table("Where the energy went", columns, rows, has_total=True)
 
     def _groups(self, statement: Statement, title: str) -> Table:
         def energy(entries: Sequence[Entry], lines: tuple[Line, ...]) -> str:
@@ -135,11 +126,16 @@ class Printed:
             total = add(entry.amount for entry in entries)
             parts = [energy(entries, lines) for lines in shown.values()]
             embodied = _NOT_APPLICABLE if total.embodied_co2e_g is None else self._kg(total.embodied_co2e_g)
-            rows.append([name, *parts, self._kwh(total.energy_j), *self._footprint(total), embodied])
-        columns = [(self._by.title(), ""), *((name, "kWh") for name in (*shown, "Total"))]
-        columns += [*_footprint_columns(statement), ("Embodied", "kg CO₂e")]
+            rows.append(Row((name, *parts, self._kwh(total.energy_j), *self._footprint(total), embodied)))
+        energies = (*(Column(name, "part", unit="kWh") for name in shown), Column("Total", unit="kWh"))
+        columns: Headers = (
+            self._by.title(),
+            *energies,
+            *_footprint_columns(statement),
+            Column("Embodied", unit="kg CO₂e"),
+        )
         remark = "CO₂e and cost include each row's overhead. Embodied carbon is apart from them."
-        return Table(title, remark, columns, rows, details=frozenset(range(1, len(shown) + 1)))
+        return Table(title, columns, tuple(rows), remark=remark, has_total=True)
 
     def _meters(self, statement: Statement, title: str) -> Table:
         rows, step_j = [], self._steps["energy_j"]
@@ -147,17 +143,14 @@ class Printed:
             metered_j, stated_j = (round(joules / step_j) * step_j for joules in (one.metered_j, one.stated_j))
             relative = f"{one.difference_j / one.metered_j:+.1%}" if one.metered_j else _NOT_APPLICABLE
             figures = (self._kwh(metered_j), self._kwh(stated_j), self._kwh(metered_j - stated_j, "+"))
-            rows.append([_METER_TITLES[one.meter], f"{one.covered_share:.1%}", *figures, relative])
-        columns = [
-            ("Meter", ""),
-            ("Covers", "of period"),
-            *((name, "kWh") for name in ("Read", "Stated", "Difference")),
-        ]
+            rows.append(Row((_METER_TITLES[one.meter], f"{one.covered_share:.1%}", *figures, relative)))
+        energies = (Column(name, unit="kWh") for name in ("Read", "Stated", "Difference"))
+        columns: Headers = ("Meter", Column("Covers", unit="of period"), *energies, "Of reading")
         remark = (
             "Both figures are for the time that the readings cover. A positive difference is energy that the meter "
             "saw and this statement does not explain. An IT meter is compared without the overhead."
         )
-        return Table(title, remark, [*columns, ("Of reading", "")], rows, has_total=False)
+        return Table(title, columns, tuple(rows), remark=remark)
 
     def _changes(self, restated: Statement) -> Table:
         before, after = _with_total(self.statement), _with_total(restated)
@@ -179,11 +172,11 @@ class Printed:
             energy = (self._kwh(new.energy_j), self._kwh(change(title, "energy_j"), "+"))
             co2e = (self._kg(new.co2e_g), self._kg(change(title, "co2e_g"), "+"))
             cost = (_fixed(new.cost, 2), _fixed(change(title, "cost") if comparable else None, 2, "+"))
-            rows.append([title, *energy, *co2e, *cost])
+            rows.append(Row((title, *energy, *co2e, *cost)))
         units = (("Energy", "kWh"), ("CO₂e", "kg"), ("Cost", restated.currency or ""))
-        columns = [("Line", ""), *(column for name, unit in units for column in ((name, unit), ("Change", unit)))]
+        columns: Headers = ("Line", *(Column(title, unit=unit) for name, unit in units for title in (name, "Change")))
         remark = f"What the books give on {moment(restated.made_s, restated)}, and the change from the closed figures."
-        return Table("Restatement", remark, columns, rows)
+        return Table("Restatement", columns, tuple(rows), remark=remark, has_total=True)
 
     def _rounded(self, statement: Statement, earlier: _Errors) -> tuple[Statement, _Errors]:
         """With one entry for each row and line, and what the rounding added to each."""
@@ -224,8 +217,8 @@ def moment(time_s: float, statement: Statement) -> str:
     return show.moment(time_s, site_zone(statement.zone))
 
 
-def _footprint_columns(statement: Statement) -> list[tuple[str, str]]:
-    return [("Measured", ""), ("CO₂e", "kg"), ("Cost", statement.currency or "")]
+def _footprint_columns(statement: Statement) -> list[Column]:
+    return [Column("Measured"), Column("CO₂e", unit="kg"), Column("Cost", unit=statement.currency or "")]
 
 
 def _with_total(statement: Statement) -> dict[str, Amount]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from math import ceil
+from typing import Any, NamedTuple
 
 from joulebook.analyzer.breakdown import walk
 from joulebook.analyzer.needs import Bounds, needs_of
 from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.table import Column, Row, Span, Table
+from joulebook.analyzer.render.table import Column, Kind, Row, Table
 from joulebook.analyzer.rules.phrases import exact_percent
 from joulebook.core.jobs import Job, Step
 from joulebook.core.parts import HYPERQUEUE, Breakdown, Part
@@ -15,8 +16,6 @@ from joulebook.core.unknowns import known_sum
 from joulebook.core.usage import Activity, Histogram, JobUsage, SystemTime
 
 MAX_STEP_ROWS = 12
-INNER = "inner"  # the key of a breakdown's tables
-NEEDS = "needs"
 _PART_LABELS = {"unnamed": "other tasks", "idle": "idle workers", "rest": "the rest"}
 _MAX_BINS = 7
 _MEMORY_SOURCES = {"samples": "samples", "kernel": "the kernel's mark", None: "accounting"}
@@ -24,27 +23,76 @@ _ALL_NODES = "all nodes"
 _CPU_RULES = ("idle-nodes", "node-imbalance")
 
 
+class _Field(NamedTuple):
+    key: str
+    title: str
+    text: Callable[[Any], str] = str
+    kind: Kind = "number"
+    optional: bool = False
+
+
+class _Values(NamedTuple):
+    values: tuple[Any, ...]
+    rules: tuple[str, ...] = ()
+
+
 def usage_tables(report: JobReport) -> list[Table]:
-    """Those that have something to show."""
-    job = report.job
-    tables = [_requests(report), *(table for one in report.breakdowns for table in _inner(report, one)), _steps(job)]
-    if usage := job.usage:
-        tables += [
-            _cores_in_use(report, usage),
-            _gpus_in_use(report, usage),
-            *_gpus(report, usage),
-            _system_time(report, usage),
-            _metrics(report, usage),
-        ]
-    return [table for table in (*tables, _needs(report)) if table.rows]
+    """For people: those that have something to show, without the columns that are unknown in every row."""
+    requests, *others = _measured(report)
+    inner = (table for one in report.breakdowns for table in _inner(report, one))
+    return [_known(table) for table in (requests, *inner, *others, _needs(report)) if table.rows]
+
+
+def usage_fields(report: JobReport) -> dict[str, list[dict[str, Any]]]:
+    """For JSON, which has the inner jobs and the needs in fields of their own."""
+    return {
+        table.key: [_row_fields(table.columns, row) for row in table.rows]
+        for table in _measured(report)
+        if table.key and table.rows
+    }
+
+
+def _measured(report: JobReport) -> Iterator[Table]:
+    yield from (_requests(report), _steps(report.job))
+    if usage := report.job.usage:
+        yield from (_cores_in_use(report, usage), _gpus_in_use(report, usage), *_gpus(report, usage))
+        yield from (_system_time(report, usage), _metrics(report, usage))
+
+
+def _table(
+    key: str, title: str, explanation: str, fields: Sequence[_Field], rows: Sequence[_Values], remark: str | None = None
+) -> Table:
+    columns = tuple(Column(one.title, one.kind, one.optional, key=one.key) for one in fields) if rows else ()
+
+    def cells(values: Sequence[Any]) -> tuple[str, ...]:
+        return tuple(
+            show.UNKNOWN * column.is_figure if value is None else field.text(value)
+            for field, column, value in zip(fields, columns, values)
+        )
+
+    shown = tuple(Row(cells(row.values), rules=row.rules, values=row.values) for row in rows)
+    return Table(title, columns, shown, explanation, remark=remark or "", key=key)
+
+
+def _known(table: Table) -> Table:
+    by_column = zip(*(row.values or () for row in table.rows))
+    return table.only([at for at, values in enumerate(by_column) if any(value is not None for value in values)])
+
+
+def _row_fields(columns: Sequence[Column], row: Row) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for column, value in zip(columns, row.values or ()):
+        outer, _, inner = column.key.rpartition(".")
+        (fields.setdefault(outer, {}) if outer else fields)[inner] = value
+    return fields | {"findings": row.rules}
 
 
 def memory_source(job: Job) -> str | None:
     return None if job.peak_memory_bytes is None else _MEMORY_SOURCES[job.peak_memory_source]
 
 
-def _label(key: str, title: str) -> Column:
-    return Column(key, title, str, "label")
+def _label(key: str, title: str) -> _Field:
+    return _Field(key, title, str, "label" if key == "id" else "name")
 
 
 def _marks(report: JobReport, node: str, rules: Sequence[str]) -> tuple[str, ...]:
@@ -60,22 +108,26 @@ def _left_out(usage: JobUsage) -> str | None:
 def _requests(report: JobReport) -> Table:
     job = report.job
     columns = (
-        Column("peak_memory_bytes", "Peak memory", show.size),
-        Column("memory_bytes", "Requested", show.size),
-        Column("memory_share", "Used", show.percent),
+        _Field("peak_memory_bytes", "Peak memory", show.size),
+        _Field("memory_bytes", "Requested", show.size),
+        _Field("memory_share", "Used", show.percent),
         _label("memory_source", "Peak from"),
-        Column("elapsed_s", "Time", show.duration),
-        Column("time_limit_s", "Limit", show.duration),
-        Column("time_share", "Used", show.percent),
+        _Field("elapsed_s", "Time", show.duration),
+        _Field("time_limit_s", "Limit", show.duration),
+        _Field("time_share", "Used", show.percent),
     )
     time_share = job.elapsed_s / job.time_limit_s if job.elapsed_s is not None and job.time_limit_s else None
     memory = (job.peak_memory_bytes, job.memory_bytes, report.memory_efficiency, memory_source(job))
-    rows = (Row((*memory, job.elapsed_s, job.time_limit_s, time_share)),) if job.peak_memory_bytes or time_share else ()
+    rows = (
+        (_Values((*memory, job.elapsed_s, job.time_limit_s, time_share)),)
+        if job.peak_memory_bytes or time_share
+        else ()
+    )
     explanation = (
         "A peak from samples or from the kernel's mark leaves out page cache. One from accounting is polled, and may "
         "count it."
     )
-    return Table("requests", "Memory and time", explanation, columns, rows)
+    return _table("requests", "Memory and time", explanation, columns, rows)
 
 
 def _needs(report: JobReport) -> Table:
@@ -86,14 +138,14 @@ def _needs(report: JobReport) -> Table:
         *([("GPUs", needs.gpus, show.number)] if job.gpus else []),
         ("Time", needs.time_s, show.duration),
     ]
-    least, most = Column("least", "Least", str), Column("most", "Most", str)
-    columns = (_label("id", "Resource"), least, most, _label("why", "Because"))
+    least, most = _Field("least", "Least", str), _Field("most", "Most", str)
+    columns = (_label("id", "Resource"), least, most, _Field("why", "Because", str, "prose"))
     rows = []
     for name, one, text in shown if job.elapsed_s and not job.parent else ():
         ends = (text(one.least) if one.least else show.UNKNOWN, show.UNKNOWN if one.most is None else text(one.most))
-        rows.append(Row((name, *ends, one.why)))
+        rows.append(_Values((name, *ends, one.why)))
     explanation = "Nothing is cut below the most that any run of the job's family can have needed."
-    return Table(NEEDS, "What it needed", explanation, columns, tuple(rows))
+    return _table("needs", "What it needed", explanation, columns, tuple(rows))
 
 
 def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:
@@ -102,19 +154,19 @@ def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:
     columns = (
         _label("id", "Job"),
         _label("name", "Name"),
-        Column("tasks", "Tasks seen" if is_sampled_hyperqueue else "Tasks", show.number, "extra"),
-        Column("held_cpu_s", "CPU held", show.duration, "extra"),
-        Column("cpu_time_s", "CPU time", show.duration),
-        Column("energy_j", "Energy", show.energy),
-        Column("share", "Share", show.percent),
-        Column("wasted_energy_j", "Wasted", show.energy),
+        _Field("tasks", "Tasks seen" if is_sampled_hyperqueue else "Tasks", show.number, optional=True),
+        _Field("held_cpu_s", "CPU held", show.duration, optional=True),
+        _Field("cpu_time_s", "CPU time", show.duration),
+        _Field("energy_j", "Energy", show.energy),
+        _Field("share", "Share", show.percent),
+        _Field("wasted_energy_j", "Wasted", show.energy),
     )
 
-    def row(part: Part, label: str | None = None) -> Row:
+    def row(part: Part, label: str | None = None) -> _Values:
         share = part.energy_j / total_j if total_j and part.energy_j is not None else None
         name = label or _PART_LABELS.get(part.kind) or (part.id or "").removeprefix(f"{report.job.id}.")
         use = (part.tasks, part.held_cpu_s, part.cpu_time_s)
-        return Row((name, part.name, *use, part.energy_j, share, part.wasted_energy_j))
+        return _Values((name, part.name, *use, part.energy_j, share, part.wasted_energy_j))
 
     jobs = [part for part in breakdown.parts if part.kind == "job"]
     rows = list(map(row, jobs[:MAX_STEP_ROWS]))
@@ -132,7 +184,7 @@ def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:
     else:
         how = "by what each held and used. The rest is what no inner job held."
     title = "HyperQueue's jobs" if breakdown.manager == HYPERQUEUE else "Inner jobs"
-    yield Table(INNER, title, f"This job's energy, divided {how}", columns, tuple(rows))
+    yield _table("inner", title, f"This job's energy, divided {how}", columns, tuple(rows))
     below = [part for job in jobs for _, part in walk(job.parts, "")]
     below.sort(key=lambda part: -(part.energy_j or 0))
     noun = "task" if all(part.kind == "task" for part in below) else "part"
@@ -141,7 +193,9 @@ def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:
     )
     columns = (_label("id", noun.capitalize()), *columns[1:])
     explanation = "Each is counted in its job above."
-    yield Table(INNER, f"Their largest {noun}s", explanation, columns, tuple(map(row, below[:MAX_STEP_ROWS])), remark)
+    yield _table(
+        "inner", f"Their largest {noun}s", explanation, columns, tuple(map(row, below[:MAX_STEP_ROWS])), remark
+    )
 
 
 def _steps(job: Job) -> Table:
@@ -150,16 +204,16 @@ def _steps(job: Job) -> Table:
     columns = (
         _label("id", "Step"),
         _label("name", "Name"),
-        Column("state", "State", str.lower, "label"),
-        Column("span", "Span", lambda span: f"{span[0]:.0%} to {span[1]:.0%}", "span"),
-        Column("elapsed_s", "Time", show.duration),
-        Column("cpus", "CPUs", show.number),
-        Column("cpu_time_s", "CPU time", show.duration),
-        Column("peak_memory_bytes", "Memory", show.size),
-        Column("energy_j", "Energy", show.energy),
+        _Field("state", "State", str.lower, "name", optional=True),
+        _Field("span", "Span", lambda span: f"{span[0]:.0%} to {span[1]:.0%}", "span"),
+        _Field("elapsed_s", "Time", show.duration),
+        _Field("cpus", "CPUs", show.number),
+        _Field("cpu_time_s", "CPU time", show.duration),
+        _Field("peak_memory_bytes", "Memory", show.size),
+        _Field("energy_j", "Energy", show.energy),
     )
     rows = tuple(
-        Row(
+        _Values(
             (
                 *(step.id, step.name, step.state, _span(job, step), step.elapsed_s),
                 *(step.cpus, step.cpu_time_s, step.peak_memory_bytes, step.energy_j),
@@ -169,12 +223,12 @@ def _steps(job: Job) -> Table:
         if step.id in busiest
     )
     remark = f"{show.count(len(job.steps) - len(rows), 'smaller step')} not shown." if job.steps[len(rows) :] else None
-    return Table(
+    return _table(
         "steps", "Steps", "Each step's span within the job, and its memory at its peak.", columns, rows, remark
     )
 
 
-def _span(job: Job, step: Step) -> Span | None:
+def _span(job: Job, step: Step) -> tuple[float, float] | None:
     if job.start_s is None or step.start_s is None:
         return None
     length_s = (job.elapsed_s or 0) + (job.suspended_s or 0) if job.end_s is None else job.end_s - job.start_s
@@ -210,14 +264,14 @@ def _bins(most: int) -> list[range]:
 
 def _histograms(
     found: list[tuple[str, float, Histogram, tuple[str, ...]]], held: float
-) -> tuple[tuple[Column, ...], tuple[Row, ...]]:
+) -> tuple[tuple[_Field, ...], tuple[_Values, ...]]:
     bins = _bins(max([ceil(held), *(histogram[-1][0] for _, _, histogram, _ in found)]))
     titles = [str(own[0]) if len(own) == 1 else f"{own[0]}-{own[-1]}" for own in bins]
     columns = (
         _label("scope", "Where"),
-        Column("mean", "Mean", lambda mean: f"{mean:.2f}"),
+        _Field("mean", "Mean", lambda mean: f"{mean:.2f}"),
         *(
-            Column(f"shares.{title}", title, lambda share: show.percent(share) if share else "-", "bin")
+            _Field(f"shares.{title}", title, lambda share: show.percent(share) if share else "-", "bin")
             for title in titles
         ),
     )
@@ -225,7 +279,7 @@ def _histograms(
     for scope, mean, histogram, rules in found:
         whole_ms = sum(ms for _, ms in histogram)
         shares = [sum(ms for count, ms in histogram if count in own) / whole_ms for own in bins]
-        rows.append(Row((scope, mean, *shares), rules))
+        rows.append(_Values((scope, mean, *shares), rules))
     return columns, tuple(rows)
 
 
@@ -234,7 +288,7 @@ def _cores_in_use(report: JobReport, usage: JobUsage) -> Table:
     found = [(scope, one.cpu.mean_cores, one.cpu.cores, rules) for scope, one, rules in scopes if one.cpu]
     held = report.job.cpus if report.job.nodes == 1 else max(node.cpus or 0 for node in usage.nodes)
     explanation = "The share of the time in which so many CPUs were busy on a node."
-    return Table("cores_in_use", "Cores in use", explanation, *_histograms(found, held or 1), _left_out(usage))
+    return _table("cores_in_use", "Cores in use", explanation, *_histograms(found, held or 1), _left_out(usage))
 
 
 def _gpus_in_use(report: JobReport, usage: JobUsage) -> Table:
@@ -245,49 +299,49 @@ def _gpus_in_use(report: JobReport, usage: JobUsage) -> Table:
     ]
     held = max(len(node.activity.gpus) for node in usage.nodes)
     explanation = "The share of the time in which so many of the job's GPUs were above zero on a node."
-    return Table("gpus_in_use", "GPUs in use", explanation, *_histograms(found, held), _left_out(usage))
+    return _table("gpus_in_use", "GPUs in use", explanation, *_histograms(found, held), _left_out(usage))
 
 
 def _gpus(report: JobReport, usage: JobUsage) -> Iterator[Table]:
-    device = (_label("node", "Node"), Column("uuid", "GPU", lambda uuid: uuid[:12], "label"))
+    device = (_label("node", "Node"), _Field("uuid", "GPU", lambda uuid: uuid[:12], "name"))
     use_rows, state_rows = [], []
     for node, gpu in usage.devices():
         rules = tuple(finding.rule for finding in report.findings if gpu.uuid in finding.devices)
         rules += _marks(report, node, ("gpu-starved",)) if gpu.used else ()
         shares = (gpu.utilization, gpu.zero_share, gpu.low_share, gpu.longest_zero_share)
-        use_rows.append(Row((node, gpu.uuid, gpu.samples, *shares), rules))
+        use_rows.append(_Values((node, gpu.uuid, gpu.samples, *shares), rules))
         clock_mhz, hottest_c = gpu.clock_mhz and gpu.clock_mhz.mean, gpu.temperature_c and gpu.temperature_c.highest
         state = (gpu.model, clock_mhz, gpu.mean_watts, gpu.peak_memory_bytes, gpu.memory_bytes, hottest_c)
         if any(value is not None for value in state):
-            state_rows.append(Row((node, gpu.uuid, *state)))
+            state_rows.append(_Values((node, gpu.uuid, *state)))
     use_columns = (
-        Column("samples", "Samples", show.number, "extra"),
-        Column("utilization", "Mean use", exact_percent),
-        Column("zero_share", "At zero", exact_percent),
-        Column("low_share", "Low", exact_percent),
-        Column("longest_zero_share", "Longest zero", exact_percent),
+        _Field("samples", "Samples", show.number, optional=True),
+        _Field("utilization", "Mean use", exact_percent),
+        _Field("zero_share", "At zero", exact_percent),
+        _Field("low_share", "Low", exact_percent),
+        _Field("longest_zero_share", "Longest zero", exact_percent),
     )
     explanation = "Shares of the samples: at zero, at low use (above 0, up to 12.5%), and in the longest run at zero."
-    yield Table("gpu_use", "GPU use", explanation, device + use_columns, tuple(use_rows), _left_out(usage))
+    yield _table("gpu_use", "GPU use", explanation, device + use_columns, tuple(use_rows), _left_out(usage))
     state_columns = (
         _label("model", "Model"),
-        Column("mean_clock_mhz", "Clock", lambda mhz: f"{mhz:,.0f} MHz"),
-        Column("mean_watts", "Power", show.power),
-        Column("peak_memory_bytes", "Peak memory", show.size),
-        Column("memory_bytes", "Of", show.size, "extra"),
-        Column("hottest_c", "Hottest", lambda degrees: f"{degrees:.0f} C", "extra"),
+        _Field("mean_clock_mhz", "Clock", lambda mhz: f"{mhz:,.0f} MHz"),
+        _Field("mean_watts", "Power", show.power),
+        _Field("peak_memory_bytes", "Peak memory", show.size),
+        _Field("memory_bytes", "Of", show.size, optional=True),
+        _Field("hottest_c", "Hottest", lambda degrees: f"{degrees:.0f} C", optional=True),
     )
     explanation = "The clock and the power are means, and the whole device's."
-    yield Table("gpu_state", "GPU clock, power and memory", explanation, device + state_columns, tuple(state_rows))
+    yield _table("gpu_state", "GPU clock, power and memory", explanation, device + state_columns, tuple(state_rows))
 
 
 def _system_time(report: JobReport, usage: JobUsage) -> Table:
     columns = (
         _label("scope", "Where"),
-        Column("intervals", "Intervals", show.number),
-        *(Column(f"bins.{title}", title, show.number) for title in ("10-33%", "33-66%", "66-100%", ">100%")),
-        Column("weight", "Sum", show.number),
-        Column("score", "Score", exact_percent),
+        _Field("intervals", "Intervals", show.number),
+        *(_Field(f"bins.{title}", title, show.number) for title in ("10-33%", "33-66%", "66-100%", ">100%")),
+        _Field("weight", "Sum", show.number),
+        _Field("score", "Score", exact_percent),
     )
 
     def values(system: SystemTime) -> tuple[float, ...]:
@@ -295,25 +349,25 @@ def _system_time(report: JobReport, usage: JobUsage) -> Table:
 
     scopes = [*_scopes(report, usage, ("system-time",)), *_step_scopes(usage)]
     rows = tuple(
-        Row((scope, *values(one.cpu.system)), rules) for scope, one, rules in scopes if one.cpu and one.cpu.system
+        _Values((scope, *values(one.cpu.system)), rules) for scope, one, rules in scopes if one.cpu and one.cpu.system
     )
     explanation = (
         "Intervals by their ratio r of system to user time. The bins weigh 0, 1, 2 and 3r, and the score is their sum "
         "over the number of intervals."
     )
-    return Table("system_time", "System time", explanation, columns, rows, _left_out(usage))
+    return _table("system_time", "System time", explanation, columns, rows, _left_out(usage))
 
 
 def _metrics(report: JobReport, usage: JobUsage) -> Table:
     columns = (
         _label("scope", "Where"),
         _label("name", "Metric"),
-        *(Column(key, key.capitalize(), lambda value: f"{value:.4g}") for key in ("min", "mean", "max")),
+        *(_Field(key, key.capitalize(), lambda value: f"{value:.4g}") for key in ("min", "mean", "max")),
     )
     rows = tuple(
-        Row((scope, name, gauge.lowest, gauge.mean, gauge.highest), rules)
+        _Values((scope, name, gauge.lowest, gauge.mean, gauge.highest), rules)
         for scope, activity, rules in _scopes(report, usage, ("site-metric",))
         for name, gauge in activity.metrics
     )
     explanation = "Each is the whole node's, while the job ran."
-    return Table("metrics", "The site's metrics", explanation, columns, rows, _left_out(usage))
+    return _table("metrics", "The site's metrics", explanation, columns, rows, _left_out(usage))

@@ -10,16 +10,9 @@ import msgspec
 
 from joulebook.budget.budgets_words import change_row, entry_row, shown_amounts, shown_period
 from joulebook.cli.actions import Actions
-from joulebook.cli.output import (
-    ROW_FORMATS,
-    add_output_arguments,
-    check_output,
-    open_output,
-    output_format,
-    plain_table,
-    write_rows,
-)
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.stored import database_files, places_of
+from joulebook.cli.terminal.screen import Screen
 from joulebook.core.budgets import MONTHS, Amounts, Budget, check_budget, holder_name, kept_reason, parse_edge
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.settings import Settings
@@ -97,7 +90,7 @@ def _write(document: object, records: list[Any], row: Callable[[Any], dict[str, 
         write_rows(msgspec.to_builtins(records), arguments, document=msgspec.to_builtins(document))
     elif records:
         with open_output(arguments) as stream:
-            print(plain_table([line for record in records for line in _lines(row(record))], _AMOUNTS), file=stream)
+            Screen(stream).records([line for record in records for line in _lines(row(record))], _AMOUNTS)
 
 
 def _lines(row: dict[str, str]) -> Iterator[dict[str, str]]:

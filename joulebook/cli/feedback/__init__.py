@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from msgspec.structs import asdict
 
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Row, Table, label
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.stored import add_database_argument, database_files, open_database
 from joulebook.core.caller import author
@@ -139,12 +140,13 @@ def _write_journal(database: "Database", arguments: Namespace, settings: Setting
 
 def _write_table(rows: list[dict[str, Any]], arguments: Namespace) -> None:
     """Each row's reason goes below it, so that no name has to be broken."""
-    from joulebook.cli.terminal.screen import Column, Screen
+    from joulebook.cli.terminal.screen import Screen
 
     names = [name for name in ("time", "actor", "lever", "target", "change", "state") if name in (*rows[0], "change")]
     changes = ({"change": f"{row['old_value'] or 'unset'} to {row['new_value'] or 'unset'}"} | row for row in rows)
-    remarks = ["; ".join(filter(None, (row["reason"], row.get("problem")))) for row in rows]
+    shown = tuple(
+        Row(tuple(row[name] for name in names), "; ".join(filter(None, (row["reason"], row.get("problem")))))
+        for row in changes
+    )
     with open_output(arguments) as stream:
-        Screen(stream).table(
-            [Column(name, right=False) for name in names], [[row[name] for name in names] for row in changes], remarks
-        )
+        Screen(stream).table(Table("", tuple(map(label, names)), shown))

@@ -8,8 +8,9 @@ from datetime import datetime
 import msgspec
 
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Headers, Row, Table, label
 from joulebook.cli.output import open_output, output_format, write_rows
-from joulebook.cli.terminal.screen import Column, Screen
+from joulebook.cli.terminal.screen import Screen
 from joulebook.core.admission import Saving
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
@@ -32,8 +33,7 @@ def write_savings(database: Database, arguments: Namespace, settings: Settings) 
         document = msgspec.to_builtins(found)
         write_rows(document["deferrals"], arguments, document=document)
     elif found.deferrals:
-        columns = [Column(name, right=False) for name in ("job", "user", "state")]
-        columns += [Column(name) for name in ("delay", "CO₂e", "expected saving", "saved")]
+        columns: Headers = (*map(label, ("job", "user", "state")), "delay", "CO₂e", "expected saving", "saved")
         known = sum(one.saving_g is not None for one in found.deferrals)
         total = (
             f"Saved: {_mass(found.saving_g)} of CO₂e, by the {known:,} whose figures are in. That is modelled, against "
@@ -43,17 +43,18 @@ def write_savings(database: Database, arguments: Namespace, settings: Settings) 
         )
         with open_output(arguments) as stream:
             screen = Screen(stream)
-            screen.table(columns, [_cells(one) for one in found.deferrals[-_ROWS_IN_A_TABLE:]])
+            screen.table(Table("", columns, tuple(map(_row, found.deferrals[-_ROWS_IN_A_TABLE:]))))
             screen.blank()
             screen.paragraph(f"{show.count(len(found.deferrals), 'green start')}. {total}")
         if len(found.deferrals) > _ROWS_IN_A_TABLE:
             logger.info("the table has the last %d; --format csv lists them all.", _ROWS_IN_A_TABLE)
 
 
-def _cells(one: Saving) -> list[str]:
+def _row(one: Saving) -> Row:
     start: datetime = one.start or one.planned_start
     figures = map(_mass, (one.co2e_g, one.forecast_saving_g, one.saving_g))
-    return [one.job, one.user or "", one.state or "", show.duration((start - one.deferred).total_seconds()), *figures]
+    delay = show.duration((start - one.deferred).total_seconds())
+    return Row((one.job, one.user or "", one.state or "", delay, *figures))
 
 
 def _mass(grams: float | None) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
 from datetime import tzinfo
 
 import msgspec
@@ -10,16 +9,9 @@ import msgspec
 from joulebook.analyzer.render import quantities as show
 from joulebook.cli.actions import Actions
 from joulebook.cli.amounts import typed_span_s, typed_watts
-from joulebook.cli.output import (
-    ROW_FORMATS,
-    add_output_arguments,
-    check_output,
-    open_output,
-    output_format,
-    plain_table,
-    write_rows,
-)
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.stored import database_files, places_of
+from joulebook.cli.terminal.screen import Screen
 from joulebook.core.errors import UsageError
 from joulebook.core.power import SITE
 from joulebook.core.settings import Settings
@@ -61,7 +53,7 @@ def _show(arguments: Namespace, settings: Settings) -> None:
         view = client.power(with_nodes=arguments.nodes)
     if output_format(arguments) == "table":
         with open_output(arguments) as stream:
-            stream.write("\n\n".join(_tables(view, settings.zone)) + "\n")
+            _write_tables(Screen(stream), view, settings.zone)
         return
     rows = msgspec.to_builtins(view.levels if view.nodes is None else view.nodes)
     for row in rows if view.nodes is None else ():
@@ -70,7 +62,7 @@ def _show(arguments: Namespace, settings: Settings) -> None:
     write_rows(rows, arguments, document=msgspec.to_builtins(view))
 
 
-def _tables(view: PowerView, zone: tzinfo) -> Iterator[str]:
+def _write_tables(screen: Screen, view: PowerView, zone: tzinfo) -> None:
     levels = [
         {
             "Level": "  " * depth + level.name,
@@ -109,7 +101,10 @@ def _tables(view: PowerView, zone: tzinfo) -> Iterator[str]:
         for node in view.nodes or ()
     ]
     figures = ("Id", "Power", "Cap", "Headroom", "Age", "Temporary cap", "Idle", "Worst")
-    return (plain_table(rows, figures) for rows in (levels, caps, nodes) if rows)
+    screen.records(levels, figures)
+    for rows in filter(None, (caps, nodes)):
+        screen.blank()
+        screen.records(rows, figures)
 
 
 def _set(arguments: Namespace, settings: Settings) -> None:

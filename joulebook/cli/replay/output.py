@@ -66,17 +66,13 @@ def _manager_settings(comparison: Comparison, settings: Settings) -> tuple[str, 
 
 
 def _write_tables(comparison: Comparison, title: str, lines: list[str], settings: Settings, stream: TextIO) -> None:
-    from joulebook.cli.terminal.screen import Column, Screen
+    from joulebook.cli.terminal.screen import Screen
 
     screen = Screen(stream)
     screen.paragraph(tables.headline(comparison, settings.zone), style="bold")
     screen.paragraph(tables.scope(comparison))
     for table in tables.all_tables(comparison):
-        screen.heading(table.title)
-        first, *others = table.header
-        screen.table([Column(first, right=False, shrinks=True), *map(Column, others)], table.rows)
-        if table.note:
-            screen.paragraph(table.note, lead="  ", style="dim")
+        screen.table(table)
     if lines:
         screen.heading(title)
         # Never wrapped, so that they can be pasted.

@@ -10,14 +10,12 @@ from joulebook.analyzer.gains import add_gains
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render.json_report import domains_j
 from joulebook.analyzer.render.summary import Figure, figures
-from joulebook.analyzer.render.table import Span, Table
 from joulebook.analyzer.totals import total
 from joulebook.analyzer.usage.tables import memory_source, usage_tables
-from joulebook.cli.terminal.screen import Column, Screen
+from joulebook.cli.terminal.screen import Screen
 from joulebook.core.jobs import Job
 from joulebook.core.results import Explanation, JobReport, Report, Suggestion
 
-_SPAN_CELLS = 10
 _MAX_NAME_CHARACTERS = 120
 _LABEL_CELLS = 10
 _SEVERITY_STYLES = {"hint": "cyan", "warning": "yellow", "error": "red"}
@@ -34,7 +32,7 @@ def write_job(screen: Screen, entry: JobReport, report: Report, zone: tzinfo) ->
     write_figures(screen, [energy, *_energy_parts(entry), *consequences, *_use(entry)])
     for table in usage_tables(entry):
         if table.key != "requests":  # which the figures have said
-            _write_table(screen, table.known())
+            screen.table(table)
     for finding in entry.findings:
         explanation = report.explanations.get(finding.rule)
         title = f"{explanation.title} ({finding.rule})" if explanation else finding.rule
@@ -129,34 +127,3 @@ def _use(entry: JobReport) -> Iterator[Figure]:
         yield Figure("GPU use", show.percent(job.gpu_utilization), gpus)
     if job.sampled_share is not None and job.sampled_share < 0.995:
         yield Figure("Sampled", show.percent(job.sampled_share), "of its time on its nodes")
-
-
-def _write_table(screen: Screen, table: Table) -> None:
-    columns = [
-        Column(
-            column.title,
-            right=column.kind not in ("label", "span"),
-            shrinks=column.kind == "label" and column.key != "id",
-            optional=column.kind == "extra" or column.key == "state",
-            wraps=column.key == "why",
-        )
-        for column in table.columns
-    ]
-    rows = [
-        [
-            _span_bar(value) if column.kind == "span" and value else text
-            for column, value, text in zip(table.columns, row.values, table.texts(row))
-        ]
-        for row in table.rows
-    ]
-    screen.heading(table.title)
-    screen.paragraph(table.explanation, lead="  ", style="dim")
-    screen.table(columns, rows, [f"^ {', '.join(row.rules)}" if row.rules else None for row in table.rows])
-    if table.remark:
-        screen.paragraph(table.remark, lead="  ", style="dim")
-
-
-def _span_bar(span: Span) -> str:
-    first = min(round(span[0] * _SPAN_CELLS), _SPAN_CELLS - 1)
-    stop = max(round(span[1] * _SPAN_CELLS), first + 1)
-    return "░" * first + "█" * (stop - first) + "░" * (_SPAN_CELLS - stop)

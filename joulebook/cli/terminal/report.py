@@ -5,10 +5,11 @@ from typing import TextIO
 
 from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.render import summary
+from joulebook.analyzer.render.table import Column, Headers, Row, Table, label
 from joulebook.analyzer.render.view import View
 from joulebook.analyzer.totals import By, Totals, crosses_period, group, total
 from joulebook.cli.terminal.job import write_explanation, write_figures, write_job, write_suggestion
-from joulebook.cli.terminal.screen import Column, Screen
+from joulebook.cli.terminal.screen import Screen
 from joulebook.core.results import Report
 
 _MAX_ROWS = 15
@@ -85,37 +86,20 @@ def _write_jobs(screen: Screen, report: Report, view: View, totals: Totals) -> N
     limit = _MAX_ROWS if view.limit is None else view.limit
     rows, hidden_jobs = summary.largest_rows(report, limit, fold=not view.detail)
     several_users = len({entry.job.user for entry in report.jobs}) > 1
-    columns = [
-        Column("Job", right=False),
-        *([Column("User", right=False, shrinks=True)] if several_users else []),
-        Column("Name", right=False, shrinks=True),
-        Column("State", right=False),
-        Column("CPUs", optional=True),
-        Column("Time", optional=True),
-        Column("CPU"),
-        Column("Mem"),
-        Column("Energy"),
+    columns: Headers = (
+        *(label("Job"), *[Column("User", "name")] * several_users, Column("Name", "name"), label("State")),
+        *(Column("CPUs", optional=True), Column("Time", optional=True), "CPU", "Mem", "Energy"),
         Column("CO₂e", optional=True),
-    ]
-    cells = [
-        [
-            row.id,
-            *([row.user] if several_users else []),
-            row.name,
-            row.state,
-            show.number(row.cpus),
-            show.duration(row.elapsed_s),
-            show.percent(row.totals.cpu_efficiency),
-            show.percent(row.totals.memory_efficiency),
-            _marked_energy(row.totals, totals),
-            show.mass(row.totals.co2e_g),
-        ]
-        for row in rows
-    ]
-    screen.heading("Jobs, by energy")
-    screen.table(
-        columns, cells, [", ".join([*_in_period(row), *row.rules, *_sampled(row), *_inner(row)]) for row in rows]
     )
+
+    def shown(row: summary.Row) -> Row:
+        names = (row.id, *[row.user] * several_users, row.name, row.state)
+        use = map(show.percent, (row.totals.cpu_efficiency, row.totals.memory_efficiency))
+        footprint = (_marked_energy(row.totals, totals), show.mass(row.totals.co2e_g))
+        note = ", ".join([*_in_period(row), *row.rules, *_sampled(row), *_inner(row)])
+        return Row((*names, show.number(row.cpus), show.duration(row.elapsed_s), *use, *footprint), note)
+
+    screen.table(Table("Jobs, by energy", columns, tuple(map(shown, rows))))
     hidden = f"{show.count(hidden_jobs, 'more job')} not shown: see --limit 0, --by name or --format csv."
     _write_hints(screen, _marks_legend(totals), hidden if hidden_jobs else None, "--job ID explains one job.")
 
@@ -136,34 +120,22 @@ def _write_groups(screen: Screen, report: Report, by: By, view: View, totals: To
     groups = group(report.jobs, by, view.zone, report.span)
     shown = summary.first_groups(groups, _MAX_GROUPS if view.limit is None else view.limit, in_time_order=by == "month")
     most_j = max(found.totals.energy_j or 0 for found in shown)
-    columns = [
-        Column(by.capitalize(), right=False, shrinks=by not in ("month", "array")),
-        *map(Column, ("Jobs", "Failed")),
-        Column("CPU-h", optional=True),
-        *map(Column, ("CPU", "Energy")),
-        Column("Wasted", optional=True),
-        Column("CO₂e"),
-    ]
-    cells = [
-        [
-            found.key or "(unknown)",
-            f"{found.totals.jobs:,}",
-            f"{found.totals.failed_jobs:,}",
-            show.number(found.totals.cpu_hours),
-            show.percent(found.totals.cpu_efficiency),
-            _marked_energy(found.totals, totals),
-            show.energy(found.totals.wasted_energy_j),
-            show.mass(found.totals.co2e_g),
-        ]
-        for found in shown
-    ]
-    if screen.width >= 100 and most_j:
-        columns.append(Column("Share", right=False, optional=True))
-        for row, found in zip(cells, shown):
-            row.append("█" * round(_BAR_CELLS * (found.totals.energy_j or 0) / most_j))
-    unknown = [found.totals.jobs_left_out.energy_j for found in shown]
-    screen.heading(f"By {by}")
-    screen.table(columns, cells, [f"energy unknown for {show.count(n, 'job')}" if n else None for n in unknown])
+    has_bars = screen.width >= 100 and most_j > 0
+    columns: Headers = (
+        Column(by.capitalize(), "label" if by in ("month", "array") else "name"),
+        *("Jobs", "Failed", Column("CPU-h", optional=True), "CPU", "Energy", Column("Wasted", optional=True), "CO₂e"),
+        *[label("Share", optional=True)] * has_bars,
+    )
+
+    def row(key: str | None, own: Totals) -> Row:
+        use = (f"{own.jobs:,}", f"{own.failed_jobs:,}", show.number(own.cpu_hours), show.percent(own.cpu_efficiency))
+        footprint = (_marked_energy(own, totals), show.energy(own.wasted_energy_j), show.mass(own.co2e_g))
+        bar = ["█" * round(_BAR_CELLS * (own.energy_j or 0) / most_j)] if has_bars else []
+        unknown = own.jobs_left_out.energy_j
+        note = f"energy unknown for {show.count(unknown, 'job')}" if unknown else ""
+        return Row((key or "(unknown)", *use, *footprint, *bar), note)
+
+    screen.table(Table(f"By {by}", columns, tuple(row(found.key, found.totals) for found in shown)))
     hints = [
         f"{len(groups) - len(shown):,} more not shown: see --limit 0." if len(shown) < len(groups) else None,
         f"Months are in {view.zone}; a job that crosses an edge is split and counts in both."

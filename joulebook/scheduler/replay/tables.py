@@ -3,21 +3,13 @@
 from collections.abc import Callable
 from datetime import tzinfo
 
-from msgspec import Struct
-
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.table import Row, Table
 from joulebook.scheduler.replay.comparison import Comparison, Outcome
 from joulebook.scheduler.replay.tuning import PowerSaving
 from joulebook.scheduler.simulation.records import Metrics
 
 _SOURCES = {"family": "family", "user": "user, partition", "hardware": "hardware", "all": "all"}
-
-
-class Table(Struct, frozen=True):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str = ""
 
 
 def headline(comparison: Comparison, zone: tzinfo) -> str:
@@ -46,8 +38,8 @@ def policy_tables(comparison: Comparison) -> list[Table]:
     outcomes = [*comparison.outcomes, *comparison.upper_bounds]
 
     def table(title: str, columns: dict[str, Callable[[Metrics], str]], note: str = "") -> Table:
-        rows = [[one.label, *(cell(one.run.result.metrics) for cell in columns.values())] for one in outcomes]
-        return Table(title, ["Policy", *columns], rows, note)
+        rows = (Row((one.label, *(cell(one.run.result.metrics) for cell in columns.values()))) for one in outcomes)
+        return Table(title, ("Policy", *columns), tuple(rows), remark=note)
 
     waits: dict[str, Callable[[Metrics], str]] = {
         "Mean": lambda m: show.duration(m.mean_wait_s),
@@ -88,20 +80,22 @@ def policy_tables(comparison: Comparison) -> list[Table]:
 def _energy_table(outcomes: list[Outcome]) -> Table:
     first = outcomes[0]
     rows = [
-        [
+        (
             one.label,
             show.energy(one.energy_j),
             "" if one is first else _change(one.energy_j, first.energy_j),
             show.mass(one.co2e_g),
             "" if one is first else _change(one.co2e_g, first.co2e_g),
             show.power(one.run.result.metrics.peak_watts),
-        ]
+        )
         for one in outcomes
     ]
     note = f"Until the last job of any policy ends. Changes are against {first.label}." if len(outcomes) > 1 else ""
     if any(one.run.foresees for one in outcomes):
         note += " Perfect foresight knows the real intensities: it is an upper bound on what a forecast can give."
-    return Table("Energy and CO₂e", ["Policy", "Energy", "Change", "CO₂e", "Change", "Peak"], rows, note)
+    return Table(
+        "Energy and CO₂e", ("Policy", "Energy", "Change", "CO₂e", "Change", "Peak"), tuple(map(Row, rows)), remark=note
+    )
 
 
 def prediction_table(comparison: Comparison) -> Table:
@@ -110,39 +104,35 @@ def prediction_table(comparison: Comparison) -> Table:
     for error in first.run.errors:
         is_power = error.quantity == "watts"
         source = "time limit" if error.source == "hardware" and not is_power else _SOURCES[error.source]
-        rows.append(
-            [
-                f"{'Power' if is_power else 'Run time'}: {source}",
-                show.number(error.jobs),
-                (show.power if is_power else show.duration)(error.mean_absolute_error),
-                show.percent(error.relative_error),
-                f"{error.within_upper:.1%}",
-            ]
-        )
+        name = f"{'Power' if is_power else 'Run time'}: {source}"
+        mean = (show.power if is_power else show.duration)(error.mean_absolute_error)
+        shares = (show.percent(error.relative_error), f"{error.within_upper:.1%}")
+        rows.append(Row((name, show.number(error.jobs), mean, *shares)))
     note = (
         f"Under {first.label}, against the recorded run times, and the modelled watts above idle of jobs whose use is "
         "known. Relative: the errors' sum over the true values' sum. Covered: jobs at or below the upper quantile."
     )
-    return Table("Prediction", ["From", "Jobs", "Mean error", "Relative", "Covered"], rows, note)
+    return Table("Prediction", ("From", "Jobs", "Mean error", "Relative", "Covered"), tuple(rows), remark=note)
 
 
 def tuning_table(saving: PowerSaving) -> Table:
     best = saving.settings and (saving.settings.idle_s, saving.settings.warm_nodes)
     rows = [
-        [
+        (
             show.duration(trial.idle_s) + (" (best)" if (trial.idle_s, trial.warm_nodes) == best else ""),
             show.number(trial.warm_nodes),
             show.energy(max(trial.saved_j, 0)),
             f"{trial.saved_share:z.1%}",
             ("-" if trial.added_wait_s < 0 else "+") + show.duration(abs(trial.added_wait_s)),
             show.number(trial.node_suspends),
-        ]
+        )
         for trial in saving.trials
     ]
     bound = f"at most {show.duration(saving.max_added_wait_s)} to the mean wait"
     note = f"The best saves most of those that add {bound}." if best else f"None saves energy and adds {bound}."
-    header = ["Off after", "Warm nodes", "Saved", "Share", "Mean wait", "Shutdowns"]
-    return Table("Power-down settings", header, rows, f"{note} Set max_added_wait_s in [replay.tuning].")
+    note += " Set max_added_wait_s in [replay.tuning]."
+    headers = ("Off after", "Warm nodes", "Saved", "Share", "Mean wait", "Shutdowns")
+    return Table("Power-down settings", headers, tuple(map(Row, rows)), remark=note)
 
 
 def all_tables(comparison: Comparison) -> list[Table]:

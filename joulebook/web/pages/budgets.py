@@ -4,10 +4,13 @@ import time
 from typing import NamedTuple
 
 from fastapi import Request, Response
+from markupsafe import Markup
 
+from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.charts import Line, line_chart
 from joulebook.budget.budgets import entry_of
 from joulebook.budget.budgets_words import entry_row, shown_amount, shown_time
-from joulebook.budget.forecast import BurnDown, burn_down
+from joulebook.budget.forecast import burn_down
 from joulebook.core.budgets import UNITS, BudgetEntry, BudgetState, holder_name
 from joulebook.core.settings import Settings
 from joulebook.watcher.budgets.standing import Standing
@@ -26,11 +29,9 @@ _MOST_CHARTS = 6
 class _Chart(NamedTuple):
     holder: str
     entry: BudgetEntry
-    burn: BurnDown
     limit: str
     left: str
-    since: str
-    until: str
+    drawn: Markup
 
 
 @router.get("/budgets")
@@ -55,7 +56,7 @@ async def budgets_page(
             rows=[(one, entry_row(one, site.settings.cost.currency, site.settings.zone)) for one in entries],
             has_clusters=any(one.cluster for one in entries),
             count=len(states),
-            charts=[chart for chart in charts if chart],
+            burn_downs=[chart for chart in charts if chart],
             notes=notes,
             account=account or "",
             user=user or "",
@@ -76,7 +77,9 @@ def _chart(state: BudgetState, standing: Standing, settings: Settings, now_s: fl
         return None
     unit = UNITS[burn.unit]
     limit, left = (shown_amount(one[burn.unit], unit, settings.cost.currency) for one in (state.limits, state.left))
-    edges = (shown_time(edge_s, settings.zone) for edge_s in (state.since_s, state.until_s))
-    return _Chart(
-        holder_name(state.account, state.user, state.cluster), entry_of(state, now_s), burn, limit, left, *edges
-    )
+    since, until = (shown_time(edge_s, settings.zone) for edge_s in (state.since_s, state.until_s))
+    under = Line("under", [(0, 0), *burn.left, (burn.left[-1][0], 0)])
+    lines = [under, Line("even", [(0, 1), (1, 0)]), Line("left", burn.left), Line("forecast", burn.forecast)]
+    title = f"{left} left of {limit}, from {since} until {until}"
+    drawn = line_chart(title, lines, show.percent, [(0, since), (1, until)], 1)
+    return _Chart(holder_name(state.account, state.user, state.cluster), entry_of(state, now_s), limit, left, drawn)

@@ -99,6 +99,6 @@ def one_job(request: Request, books: TheBooks, caller: JobReader, latest: TheJob
         figures=job_figures(entry, report.currency),
         domains=domain_shares(entry.energy),
         method=method_steps(entry, report),
-        tables=[table.known() for table in usage_tables(entry)],
+        tables=usage_tables(entry),
     )
     return allowing(answer, PLOTLY)

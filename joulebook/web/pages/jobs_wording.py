@@ -1,22 +1,13 @@
 """What the job page says in words."""
 
-from msgspec import Struct
-
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.charts import Part
 from joulebook.analyzer.render.summary import BASIS_MEANINGS, Figure, figures
 from joulebook.analyzer.totals import total
 from joulebook.core.jobs import Job
 from joulebook.core.results import DOMAINS, Energy, JobReport, Report
 
 DOMAIN_NAMES = {"cpu": "CPU", "memory": "Memory", "gpu": "GPU", "other": "Rest of the node"}
-
-
-class DomainShare(Struct, frozen=True):
-    domain: str
-    name: str
-    energy_j: float
-    before: float  # the shares of the domains before it
-    share: float
 
 
 def job_figures(entry: JobReport, currency: str | None) -> list[Figure]:
@@ -26,13 +17,9 @@ def job_figures(entry: JobReport, currency: str | None) -> list[Figure]:
     return [one for one in figures(total([entry]), currency) if one.label not in ("Facility", "Embodied")]
 
 
-def domain_shares(energy: Energy | None) -> list[DomainShare]:
-    found: list[DomainShare] = []
-    for domain in DOMAINS:
-        if energy and energy.total_j and (part_j := getattr(energy, f"{domain}_j")):
-            before = sum(one.share for one in found)
-            found.append(DomainShare(domain, DOMAIN_NAMES[domain], part_j, before, part_j / energy.total_j))
-    return found
+def domain_shares(energy: Energy | None) -> list[Part]:
+    parts_j = {domain: getattr(energy, f"{domain}_j") for domain in DOMAINS} if energy and energy.total_j else {}
+    return [Part(f"domain-{domain}", DOMAIN_NAMES[domain], part_j) for domain, part_j in parts_j.items() if part_j]
 
 
 def method_steps(entry: JobReport, report: Report) -> list[Figure]:

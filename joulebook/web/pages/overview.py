@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 from joulebook.analyzer.footprint import Footprint, add
 from joulebook.analyzer.mail.periods import Period, period_name, short_date
 from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.render.charts import Part, Stack, stacked_columns
 from joulebook.core.days import Days
 from joulebook.core.units import DAY_S, J_PER_KWH, SLOT_S
 from joulebook.scheduler import caps_words
@@ -29,7 +30,6 @@ from joulebook.watcher.power.signal import power_signal
 from joulebook.watcher.power.view import level_entry
 from joulebook.web.access import visibility
 from joulebook.web.context import JobReader, TheBooks, TheContext
-from joulebook.web.pages.overview_charts import Column, Part, divided_bar, stacked_columns
 from joulebook.web.pages.shell import Entry, page, page_router
 
 router = page_router()
@@ -72,13 +72,7 @@ def power_now(request: Request, books: TheBooks, caller: JobReader) -> Response:
 
 def _power_now(connection: Connection, books: Books, seen: Visibility) -> dict[str, Any]:
     power = level_entry(power_signal(connection, books.site, time.time()).site) if seen.everything else None
-    return {
-        "power": power,
-        "cap_watts": power and power.cap_watts,
-        "words": caps_words,
-        "divided_bar": divided_bar,
-        "Part": Part,
-    }
+    return {"power": power, "cap_watts": power and power.cap_watts, "words": caps_words}
 
 
 def _overview(connection: Connection, books: Books, seen: Visibility, days: int) -> dict[str, Any]:
@@ -158,8 +152,8 @@ def _over_time(holders: _Holders, starts_s: list[int], calendar: Days, currency:
         for day in entries:
             grouped[bisect_right(starts_s, day[0]) - 1][holder].append(day)
 
-    def columns(measure: str) -> list[Column]:
-        return [Column(short_date(at_s, calendar.zone), _parts(own, measure)) for at_s, own in zip(starts_s, grouped)]
+    def columns(measure: str) -> list[Stack]:
+        return [Stack(short_date(at_s, calendar.zone), _parts(own, measure)) for at_s, own in zip(starts_s, grouped)]
 
     return {
         "step": step,
@@ -180,10 +174,10 @@ def _profile(watts: Mapping[int, float], zone: tzinfo) -> dict[str, Any] | None:
     by_hour = defaultdict(list)
     for slot_s, value in watts.items():
         by_hour[datetime.fromtimestamp(slot_s, zone).hour].append(value)
-    columns = [Column(f"{hour:02}:00", ()) for hour in range(24)]
+    columns = [Stack(f"{hour:02}:00", ()) for hour in range(24)]
     for hour, values in by_hour.items():
         low, median, high = np.percentile(values, (5, 50, 95)).tolist()
-        columns[hour] = Column(columns[hour].label, [Part("drawn", "Median", median)], (low, high))
+        columns[hour] = Stack(columns[hour].label, [Part("drawn", "Median", median)], (low, high))
     return {
         "period": period_name(Period(min(watts), max(watts) + SLOT_S), zone),
         "chart": stacked_columns("Power by hour of day", columns, show.power, 230),

@@ -1,7 +1,6 @@
 """The page of the tree of power limits."""
 
 from functools import partial
-from typing import Any
 
 from fastapi import Request, Response
 
@@ -9,7 +8,6 @@ from joulebook.scheduler import caps_words
 from joulebook.watcher.books import Books
 from joulebook.web.callers import Caller
 from joulebook.web.context import JobReader, TheContext
-from joulebook.web.pages.overview_charts import Part, divided_bar
 from joulebook.web.pages.shell import Entry, page, page_router
 from joulebook.web.routes.power import view_for
 
@@ -38,5 +36,4 @@ def _render(request: Request, template: str, books: Books, caller: Caller) -> Re
     )
     hidden = {one.name for one in nodes[_MOST_NODES:]}
     rows = [(depth, level) for depth, level in caps_words.with_depths(view.levels) if level.name not in hidden]
-    values: dict[str, Any] = {"words": caps_words, "divided_bar": divided_bar, "Part": Part}
-    return page(request, template, caller=caller, view=view, rows=rows, hidden_nodes=len(hidden), **values)
+    return page(request, template, caller=caller, view=view, rows=rows, hidden_nodes=len(hidden), words=caps_words)

@@ -3,12 +3,9 @@
 from datetime import datetime
 
 from fastapi import Request, Response
-from markupsafe import Markup
 
-from joulebook.analyzer.footprint import Footprint
 from joulebook.analyzer.mail import wording
 from joulebook.analyzer.mail.periods import Period, period_noun
-from joulebook.analyzer.render.charts import Bar, strip
 from joulebook.web.context import JobReader, TheBooks
 from joulebook.web.pages.shell import Entry, page, page_router
 from joulebook.web.pages.tips import tip_of_the_day
@@ -32,9 +29,4 @@ def my_reports(request: Request, books: TheBooks, caller: JobReader, reports: Th
         user_after=min((user for user in reports.users if user > (reports.user or "")), default=None),
         tip=tip_of_the_day(settings, datetime.now(settings.zone).date()),
         wording=wording,
-        strip=_strip,
     )
-
-
-def _strip(name: str, sums: Footprint, most_j: float) -> Markup:
-    return Markup(strip(Bar(name, sums.energy_j or 0, sums.wasted_energy_j or 0), most_j))

@@ -7,10 +7,9 @@ from datetime import UTC
 import pytest
 
 from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.charts import energy_over_time
 from joulebook.analyzer.render.citation import citation
 from joulebook.analyzer.render.csv_report import write_csv
-from joulebook.analyzer.render.html_report import write_html
+from joulebook.analyzer.render.html_report import energy_over_time, write_html
 from joulebook.analyzer.render.json_report import write_json
 from joulebook.analyzer.render.summary import best_changes
 from joulebook.core.jobs import Skipped

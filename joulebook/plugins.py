@@ -16,7 +16,7 @@ from joulebook.core.hostlist import expand_hosts, fold_hosts
 from joulebook.core.jobs import Job, JobKey, JobQuery, Listing, Period, Request, Skipped, Step, StepSummary
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.parts import Breakdown, Part, PartUse
-from joulebook.core.results import Ending, Energy, Explanation, Finding, JobReport, Severity, Suggestion
+from joulebook.core.results import Ending, Energy, Explanation, Finding, JobReport, Severity, Stretch, Suggestion
 from joulebook.core.samples import GpuReading, MeterDomain, MeterReading
 from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
@@ -87,6 +87,7 @@ __all__ = [
     "Skipped",
     "Step",
     "StepSummary",
+    "Stretch",
     "Suggestion",
     "SystemTime",
     "UsageError",

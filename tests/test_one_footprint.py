@@ -385,10 +385,23 @@ def test_totals_count_the_period_and_rows_stay_whole_and_are_marked(march):
     for text in (report(), report("--format", "html")):
         assert all(words in text for words in ("14.8 kWh", "19.2 kWh", "14.4 kWh in the period", "before PUE"))
         assert "Of 1 job that also ran outside the period" in text
-    charted_wh = re.findall(r"<title>\d\d \w+ \d\d:00: (\d+) Wh", report("--format", "html"))
+    charted_wh = re.findall(r"<title>\d\d \w+ \d\d:00\D+(\d+) Wh", report("--format", "html"))
     assert sum(map(int, charted_wh)) == 14_800
     assert "Of it, 14.4 kWh and 2.16 kg CO₂e lie in the period." in report("--job", 1)
     assert "drew 14.8 kWh" in report("--cite")
+
+
+def test_energy_is_before_pue_and_a_budget_after_it_and_each_says_so(site, capsys):
+    which = ("arts", *flags(midnight(0), midnight(DAYS)), "--db", site.db)
+    run(site.config, "budget", "set", *which, "--kwh", 1e6)
+    run(site.config, "budget", "show", "--db", site.db)
+    page = site.get("/budgets").text
+    run(site.config, "budget", "delete", *which)
+    assert "facility energy, after PUE" in capsys.readouterr().err
+    assert "facility energy, after PUE" in page
+    assert "before PUE" in site.get("/pivot").text
+    mail = next(Edition(site.database, site.settings, Period(midnight(0), midnight(DAYS))).pieces())
+    assert "before the PUE that budgets include" in mail.letter.html
 
 
 def test_a_job_that_has_only_its_submission_counts_then(tmp_path):

@@ -72,7 +72,8 @@ def _show(arguments: Namespace, settings: Settings) -> None:
     with places_of(arguments, settings).open_client() as client:
         listing = client.budgets(arguments.account, arguments.user, at_s)
     _write(listing, listing.budgets, lambda entry: entry_row(entry, listing.currency, settings.zone), arguments)
-    for note in listing.notes if listing.budgets else ["no budget applies. `joulebook budget set` makes one."]:
+    notes = ["budgets count facility energy, after PUE. `report` gives Energy before it.", *listing.notes]
+    for note in notes if listing.budgets else ["no budget applies. `joulebook budget set` makes one."]:
         log.info("%s", printable(note))
 
 

@@ -240,6 +240,7 @@ def test_an_array_still_under_way_keeps_its_time_limit():
     assert not any(result.findings for result in advised(*tasks({}, {"state": "RUNNING"}, time_limit_s=DAY_S)))
 
 
+@pytest.mark.slow
 @given(
     busy_share=st.none() | st.floats(0, 1),
     node_cores=st.integers(1, 128),

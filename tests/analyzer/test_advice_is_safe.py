@@ -191,6 +191,7 @@ LEAST_SHARE_CUT = 0.6
 MOST_LEFT_BY_A_CUT = 0.67
 
 
+@pytest.mark.slow
 def test_most_jobs_that_plainly_ask_for_too_much_get_a_real_cut():
     plain = [
         case

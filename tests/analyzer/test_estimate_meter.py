@@ -182,6 +182,7 @@ def test_jobs_never_add_up_to_more_than_their_node_drew(hourly_watts, runs):
         assert 0 < energy.total_j <= each.node_energy_j - (each.cpus < 4)
 
 
+@pytest.mark.slow
 @given(st.integers(100, 1000), st.lists(st.floats(0, 1), min_size=4, max_size=4), st.sampled_from([START_S, None]))
 def test_separate_listings_of_single_users_stay_within_the_meter(node_watts, uses, start_s):
     jobs = [job(1, use, start_s=start_s, node_energy_j=node_watts * 3600) for use in uses]

@@ -272,6 +272,7 @@ def test_memory_for_each_node_is_known_where_other_columns_show_one_node(cpus, s
     assert entry.job.memory_bytes == memory_bytes
 
 
+@pytest.mark.slow
 def test_a_job_on_one_cpu_gets_a_remedy_that_it_can_follow(joulebook):
     shown = " ".join(joulebook("report", "-", input=dump(*script(1, 10, "60G", busy=0.2, cpus=1))).stdout.split())
     assert "Find what it waits for" in shown and "fewer CPUs" not in shown and "as many CPUs" not in shown

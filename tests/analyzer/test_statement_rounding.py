@@ -78,6 +78,7 @@ def check(table, entries, by):
     return found
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("by", ["account", "month"])
 @pytest.mark.parametrize("most_kwh", [0.01, 50])
 def test_every_cell_is_within_one_last_digit_and_the_tables_add_up(by, most_kwh):
@@ -89,6 +90,7 @@ def test_every_cell_is_within_one_last_digit_and_the_tables_add_up(by, most_kwh)
         assert digits_off(lines["Energy"]["Total"], value(entries, by, "Total", "Energy")) <= 0.5 + 1e-6
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("by", ["account", "month"])
 def test_a_restatement_and_its_changes_are_within_one_last_digit(by):
     for seed in range(40):

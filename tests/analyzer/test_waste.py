@@ -42,6 +42,7 @@ def test_a_reading_of_unlike_nodes_wastes_what_their_model_does():
     assert modelled.wasted_j == metered.wasted_j == pytest.approx(300 * 3600)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     cpus=st.sampled_from([1, 3, 8, CORES]),

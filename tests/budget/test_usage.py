@@ -80,6 +80,7 @@ def test_what_a_partition_forces_carries_no_malus(forced, one, cores):
     assert usage(one, table=table).malus_j > cores * CORE_HOUR_J
 
 
+@pytest.mark.slow
 @given(st.floats(2, 30), st.sampled_from([None, 1, 2]))
 def test_following_the_suggestion_removes_the_malus(cores, tasks):
     entry, *_ = report_of([job(64, cores / 64, tasks=tasks, id=id_, name="a") for id_ in "123"], LINE).jobs

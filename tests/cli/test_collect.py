@@ -66,6 +66,7 @@ def column(found, kind, name, field):
     return [value for one in series for value in one.columns[field]]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_takes_a_last_sample_and_exits_0(tree, tmp_path, number):
     flags = ["--output", tmp_path / "a.jbr", "--interval", "100", "--node", "x1", "--prometheus", "0"]
@@ -94,6 +95,7 @@ def test_batch_sets_the_size_of_blocks(joulebook, tree):
     assert len(blocks(done.stdout)) == 1
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [

@@ -6,6 +6,7 @@ from joulebook import __version__
 from tests.support.needs import program
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("line", "offers"),
     [

@@ -39,6 +39,7 @@ def with_programs(folder, **scripts):
     return {**os.environ, "PATH": f"{folder}:{os.defpath}"}
 
 
+@pytest.mark.slow
 def test_it_names_what_it_found_and_why_the_rest_is_missing(joulebook, sys_root):
     (sys_root / "fs/cgroup/system.slice/slurmstepd.scope/job_7").mkdir(parents=True)
     found = checks(joulebook, "--sys-root", sys_root)
@@ -50,6 +51,7 @@ def test_it_names_what_it_found_and_why_the_rest_is_missing(joulebook, sys_root)
     assert "login node" in found["slurm"]["remedy"]
 
 
+@pytest.mark.slow
 def test_the_table_fits_80_columns_and_the_csv_has_a_row_for_each_check(joulebook, tmp_path):
     environment = {**os.environ, "PATH": "/nowhere"}
     table = joulebook("doctor", "--sys-root", tmp_path, env=environment).stdout
@@ -71,6 +73,7 @@ def test_a_hung_sensor_is_named_and_holds_up_nothing(joulebook, sys_root, tmp_pa
     assert found["rapl"]["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_manager_that_fails_is_an_error_in_its_own_words(joulebook, tmp_path):
     environment = with_programs(tmp_path, sacct="true", sinfo="echo 'no controller' >&2; exit 1")
     assert "no controller" in checks(joulebook, env=environment, status=1)["slurm"]["detail"]
@@ -90,6 +93,7 @@ def test_a_managers_wrong_setting_is_not_blamed_on_its_controller(joulebook, tmp
     assert "recursive" in found["detail"] and found["remedy"] == "Correct its settings."
 
 
+@pytest.mark.slow
 def test_wrong_rules_are_found(joulebook, tmp_path):
     (tmp_path / "site.toml").write_text("[rules.timout]\n")
     assert "mean timeout" in checks(joulebook, "--config", tmp_path / "site.toml", status=1)["settings"]["detail"]

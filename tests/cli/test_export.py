@@ -43,6 +43,7 @@ def run(capsys):
     return command
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("filters", [(), ("--user", "eve"), ("--name", "*a*"), ("--user", "nobody")])
 def test_csv_has_the_rows_of_the_report_however_small_the_batches(db, run, monkeypatch, filters):
     monkeypatch.setattr(export, "BATCH_JOBS", 1)

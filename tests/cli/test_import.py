@@ -102,6 +102,7 @@ def test_overlapping_files_give_one_result_in_any_order(command):
     assert len(summaries) == 1
 
 
+@pytest.mark.slow
 def test_samples_replace_the_model_and_count_once(command):
     command("import", listing("a.txt", row(1, busy_s=3600), row(2)), "--db", "a.db")
     assert {job["energy_basis"] for job in jobs(command, "--db", "a.db")} == {"modelled"}
@@ -142,6 +143,7 @@ def test_the_settings_name_the_database_and_the_cluster(command, tmp_path):
     assert not (tmp_path / "typo.db").exists()
 
 
+@pytest.mark.slow
 def test_recompute_applies_new_settings_to_its_days_and_says_what_changed(command, tmp_path):
     command("import", listing("a.txt", row(1, busy_s=3600), row(2), row(3, 200_000)), recording(), "--db", "a.db")
     (tmp_path / "config.toml").write_text(small_site.TOML.replace("pue = 1.5", "pue = 2"))

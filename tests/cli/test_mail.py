@@ -62,6 +62,7 @@ def test_sending_without_a_server_says_what_to_set(mail):
     assert "smtp_host" in done.stderr and "--outbox" in done.stderr
 
 
+@pytest.mark.slow
 def test_memory_is_not_cut_to_one_tasks_peak_where_the_dump_does_not_count_tasks(joulebook, tmp_path):
     rows = ["JobID|User|JobName|State|Start|ElapsedRaw|NodeList|AllocTRES|TotalCPU|MaxRSS"]
     for day in (10, 11, 12):

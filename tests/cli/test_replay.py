@@ -250,6 +250,7 @@ def test_a_mistake_is_named(replay, trace, flags, status, words):
     assert words in replay(trace, *flags, status=status)
 
 
+@pytest.mark.slow
 def test_the_same_input_gives_the_same_output_in_any_process(joulebook, tmp_path, with_grid, monkeypatch):
     (tmp_path / "site.toml").write_text(with_grid)
     trace = gzip.compress(swf(*((n * 97, 300 + n * 31 % 900, 1 + n % 7, n % 300) for n in range(60))).encode())
@@ -297,6 +298,7 @@ def levels(rows, column):
     return list(zip(accumulate(map(changes.get, times)), (after - before for before, after in pairwise(times))))
 
 
+@pytest.mark.slow
 @REAL
 def test_on_a_real_trace_every_job_runs_and_the_cap_holds(replay, name, nodes, cores):
     path = needs.shared(f"data/traces/{name}")
@@ -321,6 +323,7 @@ def test_on_a_real_trace_every_job_runs_and_the_cap_holds(replay, name, nodes, c
     assert over_s[1] < min(over_s[0], 0.01 * result["policies"][1]["span_s"])
 
 
+@pytest.mark.slow
 @REAL
 def test_on_a_real_trace_no_core_is_used_twice(tmp_path, name, nodes, cores):
     (tmp_path / "site.toml").write_text(real_site(nodes, cores))

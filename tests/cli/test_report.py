@@ -71,6 +71,7 @@ def test_the_documented_job_has_the_documented_figures(joulebook, tmp_path):
     assert {name: totals[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("by", ["name", "array", "user", "account", "month"])
 def test_groups_add_up_in_json_and_csv(joulebook, by):
     report = as_json(joulebook(*EXAMPLE, "--by", by, "--format", "json"))
@@ -95,6 +96,7 @@ def test_an_empty_result_names_the_filter(joulebook):
     assert (done.returncode, "none matches --user" in done.stdout) == (0, True)
 
 
+@pytest.mark.slow
 def test_strict_fails_after_reporting_the_rest(joulebook):
     dump = JOBS.read_text() + "49999|cut short\n"
     words = ("report", "-", *EXAMPLE[2:], "--format", "json")

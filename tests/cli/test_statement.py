@@ -116,6 +116,7 @@ def test_two_periods_add_up_to_the_one_that_they_make(run, edge):
         assert first[name] + (second[name] or 0) == approx(whole[name])
 
 
+@pytest.mark.slow
 def test_a_closed_statement_stays_and_a_recomputation_is_a_restatement(run, tmp_path):
     closed = stated(run, "2026-02-01", "2026-04-01", "--close")
     assert closed["status"] == "closed" and stated(run) == closed and closed["restatement"] is None

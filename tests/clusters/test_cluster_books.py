@@ -119,6 +119,7 @@ def test_the_books_keep_the_clusters_apart(run, tmp_path):
     assert changes["modelled idle", "co2e_g"] == pytest.approx((0.11 * 20 + 1.2 * 400, 0.11 * 20 + 1.6 * 400))
 
 
+@pytest.mark.slow
 def test_a_meter_reading_is_not_shared_with_a_job_of_another_cluster(run, tmp_path):
     for name, joules in (("north", 1_000_000), ("south", 2_000_000)):
         (tmp_path / f"{name}.txt").write_text(f"{HEADER}\n{ROW.format(11, 1, 4, joules)}\n")

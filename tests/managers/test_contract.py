@@ -227,6 +227,7 @@ def test_a_query_finds_a_job_by_each_of_its_facts(name):
     assert not any(map(JobQuery(users=("nobody-at-all",)).matches, jobs))
 
 
+@pytest.mark.slow(keep=1)
 @every_adapter
 def test_report_reads_a_listing(name, joulebook):
     done = joulebook("report", "-", "--format", "json", input=first_listing(name))
@@ -272,6 +273,7 @@ def test_the_manager_answers_a_query_with_at_least_what_matches(name, manager, l
         assert not any(map(odd.matches, manager.jobs(odd, OPTIONS).jobs))
 
 
+@pytest.mark.slow(keep=1)
 @every_feed
 def test_the_feed_shows_a_job_under_one_key_in_the_queue_and_on_record(name, manager, live):
     feed = manager.feed()
@@ -300,6 +302,7 @@ def test_the_feed_gives_an_ended_job_in_the_window_of_its_end(name, manager, liv
     assert live.ended not in [each.id for each in feed.ended(job.submit_s - 7200, job.submit_s - 3600)]
 
 
+@pytest.mark.slow(keep=1)
 @every_feed
 def test_the_feed_lists_nodes_and_accounts(name, manager, live):
     feed = manager.feed()

@@ -75,6 +75,7 @@ def test_a_wrong_name_or_setting_is_explained(name, tables, message):
         chain(name, **tables)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", ["fcfs+power-cap", "easy", "fairshare+power-cap"])
 def test_a_decision_is_pure_covers_every_job_and_starts_the_same_unexplained(name):
     rng, policies = random.Random(2), chain(name)

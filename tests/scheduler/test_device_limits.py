@@ -73,6 +73,7 @@ def test_limits_that_bite_stay_and_go_when_the_cap_rises():
     assert rounds(needs, [site(950)], 3, lowered[-1])[-1] == {}
 
 
+@pytest.mark.slow(keep=66)
 @pytest.mark.parametrize("seed", range(200))
 def test_any_tree_settles_under_its_caps_and_wastes_little(seed):
     chance = random.Random(seed)

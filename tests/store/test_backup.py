@@ -57,6 +57,7 @@ def test_a_copy_taken_under_a_writer_is_restored_after_its_crash(path, tmp_path,
         assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     "name", ["site.db", "site.db-wal", "link", "hard", "other.db", "notes.txt", "pipe", ".", "absent/copy.db"]
 )

@@ -151,6 +151,7 @@ def test_an_empty_file_becomes_a_database_only_for_a_writer(tmp_path):
         assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
 
+@pytest.mark.slow
 def test_processes_that_create_a_database_at_once_share_it(tmp_path):
     context = multiprocessing.get_context("fork")
     together = context.Barrier(4, timeout=60)

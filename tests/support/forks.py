@@ -15,6 +15,13 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["pytest", __name__, "tests.support.every_module"])
 
 
+def _start_up_variables():
+    return {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LC_", "LANG"))}
+
+
+_AS_STARTED = _start_up_variables()
+
+
 class Fork:
     """A running command, with as much of Popen as the tests use. Its output is appended to these files."""
 
@@ -33,8 +40,9 @@ class Fork:
 
 
 def can_run(words, options):
-    """`run` and `collect` look at their own process, and Python reads part of `env` only as it starts."""
-    return not {"run", "collect"} & set(words[:1]) and options.keys() <= {"cwd", "text", "timeout"}
+    """`run` and `collect` look at their own process, and Python reads some variables only as it starts."""
+    starts_alike = _start_up_variables() == _AS_STARTED and options.keys() <= {"cwd", "text", "timeout"}
+    return starts_alike and not {"run", "collect"} & set(words[:1])
 
 
 def run(words, cwd=None, text=True, timeout=None):

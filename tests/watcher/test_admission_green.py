@@ -40,6 +40,7 @@ def test_the_deadline_is_read_from_the_comment(comment, span_s):
     assert green_span_s(comment) == span_s
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("comment", "hour"), [("green:6h", 3), ("green:24h", 8), ("green:2h", None), (None, None)])
 def test_a_green_job_gets_the_cleanest_start_that_lets_it_end_in_time(site, comment, hour):
     put_forecast(site.database, hourly(NOON_S, GRID), NOON_S)

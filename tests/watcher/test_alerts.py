@@ -106,6 +106,7 @@ def test_no_alert_without_an_unbroken_recent_hour_or_for_the_exempt(cluster_with
     assert cluster.subjects() == ["Your job 2 is leaving GPUs idle"]
 
 
+@pytest.mark.slow
 def test_an_array_gets_one_mail_and_each_task_an_event(cluster_with):
     cluster = cluster_with()
     for task in range(22):
@@ -195,6 +196,7 @@ def test_a_job_is_cancelled_after_the_grace_time_with_its_journal_entry_made_fir
     assert events(cluster) == ["alert.raised", "alert.cancelled"]
 
 
+@pytest.mark.slow
 def test_advising_only_journals_and_applying_later_warns_again_first(cluster_with):
     cluster = cluster_with(CANCEL)
     cluster.start("1", IDLE)
@@ -251,6 +253,7 @@ def test_one_core_is_cancelled_only_where_asked_for_and_on_every_node(cluster_wi
     assert cluster.levers.cancelled == ["1"]
 
 
+@pytest.mark.slow
 def test_the_grace_time_runs_from_delivery_and_a_refused_warning_cancels_nothing(cluster_with):
     cluster = cluster_with(CANCEL, "apply")
     cluster.smtp.replies = {"alice@example.org": "451 Later", "bob@example.org": "550 5.1.1 No such user"}
@@ -265,6 +268,7 @@ def test_the_grace_time_runs_from_delivery_and_a_refused_warning_cancels_nothing
     assert cluster.levers.cancelled == ["1"]
 
 
+@pytest.mark.slow
 def test_a_job_that_worked_after_its_warning_is_warned_anew(cluster_with):
     cluster = cluster_with(CANCEL, "apply")
     cluster.start("1", {"gpus": [lambda minute: int(minute == 65)]})
@@ -287,6 +291,7 @@ def test_only_so_many_are_cancelled_in_an_hour(cluster_with):
     assert cluster.levers.cancelled == ["9_0", "9_1", "9_2"]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("acted", "state", "mails"), [(True, "done", 2), (False, "failed", 1)])
 def test_a_crash_around_the_cancelling_is_settled_at_the_next_start(cluster_with, acted, state, mails):
     cluster = cluster_with(CANCEL, "apply")
@@ -305,6 +310,7 @@ def test_a_crash_around_the_cancelling_is_settled_at_the_next_start(cluster_with
     assert ([entry.state for entry in cluster.journal()], len(cluster.subjects())) == ([state], mails)
 
 
+@pytest.mark.slow
 def test_a_refusal_is_journalled_and_tried_again_later(cluster_with):
     cluster = cluster_with(CANCEL, "apply")
 

@@ -53,6 +53,7 @@ def test_with_no_stored_tree_the_manager_is_asked_and_with_none_at_all_a_note_sa
         assert standing(books, "2026-03-20")[0].used_kwh == approx(3)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     parents=st.lists(st.integers(0, 9), min_size=1, max_size=5),
@@ -81,6 +82,7 @@ def test_an_accounts_use_is_the_sum_of_its_childrens(parents, runs, edges):
     assert used["a0", None].kwh == approx(hours_inside, abs=1e-6)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("since", "until", "kwh"),
     [

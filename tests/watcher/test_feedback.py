@@ -117,6 +117,7 @@ def test_an_exhausted_budget_holds_its_own_jobs_alone(site, holder, held):
     assert site.limits.values == held
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("way", ["top-up", "new period", "end", "deletion", "policy"])
 def test_a_block_lifts_by_itself_and_the_old_limit_comes_back(site, way):
     site.limits.set("lab/physics", value="50")
@@ -190,6 +191,7 @@ def test_a_factor_that_was_reset_by_hand_is_not_set_again(site):
     assert site.factors.values.keys() == {"12", "13"}
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("moment", ["before_writing", "after_writing"])
 @pytest.mark.parametrize("undoing", [False, True])
 def test_a_crash_on_either_side_of_acting_is_repaired(site, moment, undoing):
@@ -405,6 +407,7 @@ def test_a_site_says_which_drift_is_worth_writing(site):
     assert len(site.apply().changes) == len(site.factors.values)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("table", "held"), [("", {}), ("feedback = {max_age_minutes = 30}", {"physics": "0"})])
 def test_a_site_says_when_the_books_are_stale(site, table, held):
     site.configure(table)
@@ -414,6 +417,7 @@ def test_a_site_says_when_the_books_are_stale(site, table, held):
     assert site.limits.values == held
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("days", "is_kept"), [(1, False), (3, True), (0, True)])
 def test_entries_on_single_jobs_leave_the_journal_after_the_sites_days(site, days, is_kept):
     site.configure(f"feedback = {{journal_days = {days}}}")

@@ -66,6 +66,7 @@ def test_running_jobs_count_and_pending_nested_and_unknown_ones_do_not(books):
     assert {one.user: one.usage_j for one in found} == pytest.approx({"alice": 420 * 3600, "bob": 324 * 3600})
 
 
+@pytest.mark.slow
 def test_the_stored_usage_follows_every_kind_of_change(books, monkeypatch):
     monkeypatch.setattr(shares_usage, "SWEPT_AT_A_TIME", 1)
     running = replace(daily(19, None, user="bob"), state="RUNNING", end_s=None)

@@ -81,6 +81,7 @@ def test_a_killed_session_that_was_stored_with_its_shells_cpu_time_is_not_cut_to
     assert (entry.cpu_efficiency, entry.findings, entry.suggestion) == (None, (), None)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("account", "is_shown"), [("physics", True), ("secret", False)])
 def test_a_digest_has_no_advice_that_rests_on_an_old_run_in_another_account(database, account, is_shown):
     old = job(

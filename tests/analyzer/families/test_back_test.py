@@ -25,6 +25,7 @@ def test_the_bound_for_no_kill_has_its_closed_form():
     assert upper_bound(0, 300) == pytest.approx(1 - 0.05 ** (1 / 300))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("read", "counts"), [(buffalo, (10_673, 10_275, 0)), (eagle, (1_000, 6, 0))])
 def test_suggested_limits_kill_under_one_job_in_a_hundred(read, counts):
     trials = back_test(read(shared("data")))

@@ -51,6 +51,7 @@ def test_the_summary_and_the_fix_are_those_worked_out_by_hand():
     assert "7.20 kWh (up 100%)" in Renderer(UTC).report(report, LINKS).text
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("manager", ["slurm", "flux", "oar", "kubernetes"])
 def test_the_command_that_edits_scripts_is_named_only_to_those_who_can_use_it(manager):
     report = report_on([replace(one, manager=manager) for one in usual_jobs()])

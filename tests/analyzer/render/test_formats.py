@@ -74,6 +74,7 @@ def test_html_keeps_text_as_text_and_loads_nothing():
     assert not re.search(r"src=|href=|url\(|@import", page)
 
 
+@pytest.mark.slow
 def test_html_stays_small_and_says_what_it_leaves_out():
     page = written(write_html, Report(jobs=[entry(str(n), name=f"run{n}") for n in range(10_000)]))
     assert len(page) < 200_000

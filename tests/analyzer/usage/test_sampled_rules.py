@@ -131,6 +131,7 @@ def test_the_gpu_rules(courses, fields, rules, flags):
     assert all(0 < finding.at_stake_j <= entry.energy.total_j for finding in entry.findings)
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from([0, 0, 0, 0, 0, 50]), min_size=2, max_size=120), st.integers(1, 19))
 def test_runs_at_zero_join_across_slots(course, since):
     (gpu,) = only(gpu_job(course, since=800 + since)).job.usage.nodes[0].activity.gpus

@@ -23,6 +23,7 @@ def child():
         process.kill()
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("has_proc", [True, False])
 def test_psutil_stands_in_where_there_is_no_proc(child, monkeypatch, has_proc):
     if not has_proc:

@@ -40,6 +40,7 @@ def test_captured_v2_tree_gives_the_named_nodes_jobs(tmp_path):
     assert [step.id for step in job.steps] == ["3", "batch", "extern"]
 
 
+@pytest.mark.slow
 def test_captured_v1_tree_gives_the_named_nodes_jobs(tmp_path):
     tree = ceems(tmp_path, 1)
     assert sorted(by_id(tree.jobs("host0"))) == ["2009248", "2009249", "2009250"]

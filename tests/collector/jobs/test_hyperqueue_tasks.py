@@ -98,6 +98,7 @@ def test_a_collector_that_starts_again_does_not_report_the_past_again(allocation
     assert allocation.parts(1100)["hq1"] == (1000, 1000)
 
 
+@pytest.mark.slow
 def test_many_tasks_and_jobs_make_few_series_and_a_long_task_still_gets_its_name(tmp_path):
     allocation, samples, cpu_ms = Allocation(tmp_path, True), [], 0
     for turn in range(1, 13):

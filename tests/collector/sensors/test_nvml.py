@@ -70,6 +70,7 @@ def test_a_forbidden_gpu_is_left_out_until_it_opens(nvml):
     assert [meter.device for meter in nvml.read().meters] == ["GPU-a", "GPU-b"]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("values", "remedy"),
     [

@@ -74,6 +74,7 @@ def test_a_user_gets_their_own_jobs_with_the_gpus_of_r(instance):
         asked(JobQuery(ids=("812_3",)))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("is_own", [True, False], ids=["own", "a guest's"])
 def test_inner_jobs_are_followed_if_asked_for(instance, is_own):
     with instance.changed() as state:
@@ -84,6 +85,7 @@ def test_inner_jobs_are_followed_if_asked_for(instance, is_own):
     assert asked(JobQuery(ids=(flux.INNER,)), recursive=True)[flux.INNER] == ended[flux.INNER]
 
 
+@pytest.mark.slow
 def test_from_inside_an_allocation_the_jobs_have_it_as_their_parent(instance, tmp_path, monkeypatch):
     monkeypatch.setenv("FLUX_URI", f"local://{tmp_path}/local-0")
     assert asked()[flux.RUNNING].parent is None
@@ -130,6 +132,7 @@ def test_a_hold_keeps_the_priority_out_of_reach_and_gives_it_back(instance):
     assert position("priority").value == "25"
 
 
+@pytest.mark.slow
 def test_an_owners_hold_is_never_taken_for_ours(instance):
     assert position("hold", f"flux/{flux.HELD}").value not in (None, HELD)
     before = position("hold")
@@ -208,6 +211,7 @@ def test_feedback_ranks_holds_releases_and_undoes(instance, tmp_path, joulebook)
     assert instance.urgency(flux.HELD) == 0
 
 
+@pytest.mark.slow
 def test_a_waiting_job_has_fluxs_own_reason(instance):
     def reason(job_id, **facts):
         with instance.changed() as state:

@@ -61,6 +61,7 @@ def test_a_live_server_is_asked_for_its_workers_and_its_jobs(tmp_path, monkeypat
     assert HyperQueue(Settings()).jobs(JobQuery(), ReadOptions(zone=UTC)).jobs == read(hq.listing()).jobs
 
 
+@pytest.mark.slow
 def test_report_and_import_divide_the_slurm_job_and_keep_no_secret(joulebook, tmp_path):
     (tmp_path / "sacct.txt").write_text(SACCT)
     (tmp_path / "hq.json").write_bytes(hq.listing())

@@ -122,6 +122,7 @@ def test_a_hold_that_the_server_has_not_taken_up_may_yet_happen(change, tmp_path
         lever.write([Move("oar/12", positions["oar/12"], "held", "")])
 
 
+@pytest.mark.slow
 def test_a_container_with_jobs_in_it_is_not_cancelled(change):
     change("7", types=["container"])
     change("12", types=["inner=7"])

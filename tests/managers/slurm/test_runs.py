@@ -22,6 +22,7 @@ def read(text):
     return read_dumps([Source("dump", io.BufferedReader(io.BytesIO(text.encode())))], ReadOptions(zone=UTC))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("faults", [0, 3, 30, 200])
 def test_a_damaged_dump_reads_the_same_in_runs_as_row_by_row(faults, monkeypatch):
     chance = random.Random(faults)

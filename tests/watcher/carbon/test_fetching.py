@@ -88,6 +88,7 @@ def hour_job(name, start_s):
     return Job(id=name, user="alice", state="COMPLETED", nodes=1, cpus=4, cpu_time_s=HOUR, **times)
 
 
+@pytest.mark.slow(keep=1)
 @EVERY_API
 def test_a_first_turn_stores_a_week_across_new_year_and_no_forecast_reaches_a_footprint(site_of, kind):
     site = site_of(kind)
@@ -191,6 +192,7 @@ def test_values_stored_just_before_a_crash_still_reach_the_footprints(site_of):
     assert len(rows_of(site.books, "stale_jobs")) == 1
 
 
+@pytest.mark.slow(keep=1)
 @EVERY_API
 def test_a_null_is_a_gap_until_a_value_comes_and_never_erases_one(site_of, kind):
     site, hole, kept = site_of(kind), TODAY - 3 * DAY, TODAY - 2 * DAY

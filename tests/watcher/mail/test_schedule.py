@@ -53,6 +53,7 @@ def test_a_week_is_mailed_once_from_its_hour_on(database, server):
         assert server.recipients() == EVERYONE
 
 
+@pytest.mark.slow
 def test_an_outage_ends_in_one_mail_and_every_period_is_kept(database, server):
     store_jobs(database, [job(week, "alice", "a", 7 * week, use=0.25) for week in range(4)])
     run_at(DUE_S, database, server)
@@ -66,6 +67,7 @@ def test_an_outage_ends_in_one_mail_and_every_period_is_kept(database, server):
     assert {Period(WEEK.since_s + 7 * DAY_S * week, WEEK.until_s + 7 * DAY_S * week) for week in range(4)} < set(kept)
 
 
+@pytest.mark.slow
 def test_a_period_that_was_begun_is_finished_however_late(database, server):
     store_jobs(database, usual_jobs())
     run_at(DUE_S, database, server, iter([False, True]).__next__)
@@ -144,6 +146,7 @@ def test_the_sites_news_is_in_each_report(database, server, tmp_path):
     assert ["New GPUs have come." in one.text and "Ask for them." in one.html for one in server.received] == [True] * 3
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("table", "others"), [({}, ["prof@example.org"]), ({"coordinators": False}, [])])
 def test_coordinators_get_a_digest_unless_the_site_says_no(database, server, table, others):
     store_jobs(database, usual_jobs())

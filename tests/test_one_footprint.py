@@ -264,6 +264,7 @@ def periods(site, seed):
             return *edges_s, account
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", range(6))
 def test_the_surfaces_agree_and_two_periods_that_meet_add_up(site, seed):
     first_s, middle_s, last_s, account = periods(site, seed)
@@ -276,6 +277,7 @@ def test_the_surfaces_agree_and_two_periods_that_meet_add_up(site, seed):
         assert agree(both, [(one or 0) + (other or 0) for one, other in zip(before, after)]), surface.__name__
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", range(4))
 def test_the_mails_and_the_digests_agree(site, seed):
     _, since_s, until_s, _ = periods(site, seed)
@@ -326,6 +328,7 @@ def test_a_coordinators_overview_is_of_the_subtree(site, account):
     assert f'<dd class="value">{show.mass(site.expected(0, midnight(DAYS), account).co2e_g)}</dd>' in page
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("edges", [(), (midnight(5) + 4000, midnight(10) - 777)])
 def test_groups_count_their_part_of_the_period(site, edges):
     since_s, until_s = edges or (midnight(0), midnight(DAYS))

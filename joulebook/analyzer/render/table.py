@@ -3,11 +3,9 @@
 `Screen.table` draws it in a terminal, templates/table.html on a page, and the templates mail/parts.* in a mail.
 """
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import replace
 
 Kind = Literal[
     "number",
@@ -25,7 +23,6 @@ class Column(Struct, frozen=True):
     kind: Kind = "number"
     optional: bool = False  # left out where there is no room, the leftmost first
     unit: str = ""
-    key: str = ""  # in JSON, where "a.b" is the key b of the object a
 
     @property
     def is_figure(self) -> bool:
@@ -42,7 +39,7 @@ class Row(Struct, frozen=True):
     job_id: str | None = None  # or the array's
     latest_id: str | None = None  # the job's own, or that of the array's latest task
     cluster: str | None = None
-    values: tuple[Any, ...] | UnsetType = UNSET  # behind the cells, as JSON has them, with None for unknown
+    values: tuple[Any, ...] | UnsetType = UNSET  # behind the cells, from which bins and spans are drawn
 
 
 # Users' reports are stored and served in this form. They have plain headers, and what is unset is not written.
@@ -56,7 +53,7 @@ class Table(Struct, frozen=True):
     labels: int = 1
     remark: str | UnsetType = UNSET  # below it
     has_total: bool | UnsetType = UNSET  # as its last row
-    key: str | UnsetType = UNSET  # in JSON
+    key: str | UnsetType = UNSET  # by which a caller picks it out
 
     @property
     def columns(self) -> list[Column]:
@@ -64,15 +61,6 @@ class Table(Struct, frozen=True):
             Column(header, "name" if at < self.labels else "number") if isinstance(header, str) else header
             for at, header in enumerate(self.headers)
         ]
-
-    def only(self, kept: Sequence[int]) -> "Table":
-        """With just the columns at these places."""
-
-        def picked(row: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(row[at] for at in kept)
-
-        rows = (replace(row, cells=picked(row.cells), values=row.values and picked(row.values)) for row in self.rows)
-        return replace(self, headers=picked(self.columns), rows=tuple(rows))
 
 
 def label(title: str, optional: bool = False) -> Column:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from joulebook.analyzer.breakdown import walk
 from joulebook.analyzer.needs import Bounds, needs_of
@@ -23,68 +25,70 @@ _ALL_NODES = "all nodes"
 _CPU_RULES = ("idle-nodes", "node-imbalance")
 
 
-class _Field(NamedTuple):
-    key: str
+class _Field(Struct, frozen=True):
+    key: str  # in JSON, where "a.b" is the key b of the object a
     title: str
     text: Callable[[Any], str] = str
     kind: Kind = "number"
     optional: bool = False
 
 
-class _Values(NamedTuple):
-    values: tuple[Any, ...]
+class _Values(Struct, frozen=True):
+    values: tuple[Any, ...]  # as JSON has them, with None for unknown
     rules: tuple[str, ...] = ()
 
 
+class _Analysis(Struct, frozen=True):
+    """Figures that are not yet put into words, which would slow the JSON of many jobs."""
+
+    key: str
+    title: str
+    explanation: str
+    fields: tuple[_Field, ...]
+    rows: tuple[_Values, ...]
+    remark: str | None = None  # on what was left out
+
+
 def usage_tables(report: JobReport) -> list[Table]:
-    """For people: those that have something to show, without the columns that are unknown in every row."""
+    """Those that have something to show."""
     requests, *others = _measured(report)
-    inner = (table for one in report.breakdowns for table in _inner(report, one))
-    return [_known(table) for table in (requests, *inner, *others, _needs(report)) if table.rows]
+    inner = (analysis for one in report.breakdowns for analysis in _inner(report, one))
+    return [_table(one) for one in (requests, *inner, *others, _needs(report)) if one.rows]
 
 
 def usage_fields(report: JobReport) -> dict[str, list[dict[str, Any]]]:
     """For JSON, which has the inner jobs and the needs in fields of their own."""
-    return {
-        table.key: [_row_fields(table.columns, row) for row in table.rows]
-        for table in _measured(report)
-        if table.key and table.rows
-    }
+    return {one.key: [_row_fields(one.fields, row) for row in one.rows] for one in _measured(report) if one.rows}
 
 
-def _measured(report: JobReport) -> Iterator[Table]:
+def _measured(report: JobReport) -> Iterator[_Analysis]:
     yield from (_requests(report), _steps(report.job))
     if usage := report.job.usage:
         yield from (_cores_in_use(report, usage), _gpus_in_use(report, usage), *_gpus(report, usage))
         yield from (_system_time(report, usage), _metrics(report, usage))
 
 
-def _table(
-    key: str, title: str, explanation: str, fields: Sequence[_Field], rows: Sequence[_Values], remark: str | None = None
-) -> Table:
-    columns = tuple(Column(one.title, one.kind, one.optional, key=one.key) for one in fields) if rows else ()
-
-    def cells(values: Sequence[Any]) -> tuple[str, ...]:
-        return tuple(
-            show.UNKNOWN * column.is_figure if value is None else field.text(value)
-            for field, column, value in zip(fields, columns, values)
+def _table(one: _Analysis) -> Table:
+    """Without the columns that are unknown in every row."""
+    known = {at: field for at, field in enumerate(one.fields) if any(row.values[at] is not None for row in one.rows)}
+    columns = tuple(Column(field.title, field.kind, field.optional) for field in known.values())
+    rows = []
+    for row in one.rows:
+        values = tuple(row.values[at] for at in known)
+        cells = tuple(
+            (show.UNKNOWN if column.is_figure else "") if value is None else field.text(value)
+            for field, column, value in zip(known.values(), columns, values)
         )
-
-    shown = tuple(Row(cells(row.values), rules=row.rules, values=row.values) for row in rows)
-    return Table(title, columns, shown, explanation, remark=remark or "", key=key)
-
-
-def _known(table: Table) -> Table:
-    by_column = zip(*(row.values or () for row in table.rows))
-    return table.only([at for at, values in enumerate(by_column) if any(value is not None for value in values)])
+        rows.append(Row(cells, rules=row.rules, values=values))
+    return Table(one.title, columns, tuple(rows), one.explanation, remark=one.remark or "", key=one.key)
 
 
-def _row_fields(columns: Sequence[Column], row: Row) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for column, value in zip(columns, row.values or ()):
-        outer, _, inner = column.key.rpartition(".")
-        (fields.setdefault(outer, {}) if outer else fields)[inner] = value
-    return fields | {"findings": row.rules}
+def _row_fields(fields: Sequence[_Field], row: _Values) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for field, value in zip(fields, row.values):
+        outer, _, inner = field.key.rpartition(".")
+        (found.setdefault(outer, {}) if outer else found)[inner] = value
+    return found | {"findings": row.rules}
 
 
 def memory_source(job: Job) -> str | None:
@@ -105,7 +109,7 @@ def _left_out(usage: JobUsage) -> str | None:
     return f"These are the {len(usage.nodes)} nodes of {usage.node_count:,} that stand out most."
 
 
-def _requests(report: JobReport) -> Table:
+def _requests(report: JobReport) -> _Analysis:
     job = report.job
     columns = (
         _Field("peak_memory_bytes", "Peak memory", show.size),
@@ -127,10 +131,10 @@ def _requests(report: JobReport) -> Table:
         "A peak from samples or from the kernel's mark leaves out page cache. One from accounting is polled, and may "
         "count it."
     )
-    return _table("requests", "Memory and time", explanation, columns, rows)
+    return _Analysis("requests", "Memory and time", explanation, columns, rows)
 
 
-def _needs(report: JobReport) -> Table:
+def _needs(report: JobReport) -> _Analysis:
     job, needs = report.job, needs_of(report)
     shown: list[tuple[str, Bounds, Callable[[float], str]]] = [
         ("Cores", needs.cores, lambda cores: f"{cores:,.1f}"),
@@ -145,10 +149,10 @@ def _needs(report: JobReport) -> Table:
         ends = (text(one.least) if one.least else show.UNKNOWN, show.UNKNOWN if one.most is None else text(one.most))
         rows.append(_Values((name, *ends, one.why)))
     explanation = "Nothing is cut below the most that any run of the job's family can have needed."
-    return _table("needs", "What it needed", explanation, columns, tuple(rows))
+    return _Analysis("needs", "What it needed", explanation, columns, tuple(rows))
 
 
-def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:
+def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[_Analysis]:
     total_j = report.energy.total_j if report.energy else None
     is_sampled_hyperqueue = (breakdown.manager, breakdown.source) == (HYPERQUEUE, "samples")
     columns = (
@@ -184,7 +188,7 @@ def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:
     else:
         how = "by what each held and used. The rest is what no inner job held."
     title = "HyperQueue's jobs" if breakdown.manager == HYPERQUEUE else "Inner jobs"
-    yield _table("inner", title, f"This job's energy, divided {how}", columns, tuple(rows))
+    yield _Analysis("inner", title, f"This job's energy, divided {how}", columns, tuple(rows))
     below = [part for job in jobs for _, part in walk(job.parts, "")]
     below.sort(key=lambda part: -(part.energy_j or 0))
     noun = "task" if all(part.kind == "task" for part in below) else "part"
@@ -193,12 +197,12 @@ def _inner(report: JobReport, breakdown: Breakdown) -> Iterator[Table]:
     )
     columns = (_label("id", noun.capitalize()), *columns[1:])
     explanation = "Each is counted in its job above."
-    yield _table(
+    yield _Analysis(
         "inner", f"Their largest {noun}s", explanation, columns, tuple(map(row, below[:MAX_STEP_ROWS])), remark
     )
 
 
-def _steps(job: Job) -> Table:
+def _steps(job: Job) -> _Analysis:
     by_size = sorted(job.steps, key=lambda step: (step.energy_j or 0, step.cpu_time_s or 0))
     busiest = {step.id for step in by_size[-MAX_STEP_ROWS:]}
     columns = (
@@ -223,7 +227,7 @@ def _steps(job: Job) -> Table:
         if step.id in busiest
     )
     remark = f"{show.count(len(job.steps) - len(rows), 'smaller step')} not shown." if job.steps[len(rows) :] else None
-    return _table(
+    return _Analysis(
         "steps", "Steps", "Each step's span within the job, and its memory at its peak.", columns, rows, remark
     )
 
@@ -283,15 +287,15 @@ def _histograms(
     return columns, tuple(rows)
 
 
-def _cores_in_use(report: JobReport, usage: JobUsage) -> Table:
+def _cores_in_use(report: JobReport, usage: JobUsage) -> _Analysis:
     scopes = [*_scopes(report, usage, _CPU_RULES), *_step_scopes(usage)]
     found = [(scope, one.cpu.mean_cores, one.cpu.cores, rules) for scope, one, rules in scopes if one.cpu]
     held = report.job.cpus if report.job.nodes == 1 else max(node.cpus or 0 for node in usage.nodes)
     explanation = "The share of the time in which so many CPUs were busy on a node."
-    return _table("cores_in_use", "Cores in use", explanation, *_histograms(found, held or 1), _left_out(usage))
+    return _Analysis("cores_in_use", "Cores in use", explanation, *_histograms(found, held or 1), _left_out(usage))
 
 
-def _gpus_in_use(report: JobReport, usage: JobUsage) -> Table:
+def _gpus_in_use(report: JobReport, usage: JobUsage) -> _Analysis:
     found = [
         (scope, sum(count * ms for count, ms in times) / sum(ms for _, ms in times), times, rules)
         for scope, activity, rules in _scopes(report, usage, ("gpu-unused",))
@@ -299,10 +303,10 @@ def _gpus_in_use(report: JobReport, usage: JobUsage) -> Table:
     ]
     held = max(len(node.activity.gpus) for node in usage.nodes)
     explanation = "The share of the time in which so many of the job's GPUs were above zero on a node."
-    return _table("gpus_in_use", "GPUs in use", explanation, *_histograms(found, held), _left_out(usage))
+    return _Analysis("gpus_in_use", "GPUs in use", explanation, *_histograms(found, held), _left_out(usage))
 
 
-def _gpus(report: JobReport, usage: JobUsage) -> Iterator[Table]:
+def _gpus(report: JobReport, usage: JobUsage) -> Iterator[_Analysis]:
     device = (_label("node", "Node"), _Field("uuid", "GPU", lambda uuid: uuid[:12], "name"))
     use_rows, state_rows = [], []
     for node, gpu in usage.devices():
@@ -322,7 +326,7 @@ def _gpus(report: JobReport, usage: JobUsage) -> Iterator[Table]:
         _Field("longest_zero_share", "Longest zero", exact_percent),
     )
     explanation = "Shares of the samples: at zero, at low use (above 0, up to 12.5%), and in the longest run at zero."
-    yield _table("gpu_use", "GPU use", explanation, device + use_columns, tuple(use_rows), _left_out(usage))
+    yield _Analysis("gpu_use", "GPU use", explanation, device + use_columns, tuple(use_rows), _left_out(usage))
     state_columns = (
         _label("model", "Model"),
         _Field("mean_clock_mhz", "Clock", lambda mhz: f"{mhz:,.0f} MHz"),
@@ -332,10 +336,10 @@ def _gpus(report: JobReport, usage: JobUsage) -> Iterator[Table]:
         _Field("hottest_c", "Hottest", lambda degrees: f"{degrees:.0f} C", optional=True),
     )
     explanation = "The clock and the power are means, and the whole device's."
-    yield _table("gpu_state", "GPU clock, power and memory", explanation, device + state_columns, tuple(state_rows))
+    yield _Analysis("gpu_state", "GPU clock, power and memory", explanation, device + state_columns, tuple(state_rows))
 
 
-def _system_time(report: JobReport, usage: JobUsage) -> Table:
+def _system_time(report: JobReport, usage: JobUsage) -> _Analysis:
     columns = (
         _label("scope", "Where"),
         _Field("intervals", "Intervals", show.number),
@@ -355,10 +359,10 @@ def _system_time(report: JobReport, usage: JobUsage) -> Table:
         "Intervals by their ratio r of system to user time. The bins weigh 0, 1, 2 and 3r, and the score is their sum "
         "over the number of intervals."
     )
-    return _table("system_time", "System time", explanation, columns, rows, _left_out(usage))
+    return _Analysis("system_time", "System time", explanation, columns, rows, _left_out(usage))
 
 
-def _metrics(report: JobReport, usage: JobUsage) -> Table:
+def _metrics(report: JobReport, usage: JobUsage) -> _Analysis:
     columns = (
         _label("scope", "Where"),
         _label("name", "Metric"),
@@ -370,4 +374,4 @@ def _metrics(report: JobReport, usage: JobUsage) -> Table:
         for name, gauge in activity.metrics
     )
     explanation = "Each is the whole node's, while the job ran."
-    return _table("metrics", "The site's metrics", explanation, columns, rows, _left_out(usage))
+    return _Analysis("metrics", "The site's metrics", explanation, columns, rows, _left_out(usage))

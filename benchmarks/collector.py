@@ -21,9 +21,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from benchmarks.measure import print_table, print_targets
-from joulebook.core.blocks import JOB, STEP, Block
 from joulebook.core.codec import decode_block, encode_block
-from joulebook.core.recording import read_recording
+from joulebook.core.samples import JOB, STEP, Block
+from joulebook.io.recording import read_recording
 from tests.support.job_cgroups import JobCgroups, own_cgroups
 
 MAX_CPU_RATIO = 0.5

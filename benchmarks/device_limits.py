@@ -14,17 +14,16 @@ from typing import Any
 
 import msgspec
 
-from joulebook.core.blocks import BlockBuilder
+from joulebook.books.books import Books
 from joulebook.core.codec import encode_block
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.samples import MeterReading, Sample
-from joulebook.core.settings.loading import settings_from
-from joulebook.core.wire.limits import Offer
+from joulebook.core.samples import BlockBuilder, MeterReading, Sample
+from joulebook.core.settings import settings_from
+from joulebook.core.wire.power import Offer
 from joulebook.store.database import Database
-from joulebook.store.limits import Decision, save_offers
+from joulebook.store.power import Decision, save_offers
 from joulebook.store.samples import add_batches, batch_row
-from joulebook.watcher.books import Books
-from joulebook.watcher.limits.deciding import Limiter
+from joulebook.watcher.power.device_limits import Limiter
 from joulebook.watcher.power.signal import power_signal
 
 INTERVAL_S = 10

@@ -1,4 +1,4 @@
-"""The same work on SQLite and on PostgreSQL: simulated nodes are stored, charged, summed, sealed and audited."""
+"""The same work on SQLite and on PostgreSQL: simulated nodes are stored, charged, summed, compacted and audited."""
 
 import argparse
 import tempfile
@@ -10,14 +10,14 @@ from pathlib import Path
 
 from benchmarks.measure import print_table
 from benchmarks.simulated_cluster import SimulatedCluster
+from joulebook.books.audit import audit_database
+from joulebook.books.books import Books
 from joulebook.core.codec import encode_block
 from joulebook.core.settings import Settings
+from joulebook.store.backup import move_site
 from joulebook.store.database import Database
-from joulebook.store.moving import move_site
 from joulebook.store.samples import add_batches, batch_row
 from joulebook.store.sql import in_groups
-from joulebook.watcher.auditing import audit_database
-from joulebook.watcher.books import Books
 from tests.support.postgres import Postgres
 
 _START_S = 1_772_445_600
@@ -70,7 +70,7 @@ def _work(databases: list[Database], nodes: int, minutes: int) -> list[dict[str,
         timed("Storing batches", store)
         timed("Charging", Books.charge)
     timed("Completing and summing", Books.catch_up)
-    timed("Sealing", lambda books: books.seal(2**62, 2**62))
+    timed("Compaction", lambda books: books.compact(2**62, 2**62))
     timed("Audit", audit)
     return spent_s
 

@@ -9,13 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import print_table
+from joulebook.books.books import Books
+from joulebook.books.fairshare import keep_usage, share_list
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.core.units import DAY_S
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
-from joulebook.watcher.shares.current import share_list
-from joulebook.watcher.shares.usage import keep_usage
 
 _DAYS = 90
 _NEW_JOBS = 200

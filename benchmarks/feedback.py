@@ -9,10 +9,10 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from benchmarks.measure import measure, print_table
+from joulebook.books.books import Books
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 
 JOBS_PER_USER, USERS_PER_ACCOUNT = 10, 20
 SETTINGS = """

@@ -18,11 +18,11 @@ from pathlib import Path
 from benchmarks.measure import print_table, print_targets
 from benchmarks.servers import Sender, Server, watcher
 from benchmarks.simulated_cluster import SAMPLES_PER_BATCH, SimulatedCluster
+from joulebook.books.books import Books
 from joulebook.core.codec import encode_block
 from joulebook.core.settings import Settings
 from joulebook.store import samples
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 
 MAX_WAIT_S = 60
 
@@ -30,7 +30,7 @@ MAX_WAIT_S = 60
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=10_000)
-    parser.add_argument("--minutes", type=int, default=35, help="over 30 takes in the first sealing of batches")
+    parser.add_argument("--minutes", type=int, default=35, help="over 30 takes in the first compaction of batches")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     core, *others = sorted(os.sched_getaffinity(0))

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from joulebook.analyzer.node_model import watts_at
-from joulebook.analyzer.power_curve import fitted_curve, green_algorithms_curve
+from joulebook.analyzer.node_model import fitted_curve, green_algorithms_curve, watts_at
 
 RESULTS = Path(__file__).resolve().parents[2] / "shared/data/powermodel/specpower/specpower.csv"
 FIRST_YEAR = 2015
@@ -77,7 +76,7 @@ def errors(servers: Sequence[Server], curves: Sequence[Sequence[float]]) -> NDAr
 def main() -> None:
     path = Path(sys.argv[1]) if len(sys.argv) > 1 else RESULTS
     if not path.is_file():
-        sys.exit(f"{path} is missing. Name a copy of the SPECpower results: docs/method.md says where they are from.")
+        sys.exit(f"{path} is missing. Name a copy of the SPECpower results: docs/evidence.md says where they are from.")
     servers = read_servers(path)
     ours, theirs = cross_validated_errors(servers), green_algorithms_errors(servers)
     print(f"{len(servers)} servers of {FIRST_YEAR} and later, {len({s.cpu_model for s in servers})} CPU models")

@@ -14,15 +14,14 @@ from pathlib import Path
 
 from benchmarks.measure import print_table
 from benchmarks.simulated_cluster import INTERVAL_MS, SimulatedCluster, node_name
+from joulebook.books.books import Books
+from joulebook.books.site import Site
 from joulebook.core.codec import decode_block, encode_block
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import Settings, settings_from
 from joulebook.store.database import Database
 from joulebook.store.samples import add_batches, batch_row
-from joulebook.watcher.books import Books
 from joulebook.watcher.power.changes import announce
 from joulebook.watcher.power.signal import power_signal
-from joulebook.watcher.site import Site
 
 _RACK = 50
 _MINUTES = 2

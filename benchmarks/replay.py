@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.measure import print_table
-from joulebook.analyzer.render import quantities as show
+from joulebook.core import quantities as show
 
 # SURF's trace has no time limits, so each job is given the shortest of these that it fits in.
 LIMITS_S = (900, 3600, 4 * 3600, 12 * 3600, 86400, 6 * 86400)

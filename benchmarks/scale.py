@@ -23,6 +23,7 @@ from sqlalchemy import Connection, Table, func, literal, select
 
 from benchmarks.measure import print_table, print_targets
 from benchmarks.simulated_cluster import SAMPLES_PER_BATCH, SimulatedCluster
+from joulebook.books.books import Books
 from joulebook.core.codec import decode_block, encode_block
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, SLOT_S
@@ -34,14 +35,13 @@ from joulebook.store.rollups import mark_days_stale
 from joulebook.store.samples import add_batches, batch_row, pending_backlog
 from joulebook.store.schema import ledger, samples
 from joulebook.store.sql import in_groups
-from joulebook.watcher.books import Books
 from tests.support.postgres import Postgres
 
 MAX_GROWTH = 1.5
 
 _START_S = 1_772_445_600
 _BATCHES_A_COMMIT = 20
-_STEPS = ("Storing", "Charging", "Completing", "Summing", "Sealing")
+_STEPS = ("Storing", "Charging", "Completing", "Summing", "Compaction")
 
 
 class Case(NamedTuple):
@@ -56,7 +56,7 @@ class Result(NamedTuple):
     first_batch_ms: float
     rss_mib: float
     sent_bytes: float  # these three for a batch
-    sealed_bytes: float
+    compacted_bytes: float
     charges_bytes: float
 
 
@@ -86,7 +86,7 @@ def main() -> int:
     )
     print()
     print_table(
-        ["", "Nodes", "Peak MiB", "Bytes a batch: sent", "sealed", "charges"],
+        ["", "Nodes", "Peak MiB", "Bytes a batch: sent", "compacted", "charges"],
         [[case.engine, f"{case.nodes:,}", *map(round, one[2:])] for case, one in zip(cases, results)],
     )
     by_engine: dict[str, list[float]] = {}
@@ -137,7 +137,7 @@ def _copy_nodes(connection: Connection, copies: range, active: int) -> None:
         for node in originals:
             info = replace(node.info, name=f"{node.info.name}-{copy}")
             everyone.append(replace(node, id=node.id + copy * active, info=info))
-        # Dated ahead, so that they stay out of the sealing that is timed.
+        # Dated ahead, so that they stay out of the compaction that is timed.
         later = {name: batches[name] + 8 * SLOT_S * 1000 for name in ("first_ms", "last_ms", "received_ms")}
         copy_rows(samples.batches, batches.id <= active, node=batches.node + literal(f"-{copy}"), **later)
         for table in (ledger.books, ledger.charges):
@@ -181,11 +181,11 @@ def _work(case: Case, active: int, minutes: int, every: int) -> Result:
             database.write(partial(mark_days_stale, since_s=_START_S - DAY_S, until_s=_START_S + DAY_S))
             with timed(f"Summing{passing}"):
                 books.sum_up()
-            with timed(f"Sealing{passing}"):
-                books.seal(now_s * 1000 + 60_000, now_s * 1000 + 1)
+            with timed(f"Compaction{passing}"):
+                books.compact(now_s * 1000 + 60_000, now_s * 1000 + 1)
         with database.read() as connection:
             _check_done(connection, active, minutes)
-            sealed_bytes = _table_bytes(connection, samples.chunks) / (active * (minutes + 1))
+            compacted_bytes = _table_bytes(connection, samples.chunks) / (active * (minutes + 1))
             slots = connection.scalar(select(func.count()).select_from(ledger.books)) or 0
             slot_bytes = (_table_bytes(connection, ledger.books) + _table_bytes(connection, ledger.charges)) / slots
         joining = [replace(block, node=replace(block.node, name=f"{block.node.name}-new")) for block in first_blocks]
@@ -193,7 +193,7 @@ def _work(case: Case, active: int, minutes: int, every: int) -> Result:
             database.write(partial(add_batches, rows=[batch_row(one, encode_block(one), 0) for one in blocks]))
             with timed("First"):
                 books.charge()
-    for step in ("Summing", "Sealing"):
+    for step in ("Summing", "Compaction"):
         spent_s[step] -= spent_s[f"{step} again"] * (1 - active / case.nodes)
     count = active * minutes
     return Result(
@@ -201,7 +201,7 @@ def _work(case: Case, active: int, minutes: int, every: int) -> Result:
         1000 * spent_s["First"] / active,
         _peak_mib(),
         sent_bytes / count,
-        sealed_bytes,
+        compacted_bytes,
         slot_bytes * 60 / SLOT_S,
     )
 

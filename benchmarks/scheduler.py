@@ -15,11 +15,10 @@ from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_S
 from joulebook.scheduler.core import chain_named, decide
-from joulebook.scheduler.forecast import Forecast
+from joulebook.scheduler.replay.bench import day_before
 from joulebook.scheduler.simulation.engine import simulate
-from joulebook.scheduler.simulation.forecasts import day_before
-from joulebook.scheduler.simulation.records import Estimate, NodeGroup, Request, Scenario, TraceJob
-from joulebook.scheduler.snapshot import CapChange, Level, Member, Pending, Running, Snapshot
+from joulebook.scheduler.simulation.records import Expected, NodeGroup, Request, Scenario, TraceJob
+from joulebook.scheduler.snapshot import CapChange, Forecast, Level, Member, Pending, Running, Snapshot
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 256)
 NODES, CPUS, IDLE_WATTS, WATTS_PER_CPU = 64, 32, 150, 10
@@ -27,8 +26,8 @@ LIVE_NODES, RACK_NODES, LIVE_QUEUE = 10_000, 40, 50_000
 
 
 class FullUse:
-    def predict(self, request: Request) -> Estimate:
-        return Estimate(watts=WATTS_PER_CPU * request.cpus, run_s=(request.limit_s or 0) / 2)
+    def predict(self, request: Request) -> Expected:
+        return Expected(watts=WATTS_PER_CPU * request.cpus, run_s=(request.limit_s or 0) / 2)
 
     def ended(self, job: TraceJob) -> None:
         pass

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from statistics import median
 
 from benchmarks.measure import print_table
+from joulebook.analyzer.accounting import estimate_energy
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.estimate import estimate_energy
 from joulebook.analyzer.fleet import Fleet
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 
 CORES, IDLE_WATTS, MAX_WATTS = 64, 200, 840
 NODES, SLOTS, SLOT_S = 50, 1000, 600

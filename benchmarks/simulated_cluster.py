@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from joulebook.core.blocks import GPU, HOLD, JOB, METER, NODE, STEP, Block, Series
 from joulebook.core.jobs import Job
 from joulebook.core.nodes import NodeInfo
+from joulebook.core.samples import GPU, HOLD, JOB, METER, NODE, STEP, Block, Series
 from joulebook.core.units import GIB
 
 STEPS = 4

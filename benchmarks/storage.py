@@ -15,13 +15,13 @@ import msgspec
 from benchmarks.measure import print_table, print_targets
 from benchmarks.servers import Server, influxdb, victoriametrics, watcher
 from benchmarks.simulated_cluster import SAMPLES_PER_BATCH, STEPS, SimulatedCluster, count_values, line_protocol
+from joulebook.books.books import Books
 from joulebook.core.codec import encode_block
 from joulebook.core.jobs import Job
 from joulebook.core.settings import Settings
 from joulebook.core.units import SLOT_S
 from joulebook.store import samples
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 
 MAX_STEP_BYTES = 25
 
@@ -86,7 +86,7 @@ def _joulebook(folder: Path, batches: Minutes, jobs: list[Job]) -> tuple[float, 
                     books.catch_up()
                 charging_s += time.process_time()
             storing_s = server.cpu_s() - before_s - time.process_time()
-            books.seal(_FOREVER_MS, _FOREVER_MS)
+            books.compact(_FOREVER_MS, _FOREVER_MS)
             storing_s += time.process_time()
             with database.read() as connection:
                 assert samples.pending_backlog(connection)[0] == 0

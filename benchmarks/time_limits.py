@@ -19,13 +19,13 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import astuple, replace
 
-from joulebook.analyzer.advice.rulebook import Enough, load_rulebook
-from joulebook.analyzer.advice.time_limits import Lengths, ShorterLimit, shorter_limit, similarity
+from joulebook.analyzer.advice.judging import Enough, load_rulebook
+from joulebook.analyzer.advice.sizing.time import Lengths, ShorterLimit, shorter_limit, similarity
 from joulebook.core.families import family_key
-from joulebook.core.inputs import open_input
 from joulebook.core.jobs import Job
 from joulebook.core.settings import Settings
 from joulebook.core.units import HOUR_S
+from joulebook.io.inputs import open_input
 from joulebook.managers.lookup import read_listings
 from joulebook.managers.protocol import ReadOptions, Source
 

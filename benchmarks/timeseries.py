@@ -14,12 +14,12 @@ from pathlib import Path
 from benchmarks.measure import print_table
 from benchmarks.servers import victoriametrics
 from benchmarks.simulated_cluster import SimulatedCluster
-from joulebook.core.blocks import Block
+from joulebook.books.books import Books
 from joulebook.core.codec import encode_block
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.samples import Block
+from joulebook.core.settings import settings_from
 from joulebook.core.units import DAY_S, SLOT_S
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from joulebook.watcher.ingest import Ingest
 from joulebook.watcher.timeseries import status
 from joulebook.watcher.timeseries.archive import Archive
@@ -58,7 +58,7 @@ def main() -> None:
             timed("storing and queueing", partial(_store, Ingest(database, streamed=True), blocks))
             timed("charging", books.charge)
             timed("streaming", Stream(books).send)
-        books.seal(_FOREVER_MS, _FOREVER_MS)
+        books.compact(_FOREVER_MS, _FOREVER_MS)
         server.ask("/internal/force_flush")
         for later_s in (0, 601):
             timed("reading back twice", Archive(books, partial(float, time.time() + later_s)).check)

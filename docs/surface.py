@@ -15,12 +15,12 @@ from fastapi.routing import iter_route_contexts
 from msgspec import inspect as kinds
 
 import joulebook
-from joulebook.analyzer.advice.rulebook import General
+from joulebook.analyzer.advice.judging import General
 from joulebook.cli.main import COMMANDS, build_parser
 from joulebook.core.plugins import load_plugin, plugin_names
 from joulebook.core.settings import Settings, Tables
-from joulebook.core.settings.fairshare import Forced
-from joulebook.web.app import create_api
+from joulebook.core.settings.feedback import Forced
+from joulebook.web.server import create_api
 
 # For each kind of plug-in: the table that its settings are in, and the modules that say what it is.
 PLUGINS = {

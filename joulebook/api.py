@@ -1,4 +1,4 @@
-"""The public Python API. docs/export.md describes it."""
+"""The public Python API. docs/reports.md describes it."""
 
 import logging
 import os
@@ -7,16 +7,16 @@ from datetime import date
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
+from joulebook.books.export import arrow_table
 from joulebook.client.jobs import find_jobs, job_batches
 from joulebook.client.places import Places
 from joulebook.core.errors import JoulebookError, UsageError
+from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import Report
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.core.zones import parse_period
-from joulebook.managers.job_ids import kept_ids
 from joulebook.managers.protocol import ReadOptions
-from joulebook.watcher.export.formats import arrow_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame

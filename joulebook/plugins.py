@@ -13,12 +13,24 @@ from joulebook.core.feedback import (
     SchedulerSetup,
 )
 from joulebook.core.hostlist import expand_hosts, fold_hosts
-from joulebook.core.jobs import Job, JobKey, JobQuery, Listing, Period, Request, Skipped, Step, StepSummary
+from joulebook.core.jobs import (
+    Job,
+    JobKey,
+    JobQuery,
+    Listing,
+    Period,
+    Request,
+    Skipped,
+    Step,
+    StepSummary,
+    Wait,
+    WaitKind,
+    WaitReason,
+)
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.parts import Breakdown, Part, PartUse
 from joulebook.core.results import Ending, Energy, Explanation, Finding, JobReport, Severity, Stretch, Suggestion
 from joulebook.core.samples import GpuReading, MeterDomain, MeterReading
-from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
 from joulebook.core.settings.feedback import Feedback
 from joulebook.core.settings.tables import NonNegative, Positive, PositiveInt, Ratio, read_table
@@ -34,7 +46,7 @@ from joulebook.core.usage import (
     Runs,
     SystemTime,
 )
-from joulebook.core.waits import Wait, WaitKind, WaitReason
+from joulebook.io.secrets import read_secret
 
 __all__ = [
     "DRAINED",

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from docs import generate, surface
-from joulebook.analyzer.advice.rulebook import load_rulebook
+from joulebook.analyzer.advice.judging import load_rulebook
 from joulebook.cli.main import COMMANDS, build_parser
 from joulebook.core.plugins import load_plugin, plugin_names
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.core.settings.tables import read_table
 from tests.support import manual
 from tests.support.manual import DOCS, PAGES, README

@@ -13,29 +13,28 @@ import pytest
 from msgspec.structs import replace
 
 from joulebook.analyzer.analysis import analyse
-from joulebook.analyzer.mail.periods import Period
-from joulebook.analyzer.render.csv_report import write_csv
-from joulebook.analyzer.render.html_report import write_html
-from joulebook.analyzer.render.view import View
 from joulebook.analyzer.totals import total
+from joulebook.books.audit import audit_database
+from joulebook.books.books import Books
+from joulebook.books.export import arrow_table
+from joulebook.books.fairshare import keep_usage
+from joulebook.books.reports import stored_batches
+from joulebook.books.statements import issue_statement
 from joulebook.cli.terminal.report import write_table
 from joulebook.core.jobs import JobKey, JobQuery, Listing
 from joulebook.core.samples import PartReading
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.core.units import DAY_S
-from joulebook.store import admission, alerts, budgets, feedback, shares
+from joulebook.reports.csv_report import write_csv
+from joulebook.reports.html_report import write_html
+from joulebook.reports.mail.periods import Period
+from joulebook.reports.view import View
+from joulebook.store import admission, alerts, budgets, journal, shares
+from joulebook.store.accounts import Visibility
+from joulebook.store.dashboard import footprints, read_overview
 from joulebook.store.database import Database
-from joulebook.store.overview import footprints, read_overview
-from joulebook.store.pivot import PivotQuery, read_pivot
-from joulebook.store.pivot_measures import Measure
-from joulebook.store.visibility import Visibility
-from joulebook.watcher.auditing import audit_database
-from joulebook.watcher.books import Books
-from joulebook.watcher.export.batches import stored_batches
-from joulebook.watcher.export.formats import arrow_table
+from joulebook.store.pivot import Measure, PivotQuery, read_pivot
 from joulebook.watcher.mail.reports import build_report
-from joulebook.watcher.shares.usage import keep_usage
-from joulebook.watcher.statements import issue_statement
 from tests.support import admission_site
 from tests.support.simulated_node import START_S, Work, audited, every, power, sampled
 from tests.support.small_site import TOML as SMALL_SITE
@@ -225,7 +224,7 @@ def test_running_and_waiting_inner_jobs_are_left_to_their_allocation(books):
     with books.database.read() as connection:
         assert [report.job.id for report in budgets.running_jobs(connection)] == ["1"]
         assert [one.report.job.id for one in alerts.running_reports(connection, DAY[1])] == ["1"]
-        assert feedback.pending_jobs(connection) == []
+        assert journal.pending_jobs(connection) == []
 
 
 def test_admission_keeps_no_watts_for_inner_jobs(books, tmp_path):

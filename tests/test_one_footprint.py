@@ -24,23 +24,23 @@ import msgspec
 import pytest
 from pytest import approx
 
-from joulebook.analyzer.mail.periods import Period
-from joulebook.analyzer.render import quantities as show
 from joulebook.analyzer.totals import group, total
+from joulebook.books.books import Books
 from joulebook.cli.main import main
+from joulebook.core import quantities as show
 from joulebook.core.accounts import Association
-from joulebook.core.recording import RecordingWriter
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.core.wire import MSGPACK_TYPE
 from joulebook.core.wire.reports import ReportPage
+from joulebook.io.recording import RecordingWriter
+from joulebook.reports.mail.periods import Period
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.store.tokens import create_token
-from joulebook.watcher.books import Books
 from joulebook.watcher.mail.edition import Edition
 from joulebook.watcher.service import Timers
-from joulebook.web.app import create_app
 from joulebook.web.context import Context
+from joulebook.web.server import create_app
 from tests.store.formats.make import stored_path
 from tests.support.simulated_node import START_S, Work, counter, every, sampled
 

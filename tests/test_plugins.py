@@ -10,7 +10,7 @@ from docs import surface
 from joulebook import plugins
 from joulebook.budget.policies.protocol import Holding
 from joulebook.collector.sensors.protocol import SensorContext, SensorUnavailableError
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from tests.support.needs import PROJECT
 
 PAGE = (PROJECT / "docs/plug-ins.md").read_text()

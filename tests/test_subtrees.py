@@ -12,7 +12,7 @@ from joulebook.cli.main import main
 from joulebook.core.accounts import AccountTree, Association
 from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.settings import Settings
-from joulebook.managers import account_tree
+from joulebook.managers import lookup
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from tests.support.watcher import ALONE, Watcher
@@ -136,9 +136,9 @@ def test_without_a_tree_a_name_that_matches_nothing_is_explained(joulebook, list
 
 @pytest.mark.parametrize(("cluster", "accounts"), [("east", ("optics", "physics")), ("far", ("physics",))])
 def test_the_local_managers_tree_holds_only_for_a_listing_of_its_cluster(monkeypatch, cluster, accounts):
-    monkeypatch.setattr(account_tree, "manager_tree", lambda settings: TREES["east"])
+    monkeypatch.setattr(lookup, "manager_tree", lambda settings: TREES["east"])
     listing = Listing([Job(id="1", cluster=cluster, account="physics")])
-    assert account_tree.with_local_subtrees(JobQuery(accounts=("physics",)), Settings(), listing).accounts == accounts
+    assert lookup.with_local_subtrees(JobQuery(accounts=("physics",)), Settings(), listing).accounts == accounts
 
 
 def test_a_path_never_crosses_from_one_clusters_tree_to_anothers():

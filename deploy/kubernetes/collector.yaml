@@ -1,4 +1,4 @@
-# A collector on every node. It needs the secret `collector`: docs/kubernetes.md has the steps.
+# A collector on every node. It needs the secret `collector`: docs/managers.md#installing-in-kubernetes has the steps.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: collector, namespace: joulebook}

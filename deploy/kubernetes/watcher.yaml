@@ -1,4 +1,4 @@
-# The watcher, and the rights that it needs. docs/kubernetes.md has the steps.
+# The watcher, and the rights that it needs. docs/managers.md#installing-in-kubernetes has the steps.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -2,7 +2,7 @@
 # Title : joulebook
 # Description : An admission rule for OAR 2. It says how the user's energy budget stands, holds a job whose budget is
 # exhausted until joulebook lets it in, and can send a job of low priority to another queue. It refuses no job, and
-# does nothing on the word of a file that is missing, damaged or stale. Add it last; docs/oar.md has the rest.
+# does nothing on the word of a file that is missing, damaged or stale. Add it last; docs/managers.md#the-admission-rule has the rest.
 {
     # budget_file and priority_file under [feedback]. The user oar must be able to read them where oarsub runs.
     my $budget_file = "/var/lib/joulebook-oar/budgets";

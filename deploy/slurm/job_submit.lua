@@ -2,7 +2,7 @@
 -- or gives green starts, it also submits them held, or gives them their licences. It refuses no job.
 --
 -- Copy it next to slurm.conf, and add JobSubmitPlugins=lua there. If you have a job_submit.lua already, copy the
--- functions above slurm_job_submit into it, and add the lines with pcall. docs/feedback.md and docs/admission.md
+-- functions above slurm_job_submit into it, and add the lines with pcall. docs/fairshare.md and docs/power.md
 -- have the rest.
 
 -- budget_file under [feedback], and submit_file under [admission]. Keep them on a local disk: slurmctld does nothing

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from joulebook.core.jobs import Job
 from joulebook.core.results import JobReport
-from joulebook.core.settings.alerts import AlertKind, Alerts
+from joulebook.core.settings.mail import AlertKind, Alerts
 from joulebook.core.usage import JobUsage, Runs
 
 # Readings from further in the future come from a wrong clock, so their age is unknown.

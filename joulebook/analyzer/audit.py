@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from joulebook.core.books import IDLE, SYSTEM, SlotBook
+from joulebook.core.ledger import IDLE, SYSTEM, SlotBook
 
 MAX_LISTED = 20
 

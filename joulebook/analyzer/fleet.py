@@ -11,14 +11,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.analyzer.assumptions import Assumptions, OnCluster
-from joulebook.analyzer.node_defaults import TYPICAL_CORES, make_model, note_gpu_defaults
-from joulebook.analyzer.node_model import NodeModel, NodeSet
+from joulebook.analyzer.node_model import TYPICAL_CORES, NodeModel, NodeSet, make_model, note_gpu_defaults
 from joulebook.core.errors import InputError
 from joulebook.core.hostlist import count_hosts, expand_hosts, readable_hosts
 from joulebook.core.jobs import Job, Period
 from joulebook.core.nodes import NodeInfo, nodes_in
 from joulebook.core.settings import Settings
-from joulebook.core.settings.hardware import Hardware
+from joulebook.core.settings.site import Hardware
 from joulebook.core.zones import midnight_s
 
 _UNDETECTED = NodeInfo("")

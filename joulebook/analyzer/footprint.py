@@ -15,8 +15,7 @@ from msgspec.structs import replace
 
 from joulebook.core.jobs import Job, JobQuery, period_span_s
 from joulebook.core.results import ALWAYS, Basis, Energy, JobReport, Span, Spread, Stretch
-from joulebook.core.units import J_PER_KWH
-from joulebook.core.unknowns import known_sum
+from joulebook.core.units import J_PER_KWH, known_sum
 
 # Gives the first edge after a time: the next midnight, say, or the end of a period.
 NextEdge = Callable[[float], float]

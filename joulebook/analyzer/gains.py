@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from joulebook.analyzer.render import quantities as show
+from joulebook.core import quantities as show
 from joulebook.core.results import Finding
 from joulebook.core.units import J_PER_KWH
 

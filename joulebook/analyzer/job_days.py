@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from joulebook.analyzer.accounting.model import held_share
 from joulebook.analyzer.efficiency import gpu_efficiency
-from joulebook.analyzer.estimate.model import held_share
 from joulebook.analyzer.facility import Facility
 from joulebook.analyzer.fleet import Fleet, Held
 from joulebook.analyzer.footprint import crosses, energy_spreads, extent_s
-from joulebook.core.days import Days
 from joulebook.core.jobs import Job, period_span_s
 from joulebook.core.results import Energy, JobReport, Stretch
 from joulebook.core.units import GIB, HOUR_S, YEAR_S
+from joulebook.core.zones import Days
 
 
 class JobDay(Struct, gc=False):

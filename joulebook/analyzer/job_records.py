@@ -1,9 +1,143 @@
-"""Decides between two records of one attempt, from listings made at different times or with different fields."""
+"""Refuses absurd records of a job, decides between two of one attempt, and builds its periods from them.
+
+A manager gives the total of a job's suspensions, and at best the time of the last. So the periods that an earlier
+record had closed are kept, and the elapsed time that is left over goes to the time since.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from joulebook.analyzer.job_periods import listed_until_s, shows_suspensions, with_periods
-from joulebook.core.jobs import Job
+from joulebook.core.jobs import Job, Period, period_span_s
+from joulebook.core.units import YEAR_S
+
+
+class _Run(NamedTuple):
+    start_s: float
+    end_s: float | None
+    elapsed_s: float
+
+
+def with_periods(job: Job, earlier: Job | None, switch: tuple[float, float] | None = None) -> Job:
+    """`switch` is when it was last suspended or resumed, and its elapsed time by then."""
+    if job.start_s is None or job.elapsed_s is None:
+        return replace(job, periods=job.periods or earlier.periods) if earlier and job.finished else job
+    if earlier is not None and earlier.start_s != job.start_s:
+        earlier = None
+    known = earlier.periods if earlier else ()
+    if any(period.start_s is None or period.elapsed_s is None for period in (*known, *job.periods)):
+        return replace(job, periods=job.periods or known)
+    runs = _runs(job, [_Run(period.start_s or 0, period.end_s, period.elapsed_s or 0) for period in known], switch)
+    sizes = _sizes(job, earlier)
+    periods = _joined([period for run in runs for period in _cut(run, sizes)])
+    is_plain = len(periods) == 1 and periods[0].end_s == job.end_s
+    return replace(job, periods=() if is_plain else tuple(periods))
+
+
+def shows_suspensions(job: Job) -> bool:
+    """Whether its periods say more than a listing of its sizes would."""
+    return bool(job.periods) and (
+        job.periods[-1].end_s != job.end_s
+        or any(one.end_s != after.start_s or _size(one) == _size(after) for one, after in pairwise(job.periods))
+    )
+
+
+def listed_until_s(job: Job) -> float:
+    """Its end, or the moment of its listing."""
+    return job.end_s or (job.start_s or 0) + (job.elapsed_s or 0) + (job.suspended_s or 0)
+
+
+def _runs(job: Job, known: list[_Run], switch: tuple[float, float] | None) -> list[_Run]:
+    closed = [run for run in known if run.end_s is not None]
+    running_since_s = job.start_s if not known else known[-1].start_s if known[-1].end_s is None else None
+    paused_s = (closed[-1].end_s if closed else job.start_s) or 0
+    done_s = sum(run.elapsed_s for run in closed)
+    left_s, now_s = (job.elapsed_s or 0) - done_s, listed_until_s(job)
+    if left_s < 0:
+        closed, left_s = _shortened(closed, -left_s), 0
+    if switch and not (running_since_s or paused_s) < switch[0] <= (job.end_s or math.inf):
+        switch = None
+
+    if job.state == "SUSPENDED":
+        if running_since_s is not None:
+            return [*closed, _Run(running_since_s, switch[0] if switch else running_since_s + left_s, left_s)]
+        if not left_s:
+            return closed
+        return [*closed, _Run(switch[0] - left_s, switch[0], left_s) if switch else _Run(paused_s, now_s, left_s)]
+    if switch:
+        before_s = min(max(switch[1] - done_s, 0), left_s)
+        if running_since_s is not None:
+            closed.append(_Run(running_since_s, min(running_since_s + before_s, switch[0]), before_s))
+        elif before_s:
+            closed.append(_Run(paused_s, switch[0], before_s))
+        running_since_s, left_s = switch[0], left_s - before_s
+    elif running_since_s is None:
+        running_since_s = max(now_s - left_s, paused_s)
+    if job.finished and closed and not left_s:
+        return closed
+    return [*closed, _Run(running_since_s or 0, job.end_s, left_s)]
+
+
+def _shortened(runs: list[_Run], by_s: float) -> list[_Run]:
+    """Two listings can round a second apart."""
+    shortened: list[_Run] = []
+    for run in reversed(runs):
+        cut_s = min(by_s, run.elapsed_s)
+        shortened.insert(0, run._replace(elapsed_s=run.elapsed_s - cut_s))
+        by_s -= cut_s
+    return shortened
+
+
+def _sizes(job: Job, earlier: Job | None) -> Sequence[Period]:
+    """Each holds from its start to the start of the next."""
+    if job.periods or earlier is None:
+        return job.held_periods()
+    (latest,) = job.held_periods()
+    before = earlier.held_periods()
+    was_resized = any(None not in pair and pair[0] != pair[1] for pair in zip(_size(latest), _size(before[-1])))
+    if was_resized and not job.finished:
+        return [*before, replace(latest, start_s=listed_until_s(job))]
+    return earlier.periods or (latest,)
+
+
+def _cut(run: _Run, sizes: Sequence[Period]) -> Iterator[Period]:
+    start_s, left_s = run.start_s, run.elapsed_s
+    end_s = start_s + left_s if run.end_s is None else run.end_s
+    size = sizes[0]
+    for following in sizes[1:]:
+        edge_s = following.start_s or 0
+        if edge_s > end_s or (edge_s == run.end_s and edge_s > start_s):
+            break
+        if edge_s > start_s and _size(following) != _size(size):
+            share_s = min(round(left_s * (edge_s - start_s) / (end_s - start_s)), left_s)
+            yield replace(size, start_s=start_s, end_s=edge_s, elapsed_s=share_s)
+            start_s, left_s = edge_s, left_s - share_s
+        size = following
+    yield replace(size, start_s=start_s, end_s=run.end_s, elapsed_s=left_s)
+
+
+def _joined(periods: list[Period]) -> list[Period]:
+    """Undoes a cut at a resize whose true time has turned out to be another."""
+    joined = periods[:1]
+    for period in periods[1:]:
+        last = joined[-1]
+        if last.end_s == period.start_s and _size(last) == _size(period) and _is_full(last) and _is_full(period):
+            joined[-1] = replace(last, end_s=period.end_s, elapsed_s=(last.elapsed_s or 0) + (period.elapsed_s or 0))
+        else:
+            joined.append(period)
+    return joined
+
+
+def _is_full(period: Period) -> bool:
+    return period.end_s is None or period.end_s - (period.start_s or 0) == period.elapsed_s
+
+
+def _size(period: Period) -> tuple[object, ...]:
+    return period.node_list, period.cpus, period.memory_bytes, period.gpus
+
 
 LOST = "The manager no longer has this job and recorded no end, so it is taken to have ended when it was last listed."
 
@@ -72,3 +206,18 @@ def _progress(job: Job) -> tuple[bool, float, bool]:
 def _detail(job: Job) -> tuple[int, int, float]:
     known = sum(value not in (None, ()) for name, value in asdict(job).items() if name not in ("notes", "periods"))
     return known, len(job.steps), job.cpu_time_s or 0
+
+
+MAX_JOB_YEARS = 2
+_MAX_HELD_S = 1e12  # ten million CPUs for a day
+
+
+def past_the_limits(job: Job) -> str | None:
+    """A job gets a row for each of its days, and each day's sums must fit in 64 bits."""
+    for period in job.periods or (job,):
+        start_s, end_s = period_span_s(job, period) or (0, 0)
+        if end_s - start_s > MAX_JOB_YEARS * YEAR_S:
+            return f"ran for over {MAX_JOB_YEARS} years, so its start or its end is wrong"
+        if max(period.cpus or 0, period.gpus or 0, period.nodes or 0) * (period.elapsed_s or 0) > _MAX_HELD_S:
+            return "held more than any cluster has, so its size or its time is wrong"
+    return None

@@ -1,9 +1,10 @@
 """The least and the most that one run can have needed, and why. A cut rests on the most, and a raise on the least."""
 
+from collections.abc import Container, Iterable
 from math import ceil
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from joulebook.analyzer.attribution.tally import REPRESENTATIVE_SHARE
 from joulebook.core.jobs import Job
@@ -148,3 +149,23 @@ def time_seen(report: JobReport) -> Bounds:
     if job.attempt:
         return Bounds(elapsed_s, None, "this attempt may have begun at a checkpoint")
     return Bounds(elapsed_s, elapsed_s, "that is how long it ran")
+
+
+def gpu_kind(job: Job) -> str:
+    """Where a job's cards have no type, only the same nodes are sure to have the same cards."""
+    return f"{job.cluster or ''}/{job.gpu_type or job.node_list or job.id}"
+
+
+def readable_gpus(jobs: Iterable[Job]) -> set[str]:
+    """The kinds for which the manager's record of one of these jobs is above 0."""
+    return {gpu_kind(job) for job in jobs if job.gpu_utilization}
+
+
+def reads_zero(job: Job) -> bool:
+    return job.gpu_utilization == 0 and job.usage is None
+
+
+def with_gpu_reading(job: Job, readable: Container[str]) -> Job:
+    if not reads_zero(job):
+        return job
+    return replace(job, idle_gpus=True) if gpu_kind(job) in readable else replace(job, gpu_utilization=None)

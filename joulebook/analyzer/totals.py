@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from joulebook.analyzer.efficiency import allocated_gpu_s
 from joulebook.analyzer.footprint import WHOLE, Footprint, Shares, extent_s, job_shares
-from joulebook.core.days import Months
 from joulebook.core.jobs import Job
 from joulebook.core.results import ALWAYS, BASES_WEAKEST_FIRST, Basis, JobReport, Span, weakest_basis
 from joulebook.core.units import HOUR_S
+from joulebook.core.zones import Months
 
 By = Literal["name", "array", "user", "account", "cluster", "month"]
 GROUPINGS: tuple[By, ...] = ("name", "array", "user", "account", "cluster", "month")

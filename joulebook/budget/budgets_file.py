@@ -16,9 +16,10 @@ from joulebook.core.budgets import (
     kept_reason,
 )
 from joulebook.core.errors import InputError, LimitError, UsageError
-from joulebook.core.inputs import input_name, open_input
-from joulebook.core.tabular import TimeReader, header_key, is_blank, parse_number, read_table, uses_decimal_comma
 from joulebook.core.text import printable
+from joulebook.io.cells import TimeReader, is_blank, parse_number, uses_decimal_comma
+from joulebook.io.inputs import input_name, open_input
+from joulebook.io.tables import header_key, read_table
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.recorded import Recorded
 from joulebook.analyzer.audit import Audit
 from joulebook.analyzer.fleet import Fleet
+from joulebook.cli.arguments import add_database_argument, database_files, open_database, places_of
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
-from joulebook.cli.stored import add_database_argument, database_files, open_database, places_of
 from joulebook.client.files import read_files
 from joulebook.client.places import default_database
 from joulebook.core.errors import InputError, UsageError
@@ -56,8 +56,8 @@ def _audit_stored(arguments: Namespace, settings: Settings) -> Audit:
     if places_of(arguments, settings).named_database() is None and not default_database().exists():
         raise UsageError("there is nothing to audit. Name a recording, or a database with --db.")
     with open_database(arguments, settings) as database, Progress("Checking the charges"):
+        from joulebook.books.audit import audit_database
         from joulebook.store.schema.jobs import OPEN_END_S
-        from joulebook.watcher.auditing import audit_database
 
         audit = audit_database(database, settings, int(since_s or 0), OPEN_END_S if until_s is None else ceil(until_s))
     if not audit.slots:

@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from joulebook.analyzer.render.quantities import size
+from joulebook.cli.arguments import add_database_argument, places_of
 from joulebook.cli.progress import Progress
-from joulebook.cli.stored import add_database_argument, places_of
 from joulebook.client.places import require_server_libraries
 from joulebook.core.errors import UsageError
+from joulebook.core.quantities import size
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 

@@ -15,16 +15,11 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from joulebook.cli.amounts import seconds_between
-from joulebook.cli.stored import add_watcher_arguments, places_of
+from joulebook.cli.arguments import add_watcher_arguments, places_of, seconds_between
 from joulebook.collector.jobs.node_jobs import NodeJobs
-from joulebook.collector.loop import Destination, Schedule, collect, stop_on_signals
 from joulebook.collector.machine import host_name
-from joulebook.collector.sampler import Sampler
-from joulebook.core.caller import state_folder
-from joulebook.core.descriptors import allow_descriptors
+from joulebook.collector.sampler import Destination, Sampler, Schedule, collect, stop_on_signals
 from joulebook.core.errors import JoulebookError, UsageError
-from joulebook.core.recording import RecordingWriter
 from joulebook.core.samples import Sample
 from joulebook.core.settings import Settings
 from joulebook.core.settings.collector import (
@@ -32,14 +27,17 @@ from joulebook.core.settings.collector import (
     MAX_BATCH_S,
     MAX_INTERVAL_S,
     MIN_INTERVAL_S,
+    SAVED_FILE,
     Collector,
     listen_address,
 )
-from joulebook.core.settings.limits import SAVED_FILE
 from joulebook.core.units import MIB, YEAR_S
+from joulebook.io.caller import state_folder
+from joulebook.io.files import allow_descriptors
+from joulebook.io.recording import RecordingWriter
 
 if TYPE_CHECKING:
-    from joulebook.collector.limits.node import NodeLimits
+    from joulebook.collector.power_limits.node import NodeLimits
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +178,7 @@ def _start_sending(
     log.info("sending to %s through the spool %s, which holds %d batches", client.server, folder, len(spool))
     if not settings.limits.allow and not (folder / SAVED_FILE).exists():
         return stack.enter_context(closing(Sender(spool, client))), None
-    from joulebook.collector.limits.node import NodeLimits
+    from joulebook.collector.power_limits.node import NodeLimits
 
     limits = stack.enter_context(closing(NodeLimits(settings, node, folder / SAVED_FILE)))
     sender = stack.enter_context(closing(Sender(spool, client, limits.heed, limits.headers)))
@@ -189,7 +187,7 @@ def _start_sending(
 
 
 def _restore_limits(settings: Settings) -> int:
-    from joulebook.collector.limits.node import NodeLimits
+    from joulebook.collector.power_limits.node import NodeLimits
     from joulebook.collector.spool import Spool
 
     node = settings.collector.node or host_name()

@@ -17,21 +17,19 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.render import quantities as show
-from joulebook.cli.demo_workloads import RUN_S, Queue, workloads
 from joulebook.cli.main import main
 from joulebook.cli.terminal.screen import Screen
 from joulebook.client.places import require_server_libraries
-from joulebook.collector.loop import Schedule, Stop, collect
-from joulebook.collector.sampler import Sampler
+from joulebook.collector.sampler import Sampler, Schedule, Stop, collect
 from joulebook.collector.sender import Sender
 from joulebook.collector.spool import Spool
+from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import Job
-from joulebook.core.remote import WatcherClient
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import Settings, load_settings
 from joulebook.core.units import MIB
+from joulebook.demo.workloads import RUN_S, Queue, workloads
+from joulebook.io.remote import WatcherClient
 
 if TYPE_CHECKING:
     from joulebook.store.database import Database
@@ -92,8 +90,8 @@ def _report_on_the_example() -> int:
 
 
 def _measure(settings: Settings, folder: Path, url: str, watcher_pid: int) -> None:
+    from joulebook.books.books import Books
     from joulebook.store.database import Database
-    from joulebook.watcher.books import Books
 
     with Database(folder / "demo.db") as database:
         token_file = _collectors_token_file(database, folder)
@@ -105,10 +103,9 @@ def _measure(settings: Settings, folder: Path, url: str, watcher_pid: int) -> No
 
 def _show_the_cluster(folder: Path, days: int | None) -> int:
     """In a terminal it goes on, as a live cluster, until it is interrupted."""
-    from joulebook.cli.demo_cluster.cluster import DAYS, LIVE_INTERVAL_S, SimulatedCluster
-    from joulebook.cli.demo_cluster.feeding import Feeder
+    from joulebook.books.books import Books
+    from joulebook.demo.cluster import DAYS, LIVE_INTERVAL_S, Feeder, SimulatedCluster
     from joulebook.store.database import Database
-    from joulebook.watcher.books import Books
 
     days = days or DAYS
     _say(f"A simulated cluster, over {show.count(days, 'day')}", heading=True)

@@ -11,16 +11,15 @@ from pathlib import Path
 
 import msgspec
 
+from joulebook.cli.arguments import add_watcher_arguments, places_of
 from joulebook.cli.output import ROW_FORMATS, write_rows
-from joulebook.cli.stored import add_watcher_arguments, places_of
-from joulebook.collector.loop import stop_on_signals
-from joulebook.core.caller import state_folder
+from joulebook.collector.sampler import stop_on_signals
 from joulebook.core.errors import InputError, JoulebookError, SettingsError, UsageError
 from joulebook.core.hostlist import count_hosts
 from joulebook.core.settings import Settings
-from joulebook.core.settings.collector import MAX_INTERVAL_S, MIN_INTERVAL_S
-from joulebook.core.settings.distribute import Distribute
+from joulebook.core.settings.collector import MAX_INTERVAL_S, MIN_INTERVAL_S, Distribute
 from joulebook.core.settings.tables import read_table
+from joulebook.io.caller import state_folder
 from joulebook.managers.slurm.distribute.commands import Cluster, forget_personal_defaults
 from joulebook.managers.slurm.distribute.distributor import NO_ROUTE, Distributor
 from joulebook.managers.slurm.distribute.round import Visit

@@ -13,10 +13,8 @@ from msgspec.structs import replace
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import load_intensity
 from joulebook.analyzer.facility import Facility
-from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.table import Row, Table, label
-from joulebook.budget.budgets_words import shown_amounts, shown_time
-from joulebook.budget.job_estimate import estimate_job
+from joulebook.budget.forecast import estimate_job
+from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.cli.output import (
     ROW_FORMATS,
     add_output_arguments,
@@ -25,17 +23,24 @@ from joulebook.cli.output import (
     output_format,
     write_rows,
 )
-from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.client.files import manager_nodes, optional_manager
+from joulebook.core import quantities as show
 from joulebook.core.budgets import holder_name
 from joulebook.core.errors import InputError, UsageError
-from joulebook.core.inputs import input_name, open_input
 from joulebook.core.settings import Settings
-from joulebook.core.tabular.text import text_lines
 from joulebook.core.text import printable
 from joulebook.core.wire.estimate import Estimate, JobRequest
-from joulebook.managers.slurm.script import MAX_HEAD_LINES, Options, environment_options, flag_options, script_options
-from joulebook.managers.slurm.script_request import job_request
+from joulebook.io.inputs import input_name, open_input, text_lines
+from joulebook.managers.slurm.script import (
+    MAX_HEAD_LINES,
+    Options,
+    environment_options,
+    flag_options,
+    job_request,
+    script_options,
+)
+from joulebook.reports.budgets import shown_amounts, shown_time
+from joulebook.reports.table import Row, Table, label
 
 log = logging.getLogger(__name__)
 

@@ -11,16 +11,16 @@ from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 
-from joulebook.analyzer.render import quantities as show
-from joulebook.cli.job_filters import add_filter_arguments, job_query
+from joulebook.books.export import Batches, write_csv_batches, write_parquet, write_sqlite
+from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.cli.output import check_output, open_output
-from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.cli.sources import add_filter_arguments, job_query
 from joulebook.client.jobs import job_batches
+from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, UsageError
-from joulebook.core.files import replacing
 from joulebook.core.results import JobReport
 from joulebook.core.settings import Settings
-from joulebook.watcher.export.formats import Batches, write_csv_batches, write_parquet, write_sqlite
+from joulebook.io.files import replacing
 
 _SUFFIXES = {"csv": (".csv",), "parquet": (".parquet", ".pq"), "sqlite": (".sqlite", ".sqlite3", ".db")}
 _FILE_WRITERS = {"parquet": (write_parquet, "pyarrow"), "sqlite": (write_sqlite, "sqlite_utils")}

@@ -6,14 +6,14 @@ from typing import TextIO
 import msgspec
 from msgspec.structs import asdict, replace
 
-from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.table import Column, Headers, Row, Table, label
-from joulebook.budget.fairshare.words import job_use, method
+from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.progress import Progress
-from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.core import quantities as show
+from joulebook.core.accounts import Share, ShareList
 from joulebook.core.settings import Settings
-from joulebook.core.shares import Share, ShareList
+from joulebook.reports.fairshare import job_use, method
+from joulebook.reports.table import Column, Headers, Row, Table, label
 
 # Beyond this many rows, the table names the jobs of only those with the largest malus.
 _MOST_EXPLAINED = 10

@@ -11,27 +11,27 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from joulebook.analyzer.advice import latest_run, suggest
+from joulebook.analyzer.advice import suggest
+from joulebook.analyzer.advice.sizing.basis import latest_run
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.render import quantities as show
+from joulebook.cli.arguments import add_database_argument, add_watcher_arguments
 from joulebook.cli.report import found_jobs
 from joulebook.cli.sources import add_reading_arguments, check_strict, period_of
-from joulebook.cli.stored import add_database_argument, add_watcher_arguments
 from joulebook.client.jobs import DEFAULT_DAYS
-from joulebook.core.caller import login_name, own_name
+from joulebook.core import quantities as show
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.families import in_order_of_submission
-from joulebook.core.files import replacing
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import JobReport, Suggestion
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.managers.flag_writer import flag_writer
+from joulebook.io.caller import login_name, own_name
+from joulebook.io.files import replacing
+from joulebook.managers.lookup import flag_writer
 from joulebook.managers.slurm.fix.check import has_slurm, objection_to
-from joulebook.managers.slurm.fix.edit import edited
-from joulebook.managers.slurm.fix.job_script import JobScript
+from joulebook.managers.slurm.fix.job_script import JobScript, edited
 from joulebook.managers.slurm.fix.plan import Plan
 from joulebook.managers.slurm.script import MAX_SCRIPT_BYTES, environment_options
 

@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from joulebook.analyzer.facility import unlisted_cluster
-from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.summary import skipped_lines
+from joulebook.analyzer.job_records import past_the_limits
+from joulebook.cli.arguments import add_database_argument, open_database
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import add_reading_arguments, check_strict, read_options
-from joulebook.cli.stored import add_database_argument, open_database
 from joulebook.client.files import cluster_of_listing, placed, read_files
 from joulebook.client.places import require_server_libraries
-from joulebook.core.blocks import Block
+from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
-from joulebook.core.inputs import input_name
 from joulebook.core.jobs import Job, Listing, Skipped
 from joulebook.core.results import Report
+from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.watcher.job_limits import past_the_limits
+from joulebook.io.inputs import input_name
+from joulebook.reports.summary import skipped_lines
 
 if TYPE_CHECKING:
-    from joulebook.watcher.books import Books
+    from joulebook.books.books import Books
 
 _MAX_SKIPPED_WARNINGS = 20
 _PROGRESS_JOBS = 1000
@@ -64,9 +64,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 
 def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str]]:
-    from joulebook.watcher.books import Books
-    from joulebook.watcher.shifted_listing import refuse_if_shifted
-    from joulebook.watcher.stored_reports import holder_sentences
+    from joulebook.books.books import Books
+    from joulebook.books.reports import holder_sentences
+    from joulebook.books.shifted_listing import refuse_if_shifted
 
     with Progress("Reading") as progress:
         # Read first, so that a wrong file leaves no empty database behind.

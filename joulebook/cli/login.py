@@ -3,7 +3,7 @@
 import logging
 from argparse import ArgumentParser, Namespace
 
-from joulebook.cli.stored import add_database_argument, add_watcher_arguments, places_of
+from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, places_of
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable

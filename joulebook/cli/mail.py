@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.mail.periods import EARLIEST_S, LATEST_S, Period, last_whole_period, period_at, period_name
-from joulebook.analyzer.render import quantities as show
+from joulebook.cli.arguments import add_database_argument, open_database
 from joulebook.cli.sources import comma_list, period_of
-from joulebook.cli.stored import add_database_argument, open_database
+from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
+from joulebook.reports.mail.periods import EARLIEST_S, LATEST_S, Period, last_whole_period, period_at, period_name
 
 if TYPE_CHECKING:
     from joulebook.store.database import Database
@@ -78,7 +78,7 @@ def _period(arguments: Namespace, settings: Settings) -> Period:
 
 def _write(edition: "Edition", arguments: Namespace, settings: Settings) -> str | None:
     from joulebook.watcher.mail.addresses import Addresses
-    from joulebook.watcher.mail.files import write_piece
+    from joulebook.watcher.mail.delivery import write_piece
 
     folder, addresses = Path(arguments.outbox), Addresses(settings)
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,9 +94,9 @@ def _send(
     database: "Database", edition: "Edition", arguments: Namespace, settings: Settings
 ) -> tuple[str | None, str | None]:
     from joulebook.store.mail import recipients_sent
+    from joulebook.watcher.mail.addresses import NoServiceError
     from joulebook.watcher.mail.delivery import Postman
     from joulebook.watcher.mail.edition import post
-    from joulebook.watcher.mail.failures import NoServiceError
 
     keys, unsubscribed, again = [], 0, f":{time.time_ns()}" if arguments.again else ""
     for piece in edition.pieces(arguments.user):

@@ -10,7 +10,7 @@ from keyword import iskeyword
 
 from joulebook import __version__
 from joulebook.core.errors import JoulebookError
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.core.text import printable
 
 # Each is a module here with `add_arguments(parser)` and `run(arguments, settings) -> int`.

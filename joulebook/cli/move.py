@@ -2,14 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 
-from joulebook.analyzer.render import quantities as show
+from joulebook.cli.arguments import add_database_argument, places_of
 from joulebook.cli.progress import Progress
-from joulebook.cli.stored import add_database_argument, places_of
 from joulebook.client.places import Places
-from joulebook.core.database_url import is_postgresql
+from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
+from joulebook.io.secrets import is_postgresql
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         raise UsageError("a site moves from SQLite to PostgreSQL: joulebook move postgresql://USER@HOST/NAME --db FILE")
     with places.open_database() as source:  # This brings its format up to date.
         assert source.path
-    from joulebook.store.moving import move_site
+    from joulebook.store.backup import move_site
 
     with Places(settings, db=arguments.url).open_database(create=True) as target, Progress("Copying and checking"):
         rows, totals = move_site(source.path, target)

@@ -13,14 +13,14 @@ from typing import TextIO
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.render.csv_report import write_csv, write_csv_rows
-from joulebook.analyzer.render.json_report import to_json, write_json
-from joulebook.analyzer.render.view import View
 from joulebook.core.errors import JoulebookError, UsageError
-from joulebook.core.files import draft_beside, replacing
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
+from joulebook.io.files import draft_beside, replacing
+from joulebook.reports.csv_report import write_csv, write_csv_rows
+from joulebook.reports.json_report import to_json, write_json
+from joulebook.reports.view import View
 
 ROW_FORMATS = ("table", "json", "csv")
 REPORT_FORMATS = (*ROW_FORMATS, "html")
@@ -107,7 +107,7 @@ def write_report(
                 logger.info("%s", printable(view.citation))
         elif form == "html":
             # Imported here, like rich below: each takes longer to load than a small report takes to make.
-            from joulebook.analyzer.render.html_report import write_html
+            from joulebook.reports.html_report import write_html
 
             write_html(report, view, stream)
         elif view.citation and not view.by:
@@ -144,7 +144,7 @@ def write_rows(
 
 def _log_small_print(report: Report, view: View) -> None:
     """For the forms that have no place for it."""
-    from joulebook.analyzer.render.summary import skipped_lines
+    from joulebook.reports.summary import skipped_lines
 
     for sentence in filter(None, (view.scope, None if report.jobs else view.empty_advice)):
         logger.info("%s", printable(sentence))

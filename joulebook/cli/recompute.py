@@ -3,16 +3,16 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
+from joulebook.cli.arguments import add_database_argument, database_files, open_database
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
-from joulebook.cli.stored import add_database_argument, database_files, open_database
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH
 
 if TYPE_CHECKING:
-    from joulebook.store.overview import Overview
+    from joulebook.store.dashboard import Overview
 
 # By each figure's name for programs: its field, its name and unit in the table, and the field's units in one of those.
 _FIGURES = {
@@ -42,8 +42,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     check_output(arguments, database_files(arguments, settings))
     with open_database(arguments, settings) as database, Progress("Working it out again"):
         from joulebook.analyzer.assumptions import Assumptions
-        from joulebook.store.overview import read_overview
-        from joulebook.watcher.books import Books
+        from joulebook.books.books import Books
+        from joulebook.store.dashboard import read_overview
 
         books = Books(database, settings)
         with database.read() as connection:

@@ -6,18 +6,17 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.render.citation import citation
 from joulebook.analyzer.totals import GROUPINGS
-from joulebook.cli.job_filters import add_filter_arguments, job_query
+from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.cli.output import add_output_arguments, check_output, write_report
 from joulebook.cli.progress import Progress
-from joulebook.cli.sources import add_reading_arguments, check_strict, read_options
-from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.cli.sources import add_filter_arguments, add_reading_arguments, check_strict, job_query, read_options
 from joulebook.client.jobs import DEFAULT_DAYS, find_jobs
 from joulebook.client.protocol import Found
 from joulebook.core.errors import UsageError
 from joulebook.core.jobs import JobQuery
 from joulebook.core.settings import Settings
+from joulebook.reports.citation import citation
 
 logger = logging.getLogger(__name__)
 

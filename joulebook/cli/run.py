@@ -12,14 +12,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from joulebook.analyzer.analysis import analyse
-from joulebook.cli.amounts import seconds_between
+from joulebook.cli.arguments import seconds_between
 from joulebook.cli.output import add_output_arguments, check_output, write_report
 from joulebook.collector import sensor_thread
-from joulebook.collector.command import record
-from joulebook.collector.command.allocation import Allocation, find_allocation
-from joulebook.collector.command.child import Child, exit_like
-from joulebook.collector.command.launchers import unseen_launcher
-from joulebook.collector.command.watch import Watch
+from joulebook.collector.run.allocation import Allocation, find_allocation
+from joulebook.collector.run.child import Child, exit_like
+from joulebook.collector.run.tree import unseen_launcher
+from joulebook.collector.run.watch import Watch, blocks, job_record
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.jobs import Job, Listing
 from joulebook.core.plugins import plugin_names
@@ -118,9 +117,9 @@ def _report(words: Sequence[str], allocation: Allocation, watch: Watch, status: 
         off = {name: {"enabled": False} for name in plugin_names("rules") if name.startswith("gpu-")}
         settings = replace(settings, rules={**settings.rules, **off})
     report = analyse(
-        Listing([record.job_record(words, allocation, watch, status, launcher)]),
+        Listing([job_record(words, allocation, watch, status, launcher)]),
         settings,
-        blocks=record.blocks(watch, launcher),
+        blocks=blocks(watch, launcher),
         nodes=[watch.sampler.node],
         flags=partial(_flags, allocation, settings),
     )
@@ -133,7 +132,7 @@ def _flags(allocation: Allocation, settings: Settings, job: Job, suggestion: Sug
         return None
     if allocation.manager in ("slurm", "none"):
         return sbatch_flags(job, suggestion)
-    from joulebook.managers.flag_writer import flag_writer
+    from joulebook.managers.lookup import flag_writer
 
     return flag_writer(settings)(job, suggestion)
 

@@ -5,12 +5,12 @@ import os
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 
-from joulebook.cli.stored import add_database_argument, open_database
-from joulebook.core.descriptors import allow_descriptors
+from joulebook.cli.arguments import add_database_argument, open_database
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.settings.collector import listen_address
 from joulebook.core.settings.watcher import Watcher
+from joulebook.io.files import allow_descriptors
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if (allowed := allow_descriptors(_WANTED_DESCRIPTORS)) < _FEW_DESCRIPTORS:
         log.warning("only %d files may be open, and each collector takes one. Raise `ulimit -Hn` for more.", allowed)
     with open_database(arguments, settings, create=True) as database:
-        from joulebook.watcher.books import Books
+        from joulebook.books.books import Books
         from joulebook.watcher.service import last_turn
         from joulebook.web.server import serve
 

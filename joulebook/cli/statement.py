@@ -6,22 +6,21 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from typing import TextIO
 
-from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.csv_report import write_csv_rows
-from joulebook.analyzer.render.json_report import to_json
-from joulebook.analyzer.statement.fields import ROW_COLUMNS, document, flat_rows
-from joulebook.analyzer.statement.meter_file import FORMS, read_meter_file
-from joulebook.analyzer.statement.printed import Printed, period_text
-from joulebook.analyzer.statement.records import METERS, Issued, Meter
+from joulebook.analyzer.meter_file import FORMS, read_meter_file
+from joulebook.analyzer.statement import METERS, Issued, Meter
+from joulebook.cli.arguments import add_database_argument, database_files, open_database
 from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.sources import period_of
-from joulebook.cli.stored import add_database_argument, database_files, open_database
 from joulebook.cli.terminal.screen import Screen
+from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import J_PER_KWH, YEAR_S
 from joulebook.core.zones import utc_text
+from joulebook.reports.csv_report import write_csv_rows
+from joulebook.reports.json_report import to_json
+from joulebook.reports.statement import ROW_COLUMNS, Printed, document, flat_rows, period_text
 
 MAX_YEARS = 30
 
@@ -64,7 +63,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         return 0
     since_s, until_s = _period(arguments, settings)
     with open_database(arguments, settings) as database:
-        from joulebook.watcher.statements import issue_statement
+        from joulebook.books.statements import issue_statement
 
         issued = issue_statement(database, settings, since_s, until_s, time.time(), close=arguments.close)
     with open_output(arguments) as stream:
@@ -124,7 +123,7 @@ def _write(issued: Issued, arguments: Namespace, stream: TextIO) -> None:
         for sentence in filter(None, (statement.simulated, *statement.assumptions)):
             logger.info("%s", printable(sentence))
     elif form == "html":
-        from joulebook.analyzer.statement.page import write_statement_html
+        from joulebook.reports.statement import write_statement_html
 
         write_statement_html(Printed(issued, arguments.by), stream)
     else:
@@ -142,7 +141,7 @@ def _write_text(printed: Printed, screen: Screen) -> None:
     for title, sentences in (
         ("Method", statement.method),
         ("Assumptions and gaps", statement.assumptions),
-        ("What is different in the restatement", printed.restated_grounds()),
+        ("What is different in the restatement", printed.restated_assumptions()),
     ):
         if sentences:
             screen.heading(title)

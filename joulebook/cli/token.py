@@ -6,17 +6,15 @@ import time
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
-from joulebook.cli.actions import Actions
-from joulebook.cli.amounts import typed_span_s
+from joulebook.cli.arguments import Actions, database_files, open_database, typed_span_s
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
-from joulebook.cli.stored import database_files, open_database
 from joulebook.cli.terminal.screen import Screen
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.hostlist import expand_hosts
-from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
 from joulebook.core.wire import ROLES, USER_NAME
 from joulebook.core.zones import parse_time, utc_text
+from joulebook.io.secrets import read_secret
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +135,7 @@ def _sign_out(arguments: Namespace, settings: Settings) -> None:
     if not USER_NAME.fullmatch(arguments.user):
         raise UsageError(f"{arguments.user!r} is not a user's name.")
     with open_database(arguments, settings) as database:
-        from joulebook.store.sessions import end_sessions_of
+        from joulebook.store.tokens import end_sessions_of
 
         ended = database.write(partial(end_sessions_of, user=arguments.user))
     log.info("sessions and links of %s that were ended: %d", arguments.user, ended)

@@ -5,14 +5,14 @@ from argparse import ArgumentParser, Namespace
 
 import msgspec
 
-from joulebook.analyzer.render import quantities as show
+from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
-from joulebook.cli.stored import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
 from joulebook.core.feedback import Delay, Why
+from joulebook.core.jobs import WaitReason
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.core.waits import WaitReason
 
 _JOB_ID = re.compile(r"\w[\w.+:,%\[\]-]{0,999}")
 _TITLES = {

@@ -7,15 +7,15 @@ from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from joulebook.core.blocks import Block
-from joulebook.core.descriptors import allow_descriptors
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.hostlist import readable_hosts
-from joulebook.core.inputs import head, input_name, open_input
 from joulebook.core.jobs import Listing, in_cluster
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.recording import is_recording, read_recording
+from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
+from joulebook.io.files import allow_descriptors
+from joulebook.io.inputs import head, input_name, open_input
+from joulebook.io.recording import is_recording, read_recording
 from joulebook.managers.lookup import local_manager, read_listings
 from joulebook.managers.protocol import Manager, ReadOptions, Source
 

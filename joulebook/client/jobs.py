@@ -6,22 +6,20 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from msgspec.structs import replace
 
 from joulebook.analyzer.analysis import analyse
-from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.view import View
 from joulebook.client.files import manager_nodes, nodes_of_listing, optional_manager, placed, read_files
 from joulebook.client.places import Places
 from joulebook.client.protocol import Found
-from joulebook.core.blocks import Block
+from joulebook.core import quantities as show
 from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.results import JobReport
+from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
-from joulebook.managers.account_tree import with_local_subtrees
-from joulebook.managers.flag_writer import flag_writer
-from joulebook.managers.lookup import export_commands, local_manager
+from joulebook.managers.lookup import export_commands, flag_writer, local_manager, with_local_subtrees
 from joulebook.managers.protocol import Manager, ReadOptions
+from joulebook.reports.view import View
 
 DEFAULT_DAYS = 30
 _JOBS_PER_BATCH = 10_000

@@ -15,19 +15,19 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from joulebook.analyzer.render.view import View
+from joulebook.books.site import Site
 from joulebook.client.protocol import Found, Holder, Period
 from joulebook.core.errors import JoulebookError, NotFoundError, UsageError
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.results import Report
+from joulebook.reports.view import View
+from joulebook.store.accounts import EVERYTHING, Visibility
 from joulebook.store.database import Database
-from joulebook.store.visibility import EVERYTHING, Visibility
-from joulebook.watcher.site import Site
 
 if TYPE_CHECKING:
+    from joulebook.core.accounts import ShareList
     from joulebook.core.budgets import Budget, BudgetChanges, BudgetList
     from joulebook.core.feedback import Why
-    from joulebook.core.shares import ShareList
     from joulebook.core.wire import NodeList, SignInLink
     from joulebook.core.wire.estimate import Estimate, JobRequest
     from joulebook.core.wire.power import CapReceipt, CapTerms, PowerView
@@ -52,10 +52,10 @@ class LocalClient:
         self._user, self._author, self._is_sites_own = user, author, is_sites_own
 
     def report(self, query: JobQuery) -> Found:
+        from joulebook.books import reports as stored
+        from joulebook.books.account_tree import with_known_subtrees
         from joulebook.store.nodes import known_hardware
         from joulebook.store.summaries import read_reports
-        from joulebook.watcher import stored_reports as stored
-        from joulebook.watcher.account_tree import with_known_subtrees
 
         with self._database.read() as connection:
             found = read_reports(connection, with_known_subtrees(connection, self._settings, query))
@@ -69,7 +69,7 @@ class LocalClient:
             return Found(report, View(scope=scope or None), known_hardware(connection))
 
     def report_parts(self, query: JobQuery) -> Iterator[Report]:
-        from joulebook.watcher.export.batches import stored_batches
+        from joulebook.books.reports import stored_batches
 
         return stored_batches(self._database, self._settings, query)
 
@@ -90,16 +90,16 @@ class LocalClient:
             return why(connection, read_outlook(connection, site, time.time()), job, site)
 
     def estimate(self, request: JobRequest, sees: Sees = _everything) -> Estimate:
-        from joulebook.watcher.budgets.estimate import stored_estimate
+        from joulebook.books.budgets import stored_estimate
 
         request = replace(request, user=request.user or self._user)
         with self._database.read() as connection:
             return stored_estimate(connection, self._site, request, sees(connection), time.time())
 
     def shares(self, user: str | None, account: str | None) -> ShareList:
-        from joulebook.budget.fairshare.words import selected
-        from joulebook.watcher.account_tree import known_subtree
-        from joulebook.watcher.shares.current import share_list
+        from joulebook.books.account_tree import known_subtree
+        from joulebook.books.fairshare import share_list
+        from joulebook.reports.fairshare import selected
 
         with self._database.read() as connection:
             found = share_list(connection, self._site, time.time())
@@ -116,7 +116,7 @@ class LocalClient:
         only_own: bool = False,
     ) -> BudgetList:
         """`only_own` leaves out those of the accounts above `account`."""
-        from joulebook.watcher.budgets.standing import Standing
+        from joulebook.books.budgets import Standing
 
         with self._database.read() as connection:
             standing = Standing(connection, self._site, time.time())
@@ -124,18 +124,18 @@ class LocalClient:
             return standing.listing([one for one in budgets if one.account == account or not only_own], at_s)
 
     def budget_history(self, account: str | None, user: str | None) -> BudgetChanges:
-        from joulebook.watcher.budgets.changes import budget_history
+        from joulebook.books.budgets import budget_history
 
         with self._database.read() as connection:
             return budget_history(connection, account, user)
 
     def save_budgets(self, wanted: Sequence[tuple[Budget, str | None]]) -> BudgetList:
-        from joulebook.watcher.budgets.changes import save_budgets
+        from joulebook.books.budgets import save_budgets
 
         return save_budgets(self._database, self._site, wanted, self._author, time.time())
 
     def delete_budget(self, holder: Holder, cluster: str | None, period: Period, reason: str | None) -> bool:
-        from joulebook.watcher.budgets.changes import delete_budget
+        from joulebook.books.budgets import delete_budget
 
         return self._database.write(
             lambda connection: delete_budget(connection, holder, period, self._author, reason, time.time(), cluster)
@@ -159,8 +159,8 @@ class LocalClient:
             raise NotFoundError(f"no cap {cap_id} is in force or to come. `joulebook power show` lists them.")
 
     def nodes(self) -> NodeList:
+        from joulebook.books.node_status import node_statuses
         from joulebook.core.wire import NodeList
-        from joulebook.watcher.node_status import node_statuses
 
         after_s = self._settings.watcher.silent_after_s
         with self._database.read() as connection:
@@ -168,7 +168,7 @@ class LocalClient:
 
     def sign_in_link(self, user: str | None, *, as_admin: bool) -> SignInLink:
         from joulebook.core.wire import SignInLink, sign_in_link
-        from joulebook.store.sessions import Grant, create_link, served_url
+        from joulebook.store.tokens import Grant, create_link, served_url
 
         if (user := user or self._user) is None:
             raise UsageError(f"uid {os.getuid()} has no name here. Name the user with --user.")

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from joulebook.core.caller import author, own_name, state_folder
-from joulebook.core.database_url import is_postgresql, shown_location
 from joulebook.core.errors import JoulebookError, UsageError
-from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
 from joulebook.core.units import MIB
+from joulebook.io.caller import author, own_name, state_folder
+from joulebook.io.secrets import is_postgresql, read_secret, shown_location
 
 if TYPE_CHECKING:
     from joulebook.client.protocol import Client
-    from joulebook.core.remote import WatcherClient
+    from joulebook.io.remote import WatcherClient
     from joulebook.store.database import Database
 
 _QUERY_TIMEOUT_S = 120
@@ -67,8 +66,8 @@ class Places(Struct, frozen=True):
                 yield RemoteClient(http, self.settings.web.url or self.watcher_url() or "")
         else:
             with self.open_database(create=create) as database:
+                from joulebook.books.site import Site
                 from joulebook.client.local import LocalClient
-                from joulebook.watcher.site import Site
 
                 yield LocalClient(database, Site(self.settings), own_name(), author(), is_sites_own=not self.db)
 
@@ -112,7 +111,7 @@ class Places(Struct, frozen=True):
     def connect_to_watcher(
         self, timeout_s: float = _QUERY_TIMEOUT_S, max_bytes: int = _MAX_REPLY_BYTES, *, sends_samples: bool = False
     ) -> "WatcherClient":
-        from joulebook.core.remote import ByMunge, WatcherClient
+        from joulebook.io.remote import ByMunge, WatcherClient
 
         options, path = self.settings.watcher, self.settings.path
         if (url := self.watcher_url()) is None:

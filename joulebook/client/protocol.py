@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:  # A report on a file has no use for most of these, and would wait for them.
-    from joulebook.analyzer.render.view import View
+    from joulebook.core.accounts import ShareList
     from joulebook.core.budgets import Budget, BudgetChanges, BudgetList
     from joulebook.core.feedback import Why
     from joulebook.core.jobs import JobQuery
     from joulebook.core.nodes import NodeInfo
     from joulebook.core.results import Report
-    from joulebook.core.shares import ShareList
     from joulebook.core.wire import NodeList, SignInLink
     from joulebook.core.wire.estimate import Estimate, JobRequest
     from joulebook.core.wire.power import CapReceipt, CapTerms, PowerView
+    from joulebook.reports.view import View
 
 Holder = tuple[str | None, str | None]  # an account, a user, or both
 Period = tuple[int | None, int | None]  # since and until, in seconds; None matches any

@@ -7,8 +7,8 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from joulebook.analyzer.render.view import View
 from joulebook.client.protocol import Found, Holder, Period
+from joulebook.core.accounts import FAIRSHARE_PATH, ShareList
 from joulebook.core.budgets import (
     BUDGET_CHANGES_PATH,
     BUDGETS_PATH,
@@ -22,14 +22,14 @@ from joulebook.core.budgets import (
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.feedback import PRIORITY_PATH, Why
 from joulebook.core.jobs import JobQuery
-from joulebook.core.remote import Record, WatcherClient, WatcherError, with_query
 from joulebook.core.results import Report
-from joulebook.core.shares import FAIRSHARE_PATH, ShareList
 from joulebook.core.wire import JOBS_PATH, LINKS_PATH, MSGPACK_TYPE, NODES_PATH, NodeList, SignInLink
 from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
 from joulebook.core.wire.power import CAPS_PATH, POWER_PATH, CapReceipt, CapTerms, PowerView
 from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage
 from joulebook.core.zones import utc_text
+from joulebook.io.remote import Record, WatcherClient, WatcherError, with_query
+from joulebook.reports.view import View
 
 
 class RemoteClient:

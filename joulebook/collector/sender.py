@@ -10,13 +10,12 @@ import msgspec
 
 from joulebook.collector.spool import Spool, node_tag
 from joulebook.core import wire
-from joulebook.core.backoff import backoff_s
-from joulebook.core.blocks import Block
 from joulebook.core.codec import VERSION, encode_block
 from joulebook.core.errors import InputError, JoulebookError
-from joulebook.core.remote import WatcherClient, WatcherError
-from joulebook.core.seldom import Seldom
+from joulebook.core.samples import Block
 from joulebook.core.units import HOUR_S
+from joulebook.io.backoff import Seldom, backoff_s
+from joulebook.io.remote import WatcherClient, WatcherError
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from queue import SimpleQueue
 from msgspec import Struct
 
 from joulebook.collector.sensors.protocol import Readings, Sensor, SensorUnavailableError
-from joulebook.core.backoff import backoff_s
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.text import printable
+from joulebook.io.backoff import backoff_s
 
 log = logging.getLogger(__name__)
 

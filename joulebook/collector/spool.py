@@ -15,9 +15,9 @@ from pathlib import Path
 
 from joulebook.core.codec import MAX_ENCODED_BYTES
 from joulebook.core.errors import JoulebookError
-from joulebook.core.files import replacing
-from joulebook.core.seldom import Seldom
 from joulebook.core.units import MIB
+from joulebook.io.backoff import Seldom
+from joulebook.io.files import replacing
 
 log = logging.getLogger(__name__)
 

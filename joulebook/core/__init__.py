@@ -1,1 +1,1 @@
-"""Records, units, settings and errors that every other package shares."""
+"""Records, units, errors, settings and the wire's formats, which every other package shares."""

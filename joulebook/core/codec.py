@@ -1,4 +1,4 @@
-"""A block as bytes, for a recording or the wire. docs/recordings.md defines the format."""
+"""A block as bytes, for a recording or the wire. docs/collector.md defines the format."""
 
 import math
 import re
@@ -11,10 +11,22 @@ import msgspec
 import zstandard
 from msgspec.structs import replace
 
-from joulebook.core.blocks import GPU, HOLD, JOB, MAX_COUNT, MAX_PROGRAMS, METER, NODE, PART, STEP, Block, Series
 from joulebook.core.errors import InputError, LimitError
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.samples import MeterDomain
+from joulebook.core.samples import (
+    GPU,
+    HOLD,
+    JOB,
+    MAX_COUNT,
+    MAX_PROGRAMS,
+    METER,
+    NODE,
+    PART,
+    STEP,
+    Block,
+    MeterDomain,
+    Series,
+)
 from joulebook.core.units import DAY_S, MIB
 
 VERSION = 1

@@ -1,8 +1,9 @@
-"""Job attempts, as every workload manager's adapter hands them over.
+"""Job attempts, as every workload manager's adapter hands them over, and why one is pending.
 
 Times are seconds since the epoch. Unknown is None, never 0.
 """
 
+from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -12,7 +13,29 @@ from msgspec.structs import replace
 from joulebook.core.accounts import ClusterAccount, Subtree
 from joulebook.core.parts import PartUse
 from joulebook.core.usage import JobUsage
-from joulebook.core.waits import Wait
+
+# "turn" is a wait behind other jobs, and the only one that a priority changes. joulebook's levers give the next four.
+WaitKind = Literal["turn", "hold", "start_time", "job_limit", "licence", "other"]
+
+
+class Wait(Struct, frozen=True, gc=False, omit_defaults=True):
+    code: str  # the manager's own word, or its sentence
+    detail: str | None = None  # what the code is about, such as the dependency or the licences
+    until_s: float | None = None  # the earliest start that was set
+    limit: float | None = None  # the one that the code names, as a count, bytes or seconds
+    limit_of: str | None = None  # whose it is, as "the QOS short"
+    by_joulebook: bool = False  # It arrived held, for joulebook to let in.
+
+
+class WaitReason(Struct, frozen=True, kw_only=True):
+    code: str
+    kind: WaitKind = "other"
+    text: str
+    waiting_helps: bool | None  # None where that rests on something unknown, which the text names
+    until: datetime | None = None
+    remedy: str
+    command: str | None = None  # the remedy's, ready for a shell
+
 
 UNFINISHED_STATES = frozenset({"PENDING", "RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING", "RESIZING"})
 # Samples take this off a job again.

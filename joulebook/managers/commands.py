@@ -1,4 +1,4 @@
-"""Runs a manager's commands."""
+"""Runs a manager's commands, and reads the wait statuses that managers record."""
 
 import os
 import subprocess
@@ -99,3 +99,9 @@ def _run(
         said = printable("; ".join(complaints[-3:])[:500]) or f"exit status {done.returncode}"
         raise CommandRefusedError(f"{words[0]} failed: {said.rstrip('.')}. {advice}".strip(), said)
     return "\n".join(complaints)
+
+
+def exit_code_of(wait_status: int) -> int:
+    """As a shell gives it: 128 plus the number of a fatal signal."""
+    signal = wait_status & 0x7F
+    return 128 + signal if signal else wait_status >> 8 & 0xFF

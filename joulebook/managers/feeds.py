@@ -1,14 +1,16 @@
-"""What the adapters' feeds have in common."""
+"""What the adapters' feeds have in common, the settings of a REST API included."""
 
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 
 from joulebook.core.accounts import Association
-from joulebook.core.jobs import Job
-from joulebook.core.seldom import Seldom
+from joulebook.core.jobs import Job, Wait
+from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.core.units import HOUR_S
-from joulebook.core.waits import Wait
+from joulebook.core.units import GIB, HOUR_S
+from joulebook.io.backoff import Seldom
+from joulebook.io.http import HttpClient
 from joulebook.managers.protocol import Feed
 
 log = logging.getLogger(__name__)
@@ -53,3 +55,23 @@ def flat_tree(cluster: str, accounts: Iterable[str], members: Iterable[tuple[str
         *(Association(account=name, cluster=cluster, parent=_ROOT, shares=1) for name in sorted({*accounts} - {_ROOT})),
         *(Association(account=name, user=user, cluster=cluster, shares=1) for name, user in sorted({*members})),
     ]
+
+
+TIMEOUT_S = 300
+MAX_REPLY_BYTES = GIB
+
+
+def token_file(settings: Settings) -> Path | None:
+    """To be read for each request, since tokens expire and are replaced."""
+    return settings.path(name) if (name := settings.manager.rest_token_file) else None
+
+
+def http_client(settings: Settings, root_url: str, default_ca_file: Path | None = None) -> HttpClient:
+    """Targets are relative to `root_url`."""
+    ca_file = settings.path(name) if (name := settings.manager.rest_ca_file) else default_ca_file
+    return HttpClient(
+        root_url.rstrip("/") + "/",
+        timeout_s=TIMEOUT_S,
+        max_reply_bytes=MAX_REPLY_BYTES,
+        ca_file=None if ca_file is None else str(ca_file),
+    )

@@ -8,11 +8,10 @@ from msgspec import Struct
 
 from joulebook.core.accounts import Association
 from joulebook.core.feedback import LeverName
-from joulebook.core.jobs import Job, JobQuery, Listing
+from joulebook.core.jobs import Job, JobQuery, Listing, Wait, WaitReason
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
-from joulebook.core.waits import Wait, WaitReason
 from joulebook.managers.levers import Levers
 
 

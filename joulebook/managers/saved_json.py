@@ -4,16 +4,16 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property, lru_cache
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
-from msgspec import Raw
+from msgspec import Meta, Raw, Struct
 
 from joulebook.core.errors import InputError, LimitError
-from joulebook.core.inputs import read_whole
-from joulebook.core.jobs import Skipped
-from joulebook.core.tabular.text import decode
+from joulebook.core.job_ids import kept_ids
+from joulebook.core.jobs import JobKey, Skipped
 from joulebook.core.text import printable
+from joulebook.io.inputs import decode, read_whole
 from joulebook.managers.protocol import Source
 
 Record = TypeVar("Record")
@@ -188,3 +188,15 @@ class SavedJson:
 def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
     # Not strict, because some managers write numbers as strings.
     return msgspec.json.Decoder(kind, strict=False)
+
+
+class Inside(Struct):
+    """Nothing that Flux prints says so, and HyperQueue knows only Slurm's and PBS's allocations."""
+
+    id: Annotated[str, Meta(min_length=1)]
+    submit_s: Annotated[float, Meta(gt=0, lt=4.2e9)] | None = None
+    cluster: str | None = None
+
+    @property
+    def key(self) -> JobKey:
+        return JobKey(self.cluster or None, kept_ids([self.id])[-1], self.submit_s)

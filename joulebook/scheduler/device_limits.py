@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from joulebook.core.power_sharing import ROOM, Consumer, drawn_watts, lower, settled_watts, wish_watts
+from joulebook.core.power import ROOM, Consumer, drawn_watts, lower, settled_watts, wish_watts
 
 __all__ = ["Cap", "Consumer", "Limit", "Sharing", "share"]
 

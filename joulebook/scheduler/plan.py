@@ -7,8 +7,7 @@ from joulebook.core.settings.scheduler import Scheduler
 from joulebook.core.units import YEAR_S
 from joulebook.core.zones import utc_text
 from joulebook.scheduler.decisions import Decisions, Priority, Start, Wait
-from joulebook.scheduler.profile import SLACK, Change, Profile, Span, earliest_in, shared
-from joulebook.scheduler.resources import Resource
+from joulebook.scheduler.profile import SLACK, Change, Profile, Resource, Span, earliest_in, shared
 from joulebook.scheduler.snapshot import Pending, Pool, Running, Snapshot
 
 # A job with no end in sight is taken to end this late, so that room can still be kept for what waits behind it.

@@ -5,6 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from math import inf
 
+from msgspec import Struct
+
+from joulebook.scheduler.snapshot import Pending
+
 Change = tuple[float, float]  # a time, and how much more is free from then on
 Span = tuple[float, float]
 
@@ -131,3 +135,11 @@ def shared(first: Sequence[Span], second: Sequence[Span]) -> list[Span]:
 def earliest_in(openings: Iterable[Span], duration_s: float) -> float:
     """Infinity if none is long enough."""
     return next((start_s for start_s, end_s in openings if start_s + duration_s <= end_s), inf)
+
+
+class Resource(Struct, frozen=True):
+    cause: str  # of a Wait for it
+    unit: str  # follows an amount in a reason, as in "W under the cap of site"
+    profile: Profile
+    demand: Callable[[Pending], float | None]  # None if the job has nothing to do with it
+    level: str | None = None

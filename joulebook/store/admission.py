@@ -6,9 +6,9 @@ import msgspec
 from msgspec.structs import asdict
 from sqlalchemy import ColumnElement, Connection, and_, select
 
-from joulebook.core.admission import LONGEST_GREEN_S, Deferral, Verdicts
+from joulebook.core.feedback import LONGEST_GREEN_S, Deferral, Verdicts
 from joulebook.core.jobs import Job
-from joulebook.store.schema.admission import deferrals, verdicts
+from joulebook.store.schema.control import deferrals, verdicts
 from joulebook.store.schema.jobs import jobs, submit_ms_of
 from joulebook.store.sql import delete_rows, in_groups, upsert
 

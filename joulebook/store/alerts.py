@@ -7,9 +7,8 @@ from sqlalchemy import Connection, func, or_, select
 
 from joulebook.analyzer.alerts import Alert, Idleness
 from joulebook.core.jobs import Job, JobQuery
-from joulebook.store.schema.alerts import alerts, webhook_calls
 from joulebook.store.schema.jobs import OPEN_END_S, decode_job, jobs
-from joulebook.store.schema.mail import outbox
+from joulebook.store.schema.messages import alerts, outbox, webhook_calls
 from joulebook.store.sql import in_groups
 from joulebook.store.summaries import StoredReport, read_reports
 

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from sqlalchemy import Connection
 
+from joulebook.core.errors import JoulebookError
+
 
 class Usage(NamedTuple):
     size_bytes: int | None
@@ -43,3 +45,21 @@ class Backend(Protocol):
     def usage(self) -> Usage: ...
 
     def close(self) -> None: ...
+
+
+BUSY_TIMEOUT_S = 60
+
+
+class StoreError(JoulebookError):
+    """The database cannot do what was asked. A failed write is kept whole or, mostly, not at all.
+
+    It can have been kept only if the connection to a server broke during its commit.
+    """
+
+
+class DiskFullError(StoreError):
+    pass
+
+
+class LostLockError(StoreError):
+    """The connection that held a lock has ended, so someone else may be doing the work by now."""

@@ -14,9 +14,9 @@ from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport
 from joulebook.core.zones import utc_moment
 from joulebook.store.accounts import leaving_out
-from joulebook.store.overview import footprints
-from joulebook.store.schema.budgets import budget_changes, budget_warnings, budgets
+from joulebook.store.dashboard import footprints
 from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups
+from joulebook.store.schema.site import budget_changes, budget_warnings, budgets
 from joulebook.store.sql import insert_rows, upsert
 from joulebook.store.summaries import read_reports, reports_by_row
 

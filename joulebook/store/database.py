@@ -16,10 +16,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from sqlalchemy import Connection, func, select
 
-from joulebook.core.database_url import is_postgresql
-from joulebook.store.backend import Backend, Hold, Usage
-from joulebook.store.errors import DiskFullError, LostLockError, StoreError
-from joulebook.store.migrations import bring_up_to_date
+from joulebook.io.secrets import is_postgresql
+from joulebook.store import migrations
+from joulebook.store.backend import Backend, DiskFullError, Hold, LostLockError, StoreError, Usage
 from joulebook.store.sqlite_file import SqliteFile
 
 __all__ = ["Database", "DiskFullError", "LostLockError", "StoreError"]
@@ -55,10 +54,18 @@ class Database:
         self._closing = threading.Lock()
         try:
             with self._backend.opening():
-                bring_up_to_date(self, create)
+                self._bring_up_to_date(create)
         except BaseException:
             self.close()
             raise
+
+    def _bring_up_to_date(self, create: bool) -> None:
+        with self.read() as connection:
+            version = migrations.stored_version(connection, self.name)
+        if version is None and not create:
+            raise StoreError(f"{self.name} is empty. `joulebook serve` or `joulebook import` makes a database of it.")
+        if version != migrations.VERSION:
+            self.write(lambda connection: migrations.upgrade(connection, self.name))
 
     def read(self) -> AbstractContextManager[Connection]:
         """One consistent view, which holds up no writer."""
@@ -146,7 +153,7 @@ class Database:
             return SqliteFile(location, create)
         if not find_spec("psycopg"):
             raise StoreError("PostgreSQL needs the library psycopg. Install joulebook with the extra [postgres].")
-        from joulebook.store.postgres.server import Server
+        from joulebook.store.postgres import Server
 
         return Server(location, password, create, _WAKE_CHANNEL, lambda work: self.wake_up(work).set())
 

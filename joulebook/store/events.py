@@ -8,9 +8,9 @@ from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
 from joulebook.core.units import DAY_S
-from joulebook.store.schema.events import events
+from joulebook.store.accounts import Visibility, visible
+from joulebook.store.schema.messages import events
 from joulebook.store.sql import insert_rows, read_note, write_note
-from joulebook.store.visibility import Visibility, visible
 
 KEPT_S = 7 * DAY_S
 _EXPIRED_AT_A_TIME = 20_000

@@ -15,8 +15,8 @@ from joulebook.store.schema.ledger import (
     CHARGES_EXPIRED,
     SAMPLES_EXPIRED,
     books,
+    calibrations,
     charges,
-    lessons,
     node_days,
     stale_node_days,
     stale_slots,
@@ -55,7 +55,9 @@ def expire(connection: Connection, level: int, before_s: int, day_end_s: Callabl
             # The next day's first slot leans on this one's last samples.
             old = (chunks.c.node == name, chunks.c.cluster == cluster, chunks.c.last_ms < end_s * 1000 - MAX_SPAN_MS)
             connection.execute(chunks.delete().where(*old))
-            connection.execute(lessons.delete().where(lessons.c.subject == f"node:{node_id}", lessons.c.day_s == day_s))
+            connection.execute(
+                calibrations.delete().where(calibrations.c.subject == f"node:{node_id}", calibrations.c.day_s == day_s)
+            )
         else:
             for table in (books, charges):
                 own = (table.c.node_id == node_id, table.c.slot_s >= day_s, table.c.slot_s < end_s)
@@ -96,8 +98,8 @@ def _drop(connection: Connection, level: int, start_s: int, end_s: int, day_end_
     expiring = (_day.day_s < end_s, _day.expired < level)
     if level == SAMPLES_EXPIRED:
         subject = literal("node:") + cast(_day.node_id, String)
-        own = exists().where(*expiring, _day.day_s == lessons.c.day_s, subject == lessons.c.subject)
-        connection.execute(lessons.delete().where(lessons.c.day_s < end_s, own))
+        own = exists().where(*expiring, _day.day_s == calibrations.c.day_s, subject == calibrations.c.subject)
+        connection.execute(calibrations.delete().where(calibrations.c.day_s < end_s, own))
     else:
         # Away from UTC, the last day reaches into the next partition, and half a day's charges must not stay.
         for table in (books, charges):

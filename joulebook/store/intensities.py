@@ -9,8 +9,8 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select
 from joulebook.analyzer.carbon.series import Point
 from joulebook.core.settings.site import Carbon
 from joulebook.core.units import DAY_S
-from joulebook.store.schema.carbon import intensities, intensity_days, intensity_feeds
 from joulebook.store.schema.jobs import jobs
+from joulebook.store.schema.site import intensities, intensity_days, intensity_feeds
 from joulebook.store.sql import insert_rows, raise_version, read_note, upsert
 
 _VERSION_NOTE = "intensities_version"

@@ -1,14 +1,18 @@
-"""The jobs that someone may see, a page at a time, and where and when one was charged."""
+"""Reads the jobs that someone may see: a page at a time, or in batches that can each be advised on alone."""
 
-from sqlalchemy import Connection, func, select
+from collections.abc import Iterator
+from itertools import islice
+
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from joulebook.core.jobs import JobQuery
 from joulebook.core.units import SLOT_S
+from joulebook.store.accounts import Visibility, visible
 from joulebook.store.schema.jobs import jobs
 from joulebook.store.schema.ledger import charges, tallies
 from joulebook.store.schema.samples import nodes
+from joulebook.store.sql import in_groups
 from joulebook.store.summaries import StoredReport, job_conditions, read_reports
-from joulebook.store.visibility import Visibility, visible
 
 _ROWS_AT_A_TIME = 500
 # A name is matched outside the database, so one page's search for it has to stop somewhere.
@@ -47,3 +51,44 @@ def charged_span_s(connection: Connection, row_id: int, node_id: int) -> tuple[i
         select(func.min(charges.c.slot_s), func.max(charges.c.slot_s)).where(*own)
     ).one()
     return None if first_s is None else (first_s, last_s + SLOT_S)
+
+
+BATCH_JOBS = 5000
+MAX_BATCH_JOBS = 100_000
+
+
+def report_page(
+    connection: Connection, query: JobQuery, allowed: ColumnElement[bool], after_row_id: int, most: int
+) -> tuple[list[StoredReport], int | None]:
+    """With the row to go on from. A name is matched outside the database, so its search may end a page early."""
+    last_id = None
+    if query.name_glob is not None:
+        searched = select(jobs.c.id).where(*job_conditions(query), allowed, jobs.c.id > after_row_id)
+        last_id = connection.scalar(searched.order_by(jobs.c.id).offset(MAX_ROWS_SEARCHED - 1).limit(1))
+    within = [] if last_id is None else [jobs.c.id <= last_id]
+    found = list(islice(read_reports(connection, query, allowed, *within, after_row_id=after_row_id), most + 1))
+    return found[:most], found[most - 1].row_id if len(found) > most else last_id
+
+
+def report_batches(connection: Connection, query: JobQuery) -> Iterator[Iterator[StoredReport]]:
+    """A user's jobs with one name stay together, since an array, or failures in a row, are judged as a whole."""
+    listed = select(jobs.c.id, jobs.c.user, jobs.c.name).where(*job_conditions(query))
+    listed = listed.order_by(jobs.c.user.nulls_first(), jobs.c.name.nulls_first(), jobs.c.id)
+    row_ids: list[int] = []
+    last_family = None
+    for row_id, *family in connection.execute(listed.execution_options(yield_per=BATCH_JOBS)):
+        if len(row_ids) >= (MAX_BATCH_JOBS if family == last_family else BATCH_JOBS):
+            yield _reports(connection, query, row_ids)
+            row_ids = []
+        row_ids.append(row_id)
+        last_family = family
+    if row_ids:
+        yield _reports(connection, query, row_ids)
+
+
+def _reports(connection: Connection, query: JobQuery, row_ids: list[int]) -> Iterator[StoredReport]:
+    # By id alone, since the query's own conditions could lead the planner to a slower index.
+    for ids in in_groups(row_ids):
+        for stored in read_reports(connection, JobQuery(ids=query.ids), jobs.c.id.in_(ids)):
+            if query.matches(stored.report.job):
+                yield stored

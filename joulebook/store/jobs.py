@@ -5,18 +5,20 @@ The functions that write are called under the lock on the books: use `watcher.bo
 
 import math
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
+from joulebook.analyzer.job_records import better_record, is_requeue_of, is_rest_of
 from joulebook.core.jobs import Job, JobKey
-from joulebook.store.job_changes import add_job_events
-from joulebook.store.job_merging import StoredJob, are_related, is_part, merge
-from joulebook.store.job_places import changed_slots, held_nodes, job_span_s, places_of
-from joulebook.store.job_versions import Written, next_version, records_version
+from joulebook.core.units import HOUR_S
+from joulebook.store.events import add_events
+from joulebook.store.job_places import SLACK_S, changed_slots, held_nodes, job_span_s, places_of
 from joulebook.store.ledger import mark_slots_stale
 from joulebook.store.nesting import link_jobs, unlink_jobs
 from joulebook.store.schema.jobs import (
@@ -39,8 +41,215 @@ from joulebook.store.sql import (
     insert_selected,
     insert_tuples,
     maybe_in,
+    raise_version,
+    read_note,
     upsert,
 )
+
+SUBMITTED, STARTED, ENDED = "job.submitted", "job.started", "job.ended"
+# What happened longer ago to a job that was not known is history, as in an import.
+NEWS_S = HOUR_S
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class JobChange(Struct, frozen=True, kw_only=True):
+    """The job as it is when the watcher learns of the change, which may be later than the change itself."""
+
+    job: str
+    array: str | None
+    attempt: int
+    cluster: str | None
+    name: str | None
+    partition: str | None
+    state: str | None
+    exit_code: int | None
+    nodes: str | None
+    happened: datetime | None
+
+
+def add_job_events(connection: Connection, changes: Iterable[tuple[Job | None, Job]], now_s: float) -> None:
+    """Each change is a record before and after. Call it before they are stored."""
+    found = [
+        (time_s, kind, job)
+        for before, job in changes
+        if before is not None or job.end_s is None or job.end_s >= now_s - NEWS_S
+        for kind, time_s in _news(before, job, now_s)
+    ]
+    arrays = _stored_arrays(connection, {job.array_id for _, kind, job in found if kind == SUBMITTED and job.array_id})
+    new = []
+    for time_s, kind, job in sorted(found, key=lambda news: now_s if news[0] is None else news[0]):
+        if kind == SUBMITTED and job.array_id:
+            # An array is submitted once, though its tasks and its shrinking range each come as a new record.
+            if (array := (job.cluster or "", job.array_id, round((time_s or 0) * 1000))) in arrays:
+                continue
+            arrays.add(array)
+        new.append((kind, job.user, job.account, _change(job, time_s)))
+    add_events(connection, new)
+
+
+def _news(before: Job | None, job: Job, now_s: float) -> Iterator[tuple[str, float | None]]:
+    if before is None:
+        yield from (stage for stage in _stages(job).items() if abs((stage[1] or math.inf) - now_s) <= NEWS_S)
+    elif not before.finished:
+        passed = {SUBMITTED, *_stages(before)}
+        yield from (stage for stage in _stages(job).items() if stage[0] not in passed)
+
+
+def _stages(job: Job) -> dict[str, float | None]:
+    """Those that it has reached, and when."""
+    stages = {SUBMITTED: job.submit_s}
+    # A manager may give a waiting job the start that it expects, and one that is cancelled meanwhile its end.
+    never_ran = job.state == "PENDING" or (job.finished and not job.elapsed_s and not job.node_list)
+    if job.start_s is not None and not never_ran:
+        stages[STARTED] = job.start_s
+    if job.finished:
+        stages[ENDED] = job.end_s
+    return stages
+
+
+def _stored_arrays(connection: Connection, array_ids: set[str]) -> set[tuple[str, str, int]]:
+    query = select(jobs.c.cluster, jobs.c.array_id, jobs.c.submit_ms).distinct()
+    return {
+        (cluster, array_id, submit_ms)
+        for group in in_groups(array_ids)
+        for cluster, array_id, submit_ms in connection.execute(query.where(jobs.c.array_id.in_(group)))
+    }
+
+
+def _change(job: Job, time_s: float | None) -> JobChange:
+    try:
+        happened = None if time_s is None else _EPOCH + timedelta(seconds=round(time_s))
+    except OverflowError:
+        happened = None
+    return JobChange(
+        job=job.id,
+        array=job.array_id,
+        attempt=job.attempt,
+        cluster=job.cluster,
+        name=job.name,
+        partition=job.partition,
+        state=job.state,
+        exit_code=job.exit_code,
+        nodes=job.node_list,
+        happened=happened,
+    )
+
+
+class StoredJob(NamedTuple):
+    id: int
+    job: Job
+
+
+def are_related(listed: Sequence[Job], ids: set[str]) -> bool:
+    """Whether any may be listed twice, under one id or under its raw id too."""
+    raw_ids = [job.raw_id for job in listed if job.raw_id != job.id]
+    return len(ids) < len(listed) or not ids.isdisjoint(raw_ids)
+
+
+def merge(
+    listed: Sequence[Job], known: dict[str, list[StoredJob]], unclaimed: dict[str, list[Any]], next_id: int
+) -> tuple[dict[int, Job | None], dict[int, Job]]:
+    """The rows that change, before and after. `known` takes in the listed jobs."""
+    before: dict[int, Job | None] = {}
+    after: dict[int, Job] = {}
+    for job in listed:
+        same_id = known.setdefault(job.id, [])
+        if is_part(job) and (as_raw := known.get(job.raw_id or "")):
+            moved = [stored for stored in as_raw if stored.job.raw_id == job.raw_id and _same_attempt(stored.job, job)]
+            as_raw[:] = [stored for stored in as_raw if stored not in moved]
+            same_id += moved
+        place = next((index for index, stored in enumerate(same_id) if _same_attempt(stored.job, job)), None)
+        if place is None:
+            row_id = _claim(unclaimed, job)
+            if row_id is None:
+                row_id, next_id = next_id, next_id + 1
+            same_id.append(StoredJob(row_id, job))
+            before[row_id], after[row_id] = None, job
+        elif (merged := better_record(same_id[place].job, job)) != same_id[place].job:
+            row_id = same_id[place].id
+            before.setdefault(row_id, same_id[place].job)
+            after[row_id], same_id[place] = merged, StoredJob(row_id, merged)
+    for same_id in known.values():
+        if len(same_id) > 1:
+            _number_attempts(same_id, before, after)
+    return before, after
+
+
+def is_part(job: Job) -> bool:
+    """One started part of an array or the like, which a manager can also list under its raw id."""
+    return job.raw_id not in (None, job.id) and job.start_s is not None
+
+
+def _claim(unclaimed: dict[str, list[Any]], job: Job) -> int | None:
+    """Takes over the row that its samples made, so that its charges stay its own even if they can't be redone."""
+    if not unclaimed or job.start_s is None:
+        return None
+    first_s, last_s = job_span_s(job)
+    for name in (job.raw_id or job.id, job.sluid or ""):
+        for row in unclaimed.get(name, []):
+            in_time = row.first_s <= (last_s or 0) + SLACK_S and row.last_s >= (first_s or 0) - SLACK_S
+            if in_time and _same_cluster(row.cluster, job.cluster):
+                unclaimed[name].remove(row)
+                return int(row.id)
+    return None
+
+
+def _same_cluster(one: str | None, other: str | None) -> bool:
+    return not one or not other or one == other
+
+
+def _same_attempt(stored: Job, job: Job) -> bool:
+    if not _same_cluster(stored.cluster, job.cluster):
+        return False
+    if stored.finished and job.finished and stored.submit_s == job.submit_s and not (stored.node_list or job.node_list):
+        # Some exports, which name no nodes, give all the tasks of an array one id and one submit time.
+        pairs = ((stored.start_s, job.start_s), (stored.end_s, job.end_s), (stored.user, job.user))
+        if any(one is not None and other is not None and one != other for one, other in pairs):
+            return False
+    if stored.submit_s is not None and job.submit_s is not None:
+        return stored.submit_s == job.submit_s or is_rest_of(job, stored) or is_rest_of(stored, job)
+    # One of the listings has no submit times.
+    if stored.start_s is not None and job.start_s is not None:
+        return stored.start_s == job.start_s
+    if stored.end_s is not None and job.end_s is not None:
+        return stored.end_s == job.end_s
+    return stored.attempt == job.attempt
+
+
+def _number_attempts(same_id: list[StoredJob], before: dict[int, Job | None], after: dict[int, Job]) -> None:
+    """A listing of a short period does not show a job's earlier attempts."""
+    same_id.sort(key=lambda stored: stored.job.key.submit_s or 0)
+    for index in range(1, len(same_id)):
+        earlier, (row_id, job) = same_id[index - 1].job, same_id[index]
+        if (
+            job.attempt <= earlier.attempt
+            and _same_cluster(earlier.cluster, job.cluster)
+            and is_requeue_of(job, earlier)
+        ):
+            before.setdefault(row_id, job)
+            after[row_id] = replace(job, attempt=earlier.attempt + 1)
+            same_id[index] = StoredJob(row_id, after[row_id])
+
+
+_NOTE = "jobs_version"
+
+
+class Written(NamedTuple):
+    """Records by row. They are the stored ones for as long as `records_version` gives `version`."""
+
+    records: dict[int, Job]
+    version: int
+
+
+def records_version(connection: Connection) -> int:
+    return int(read_note(connection, _NOTE) or 0)
+
+
+def next_version(connection: Connection) -> int:
+    """Called, under the lock on the books, by every write that changes or drops a record."""
+    return raise_version(connection, _NOTE)
+
 
 _COLUMNS = (
     *("id", "cluster", "job_id", "submit_ms", "raw_id", "array_id", "user", "account", "partition"),

@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import asdict
 from sqlalchemy import Connection, bindparam, exists, literal, literal_column, select, true
 
-from joulebook.analyzer.attribution.learning import LoadTable
-from joulebook.core.books import IDLE, SYSTEM, Charge, Entry, Holder, SlotBook, StepUse, Use
+from joulebook.analyzer.attribution.calibration import LoadTable
 from joulebook.core.jobs import JobKey
+from joulebook.core.ledger import IDLE, SYSTEM, Charge, Entry, Holder, SlotBook, StepUse, Use
 from joulebook.core.units import SLOT_MS, SLOT_S
 from joulebook.store.partitions import make_room
 from joulebook.store.schema.ledger import (

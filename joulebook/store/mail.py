@@ -8,11 +8,11 @@ import zstandard
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, select
 
-from joulebook.analyzer.mail.periods import Period
-from joulebook.analyzer.mail.records import UserReport
 from joulebook.core.jobs import JobQuery
+from joulebook.reports.mail.periods import Period
+from joulebook.reports.mail.records import UserReport
 from joulebook.store.schema.jobs import jobs, stale_jobs
-from joulebook.store.schema.mail import kept_reports, link_secret, outbox, unsubscribed
+from joulebook.store.schema.messages import kept_reports, link_secret, outbox, unsubscribed
 from joulebook.store.sql import delete_rows, ignoring_insert, in_groups, insert_new, read_note, write_note
 from joulebook.store.summaries import StoredReport, job_conditions, read_reports
 

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 
 from sqlalchemy import ColumnElement, Connection, bindparam, or_, select
 
-from joulebook.analyzer.nesting import MAX_DEPTH, Nesting, parent_among
+from joulebook.analyzer.breakdown import MAX_DEPTH, Nesting, parent_among
 from joulebook.core.jobs import Job
-from joulebook.store.schema.jobs import decode_job, jobs
-from joulebook.store.schema.nesting import inner_jobs
+from joulebook.store.schema.jobs import decode_job, inner_jobs, jobs
 from joulebook.store.sql import in_groups, upsert
 
 _WAITS = inner_jobs.c.parent_row.is_(None)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, func, literal, select
 
-from joulebook.analyzer.attribution.learning import LoadTable, add_tables
+from joulebook.analyzer.attribution.calibration import LoadTable, add_tables
 from joulebook.analyzer.attribution.tally import NodeTally, Tally
 from joulebook.store.jobs import mark_jobs_stale
 from joulebook.store.ledger import decode_loads
 from joulebook.store.schema.jobs import jobs, stale_days
-from joulebook.store.schema.ledger import NOTHING_EXPIRED, lessons, node_days, stale_node_days, tallies
+from joulebook.store.schema.ledger import NOTHING_EXPIRED, calibrations, node_days, stale_node_days, tallies
 from joulebook.store.schema.samples import nodes
 from joulebook.store.sql import delete_rows, in_groups, insert_new, insert_rows, insert_selected, upsert
 
@@ -141,21 +141,23 @@ def kind_is_stale(connection: Connection, kind: str, since_s: int, until_s: int)
     return connection.scalar(query.limit(1)) is not None
 
 
-def read_lessons(
+def read_calibrations(
     connection: Connection, subjects: Iterable[str], since_s: int, until_s: int
 ) -> dict[tuple[str, int], LoadTable]:
     """By subject and day, for the days that start in that time."""
-    query = select(lessons.c.subject, lessons.c.day_s, lessons.c.loads).where(lessons.c.day_s.between(since_s, until_s))
+    query = select(calibrations.c.subject, calibrations.c.day_s, calibrations.c.loads).where(
+        calibrations.c.day_s.between(since_s, until_s)
+    )
     return {
         (subject, day_s): decode_loads(loads)
         for group in in_groups(subjects)
-        for subject, day_s, loads in connection.execute(query.where(lessons.c.subject.in_(group)))
+        for subject, day_s, loads in connection.execute(query.where(calibrations.c.subject.in_(group)))
     }
 
 
-def save_lessons(connection: Connection, learned: dict[tuple[str, int], LoadTable]) -> None:
+def save_calibrations(connection: Connection, learned: dict[tuple[str, int], LoadTable]) -> None:
     rows = [
         {"subject": subject, "day_s": day_s, "loads": msgspec.msgpack.encode(loads)}
         for (subject, day_s), loads in learned.items()
     ]
-    upsert(connection, lessons, rows)
+    upsert(connection, calibrations, rows)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Column, ColumnElement, Connection, Executable, bindparam, func, literal, select
 
-from joulebook.core.days import Days
-from joulebook.core.zones import midnight_s, site_zone
+from joulebook.core.zones import Days, midnight_s, site_zone
 from joulebook.store.schema.jobs import (
     DIMENSIONS,
     MEASURES,

@@ -1,14 +1,24 @@
-"""Keeps raw samples. A batch is stored as it came, and merged with its slot's others into a chunk later."""
+"""Keeps raw samples. A batch is stored as it came, and merged with its slot's others into a chunk later.
 
-from collections.abc import Iterable, Sequence
+Each column becomes its steps, less the smallest, over their common divisor. All columns are then laid out byte plane
+by byte plane, since the high bytes are nearly all zero, and each plane is compressed with its own statistics.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import msgspec
+import numpy as np
+import zstandard
+from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection, Table, bindparam, func, select, true
 
 from joulebook.analyzer.attribution.timeline import merge_blocks
-from joulebook.core.blocks import Block
 from joulebook.core.codec import decode_checked_block
+from joulebook.core.samples import Block, Column
 from joulebook.core.units import SLOT_MS
 from joulebook.store.partitions import make_room
 from joulebook.store.schema.samples import batches, chunks
@@ -18,7 +28,7 @@ NodeKey = tuple[str, str]  # cluster, name
 
 # Clocks drift and are slewed by less than this within a slot.
 _STEADY_CLOCK_MS = 2000
-# Batches from a clock that is further ahead are sealed by when they came, or they would pile up.
+# Batches from a clock that is further ahead are compacted by when they came, or they would pile up.
 _CLOCK_AHEAD_MS = 4 * SLOT_MS
 
 _UNIQUE = itemgetter("node", "cluster", "boot_id", "first_uptime_ms", "last_uptime_ms", "samples")
@@ -39,14 +49,14 @@ class Extent(NamedTuple):
     last_uptime_ms: int
     first_ms: int
     last_ms: int
-    sealed: bool = True
+    compacted: bool = True
     pending: bool = False
     received_ms: int = 0
     clock_skew_ms: int | None = None
 
     @property
     def key(self) -> tuple[bool, int]:
-        return self.sealed, self.id
+        return self.compacted, self.id
 
 
 def batch_row(block: Block, data: bytes, received_ms: int, clock_skew_ms: int | None = None) -> dict[str, Any]:
@@ -60,7 +70,7 @@ def batch_row(block: Block, data: bytes, received_ms: int, clock_skew_ms: int | 
 
 
 def add_batches(connection: Connection, rows: Sequence[dict[str, Any]]) -> None:
-    """A repeated batch is dropped here, or, if the first has been sealed, when it is sealed in its turn."""
+    """A repeated batch is dropped here, or, if the first has been compacted, when it is compacted in its turn."""
     if connection.dialect.name == "postgresql":
         rows = sorted(rows, key=_UNIQUE)  # Two watchers that are given the same batches would otherwise deadlock.
     if rows:
@@ -95,8 +105,8 @@ def chunk_extents(connection: Connection, node: NodeKey, since_ms: int = 0) -> l
     return [Extent(*row) for row in connection.execute(select(*_extent_columns(chunks)).where(*own))]
 
 
-def nodes_sealed_since(connection: Connection, nodes: Iterable[NodeKey], since_ms: int) -> dict[NodeKey, int]:
-    """The time of each node's last sealed sample, where it is this late."""
+def nodes_compacted_since(connection: Connection, nodes: Iterable[NodeKey], since_ms: int) -> dict[NodeKey, int]:
+    """The time of each node's last compacted sample, where it is this late."""
     query = select(chunks.c.cluster, chunks.c.node, func.max(chunks.c.last_ms)).where(chunks.c.last_ms >= since_ms)
     return {
         (cluster, node): last_ms
@@ -113,13 +123,12 @@ def read_blocks(
     connection: Connection, extents: Iterable[Extent], *, brief: bool = False
 ) -> dict[tuple[bool, int], Block]:
     """By each extent's key. For `brief`, see `decode_checked_block`."""
-    from joulebook.store.chunk_codec import decode_chunk  # It loads numpy, which work without samples is spared.
 
     keys = {extent.key for extent in extents}
     return {
-        (sealed, row_id): decode_chunk(data) if sealed else decode_checked_block(data, brief=brief)
-        for sealed, query in _DATA_BY_ID.items()
-        for ids in in_groups([row_id for is_sealed, row_id in keys if is_sealed == sealed])
+        (compacted, row_id): decode_chunk(data) if compacted else decode_checked_block(data, brief=brief)
+        for compacted, query in _DATA_BY_ID.items()
+        for ids in in_groups([row_id for is_compacted, row_id in keys if is_compacted == compacted])
         for row_id, data in connection.execute(query, {"ids": ids}).all()
     }
 
@@ -129,7 +138,7 @@ def mark_charged(connection: Connection, extents: Iterable[Extent]) -> None:
         connection.execute(batches.update().where(batches.c.id.in_(ids)).values(pending=False))
 
 
-def nodes_to_seal(connection: Connection, before_ms: int, received_before_ms: int) -> list[NodeKey]:
+def nodes_to_compact(connection: Connection, before_ms: int, received_before_ms: int) -> list[NodeKey]:
     old = (batches.c.first_ms < before_ms) | (batches.c.received_ms < before_ms - _CLOCK_AHEAD_MS)
     ready = (~batches.c.pending, old, batches.c.received_ms < received_before_ms)
     query = select(batches.c.cluster, batches.c.node).where(*ready).distinct()
@@ -140,16 +149,15 @@ def is_ready(batch: Extent, before_ms: int) -> bool:
     return not batch.pending and min(batch.first_ms, batch.received_ms + _CLOCK_AHEAD_MS) < before_ms
 
 
-class Sealing(NamedTuple):
+class Compaction(NamedTuple):
     """A chunk, and the rows that it replaces."""
 
     row: dict[str, Any]
     replaced: list[Extent]
 
 
-def prepare_sealing(connection: Connection, node: NodeKey, ready: list[Extent]) -> list[Sealing]:
+def prepare_compaction(connection: Connection, node: NodeKey, ready: list[Extent]) -> list[Compaction]:
     """Merges the batches of each slot with one another, and with the chunk that it may have already."""
-    from joulebook.store.chunk_codec import encode_chunk
 
     groups: list[list[Extent]] = []
     by_slot: dict[tuple[str, int], list[list[Extent]]] = {}
@@ -158,22 +166,24 @@ def prepare_sealing(connection: Connection, node: NodeKey, ready: list[Extent]) 
         group = next((group for group in candidates if same_clock(group[0], extent)), None)
         if group is not None:
             group.append(extent)
-        elif not extent.sealed:
+        elif not extent.compacted:
             candidates.append([extent])
             groups.append(candidates[-1])
-    sealings = []
+    compactions = []
     for group in groups:
         block = merge_blocks(list(read_blocks(connection, group).values()))
-        sealings.append(Sealing(_extent_of(block) | {"data": encode_chunk(block)}, group))
-    return sealings
+        compactions.append(Compaction(_extent_of(block) | {"data": encode_chunk(block)}, group))
+    return compactions
 
 
-def seal(connection: Connection, sealings: Sequence[Sealing]) -> None:
-    for sealed, table in ((False, batches), (True, chunks)):
-        for ids in in_groups(e.id for sealing in sealings for e in sealing.replaced if e.sealed == sealed):
+def compact(connection: Connection, compactions: Sequence[Compaction]) -> None:
+    for compacted, table in ((False, batches), (True, chunks)):
+        for ids in in_groups(
+            e.id for compaction in compactions for e in compaction.replaced if e.compacted == compacted
+        ):
             connection.execute(table.delete().where(table.c.id.in_(ids)))
-    make_room(connection, chunks, (sealing.row["last_ms"] for sealing in sealings))
-    insert_rows(connection, chunks, [sealing.row for sealing in sealings])
+    make_room(connection, chunks, (compaction.row["last_ms"] for compaction in compactions))
+    insert_rows(connection, chunks, [compaction.row for compaction in compactions])
 
 
 def same_clock(one: Extent, other: Extent) -> bool:
@@ -198,3 +208,82 @@ def _extent_of(block: Block) -> dict[str, Any]:
         "last_ms": block.times_ms[-1],
         "samples": len(block.times_ms),
     }
+
+
+VERSION = 1
+
+
+class _Header(Struct, array_like=True):
+    outline: Block  # with empty columns
+    counts: list[int]  # of known values, for each column in order
+    masks: dict[int, bytes]  # 1 where a value is known, for the columns that have unknown ones
+    firsts: list[int]
+    least_steps: list[int]
+    divisors: list[int]
+
+
+def encode_chunk(block: Block) -> bytes:
+    columns = list(_columns(block))
+    masks = {index: bytes([value is not None for value in own]) for index, own in enumerate(columns) if None in own}
+    known = [list(compress(own, masks[index])) if index in masks else own for index, own in enumerate(columns)]
+    counts = np.array([len(own) for own in known])
+    values = np.fromiter(chain.from_iterable(known), np.int64, counts.sum())
+    starts = (np.cumsum(counts) - counts)[counts > 0]
+    lengths = counts[counts > 0]
+
+    steps = np.diff(values, prepend=0)
+    steps[starts] = np.iinfo(np.int64).max
+    least_steps = np.where(lengths > 1, np.minimum.reduceat(steps, starts), 0)
+    # Unsigned, the difference of two steps always fits.
+    above = (steps - np.repeat(least_steps, lengths)).view(np.uint64)
+    above[starts] = 0
+    divisors = np.maximum(np.gcd.reduceat(above, starts), np.uint64(1))
+    planes = (above // np.repeat(divisors, lengths)).astype("<u8").view(np.uint8).reshape(-1, 8).T
+
+    outline = [replace(series, columns={name: [] for name in series.columns}) for series in block.series]
+    header = _Header(
+        replace(block, times_ms=[], uptimes_ms=[], series=outline),
+        counts.tolist(),
+        masks,
+        values[starts].tolist(),
+        least_steps.tolist(),
+        divisors.tolist(),
+    )
+    compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
+    parts = [msgspec.msgpack.encode(header), *(plane.tobytes() if plane.any() else b"" for plane in planes)]
+    return bytes([VERSION]) + msgspec.msgpack.encode([part and compressor.compress(part) for part in parts])
+
+
+def decode_chunk(data: bytes) -> Block:
+    decompressor = zstandard.ZstdDecompressor()
+    packed, *planes = (part and decompressor.decompress(part) for part in msgspec.msgpack.decode(data[1:]))
+    header = msgspec.msgpack.decode(packed, type=_Header)
+    lengths = np.array([count for count in header.counts if count])
+    starts = np.cumsum(lengths) - lengths
+
+    above = np.zeros((lengths.sum(), 8), np.uint8)
+    for index, plane in enumerate(planes):
+        if plane:
+            above[:, index] = np.frombuffer(plane, np.uint8)
+    divisors = np.repeat(np.array(header.divisors, np.uint64), lengths)
+    steps = (above.view("<u8").ravel() * divisors).view(np.int64) + np.repeat(np.array(header.least_steps), lengths)
+    steps[starts] = 0
+    sums = np.cumsum(steps)
+    values = (sums + np.repeat(np.array(header.firsts) - sums[starts], lengths)).tolist()
+
+    position = 0
+    for index, (column, count) in enumerate(zip(_columns(header.outline), header.counts)):
+        own = values[position : position + count]
+        position += count
+        if index in header.masks:
+            remaining = iter(own)
+            own = [next(remaining) if is_known else None for is_known in header.masks[index]]
+        column += own
+    return header.outline
+
+
+def _columns(block: Block) -> Iterator[Column]:
+    yield block.times_ms  # type: ignore[misc]
+    yield block.uptimes_ms  # type: ignore[misc]
+    for series in block.series:
+        yield from series.columns.values()

@@ -9,11 +9,11 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from sqlalchemy import Connection, bindparam, func, or_, select
 
-from joulebook.budget.fairshare.shares import Owner
+from joulebook.budget.fairshare.factors import Owner
 from joulebook.budget.fairshare.usage import Usage
 from joulebook.core.results import JobReport
 from joulebook.store.schema.jobs import job_days, jobs, rollups, summaries
-from joulebook.store.schema.shares import OWNER, USAGE, share_jobs, share_totals
+from joulebook.store.schema.site import OWNER, USAGE, share_jobs, share_totals
 from joulebook.store.sql import among, delete_rows, in_groups, read_note, select_each, upsert, write_note
 from joulebook.store.summaries import reports_by_row
 

@@ -7,11 +7,11 @@ import msgspec
 from sqlalchemy import Connection, Table, func, select
 
 from joulebook.analyzer.footprint import Footprint
-from joulebook.analyzer.statement.records import Meter, Reading, Statement
+from joulebook.analyzer.statement import Meter, Reading, Statement
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import SLOT_S
-from joulebook.store.overview import Holder, days_of_jobs
+from joulebook.store.dashboard import Holder, days_of_jobs
 from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, stale_days, stale_jobs
 from joulebook.store.schema.jobs import summaries as summary_table
 from joulebook.store.schema.ledger import (
@@ -24,9 +24,9 @@ from joulebook.store.schema.ledger import (
     stale_slots,
 )
 from joulebook.store.schema.samples import nodes
-from joulebook.store.schema.statements import closed_statements, facility_readings
+from joulebook.store.schema.site import closed_statements, facility_readings
 from joulebook.store.sql import insert_rows
-from joulebook.store.summaries import Grounds, read_grounds, read_reports
+from joulebook.store.summaries import ReportAssumptions, read_assumptions, read_reports
 
 UNHELD: dict[Holder, int] = {"idle": IDLE_HOLDER, "system": SYSTEM_HOLDER}
 _OUTERMOST = jobs.c.parent_row.is_(None)
@@ -56,9 +56,9 @@ def charges_have_expired(connection: Connection, day_s: int) -> bool:
     return connection.scalar(expired.limit(1)) is not None
 
 
-def grounds_of(connection: Connection, since_s: int, until_s: int) -> list[Grounds]:
+def assumptions_of(connection: Connection, since_s: int, until_s: int) -> list[ReportAssumptions]:
     ids = select(summary_table.c.grounds_id).join(jobs, jobs.c.id == summary_table.c.job_row)
-    return read_grounds(connection, connection.scalars(ids.where(*_overlapping(since_s, until_s)).distinct()).all())
+    return read_assumptions(connection, connection.scalars(ids.where(*_overlapping(since_s, until_s)).distinct()).all())
 
 
 def jobs_without_energy(connection: Connection, since_s: int, until_s: int) -> int:

@@ -14,7 +14,7 @@ from joulebook.core.jobs import Job, JobKey, JobQuery
 from joulebook.core.results import JobReport
 from joulebook.store.accounts import leaving_out
 from joulebook.store.job_places import job_span_s
-from joulebook.store.job_versions import Written, records_version
+from joulebook.store.jobs import Written, records_version
 from joulebook.store.schema.jobs import (
     OPEN_END_S,
     decode_job,
@@ -40,7 +40,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode_report = msgspec.msgpack.Decoder(JobReport).decode
 
 
-class Grounds(Struct, frozen=True):
+class ReportAssumptions(Struct, frozen=True):
     """What figures rest on. It names no job, since the jobs of many users share it."""
 
     assumptions: tuple[str, ...]
@@ -97,7 +97,7 @@ def has_several_users(connection: Connection) -> bool:
     return bool(first != connection.scalar(select(func.max(jobs.c.user))))
 
 
-def save_summaries(connection: Connection, done: Sequence[Summary], rest_on: Grounds) -> None:
+def save_summaries(connection: Connection, done: Sequence[Summary], rest_on: ReportAssumptions) -> None:
     text = msgspec.json.encode(rest_on).decode()
     insert_new(connection, grounds, [{"data": text}])
     grounds_id = connection.scalar(select(grounds.c.id).where(grounds.c.data == text))
@@ -165,10 +165,10 @@ def job_conditions(query: JobQuery) -> list[ColumnElement[bool]]:
     return conditions
 
 
-def read_grounds(connection: Connection, ids: Iterable[int]) -> list[Grounds]:
+def read_assumptions(connection: Connection, ids: Iterable[int]) -> list[ReportAssumptions]:
     """The newest first."""
     return [
-        msgspec.json.decode(data, type=Grounds)
+        msgspec.json.decode(data, type=ReportAssumptions)
         for group in in_groups(sorted(set(ids), reverse=True))
         for data in connection.scalars(select(grounds.c.data).where(grounds.c.id.in_(group)).order_by(-grounds.c.id))
     ]

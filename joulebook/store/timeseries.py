@@ -8,9 +8,9 @@ from sqlalchemy import ColumnElement, Connection, exists, func, select, true
 
 from joulebook.store.samples import Extent, NodeKey
 from joulebook.store.schema.samples import batches, chunks
-from joulebook.store.schema.timeseries import series_figures as figures
-from joulebook.store.schema.timeseries import series_queue as queue
-from joulebook.store.schema.timeseries import series_receipts as receipts
+from joulebook.store.schema.samples import series_figures as figures
+from joulebook.store.schema.samples import series_queue as queue
+from joulebook.store.schema.samples import series_receipts as receipts
 from joulebook.store.sql import in_groups, insert_new, upsert
 
 _IDENTITY = ("node", "cluster", "boot_id", "first_uptime_ms", "last_uptime_ms")

@@ -8,12 +8,12 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from joulebook.core.blocks import Block
-from joulebook.core.seldom import Seldom
+from joulebook.core.samples import Block
 from joulebook.core.units import HOUR_S, MIB
 from joulebook.core.wire import Receipt, clock_is_wrong, skew_in_words
+from joulebook.io.backoff import Seldom
 from joulebook.store.database import Database, DiskFullError, StoreError
-from joulebook.store.limits import save_offers
+from joulebook.store.power import save_offers
 from joulebook.store.samples import add_batches, batch_row
 from joulebook.store.timeseries import enqueue
 

@@ -8,12 +8,10 @@ from contextlib import ExitStack
 
 from msgspec import Struct
 
-from joulebook.core.backoff import backoff_s
 from joulebook.core.errors import JoulebookError
-from joulebook.core.seldom import Seldom
 from joulebook.core.text import printable
+from joulebook.io.backoff import Seldom, backoff_s
 from joulebook.store.database import Database, DiskFullError, StoreError
-from joulebook.watcher.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +20,18 @@ _REPEAT_FAILURE_S = 600
 # How soon a watcher that stands by notices that a task has no leader.
 _STAND_BY_S = 2
 _LONGEST_RETRY_S = 60
+
+
+class Task(Struct, frozen=True):
+    """Runs on a thread of its own, at the start and then on a timer. If it raises, that is logged and it runs again.
+
+    Of the watchers that share a database, one leads each task, and the others stand by.
+    """
+
+    name: str
+    every_s: float
+    run: Callable[[Callable[[], bool]], object]  # It is given a function that says whether the watcher is stopping.
+    on_every_watcher: bool = False  # for work on what a watcher has in its own memory
 
 
 class TaskState(Struct):

@@ -1,30 +1,137 @@
 """What a route can ask for: the watcher's parts, the books and the caller."""
 
 import asyncio
+import contextlib
+import hashlib
+import math
+import threading
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Annotated, Any, TypeVar
-from weakref import WeakValueDictionary
+from typing import Annotated, Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import msgspec
 from fastapi import Depends, Request
 from fastapi.security import APIKeyCookie, HTTPBearer
 
 from joulebook.analyzer.advice import Advisor
-from joulebook.core.seldom import Seldom
+from joulebook.books.books import Books
+from joulebook.books.clusters import cluster_books, task_name
+from joulebook.books.fairshare import ShareFeed
+from joulebook.core.errors import JoulebookError
+from joulebook.core.feedback import JobPriority
 from joulebook.core.wire import Role
-from joulebook.watcher.books import Books
-from joulebook.watcher.clusters import cluster_books, task_name
-from joulebook.watcher.following.asking import Asker
+from joulebook.io.backoff import Seldom
+from joulebook.store.database import Database
+from joulebook.store.events import last_event_id
+from joulebook.watcher.feedback.outlook import Outlook, freshness, job_priorities, read_outlook
+from joulebook.watcher.following import tell_of_job_event
 from joulebook.watcher.ingest import Ingest
-from joulebook.watcher.limits.replies import LimitReplies
+from joulebook.watcher.power.device_limits import LimitReplies
 from joulebook.watcher.service import Timers
-from joulebook.watcher.shares.feed import ShareFeed
 from joulebook.watcher.timeseries.status import StreamHealth
-from joulebook.web.access import JOB_READERS, check_role
-from joulebook.web.callers import Caller, Callers
+from joulebook.web.access import JOB_READERS, Caller, Callers, check_role
+from joulebook.web.bodies import RefusalError
 from joulebook.web.identity import SESSION_COOKIE, Identities
-from joulebook.web.streams import Streams
+
+MAX_STREAMS_PER_CALLER = 16
+_POLL_S = 0.5
+
+
+class Streams:
+    """It lives on the event loop."""
+
+    def __init__(self, database: Database, most: int) -> None:
+        self.stopping = asyncio.Event()
+        self._database = database
+        self._most = most
+        self._open: Counter[object] = Counter()
+        self.count = 0
+        self._last_id = 0
+        self._last_id_until_s = float("-inf")
+        self._asking = asyncio.Lock()
+
+    @contextmanager
+    def place_for(self, caller: Caller) -> Iterator[None]:
+        holder = caller.holder
+        if self._open[holder] >= MAX_STREAMS_PER_CALLER:
+            raise RefusalError(429, f"you have {MAX_STREAMS_PER_CALLER} streams open, which is the limit. Close one.")
+        if self.count >= self._most:
+            raise RefusalError(429, f"{self._most:,} streams are open, which is max_streams under [web]. Try later.")
+        self._open[holder] += 1
+        self.count += 1
+        try:
+            yield
+        finally:
+            self._open -= Counter([holder])
+            self.count -= 1
+
+    async def pause(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.stopping.wait(), _POLL_S)
+
+    async def last_id(self) -> int:
+        """Asked of the database, since other processes add events too."""
+
+        def read() -> int:
+            with self._database.read() as connection:
+                return last_event_id(connection)
+
+        async with self._asking:
+            if time.monotonic() >= self._last_id_until_s:
+                self._last_id = await asyncio.to_thread(read)
+                self._last_id_until_s = time.monotonic() + _POLL_S
+        return self._last_id
+
+
+# Has the manager's queue read now, for callers who wait on it. However many they are, they share few rounds.
+# On top of the follower's own rests, since any user can ask, and for ids that do not exist.
+LEAST_GAP_S = 3
+LONGEST_WAIT_S = 15
+_CHECK_EVERY_S = 0.1
+
+
+class Asker:
+    """For one cluster, and one event loop."""
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._asked_s = -math.inf
+        self._next: asyncio.Task[bool] | None = None
+        self._under_way: set[asyncio.Task[bool]] = set()
+
+    async def read_queue(self, timeout_s: float) -> bool:
+        """Whether the books now hold a queue that was read after this call began."""
+        if self._next is None:
+            self._next = asyncio.create_task(self._look())
+            self._under_way.add(self._next)
+            self._next.add_done_callback(self._under_way.discard)
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.shield(self._next), timeout_s)
+        return False
+
+    async def _look(self) -> bool:
+        await asyncio.sleep(max(self._asked_s + LEAST_GAP_S - time.monotonic(), 0))
+        # Whoever comes from here on may mean a job that this round is too early for.
+        self._next, self._asked_s = None, time.monotonic()
+        since_s, until_s = time.time(), self._asked_s + LONGEST_WAIT_S
+        with contextlib.suppress(JoulebookError):
+            tell_of_job_event(self._books)
+            # A manager that has long been silent, or has never answered, is not waited for.
+            while (read_s := await asyncio.to_thread(self._read_until_s)) and time.monotonic() < until_s:
+                if read_s >= since_s:
+                    return True
+                await asyncio.sleep(_CHECK_EVERY_S)
+        return False
+
+    def _read_until_s(self) -> float | None:
+        with self._books.database.read() as connection:
+            as_of_s, stale = freshness(connection, self._books.site, time.time())
+        return None if stale else as_of_s
+
 
 Result = TypeVar("Result")
 
@@ -101,3 +208,38 @@ def require(*roles: Role) -> Any:
 
 
 JobReader = Annotated[Caller, require(*JOB_READERS)]
+
+
+# However often it is polled, working it out takes at most a twentieth of the time, or one turn in every_s.
+_KEPT_PER_WORK = 20
+
+
+class Reading(NamedTuple):
+    outlook: Outlook
+    jobs: list[JobPriority]
+    encoded: bytes
+    digest: str
+    until_s: float
+
+
+_readings: WeakKeyDictionary[Books, Reading] = WeakKeyDictionary()
+_working = threading.Lock()
+
+
+def current_reading(books: Books) -> Reading:
+    with _working:
+        began_s = time.monotonic()
+        if books not in _readings or began_s >= _readings[books].until_s:
+            with books.database.read() as connection:
+                outlook = read_outlook(connection, books.site, time.time())
+                jobs = job_priorities(connection, outlook)
+            encoded, digest = encoded_jobs(jobs)
+            ended_s = time.monotonic()
+            kept_s = min(_KEPT_PER_WORK * (ended_s - began_s), books.site.settings.feedback.every_s)
+            _readings[books] = Reading(outlook, jobs, encoded, digest, ended_s + kept_s)
+        return _readings[books]
+
+
+def encoded_jobs(jobs: list[JobPriority]) -> tuple[bytes, str]:
+    encoded = msgspec.json.encode(jobs)
+    return encoded, hashlib.sha256(encoded).hexdigest()[:32]

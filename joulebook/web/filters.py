@@ -5,13 +5,13 @@ from typing import Annotated
 
 from fastapi import Depends, Query
 
+from joulebook.books.account_tree import with_known_subtrees
+from joulebook.books.books import Books
+from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import JobQuery
 from joulebook.core.zones import parse_period
-from joulebook.managers.job_ids import kept_ids
-from joulebook.watcher.account_tree import with_known_subtrees
-from joulebook.watcher.books import Books
+from joulebook.web.bodies import RefusalError
 from joulebook.web.context import TheBooks
-from joulebook.web.problems import RefusalError
 
 MAX_NAMES = 1000  # in each of user, account, cluster and job
 

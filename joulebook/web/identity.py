@@ -7,20 +7,44 @@ import os
 import pwd
 import time
 from ipaddress import IPv6Address, ip_address, ip_network
+from urllib.parse import urlsplit
 
 from fastapi import Request
 
-from joulebook.core import munge
 from joulebook.core.errors import SettingsError
-from joulebook.core.secrets import read_secret
-from joulebook.core.seldom import Seldom
 from joulebook.core.settings import Settings
 from joulebook.core.wire import USER_NAME
+from joulebook.io import munge
+from joulebook.io.backoff import Seldom
+from joulebook.io.secrets import read_secret
 from joulebook.store.database import Database
-from joulebook.store.sessions import find_session
-from joulebook.web.callers import Caller, Callers, Proof
-from joulebook.web.cross_site import check_same_origin
-from joulebook.web.problems import RefusalError
+from joulebook.store.tokens import find_session
+from joulebook.web.access import Caller, Callers, Proof
+from joulebook.web.bodies import RefusalError
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+def check_same_origin(request: Request, public_url: str | None) -> None:
+    """SameSite cookies are not enough: another port of a login node, or another host of the campus, is one site."""
+    if request.method not in _SAFE_METHODS and not _is_from_own_page(request, public_url):
+        raise RefusalError(
+            403,
+            "a browser may make changes only from the watcher's own pages, and a script needs a token. "
+            "Behind a proxy, check url under [web].",
+        )
+
+
+def _is_from_own_page(request: Request, public_url: str | None) -> bool:
+    if (site := request.headers.get("sec-fetch-site")) is not None:
+        return site == "same-origin"
+    # Browsers send that header only to HTTPS and to loopback.
+    own = [f"{request.scope['scheme']}://{request.headers.get('host')}"]
+    if public_url is not None:
+        parts = urlsplit(public_url)
+        own.append(f"{parts.scheme}://{parts.netloc.lower()}")
+    return request.headers.get("origin") in own
+
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """Listens, runs the app and the timed work, and stops cleanly."""
 
+import asyncio
 import gc
 import ipaddress
 import logging
@@ -8,22 +9,140 @@ import socket
 import ssl
 import sys
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
+from http import HTTPStatus
 
 import uvicorn
+from fastapi import FastAPI
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from joulebook import __version__
+from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError, SettingsError
-from joulebook.core.seldom import Seldom
 from joulebook.core.settings import Settings
 from joulebook.core.settings.collector import MAX_BATCH_S
-from joulebook.store.sessions import note_served_url
-from joulebook.watcher.books import Books
+from joulebook.core.wire import BATCHES_PATH, PROBLEM_TYPE
+from joulebook.io.backoff import Seldom
+from joulebook.store.tokens import note_served_url
 from joulebook.watcher.service import Timers
 from joulebook.watcher.tasks import all_tasks
-from joulebook.web.app import create_app
-from joulebook.web.connections import limited_protocol
+from joulebook.web.bodies import PROBLEMS, answer_errors_as_problems, described, problem_body
 from joulebook.web.context import Context
+from joulebook.web.headers import DATA_HEADERS, with_security_headers
+from joulebook.web.routes import all_routers
+from joulebook.web.routes.batches import take_batch
+
+
+def create_api() -> FastAPI:
+    """Every route. They need `state.context` to answer."""
+    api = FastAPI(
+        title="joulebook",
+        summary="Energy, carbon and waste accounting for HPC jobs",
+        version=__version__,
+        # FastAPI's own pages load their scripts from other hosts.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses=PROBLEMS,
+        telemetry={
+            "tracing": False,
+            "metrics": False,
+            "logs": False,
+            "operation_spans": False,
+            "auto_configure": False,
+        },
+    )
+    answer_errors_as_problems(api)
+    for router in all_routers():
+        api.include_router(router)
+    api.openapi = cache(partial(described, api.openapi))  # type: ignore[method-assign]
+    return api
+
+
+def create_app(context: Context) -> ASGIApp:
+    api = create_api()
+    api.state.context = context
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # Nearly every request is a batch, which needs none of FastAPI's middleware, routing and dependencies.
+        if scope["type"] == "http" and scope["path"] == BATCHES_PATH and scope["method"] == "POST":
+            response = await take_batch(context, scope, receive)
+            response.raw_headers += DATA_HEADERS
+            await response(scope, receive, send)
+        else:
+            await api(scope, receive, with_security_headers(send))
+
+    return app
+
+
+MAX_HEAD_BYTES = 64 * 1024
+
+
+def limited_protocol(timeout_s: float) -> type[asyncio.Protocol]:
+    class Limited(HttpToolsProtocol):
+        _request_timer: asyncio.TimerHandle | None = None
+        _head_bytes: int | None = 0  # None while a body is coming
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._start_timer()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._stop_timer()
+            super().connection_lost(exc)
+
+        def data_received(self, data: bytes) -> None:
+            self._start_timer()
+            if self._head_bytes is not None and len(data) > (room := MAX_HEAD_BYTES - self._head_bytes):
+                # Only the parser knows whether the head ends within the limit.
+                if room > 0:
+                    self.data_received(data[:room])
+                if self._head_bytes == MAX_HEAD_BYTES:
+                    self._refuse(431, f"the URL and the headers are over the limit of {MAX_HEAD_BYTES // 1024} KiB")
+                elif not self.transport.is_closing():
+                    self.data_received(data[room:])
+                return
+            if self._head_bytes is not None:
+                self._head_bytes += len(data)
+            super().data_received(data)
+
+        def on_headers_complete(self) -> None:
+            self._head_bytes = None
+            super().on_headers_complete()
+
+        def on_message_complete(self) -> None:
+            self._head_bytes = 0
+            self._stop_timer()
+            super().on_message_complete()
+            if self.cycle is not None and self.cycle.response_complete and self.timeout_keep_alive_task is None:
+                # The request was refused before its body had come, and the body cancelled the idle timer.
+                self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+        def send_400_response(self, msg: str) -> None:
+            self._refuse(400, "this is not an HTTP request. If it was TLS, the watcher has no tls_cert_file.")
+
+        def _start_timer(self) -> None:
+            if self._request_timer is None:
+                detail = f"the request did not come in full within {timeout_s:g} s"
+                self._request_timer = self.loop.call_later(timeout_s, self._refuse, 408, detail)
+
+        def _stop_timer(self) -> None:
+            if self._request_timer is not None:
+                self._request_timer.cancel()
+                self._request_timer = None
+
+        def _refuse(self, status: int, detail: str) -> None:
+            answered = self._head_bytes is None and self.cycle is not None and self.cycle.response_started
+            if not answered and not self.transport.is_closing():
+                body = problem_body(status, detail)
+                head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: {PROBLEM_TYPE}\r\n"
+                head += "".join(f"{name.decode()}: {value.decode()}\r\n" for name, value in DATA_HEADERS)
+                self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
+            self.transport.close()
+
+    return Limited
+
 
 log = logging.getLogger(__name__)
 

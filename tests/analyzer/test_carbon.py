@@ -4,8 +4,7 @@ import pytest
 from pytest import approx
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.carbon.countries import COUNTRIES
-from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
+from joulebook.analyzer.carbon.intensity import COUNTRIES, Intensity, load_intensity
 from joulebook.core.errors import SettingsError
 from tests.support.estimates import START_S, at, job, mentions, report_of, settings_of
 from tests.support.needs import shared

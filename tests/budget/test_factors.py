@@ -2,13 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from joulebook.budget.fairshare.classic import Classic
-from joulebook.budget.fairshare.fair_tree import FairTree
-from joulebook.budget.fairshare.shares import Owner, standings
-from joulebook.budget.fairshare.tree import Tree
+from joulebook.budget.fairshare.factors import Classic, FairTree, Owner, Tree, standings
 from joulebook.budget.fairshare.usage import Usage
 from joulebook.core.accounts import Association
-from joulebook.core.settings.fairshare import FairShare
+from joulebook.core.settings.feedback import FairShare
 
 
 def tree_of(accounts, users):

@@ -1,8 +1,8 @@
 import pytest
 
 from joulebook.budget.priority import Standings
-from joulebook.core.settings.loading import settings_from
-from joulebook.core.shares import NEUTRAL_FACTOR, Share
+from joulebook.core.accounts import NEUTRAL_FACTOR, Share
+from joulebook.core.settings import settings_from
 
 TWO_CLUSTERS = {"clusters": [{"name": "north"}, {"name": "south"}]}
 

@@ -6,9 +6,7 @@ import sys
 
 import pytest
 
-from joulebook.budget.fairshare.classic import Classic
-from joulebook.budget.fairshare.fair_tree import FairTree
-from joulebook.budget.fairshare.tree import Tree
+from joulebook.budget.fairshare.factors import Classic, FairTree, Tree
 from joulebook.managers.slurm.associations import EXPORT_COMMAND, read_associations
 from tests.support.slurm import slurm_lab
 from tests.support.waiting import wait_for

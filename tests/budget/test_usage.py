@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from joulebook.analyzer.accounting import estimate_energy
+from joulebook.analyzer.analysis import job_report
 from joulebook.analyzer.carbon.intensity import load_intensity
-from joulebook.analyzer.estimate import estimate_energy
 from joulebook.analyzer.facility import Facility
-from joulebook.analyzer.report import job_report
 from joulebook.budget.fairshare.usage import Assessor, Usage
 from joulebook.core.errors import SettingsError
 from joulebook.core.jobs import Period

@@ -11,8 +11,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from joulebook.collector.prometheus import render_metrics
-from joulebook.core.recording import read_recording
 from joulebook.core.samples import JobReading, Sample, Usage
+from joulebook.io.recording import read_recording
 from tests.support.job_trees import Tree, write_files
 from tests.support.waiting import wait_for
 

@@ -7,11 +7,11 @@ from importlib import import_module
 
 import pytest
 
-from joulebook.cli.doctor import checks as doctor_checks
-from joulebook.cli.doctor.draft import draft_hardware
+from joulebook.cli import doctor as doctor_checks
+from joulebook.cli.doctor import draft_hardware
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.plugins import load_plugin
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.core.units import GIB
 from tests.support.slurm import slurm_lab
 

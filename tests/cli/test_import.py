@@ -8,8 +8,8 @@ import pytest
 from pytest import approx
 
 from joulebook.cli.main import main
-from joulebook.core.recording import RecordingWriter
 from joulebook.core.zones import utc_text
+from joulebook.io.recording import RecordingWriter
 from tests.managers.slurm.test_real_dumps import FOX, HABROK
 from tests.support import small_site
 from tests.support.needs import PROJECT, server, shared

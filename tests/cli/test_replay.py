@@ -10,15 +10,14 @@ import pytest
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.cli.main import main
-from joulebook.core.admission import Deferral
-from joulebook.core.inputs import open_input
+from joulebook.core.feedback import Deferral
 from joulebook.core.jobs import Job, Listing
-from joulebook.core.recording import RecordingWriter
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import load_settings
-from joulebook.core.settings.replay import Replay
+from joulebook.core.settings import Settings, load_settings
+from joulebook.core.settings.scheduler import Replay
+from joulebook.io.inputs import open_input
+from joulebook.io.recording import RecordingWriter
 from joulebook.managers.protocol import PowerSaving
-from joulebook.managers.slurm.power_saving import power_saving_lines
+from joulebook.managers.slurm.manager import power_saving_lines
 from joulebook.scheduler.core import chain_named
 from joulebook.scheduler.replay.cluster import History
 from joulebook.scheduler.replay.comparison import Question, compare

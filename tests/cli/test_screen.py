@@ -6,8 +6,8 @@ import pytest
 from rich.cells import cell_len
 from rich.text import Text
 
-from joulebook.analyzer.render.table import Column, Row, Table, label
 from joulebook.cli.terminal.screen import Screen
+from joulebook.reports.table import Column, Row, Table, label
 
 
 class Terminal(io.StringIO):

@@ -13,8 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from joulebook.core.errors import JoulebookError
-from joulebook.watcher.service import Timers
-from joulebook.watcher.tasks import Task
+from joulebook.watcher.service import Task, Timers
 from tests.support.simulated_node import every, power, sampled
 from tests.support.waiting import wait_for
 from tests.support.watcher import ALONE, Watcher

@@ -9,13 +9,13 @@ from zoneinfo import ZoneInfo
 import pytest
 from pytest import approx
 
-from joulebook.analyzer.statement.meter_file import read_meter_file
+from joulebook.analyzer.meter_file import read_meter_file
+from joulebook.books.books import Books
 from joulebook.cli.main import main
 from joulebook.core.errors import InputError
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from tests.support.simulated_node import START_S, Work, every, power, sampled
 
 HOUR = 3600

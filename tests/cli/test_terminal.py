@@ -5,11 +5,11 @@ import sys
 import pytest
 from rich.cells import cell_len
 
-from joulebook.analyzer.render.view import View
 from joulebook.cli.progress import Progress
 from joulebook.cli.terminal.report import write_table
 from joulebook.core.jobs import Skipped, Step
 from joulebook.core.results import Explanation, Finding, Report, Suggestion
+from joulebook.reports.view import View
 from tests.support.reports import entry, written
 from tests.support.waiting import wait_for
 

@@ -15,7 +15,7 @@ from joulebook.core.budgets import Amounts, Budget
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import JobQuery
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.core.wire.estimate import JobRequest
 from joulebook.core.wire.power import CapTerms
 from joulebook.store.database import Database

@@ -4,18 +4,18 @@ from functools import partial
 
 import pytest
 
+from joulebook.books.books import Books
+from joulebook.books.clusters import books_of
+from joulebook.books.node_status import node_statuses
 from joulebook.core.feedback import HELD, Position
 from joulebook.core.jobs import Job
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.core.settings.power import Power
 from joulebook.store.database import Database
 from joulebook.store.nodes import SampledNode, save_manager_nodes, save_sampled_nodes
 from joulebook.watcher.admission import inputs as admission_inputs
-from joulebook.watcher.books import Books
-from joulebook.watcher.clusters import books_of
 from joulebook.watcher.feedback.round import Round
-from joulebook.watcher.node_status import node_statuses
 from joulebook.watcher.power.signal import power_signal
 from tests.support.admission import post_watts
 from tests.support.feedback import MemoryLevers

@@ -9,11 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 from joulebook.analyzer.assumptions import Assumptions
+from joulebook.cli import replay as replay_sources
 from joulebook.cli.progress import Progress
-from joulebook.cli.replay import sources as replay_sources
 from joulebook.core.jobs import Job, JobKey, JobQuery, Listing
-from joulebook.core.settings.loading import load_settings
-from joulebook.watcher.alerts.letters import Letters
+from joulebook.core.settings import load_settings
+from joulebook.watcher.alerts.cancelling import Letters
 
 SETTINGS = """
 [site]

@@ -8,21 +8,22 @@ import pytest
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.recorded import merged_nodes
 from joulebook.analyzer.fleet import Fleet
-from joulebook.cli.doctor.checks import ask_manager
+from joulebook.books.books import Books
+from joulebook.books.clusters import cluster_managers
+from joulebook.books.statements import issue_statement
+from joulebook.cli.doctor import ask_manager
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.jobs import Job
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.managers.lookup import local_manager
-from joulebook.managers.slurm.levers.commands import order
+from joulebook.managers.slurm.commands import order
 from joulebook.store import intensities
 from joulebook.store.database import Database
 from joulebook.store.nodes import save_manager_nodes
-from joulebook.watcher.books import Books
-from joulebook.watcher.clusters import cancelling_levers, cluster_managers
+from joulebook.watcher import tasks
+from joulebook.watcher.alerts.cancelling import cancelling_levers
 from joulebook.watcher.power.signal import power_signal
-from joulebook.watcher.statements import issue_statement
-from joulebook.watcher.tasks import fetch_carbon
 
 NOON_S = 1_772_452_800
 
@@ -91,7 +92,7 @@ def test_two_slurms_are_asked_at_once_each_with_its_own_configuration(slurm_comm
 
 
 def test_orders_go_to_the_clusters_own_slurm(slurm_commands, monkeypatch):
-    from joulebook.managers.slurm.levers.queue import Holds
+    from joulebook.managers.slurm.queue_levers import Holds
 
     complaining = ["/bin/sh", "-c", 'echo "$SLURM_CONF" >&2; exit 1']
     monkeypatch.setattr(Holds, "read", lambda *_: order(complaining))
@@ -116,9 +117,9 @@ def test_each_grid_is_fetched_once_and_keeps_its_own_forecast(database):
     def grid(zone):
         return {"carbon": {"provider": "neso", "zone": zone, "url": "http://127.0.0.1:9"}}
 
-    assert [task.name for task in fetch_carbon.tasks(Books(database, two(grid("1"), grid("1"))))] == ["carbon of north"]
+    assert [task.name for task in tasks.carbon_tasks(Books(database, two(grid("1"), grid("1"))))] == ["carbon of north"]
     books = Books(database, two(grid("1"), grid("13")))
-    assert len(fetch_carbon.tasks(books)) == 2
+    assert len(tasks.carbon_tasks(books)) == 2
     for zone, value in (("1", 10), ("13", 300)):
         feed = intensities.Feed(provider="neso", zone=zone, basis="direct")
         for put in (intensities.put_history, intensities.put_forecast):

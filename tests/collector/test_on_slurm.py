@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from joulebook.core.recording import read_recording
+from joulebook.io.recording import read_recording
 from tests.support.needs import PROJECT
 from tests.support.slurm import collecting, slurm_lab, wait_for_next_sample
 from tests.support.waiting import wait_for

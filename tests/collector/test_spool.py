@@ -11,7 +11,7 @@ from joulebook.collector.sender import MAX_BACKOFF_S, Sender, retry_wait_s
 from joulebook.collector.spool import Spool
 from joulebook.core import wire
 from joulebook.core.errors import JoulebookError
-from joulebook.core.remote import WatcherClient
+from joulebook.io.remote import WatcherClient
 from tests.support.waiting import wait_for
 
 RECEIPT = 200, wire.Receipt(samples=1, clock_skew_ms=0, instructions=[])

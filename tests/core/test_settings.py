@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from joulebook.core.errors import SettingsError
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 
 EVERY_FIXED_KEY = """
 [site]

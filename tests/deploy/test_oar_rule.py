@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from joulebook.budget.priority_words import _CONSEQUENCES
+from joulebook.reports.priority import _CONSEQUENCES
 from tests.support import needs
 
 RULES = needs.PROJECT / "deploy/oar"

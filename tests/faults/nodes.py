@@ -7,13 +7,13 @@ from contextlib import ExitStack, closing, contextmanager
 
 from msgspec.structs import replace
 
+from joulebook.books.books import Books
 from joulebook.collector.sender import Sender
 from joulebook.collector.spool import Spool
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import JoulebookError
-from joulebook.core.remote import WatcherClient
+from joulebook.io.remote import WatcherClient
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from tests.support.simulated_node import NODE, Work, counter, sampled
 from tests.support.stored import ledger_of, stored_blocks
 from tests.support.waiting import wait_for

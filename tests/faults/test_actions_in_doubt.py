@@ -4,19 +4,17 @@ from functools import partial
 
 import pytest
 
-from joulebook.budget.feedback import Wish
+from joulebook.budget.priority import Wish
 from joulebook.core.feedback import Position
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import Settings, settings_from
 from joulebook.store import alerts
 from joulebook.store.database import Database, DiskFullError
 from joulebook.store.journal import Action, add_entry
 from joulebook.watcher.alerts.webhook import Webhook
-from joulebook.watcher.feedback.controls import Controls
-from joulebook.watcher.feedback.moving import UNDER_WAY_S
+from joulebook.watcher.feedback.moving import UNDER_WAY_S, Controls
 from joulebook.watcher.mail import enqueue
+from joulebook.watcher.mail.addresses import NoServiceError
 from joulebook.watcher.mail.delivery import Postman
-from joulebook.watcher.mail.failures import NoServiceError
 from tests.faults.isolation import isolated, small_disk, use_up_the_log
 from tests.support.feedback import MemoryLever, MemoryLevers
 from tests.support.idle_jobs import webhook_server

@@ -5,8 +5,7 @@ from contextlib import suppress
 import psycopg
 
 from joulebook.store.database import DiskFullError
-from joulebook.watcher.service import Timers
-from joulebook.watcher.tasks import Task
+from joulebook.watcher.service import Task, Timers
 from tests.faults.isolation import isolated, small_disk, use_up_the_log
 from tests.faults.nodes import sampling, simulated_nodes, wait_for_receipts, wait_until_sent
 from tests.faults.watched_site import running_site

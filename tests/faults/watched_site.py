@@ -10,10 +10,10 @@ from unittest.mock import patch
 
 from sqlalchemy import text
 
-from joulebook.core.settings.loading import load_settings
+from joulebook.books.books import Books
+from joulebook.core.settings import load_settings
 from joulebook.store import journal
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from joulebook.watcher.mail import enqueue
 from tests.faults.isolation import is_isolated
 from tests.faults.manager import CountingManager, Hitch

@@ -1,4 +1,4 @@
-"""Fuzzes the parsers, guided by coverage: `python -m tests.fuzz [TARGET...]`. docs/limits.md describes it."""
+"""Fuzzes the parsers, guided by coverage: `python -m tests.fuzz [TARGET...]`. docs/developing.md describes it."""
 
 import os
 import resource

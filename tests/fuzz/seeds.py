@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from joulebook.core.blocks import GPU, HOLD, Series
+from joulebook.core.samples import GPU, HOLD, Series
 from tests.managers.cases import hyperqueue, kubernetes, slurm
 from tests.support.simulated_node import Work, counter, every, power, sampled
 

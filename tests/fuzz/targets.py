@@ -19,19 +19,18 @@ import msgspec
 import openpyxl
 import zstandard
 
+from joulebook.books.books import Books
 from joulebook.cli.main import main
 from joulebook.client.files import read_files
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import InputError
 from joulebook.core.hostlist import count_hosts, expand_hosts, fold_hosts
-from joulebook.core.recording import MAGIC
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import Settings, settings_from
+from joulebook.io.recording import MAGIC
 from joulebook.managers.protocol import ReadOptions
 from joulebook.managers.slurm.values import STATES
 from joulebook.store.database import Database
 from joulebook.store.tokens import create_token
-from joulebook.watcher.books import Books
 from joulebook.watcher.service import Timers
 from joulebook.web.context import Context
 from joulebook.web.routes.batches import take_batch

@@ -1,5 +1,5 @@
+from joulebook.books.books import Books
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from tests.support.simulated_node import START_S, Work, every, power, sampled
 from tests.support.small_site import SETTINGS
 from tests.support.stored import receive, rows_of

@@ -1,4 +1,4 @@
-"""Each limit on a file in docs/limits.md, at it and just past it."""
+"""Each limit on a file in docs/reports.md, at it and just past it."""
 
 import gzip
 import json
@@ -12,9 +12,9 @@ import msgspec
 import pytest
 import zstandard
 
-from joulebook.core.blocks import Block, Series
 from joulebook.core.codec import encode_block
 from joulebook.core.nodes import NodeInfo
+from joulebook.core.samples import Block, Series
 from tests.fuzz import seeds
 from tests.fuzz.capped import MIB, refusal, with_stated_size, workbook, works
 from tests.fuzz.targets import SHEET, frame, payload, workbook_members

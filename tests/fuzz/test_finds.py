@@ -7,8 +7,7 @@ from datetime import UTC
 import pytest
 
 from joulebook.core.errors import SettingsError
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import Settings, settings_from
 from joulebook.managers.lookup import read_listings
 from joulebook.managers.protocol import ReadOptions, Source
 from tests.fuzz import seeds

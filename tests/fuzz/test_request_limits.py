@@ -1,4 +1,4 @@
-"""Each limit on a request in docs/limits.md, tried on a real watcher under a cap on memory and CPU time."""
+"""Each limit on a request in docs/reports.md, tried on a real watcher under a cap on memory and CPU time."""
 
 import os
 from random import Random
@@ -6,8 +6,8 @@ from random import Random
 import msgspec
 import pytest
 
-from joulebook.core.blocks import Block, Series
 from joulebook.core.nodes import NodeInfo
+from joulebook.core.samples import Block, Series
 from tests.fuzz.capped import ENVIRONMENT, MIB, cap
 from tests.fuzz.targets import payload
 from tests.support.kubernetes import stamp

@@ -20,11 +20,11 @@ from msgspec.structs import replace
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.feedback import LeverName, Move, SchedulerSetup
 from joulebook.core.hostlist import expand_hosts
-from joulebook.core.inputs import HEAD_BYTES
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.plugins import load_plugin, plugin_names
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
+from joulebook.io.inputs import HEAD_BYTES
 from joulebook.managers.lookup import manager_named, read_listings
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm.values import STATES

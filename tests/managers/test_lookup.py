@@ -2,7 +2,7 @@ import pytest
 
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.settings import Settings
-from joulebook.core.settings.manager import ManagerSettings
+from joulebook.core.settings.clusters import ManagerSettings
 from joulebook.managers.lookup import local_manager, manager_named
 from joulebook.managers.slurm.commands import output_of
 

@@ -5,7 +5,7 @@ import pytest
 
 from joulebook.core.errors import SettingsError
 from joulebook.core.power import Cap, TemporaryCap
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.scheduler.caps import cap_at, cap_changes, lowest_cap_watts, state_after
 
 BERLIN = ZoneInfo("Europe/Berlin")

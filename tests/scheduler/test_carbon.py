@@ -4,9 +4,8 @@ from math import inf
 import pytest
 
 from joulebook.analyzer.carbon.intensity import Intensity
-from joulebook.scheduler.forecast import Forecast
-from joulebook.scheduler.simulation.forecasts import day_before, foresight
-from joulebook.scheduler.snapshot import CapChange, Level
+from joulebook.scheduler.replay.bench import day_before, foresight
+from joulebook.scheduler.snapshot import CapChange, Forecast, Level
 from tests.support.scheduling import HOUR, chain, decided, nodes, pending, pool, simulated, started, traced, waits
 
 HOURLY = [400, 400, 300, 400, 100, 100, 400, 50, 400, 400]

@@ -5,7 +5,7 @@ import pytest
 from joulebook.core.errors import SettingsError
 from joulebook.core.settings.scheduler import Bounds, Choice, Scheduler, Weights
 from joulebook.core.settings.tables import read_table
-from joulebook.scheduler.choices import pareto_front, pick
+from joulebook.scheduler.options import pareto_front, pick
 from joulebook.scheduler.snapshot import Allowance, Level, Running
 from tests.support.scheduling import HOUR, chain, decided, pending, pool, started, waits
 

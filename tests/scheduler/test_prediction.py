@@ -8,9 +8,8 @@ from joulebook.analyzer.fleet import Fleet
 from joulebook.core.jobs import Job
 from joulebook.core.results import Energy, JobReport
 from joulebook.core.settings import Settings
-from joulebook.core.settings.hardware import Hardware
-from joulebook.scheduler.prediction import RUNS_KEPT, Predictor, power_span
-from joulebook.scheduler.prediction_error import ErrorTally
+from joulebook.core.settings.site import Hardware
+from joulebook.scheduler.prediction import RUNS_KEPT, ErrorTally, Predictor, power_span
 
 # A core idles at 10 W, and adds 20 W when it is busy.
 FLEET = Fleet(Settings(hardware=(Hardware(cores=10, idle_watts=100, max_watts=300),)), (), Assumptions())

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from joulebook.core.errors import JoulebookError
-from joulebook.store import file_system
+from joulebook.store import sqlite_file
 from joulebook.store.database import Database, StoreError
 from joulebook.store.sql import read_note, write_note
 from tests.support.needs import PROJECT
@@ -76,7 +76,7 @@ def without_root(*words):
 
 def mount(monkeypatch, folder, kind):
     (folder / "mountinfo").write_text(MOUNTS.format(folder, kind))
-    monkeypatch.setattr(file_system, "MOUNTINFO", folder / "mountinfo")
+    monkeypatch.setattr(sqlite_file, "MOUNTINFO", folder / "mountinfo")
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from joulebook.core.jobs import Job
+from joulebook.store.accounts import EVERYTHING
 from joulebook.store.database import Database
 from joulebook.store.events import last_event_id, read_events
 from joulebook.store.jobs import put_jobs
-from joulebook.store.visibility import EVERYTHING
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from alembic.script import ScriptDirectory
 
 from joulebook.core.errors import JoulebookError
 from joulebook.store import migrations
+from joulebook.store.backup import move_site
 from joulebook.store.database import Database
-from joulebook.store.moving import move_site
 from joulebook.store.schema import all_tables
 from tests.store.formats import site
 from tests.store.formats.make import stored_path

@@ -2,14 +2,14 @@ from functools import partial
 
 import pytest
 
-from joulebook.store import moving
+from joulebook.books.audit import audit_database
+from joulebook.books.books import Books
+from joulebook.store import backup
 from joulebook.store.database import Database, StoreError
 from joulebook.store.events import add_event, expire_events, last_event_id
 from joulebook.store.schema import all_tables
 from joulebook.store.sql import write_note
 from joulebook.store.tokens import all_tokens, create_token
-from joulebook.watcher.auditing import audit_database
-from joulebook.watcher.books import Books
 from tests.support import small_site
 from tests.support.stored import rows_of
 
@@ -24,7 +24,7 @@ def source(tmp_path):
     with Database(tmp_path / "site.db") as database:
         books = Books(database, small_site.SETTINGS)
         small_site.fill(books)
-        books.seal(2**62, 2**62)
+        books.compact(2**62, 2**62)
         odd = partial(write_note, name="odd", value="\0\1\t\\N\n é")
         for change in (a_token, odd, an_event, partial(expire_events, now_s=2**33)):
             database.write(change)
@@ -54,7 +54,7 @@ def test_a_moved_site_has_every_row_and_goes_on_counting(source, postgres, joule
 
 def test_a_file_that_a_watcher_has_open_is_not_moved(source, postgres_url):
     with Database(source), Database(postgres_url) as target, pytest.raises(StoreError, match="Stop its watcher"):
-        moving.move_site(source, target)
+        backup.move_site(source, target)
 
 
 def test_a_copy_that_differs_is_not_kept(source, postgres, postgres_url):
@@ -66,5 +66,5 @@ def test_a_copy_that_differs_is_not_kept(source, postgres, postgres_url):
     with Database(postgres_url) as target:
         before = everything(target)
         with pytest.raises(StoreError, match="the table tallies is not the same"):
-            moving.move_site(source, target)
+            backup.move_site(source, target)
         assert everything(target) == before

@@ -9,16 +9,16 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import func, select
 
-from joulebook.core.database_url import shown_location
+from joulebook.books.audit import audit_database
+from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError, UsageError
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
+from joulebook.io.secrets import shown_location
 from joulebook.store import partitions
 from joulebook.store.database import Database, StoreError
 from joulebook.store.schema.ledger import charges, node_days
 from joulebook.store.schema.samples import chunks
 from joulebook.store.sql import read_note, write_note
-from joulebook.watcher.auditing import audit_database
-from joulebook.watcher.books import Books
 from tests.support import small_site
 from tests.support.postgres import Postgres, postgres_program, url_of
 from tests.support.simulated_node import NODE, START_S, every, power, sampled
@@ -152,7 +152,7 @@ def sample(database, days, zone="UTC", *, node="n1", on_day=None):
         times = [day * DAY_S + second for second in every(60, 1200)]
         books.put_blocks(sampled(times, [power("node", 400)], [], node=replace(NODE, name=node), boot=f"day {day}"))
         books.catch_up()
-        books.seal(2**62, 2**62)
+        books.compact(2**62, 2**62)
 
 
 def days_with(database, table):

@@ -7,12 +7,11 @@ from functools import partial
 
 import pytest
 
+from joulebook.books.audit import audit_database
+from joulebook.store import postgres
 from joulebook.store.database import Database, LostLockError
-from joulebook.store.postgres import locks
 from joulebook.store.sql import read_note, write_note
-from joulebook.watcher.auditing import audit_database
-from joulebook.watcher.service import Timers
-from joulebook.watcher.tasks import Task
+from joulebook.watcher.service import Task, Timers
 from tests.support import small_site
 from tests.support.waiting import wait_for
 from tests.support.watcher import Watcher
@@ -34,7 +33,7 @@ def advisory(postgres, postgres_url):
 
 
 def cut(advisory, work):
-    assert advisory("pg_terminate_backend(pid, 60000)", f"granted AND objid = {locks.lock_key(work)}") == [(True,)]
+    assert advisory("pg_terminate_backend(pid, 60000)", f"granted AND objid = {postgres.lock_key(work)}") == [(True,)]
 
 
 def count_up(connection):

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from sqlalchemy import func, select
 
+from joulebook.books.books import Books
 from joulebook.core.codec import decode_block, encode_block
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import Job
@@ -16,7 +17,6 @@ from joulebook.store.samples import add_batches, batch_row, pending_backlog
 from joulebook.store.schema.base import notes
 from joulebook.store.schema.jobs import grounds, stale_jobs
 from joulebook.store.sql import insert_new, insert_rows, insert_tuples, read_note, rows_by_id, write_note
-from joulebook.watcher.books import Books
 from tests.support.simulated_node import sampled
 from tests.support.small_site import SETTINGS
 

@@ -5,11 +5,10 @@ import pytest
 from sqlalchemy import select
 
 from joulebook.core.accounts import Association
-from joulebook.store.accounts import save_account_tree
+from joulebook.store.accounts import EVERYTHING, Visibility, overseen_accounts, save_account_tree, visible
 from joulebook.store.database import Database
 from joulebook.store.events import add_events
-from joulebook.store.schema.events import events
-from joulebook.store.visibility import EVERYTHING, Visibility, overseen_accounts, visible
+from joulebook.store.schema.messages import events
 
 
 @pytest.fixture

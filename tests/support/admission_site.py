@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 
-from joulebook.core.settings.loading import load_settings
+from joulebook.books.books import Books
+from joulebook.core.settings import load_settings
 from joulebook.store import journal
-from joulebook.store.visibility import EVERYTHING
-from joulebook.watcher.books import Books
+from joulebook.store.accounts import EVERYTHING
 from joulebook.watcher.feedback.outlook import job_priorities, read_outlook
 from joulebook.watcher.feedback.round import Round
 from joulebook.watcher.feedback.why import find_job, why

@@ -1,4 +1,4 @@
-from joulebook.core.blocks import BlockBuilder
+from joulebook.core.samples import BlockBuilder
 
 
 def pack_samples(node, boot_id, samples):

@@ -4,15 +4,14 @@ from contextlib import contextmanager
 from datetime import UTC
 from functools import partial
 
+from joulebook.books.books import Books
+from joulebook.books.budgets import Standing, save_budgets
 from joulebook.core.budgets import Amounts, Budget
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.core.zones import parse_time
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
-from joulebook.watcher.budgets.changes import save_budgets
-from joulebook.watcher.budgets.standing import Standing
 from tests.support.departments import TREE
 
 SETTINGS = """

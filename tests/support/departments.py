@@ -7,12 +7,12 @@ root ─ physics (alice; prof coordinates it) ─ optics (bobby)
 import time
 from functools import partial
 
+from joulebook.books.books import Books
 from joulebook.core.accounts import Association
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.store.events import add_event
-from joulebook.watcher.books import Books
 from tests.support.simulated_node import START_S, Work, every, power, sampled
 from tests.support.watcher import ALONE, Watcher
 

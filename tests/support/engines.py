@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from joulebook.core.database_url import is_postgresql
+from joulebook.io.secrets import is_postgresql
 from joulebook.store.database import Database
 from tests.support.watcher import Watcher
 

@@ -3,13 +3,13 @@
 import tomllib
 from datetime import datetime
 
+from joulebook.analyzer.accounting import estimate_energy
+from joulebook.analyzer.analysis import build_report
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.estimate import estimate_energy
 from joulebook.analyzer.facility import Facilities
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.report import build_report
 from joulebook.core.jobs import Job, JobQuery, Listing
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 
 
 def at(text):

@@ -16,7 +16,7 @@ from joulebook.managers.protocol import Abilities
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.budgets import set_budgets
 from joulebook.store.sql import write_note
-from joulebook.watcher.following.round import Place
+from joulebook.watcher.following import Place
 
 SETTINGS = 'manager = {kind = "none"}\nhardware = [{cores = 4, idle_watts = 100, max_watts = 400}]\n'
 ACCOUNTS = {"alice": "physics", "bob": "biology", "carol": "physics"}

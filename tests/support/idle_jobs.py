@@ -7,13 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from msgspec.structs import replace
 
+from joulebook.books.books import Books
 from joulebook.core.samples import GpuHold, GpuReading
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.store import journal
 from joulebook.watcher.alerts.raising import Alerter
-from joulebook.watcher.books import Books
+from joulebook.watcher.mail.addresses import NoServiceError
 from joulebook.watcher.mail.delivery import Postman
-from joulebook.watcher.mail.failures import NoServiceError
 from tests.support.simulated_node import NODE, START_S, Work, every, power, sampled
 
 HARDWARE = {"cores": 8, "memory_gb": 16, "idle_watts": 100, "max_watts": 400}

@@ -4,7 +4,7 @@ import os
 import shutil
 
 from joulebook.collector.jobs.node_jobs import NodeJobs
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 
 SCOPE = "system.slice/slurmstepd.scope"
 

@@ -3,11 +3,11 @@
 import tomllib
 from email import message_from_bytes, policy
 
-from joulebook.analyzer.mail.periods import Period
+from joulebook.books.books import Books
 from joulebook.core.jobs import Job, Request
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.core.units import GIB
-from joulebook.watcher.books import Books
+from joulebook.reports.mail.periods import Period
 from tests.support.reports import at
 
 DAY_S = 86400

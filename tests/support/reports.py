@@ -3,9 +3,9 @@
 import io
 from datetime import datetime
 
-from joulebook.analyzer.render.view import View
 from joulebook.core.jobs import Job
 from joulebook.core.results import Energy, JobReport
+from joulebook.reports.view import View
 
 KWH = 3_600_000
 

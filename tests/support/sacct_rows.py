@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 from joulebook.analyzer.analysis import analyse
 from joulebook.core.jobs import JobQuery
-from joulebook.core.settings.loading import settings_from
-from joulebook.managers.flag_writer import flag_writer
+from joulebook.core.settings import settings_from
+from joulebook.managers.lookup import flag_writer
 from tests.support.slurm_dumps import dump, read
 
 FIRST = datetime(2026, 5, 4, tzinfo=UTC)

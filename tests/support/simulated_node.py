@@ -10,7 +10,7 @@ from joulebook.analyzer.fleet import Fleet
 from joulebook.core.jobs import Job, Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.samples import JobReading, MeterReading, Sample, StepReading, Usage
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from tests.support.blocks import pack_samples
 
 START_S = 1_772_445_600  # 2026-03-02T10:00:00Z, the start of a slot

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import pytest
 
-from joulebook.core.recording import read_recording
+from joulebook.io.recording import read_recording
 from tests.support import needs
 from tests.support.waiting import wait_for
 

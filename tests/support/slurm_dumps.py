@@ -3,8 +3,8 @@
 import io
 from datetime import UTC, datetime
 
-from joulebook.core.inputs import open_input
 from joulebook.core.settings import Settings
+from joulebook.io.inputs import open_input
 from joulebook.managers.lookup import read_listings
 from joulebook.managers.protocol import ReadOptions, Source
 

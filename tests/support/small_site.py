@@ -2,7 +2,7 @@
 
 import tomllib
 
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from tests.support.simulated_node import Work, every, power, sampled
 
 TOML = """\

@@ -4,11 +4,11 @@ from sqlalchemy import select
 
 from joulebook.analyzer.advice import Advisor
 from joulebook.analyzer.analysis import no_flags
+from joulebook.books.reports import stored_report
 from joulebook.core.codec import encode_block
 from joulebook.core.jobs import JobQuery
 from joulebook.store import samples, summaries
 from joulebook.store.schema import all_tables
-from joulebook.watcher.stored_reports import stored_report
 
 
 def receive(books, *blocks, received_ms=0):

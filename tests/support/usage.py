@@ -5,7 +5,7 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from joulebook.core.samples import GpuHold, GpuReading
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.core.units import GIB
 from tests.support.simulated_node import NODE, Work, counter, sampled
 

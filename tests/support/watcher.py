@@ -19,8 +19,7 @@ import psutil
 from joulebook.core.codec import encode_block
 from joulebook.core.wire import sign_in_link
 from joulebook.store.database import Database
-from joulebook.store.sessions import Grant, create_link
-from joulebook.store.tokens import create_token
+from joulebook.store.tokens import Grant, create_link, create_token
 from tests.support import needs
 from tests.support.waiting import wait_for
 

@@ -2,18 +2,16 @@ from functools import partial
 
 import pytest
 
-from joulebook.core.admission import Verdicts
+from joulebook.books.clusters import books_of
 from joulebook.core.errors import JoulebookError
-from joulebook.core.feedback import DRAINED, HELD, HELD_AT_SUBMISSION
+from joulebook.core.feedback import DRAINED, HELD, HELD_AT_SUBMISSION, Verdicts
 from joulebook.core.power import Cap, Level, NodePower, Signal
-from joulebook.core.settings.admission import Admission
+from joulebook.core.settings.scheduler import Admission
 from joulebook.scheduler.prediction import Predictor
 from joulebook.store.admission import save_verdicts
 from joulebook.store.database import Database
-from joulebook.watcher.admission.inputs import RELEARN_S
-from joulebook.watcher.admission.snapshot import Scene
-from joulebook.watcher.clusters import books_of
-from joulebook.watcher.feedback.pace import Timed
+from joulebook.watcher.admission.inputs import RELEARN_S, Scene
+from joulebook.watcher.feedback.round import Timed
 from tests.support.admission import post_watts
 from tests.support.admission_site import HOUR_S, METERED, NOON_S, Site
 from tests.support.feedback import set_budget

@@ -6,13 +6,12 @@ from functools import partial
 
 import pytest
 
-from joulebook.core.admission import green_span_s
-from joulebook.core.feedback import HELD
-from joulebook.core.settings.loading import load_settings
+from joulebook.books.books import Books
+from joulebook.books.clusters import books_of
+from joulebook.core.feedback import HELD, green_span_s
+from joulebook.core.settings import load_settings
 from joulebook.store import intensities
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
-from joulebook.watcher.clusters import books_of
 from tests.support.admission import PROVIDER, hourly, put_forecast
 from tests.support.admission_site import GRID, HOUR_S, NOON_S, Site
 from tests.support.feedback import SETTINGS

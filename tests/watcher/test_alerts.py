@@ -3,16 +3,16 @@ from functools import partial
 
 import pytest
 
+from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError, SettingsError
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.store import journal
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.alerts import expire_alerts
 from joulebook.store.database import Database
 from joulebook.store.schema.jobs import jobs
 from joulebook.watcher.alerts.webhook import Webhook
-from joulebook.watcher.books import Books
-from joulebook.watcher.tasks import raise_alerts
+from joulebook.watcher.tasks import alert_tasks
 from tests.support.departments import TREE
 from tests.support.idle_jobs import Cluster, webhook_server
 from tests.support.redfish import self_signed, serving
@@ -349,7 +349,7 @@ def test_a_refusal_is_journalled_and_tried_again_later(cluster_with):
 )
 def test_wrong_settings_are_refused_at_the_start(tmp_path, tables, message):
     with Database(tmp_path / "books.db") as database, pytest.raises(SettingsError, match=message):
-        raise_alerts.tasks(Books(database, settings_from(tables | {"manager": {"kind": "none"}})))
+        alert_tasks(Books(database, settings_from(tables | {"manager": {"kind": "none"}})))
 
 
 def test_old_alerts_go_but_not_a_running_jobs_nor_the_newest(cluster_with):
@@ -408,7 +408,7 @@ def test_a_site_says_how_old_readings_may_be_for_an_alert_and_for_cancelling(clu
 def test_the_watcher_looks_at_the_sites_pace_or_not_at_all(tmp_path):
     with Database(tmp_path / "books.db") as database:
         for table, every_s in (({"every_s": 7}, [7]), ({"enabled": False}, [])):
-            tasks = raise_alerts.tasks(Books(database, settings_from({"alerts": table})))
+            tasks = alert_tasks(Books(database, settings_from({"alerts": table})))
             assert [task.every_s for task in tasks] == every_s
 
 

@@ -19,7 +19,7 @@ from tests.support.watcher import Watcher
 
 LISTING = """
 import msgspec
-from joulebook.managers.slurm.command_feed import CommandFeed
+from joulebook.managers.slurm.feeds import CommandFeed
 print(msgspec.json.encode(CommandFeed().queue()).decode())
 """
 CANCELLING = """

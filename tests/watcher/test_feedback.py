@@ -6,20 +6,19 @@ from functools import partial
 
 import pytest
 
+from joulebook.books.books import Books
+from joulebook.books.clusters import books_of
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import Position, SchedulerSetup
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.managers.commands import CommandTimeoutError
 from joulebook.store import journal
+from joulebook.store.accounts import EVERYTHING
 from joulebook.store.budgets import delete_budget
 from joulebook.store.database import Database
-from joulebook.store.visibility import EVERYTHING
-from joulebook.watcher.books import Books
-from joulebook.watcher.clusters import books_of
 from joulebook.watcher.feedback.outlook import read_outlook
-from joulebook.watcher.feedback.pace import RETRY_S, Timed
-from joulebook.watcher.feedback.round import Round
+from joulebook.watcher.feedback.round import RETRY_S, Round, Timed
 from joulebook.watcher.feedback.why import find_job, why
 from tests.support.feedback import SETTINGS, MemoryLevers, fill, followed, set_budget
 

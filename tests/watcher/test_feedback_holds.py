@@ -3,8 +3,8 @@
 import pytest
 
 from joulebook.core.feedback import HELD
+from joulebook.store.accounts import EVERYTHING
 from joulebook.store.database import Database
-from joulebook.store.visibility import EVERYTHING
 from joulebook.watcher.feedback.outlook import read_outlook
 from joulebook.watcher.feedback.why import find_job, why
 from tests.support.feedback import MemoryLevers, set_budget

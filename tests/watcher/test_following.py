@@ -6,15 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 from joulebook.analyzer.job_records import LOST
+from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import Job, Period
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import Settings, settings_from
 from joulebook.store.database import Database
 from joulebook.store.jobs import jobs_by_row, next_job_id
-from joulebook.watcher.books import Books
-from joulebook.watcher.following.pace import Follower, tell_of_job_event
-from joulebook.watcher.following.round import follow_once
+from joulebook.watcher.following import Follower, follow_once, tell_of_job_event
 from tests.support.watcher import ALONE, Watcher
 
 NOW = 1_800_000_000

@@ -5,24 +5,24 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
+from joulebook.books.books import Books
+from joulebook.books.site import Site
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
 from joulebook.core.samples import GpuReading
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.core.wire.power import CapTerms, PostedReading
 from joulebook.store import power as stored
+from joulebook.store.accounts import EVERYTHING
 from joulebook.store.database import Database
 from joulebook.store.events import read_events
 from joulebook.store.nodes import save_manager_nodes
 from joulebook.store.samples import add_batches, batch_row
-from joulebook.store.visibility import EVERYTHING
-from joulebook.watcher.books import Books
 from joulebook.watcher.power import changes as power_changes
 from joulebook.watcher.power import readings as power_readings
 from joulebook.watcher.power.changes import announce, remove_cap, set_cap, take_reading
 from joulebook.watcher.power.meters import Meters
 from joulebook.watcher.power.signal import power_signal
-from joulebook.watcher.site import Site
 from tests.support.redfish import never_answering, self_signed, serving
 from tests.support.simulated_node import NODE, START_S, Work, counter, every, power, sampled
 
@@ -96,7 +96,7 @@ def test_a_node_is_read_where_it_has_meters_and_modelled_elsewhere(
 
 
 def test_it_agrees_with_the_books_on_a_partly_metered_node(cluster):
-    from joulebook.store.overview import read_overview
+    from joulebook.store.dashboard import read_overview
 
     site = cluster({"gpus": 1})
     gpu = GpuReading(uuid="GPU-0", utilization_percent=50)

@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections import Counter
 
-from joulebook.core.recording import read_recording
+from joulebook.io.recording import read_recording
 from joulebook.store.database import Database
 from joulebook.store.nodes import sampled_nodes
 from tests.support.forked_watcher import ForkedWatcher

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from joulebook.watcher.following.asking import LEAST_GAP_S
+from joulebook.web.context import LEAST_GAP_S
 from tests.support import needs
 from tests.support.slurm import slurm_lab
 from tests.support.waiting import wait_for

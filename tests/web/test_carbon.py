@@ -3,10 +3,10 @@ from functools import partial
 
 import pytest
 
-from joulebook.core.settings.loading import settings_from
+from joulebook.books.books import Books
+from joulebook.core.settings import settings_from
 from joulebook.store.database import Database
 from joulebook.store.intensities import Feed, put_forecast
-from joulebook.watcher.books import Books
 from joulebook.web.routes.carbon import carbon_document
 from tests.support.watcher import ALONE, Watcher
 

@@ -11,7 +11,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from joulebook.core.wire import BATCH_TYPE
-from joulebook.web.app import create_api
+from joulebook.web.server import create_api
 from tests.support.departments import ACCOUNTS, JOB_IDS, departments, secret_of
 
 # Each caller's role, and whose jobs they may see.

@@ -5,10 +5,10 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
+from joulebook.books.books import Books
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from tests.support.browser import chromium, tab
 from tests.support.simulated_node import NODE, START_S, Work, every, power, sampled
 from tests.support.waiting import wait_for

@@ -2,16 +2,16 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
+from joulebook.books.books import Books
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import DOMAINS
 from joulebook.core.samples import Sample
 from joulebook.store.database import Database
 from joulebook.store.summaries import read_reports
-from joulebook.watcher.books import Books
-from joulebook.watcher.job_series import points as module
+from joulebook.watcher import job_series as module
+from tests.books.test_books import troubled_node
 from tests.support.blocks import pack_samples
 from tests.support.simulated_node import FOUR_CORES, NODE, START_S, Work, counter, every, power, sampled
-from tests.watcher.test_books import troubled_node
 
 DAY_S = 86_400
 
@@ -85,7 +85,7 @@ def test_a_job_that_no_manager_has_listed_is_charted_too(keep):
 def test_charges_stand_in_once_the_samples_have_expired(keep):
     job = Work("1", 4, 4, start=0, end=1800)
     books = keep(sampled(every(10, 1900), [power("node", 400)], [job]), [job.listed()])
-    books.seal(2**60, 2**60)
+    books.compact(2**60, 2**60)
     Books(books.database, FOUR_CORES, clock=lambda: START_S + 40 * DAY_S).expire()
     series, report = charted(books, "1")
     assert [point.source for point in series.points] == ["charges"] * 2

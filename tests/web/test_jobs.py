@@ -3,14 +3,14 @@ import json
 import pytest
 from sqlalchemy import true
 
+from joulebook.books.books import Books
 from joulebook.client import remote
 from joulebook.client.places import Places
 from joulebook.core.jobs import JobQuery
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.store import job_pages
 from joulebook.store.database import Database
-from joulebook.store.export import report_page
-from joulebook.watcher.books import Books
+from joulebook.store.job_pages import report_page
 from tests.support.simulated_node import Work
 from tests.support.watcher import ALONE, Watcher
 

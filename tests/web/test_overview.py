@@ -5,13 +5,12 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
-from joulebook.analyzer.mail.periods import Period
-from joulebook.analyzer.render import quantities as show
-from joulebook.core.settings.loading import load_settings
-from joulebook.store.dashboard import slot_watts
+from joulebook.books.books import Books
+from joulebook.core import quantities as show
+from joulebook.core.settings import load_settings
+from joulebook.reports.mail.periods import Period
+from joulebook.store.dashboard import read_overview, slot_watts
 from joulebook.store.database import Database
-from joulebook.store.overview import read_overview
-from joulebook.watcher.books import Books
 from tests.support.browser import chromium, tab
 from tests.support.departments import MARKUP, SETTINGS
 from tests.support.mail_site import SITE_TOML, job, store_jobs, usual_jobs

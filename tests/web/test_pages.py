@@ -1,9 +1,9 @@
 import time
 from pathlib import Path
 
-from joulebook.analyzer.render import quantities as show
-from joulebook.cli.demo_cluster.cluster import SimulatedCluster, fill_folder
-from joulebook.web.app import create_api
+from joulebook.core import quantities as show
+from joulebook.demo.cluster import SimulatedCluster, fill_folder
+from joulebook.web.server import create_api
 from tests.support.browser import chromium, tab
 from tests.support.watcher import Watcher
 

@@ -7,16 +7,15 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from joulebook.books.books import Books
 from joulebook.core.errors import LimitError
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from joulebook.store import pivot as stored_pivot
-from joulebook.store.accounts import save_account_tree
+from joulebook.store.accounts import EVERYTHING, save_account_tree
 from joulebook.store.database import Database
+from joulebook.store.pivot import DIMENSION_TITLES, all_measures
 from joulebook.store.pivot_labels import node_shares, weighted_nodes
-from joulebook.store.pivot_measures import DIMENSION_TITLES, all_measures
-from joulebook.store.visibility import EVERYTHING
-from joulebook.watcher.books import Books
 from tests.support.departments import TREE
 from tests.support.watcher import ALONE, Watcher
 

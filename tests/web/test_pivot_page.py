@@ -6,11 +6,11 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from joulebook.cli.demo_cluster.cluster import SimulatedCluster, fill_folder
+from joulebook.books.books import Books
 from joulebook.core.jobs import Job
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
+from joulebook.demo.cluster import SimulatedCluster, fill_folder
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from tests.support.browser import chromium, tab
 from tests.support.watcher import JOULEBOOK, Watcher
 

@@ -6,14 +6,14 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
-from joulebook.core.admission import Deferral
-from joulebook.core.settings.loading import load_settings
-from joulebook.core.waits import Wait
+from joulebook.books.books import Books
+from joulebook.core.feedback import Deferral
+from joulebook.core.jobs import Wait
+from joulebook.core.settings import load_settings
+from joulebook.store.accounts import EVERYTHING
 from joulebook.store.admission import save_deferrals
 from joulebook.store.database import Database
 from joulebook.store.shares import read_totals
-from joulebook.store.visibility import EVERYTHING
-from joulebook.watcher.books import Books
 from joulebook.watcher.feedback.round import Round
 from joulebook.watcher.feedback.why import find_job
 from tests.support.feedback import SETTINGS, MemoryLevers, fill, followed, set_budget

@@ -6,14 +6,14 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
-from joulebook.analyzer.mail.periods import Period, period_at
 from joulebook.core.accounts import Association
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
+from joulebook.reports.mail.periods import Period, period_at
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.store.mail import keep_report
 from joulebook.watcher.mail.reports import build_report
-from joulebook.web.pages.tips import BUILT_IN_TIPS, MAX_TIPS_BYTES, tip_of_the_day
+from joulebook.web.pages.reports import BUILT_IN_TIPS, MAX_TIPS_BYTES, tip_of_the_day
 from tests.support.browser import chromium, tab
 from tests.support.departments import MARKUP
 from tests.support.mail_site import SITE_TOML, WEEK, job, settings_with, store_jobs, usual_jobs

@@ -8,9 +8,9 @@ from functools import partial
 import httpx
 import pytest
 
-from joulebook.core import munge
+from joulebook.io import munge
 from joulebook.store.database import Database
-from joulebook.store.sessions import Grant, create_link, use_link
+from joulebook.store.tokens import Grant, create_link, use_link
 from tests.support import needs
 from tests.support.browser import chromium, tab
 from tests.support.departments import departments

@@ -4,12 +4,12 @@ import threading
 import httpx
 from fastapi import FastAPI
 
-from joulebook.core.settings.loading import load_settings
+from joulebook.books.books import Books
+from joulebook.core.settings import load_settings
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from joulebook.watcher.service import Timers
-from joulebook.web.app import create_app
 from joulebook.web.context import Context, require
+from joulebook.web.server import create_app
 from tests.support.small_site import SETTINGS
 from tests.support.waiting import wait_for
 from tests.support.watcher import ALONE, Watcher

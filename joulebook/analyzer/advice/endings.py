@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import inf
 
-from joulebook.analyzer.advice.rulebook import Rulebook
+from joulebook.analyzer.advice.judging import Rulebook
 from joulebook.analyzer.needs import sampled_usage
 from joulebook.analyzer.rules.interactive_idle import InteractiveIdle
 from joulebook.core.jobs import Job, JobKey

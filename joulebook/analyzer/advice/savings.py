@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
+from joulebook.analyzer.accounting.model import held_share
 from joulebook.analyzer.advice.judging import Verdicts
 from joulebook.analyzer.advice.sizing import Plan
 from joulebook.analyzer.efficiency import allocated_gpu_s, cores_blocked
-from joulebook.analyzer.estimate.model import held_share
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.gains import ANSWERED_BY
 from joulebook.analyzer.node_model import NodeSet

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.attribution.learning import LoadTable, learned_baseline_watts, learned_curve_watts
+from joulebook.analyzer.attribution.calibration import LoadTable, learned_baseline_watts, learned_curve_watts
 from joulebook.analyzer.node_model import TYPICAL_GPU_USE, NodeModel
 
 # Assumed parts of a node's idle power, and of its power above idle. The rest is fans, boards and conversion losses.

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from joulebook.analyzer.attribution.columns import column_sum, product
-from joulebook.analyzer.attribution.holdings import DeviceHold, Holding
+from joulebook.analyzer.attribution.holdings import DeviceHold, JobColumns
 from joulebook.analyzer.attribution.meters import Energies, Metered
 from joulebook.analyzer.attribution.sharing import Claim, Sharing
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import Timeline
 from joulebook.analyzer.node_model import TYPICAL_GPU_USE
-from joulebook.core.blocks import GPU
+from joulebook.core.samples import GPU
 
 Utilization = Sequence[float | None]
 
@@ -23,7 +23,7 @@ class Device(Struct, gc=False):
     count: int
     metered_mj: Energies | None
     utilization: Utilization
-    holders: list[Holding]
+    holders: list[JobColumns]
     holds: list[DeviceHold]
     uuid: str | None = None
 
@@ -80,7 +80,11 @@ def gpu_utilizations(timeline: Timeline) -> dict[str, Utilization]:
 
 
 def devices_within(
-    slot: Slot, metered: Metered, utilizations: dict[str, Utilization], holdings: list[Holding], installed: int | None
+    slot: Slot,
+    metered: Metered,
+    utilizations: dict[str, Utilization],
+    holdings: list[JobColumns],
+    installed: int | None,
 ) -> list[Device]:
     unknown = [None] * len(slot)
     devices = {
@@ -114,7 +118,7 @@ def _divide_evenly(energy_mj: Energies, devices: list[Device]) -> None:
         before = after
 
 
-def _hold_free_devices(loose: list[tuple[Holding, Sequence[float]]], devices: list[Device], pieces: int) -> None:
+def _hold_free_devices(loose: list[tuple[JobColumns, Sequence[float]]], devices: list[Device], pieces: int) -> None:
     """A job that holds GPUs, with nothing to say which, holds an even part of those that nobody is known to hold."""
     free = [[max(1 - share, 0.0) for share in column_sum([hold.share for hold in d.holds], pieces)] for d in devices]
     free_count = column_sum([[part * d.count for part in parts] for d, parts in zip(devices, free)], pieces)

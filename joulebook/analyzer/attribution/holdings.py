@@ -8,14 +8,13 @@ from msgspec import Struct
 
 from joulebook.analyzer.attribution.columns import carried, column_sum, product
 from joulebook.analyzer.attribution.counters import counted
-from joulebook.analyzer.attribution.presence import Sighting, Unseen
+from joulebook.analyzer.attribution.presence import Sighting, Stay, Unseen
 from joulebook.analyzer.attribution.slots import Slot
-from joulebook.analyzer.attribution.stays import Stay
 from joulebook.analyzer.attribution.timeline import Timeline, Trace
 from joulebook.analyzer.node_model import TYPICAL_CPU_USE, NodeModel
-from joulebook.core.blocks import HOLD
 from joulebook.core.jobs import JobKey
 from joulebook.core.nodes import NodeInfo
+from joulebook.core.samples import HOLD
 
 
 class DeviceHold(Struct, gc=False):
@@ -23,7 +22,7 @@ class DeviceHold(Struct, gc=False):
     activity: Sequence[float | None] | None  # of the whole device
 
 
-class Holding(Struct, gc=False):
+class JobColumns(Struct, gc=False):
     """Columns over a slot's pieces, each the mean over its piece."""
 
     key: JobKey
@@ -60,14 +59,14 @@ class Holdings:
         self._growths: dict[tuple[int, str], list[int] | None] = {}
         self._levels: dict[tuple[int, str], list[int] | None] = {}
 
-    def within(self, slot: Slot, model: NodeModel, busy_ms: Sequence[int | None] | None) -> list[Holding]:
+    def within(self, slot: Slot, model: NodeModel, busy_ms: Sequence[int | None] | None) -> list[JobColumns]:
         holdings = [
             self._seen(sighting, slot, model)
             for sighting in self._sightings
             if slot.touches(sighting.first, sighting.last)
         ]
         first_ms, last_ms = min(slot.starts_ms), max(slot.starts_ms) + max(slot.durations_ms)
-        estimated: list[Holding] = []
+        estimated: list[JobColumns] = []
         for unseen in self._unseen:
             if unseen.start_ms < last_ms and unseen.end_ms > first_ms:
                 present = slot.overlap(unseen.start_ms, unseen.end_ms)
@@ -97,7 +96,7 @@ class Holdings:
         holds = self._holds.get(sighting.trace.name[0], [])
         return [trace for trace in holds if trace.first <= sighting.last and trace.stop > sighting.first]
 
-    def _seen(self, sighting: Sighting, slot: Slot, model: NodeModel) -> Holding:
+    def _seen(self, sighting: Sighting, slot: Slot, model: NodeModel) -> JobColumns:
         first, intervals = sighting.first, sighting.last - sighting.first
         present = running = slot.levels([1.0] * intervals, first, 0.0)
         frozen = self.level(sighting, "frozen")
@@ -125,7 +124,7 @@ class Holdings:
         held_now = (held("cpus"), held("memory_limit_bytes"), held("gpus"))
         return self._holding(sighting, slot, model, present, running, cpu_ms, used_bytes, devices, *held_now)
 
-    def _missed(self, unseen: Unseen, present: list[float], slot: Slot, model: NodeModel) -> Holding:
+    def _missed(self, unseen: Unseen, present: list[float], slot: Slot, model: NodeModel) -> JobColumns:
         running_share = unseen.stay.running_share if unseen.stay and not unseen.sighting else 1
         running = [part * running_share for part in present]
         cpu_ms = None
@@ -158,7 +157,7 @@ class Holdings:
         cpus: Sequence[float] | None,
         limit_bytes: Sequence[float] | None,
         gpus: Sequence[float] | None,
-    ) -> Holding:
+    ) -> JobColumns:
         stay = source.stay
         cores = _cores(cpus, stay, model, threads_per_core(self._timeline.node, model), len(slot))
         use_known = cpu_ms is not None and cores is not None
@@ -187,7 +186,7 @@ class Holdings:
         unnamed_gpus = None
         if gpus and max(gpus) > len(devices) and all(max(hold.share) in (0, 1) for hold in devices.values()):
             unnamed_gpus = [max(count - len(devices), 0) * part for count, part in zip(gpus, present)]
-        return Holding(
+        return JobColumns(
             source.key,
             source,
             present,
@@ -217,7 +216,9 @@ def _cores(
     return cpus if threads == 1 else [count / threads for count in cpus]
 
 
-def _fit_to_node(estimated: list[Holding], counted_holdings: list[Holding], busy_ms: Sequence[int | None]) -> None:
+def _fit_to_node(
+    estimated: list[JobColumns], counted_holdings: list[JobColumns], busy_ms: Sequence[int | None]
+) -> None:
     """Estimates of CPU time cannot exceed what the node did beyond the jobs that were counted."""
     pieces = len(busy_ms)
     known_ms = column_sum([holding.cpu_ms for holding in counted_holdings], pieces)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import astuple, replace
 
 from joulebook.analyzer.attribution.columns import apportion, column_sum, dot, product
-from joulebook.analyzer.attribution.holdings import DeviceHold, Holding
+from joulebook.analyzer.attribution.holdings import DeviceHold, JobColumns
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import Trace
@@ -13,7 +13,9 @@ from joulebook.core.jobs import JobKey
 from joulebook.core.parts import WORKERS, PartUse
 
 
-def fold_inner(holdings: list[Holding], slot: Slot, threads: int) -> tuple[list[Holding], dict[JobKey, list[PartUse]]]:
+def fold_inner(
+    holdings: list[JobColumns], slot: Slot, threads: int
+) -> tuple[list[JobColumns], dict[JobKey, list[PartUse]]]:
     """The holdings of the jobs that are charged, and by container what its inner jobs held and used."""
     kept = [holding for holding in holdings if not (holding.source.stay and holding.source.stay.charged_to)]
     parts: dict[JobKey, list[PartUse]] = {}
@@ -41,7 +43,7 @@ def fold_inner(holdings: list[Holding], slot: Slot, threads: int) -> tuple[list[
     return kept + outside, parts
 
 
-def _take_over(host: Holding, inner: Holding, shares: Sequence[float]) -> None:
+def _take_over(host: JobColumns, inner: JobColumns, shares: Sequence[float]) -> None:
     """The container holds the resources already, so it gains only the use."""
     if not any(shares):
         return
@@ -58,7 +60,7 @@ def _take_over(host: Holding, inner: Holding, shares: Sequence[float]) -> None:
         host.devices[uuid] = DeviceHold(share, None)
 
 
-def _scaled(holding: Holding, key: JobKey, shares: Sequence[float]) -> Holding:
+def _scaled(holding: JobColumns, key: JobKey, shares: Sequence[float]) -> JobColumns:
     columns = ("present", "running", "cores", "cpu_ms", "memory_share")
     return replace(
         holding,

@@ -7,8 +7,8 @@ from msgspec import Struct
 from joulebook.analyzer.attribution.counters import MAX_WATTS, counter_energy_mj, power_energy_mj
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import Timeline, Trace
-from joulebook.core.blocks import METER
-from joulebook.core.unknowns import highest
+from joulebook.core.samples import METER
+from joulebook.core.units import highest
 
 Energies = list[int | None]  # millijoules
 

@@ -6,14 +6,14 @@ import msgspec
 import zstandard
 from msgspec.structs import asdict, replace
 
-from joulebook.analyzer.attribution.learning import LoadTable, add_tables
+from joulebook.analyzer.attribution.calibration import LoadTable, add_tables
 from joulebook.analyzer.attribution.ledger import NodeLedger
-from joulebook.analyzer.attribution.stays import Stay, stays_by_node
+from joulebook.analyzer.attribution.presence import Stay, stays_by_node
 from joulebook.analyzer.fleet import Fleet
-from joulebook.core.blocks import Block
-from joulebook.core.books import SlotBook
 from joulebook.core.jobs import Job
+from joulebook.core.ledger import SlotBook
 from joulebook.core.nodes import NodeInfo
+from joulebook.core.samples import Block
 
 _NodeKey = tuple[str, str]
 

@@ -7,17 +7,16 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from joulebook.analyzer.attribution.charges import add_charges
+from joulebook.analyzer.attribution.draws import add_charges
 from joulebook.analyzer.attribution.inner import largest_parts
 from joulebook.analyzer.attribution.uses import add_steps, add_uses
-from joulebook.analyzer.usage.summing import job_usage
-from joulebook.core.blocks import merged_programs
-from joulebook.core.books import Charge, Entry, StepUse, Use
+from joulebook.analyzer.usage.adding import job_usage
 from joulebook.core.hostlist import fold_hosts
 from joulebook.core.jobs import PAGE_CACHE_NOTE, Job, JobKey, Step, period_span_s
+from joulebook.core.ledger import Charge, Entry, StepUse, Use
 from joulebook.core.results import DOMAINS, Basis, Energy, weakest_basis
-from joulebook.core.units import SLOT_MS
-from joulebook.core.unknowns import highest, known_sum, whole_sum
+from joulebook.core.samples import merged_programs
+from joulebook.core.units import SLOT_MS, highest, known_sum, whole_sum
 from joulebook.core.usage import IDLE_CORES, NodeUsage
 
 # Managers keep whole seconds, so this much of a job can seem unsampled when none of it is.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from joulebook.analyzer.attribution.columns import differences
-from joulebook.core.blocks import Block, Series, merged_programs
+from joulebook.core.samples import Block, Series, merged_programs
 
 # Past this, nothing is said about the time between two samples: it is left to the manager's accounting.
 MAX_SPAN_MS = 6 * 3600 * 1000

@@ -10,17 +10,17 @@ from msgspec.structs import astuple, replace
 from joulebook.analyzer.attribution.columns import apportion, dot
 from joulebook.analyzer.attribution.counters import counted
 from joulebook.analyzer.attribution.gpus import Device
-from joulebook.analyzer.attribution.holdings import Holding, Holdings
+from joulebook.analyzer.attribution.holdings import Holdings, JobColumns
 from joulebook.analyzer.attribution.inner import add_parts, sampled_parts
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Timeline, Trace
 from joulebook.analyzer.usage.adding import add_activities, add_cpu_activities
 from joulebook.analyzer.usage.measuring import Activities
-from joulebook.core.blocks import PART, STEP, Block, merged_programs
-from joulebook.core.books import StepUse, Use
+from joulebook.core.ledger import StepUse, Use
 from joulebook.core.parts import PartUse
-from joulebook.core.unknowns import highest
+from joulebook.core.samples import PART, STEP, Block, merged_programs
+from joulebook.core.units import highest
 
 # Over less than this, the kernel's ticks make the number of cores in use a matter of chance.
 MIN_RATE_MS = 90
@@ -52,7 +52,7 @@ class Uses:
         for trace in timeline.traces(PART):
             self._parts.setdefault(trace.name[0], []).append(trace)
 
-    def of(self, holding: Holding, slot: Slot, devices: list[Device]) -> Use:
+    def of(self, holding: JobColumns, slot: Slot, devices: list[Device]) -> Use:
         durations_ms = slot.durations_ms
         covered_ms = round(dot(holding.present, durations_ms))
         starts_ms = list(compress(slot.starts_ms, holding.present))
@@ -90,7 +90,7 @@ class Uses:
             for part in sampled_parts(self._parts.get(sighting.trace.name[0], ()), sighting, slot)
         ]
 
-    def _add_sampled(self, use: Use, sighting: Sighting, holding: Holding, slot: Slot) -> None:
+    def _add_sampled(self, use: Use, sighting: Sighting, holding: JobColumns, slot: Slot) -> None:
         durations_ms = slot.durations_ms
         use.sampled_ms = use.covered_ms
         intervals_ms = slot.levels(self._timeline.durations_ms, 0, 0)
@@ -154,7 +154,7 @@ class Uses:
         return StepUse(trace.name[1], starts_ms[0], last_ms, cpu_ms, peak("cpus"), peak("resident_bytes"), 0, cpu)
 
 
-def _add_gpus(use: Use, holding: Holding, devices: list[Device], durations_ms: Sequence[int]) -> None:
+def _add_gpus(use: Use, holding: JobColumns, devices: list[Device], durations_ms: Sequence[int]) -> None:
     held = 0.0
     for device in devices:
         for holder, hold in zip(device.holders, device.holds):

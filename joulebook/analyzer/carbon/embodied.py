@@ -1,7 +1,7 @@
 """The carbon of making the hardware, shared by allocation over its lifetime."""
 
+from joulebook.analyzer.accounting.model import held_share
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.estimate.model import held_share
 from joulebook.analyzer.fleet import Held
 from joulebook.analyzer.node_model import NodeSet
 from joulebook.core.jobs import Job

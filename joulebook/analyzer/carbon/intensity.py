@@ -1,12 +1,118 @@
-"""The grid's carbon intensity, from whichever source the settings name."""
+"""The grid's carbon intensity, from whichever source the settings name.
+
+The figures are Ember's and the Energy Institute's, as processed by Our World in Data (CC BY 4.0), rounded.
+"""
 
 from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import NamedTuple
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.carbon.countries import CREDIT, find_country
 from joulebook.analyzer.carbon.series import Point, Series
+from joulebook.core.errors import SettingsError
 from joulebook.core.settings import Settings
 from joulebook.core.zones import utc_text
+
+CREDIT = "Ember and Energy Institute, through Our World in Data, CC BY 4.0"
+
+
+class Country(NamedTuple):
+    alpha_2: str
+    alpha_3: str
+    name: str
+    g_per_kwh: float
+    year: int
+
+
+COUNTRIES = (
+    Country("AR", "ARG", "Argentina", 354.1, 2023),
+    Country("AU", "AUS", "Australia", 548.7, 2023),
+    Country("AT", "AUT", "Austria", 110.8, 2023),
+    Country("BE", "BEL", "Belgium", 138.1, 2023),
+    Country("BR", "BRA", "Brazil", 98.3, 2023),
+    Country("BG", "BGR", "Bulgaria", 335.3, 2023),
+    Country("CA", "CAN", "Canada", 170.0, 2023),
+    Country("CL", "CHL", "Chile", 291.1, 2023),
+    Country("CN", "CHN", "China", 582.3, 2023),
+    Country("CO", "COL", "Colombia", 259.5, 2023),
+    Country("HR", "HRV", "Croatia", 205.0, 2023),
+    Country("CY", "CYP", "Cyprus", 534.3, 2023),
+    Country("CZ", "CZE", "Czechia", 449.7, 2023),
+    Country("DK", "DNK", "Denmark", 151.7, 2023),
+    Country("EG", "EGY", "Egypt", 570.3, 2023),
+    Country("EE", "EST", "Estonia", 416.7, 2023),
+    Country("FI", "FIN", "Finland", 79.2, 2023),
+    Country("FR", "FRA", "France", 56.0, 2023),
+    Country("DE", "DEU", "Germany", 380.9, 2023),
+    Country("GR", "GRC", "Greece", 336.6, 2023),
+    Country("HK", "HKG", "Hong Kong", 699.5, 2022),
+    Country("HU", "HUN", "Hungary", 204.2, 2023),
+    Country("IS", "ISL", "Iceland", 27.7, 2022),
+    Country("IN", "IND", "India", 713.4, 2023),
+    Country("ID", "IDN", "Indonesia", 675.9, 2022),
+    Country("IE", "IRL", "Ireland", 290.8, 2023),
+    Country("IL", "ISR", "Israel", 582.9, 2022),
+    Country("IT", "ITA", "Italy", 330.7, 2023),
+    Country("JP", "JPN", "Japan", 485.4, 2023),
+    Country("KE", "KEN", "Kenya", 70.5, 2023),
+    Country("LV", "LVA", "Latvia", 123.2, 2023),
+    Country("LT", "LTU", "Lithuania", 160.1, 2023),
+    Country("LU", "LUX", "Luxembourg", 105.3, 2023),
+    Country("MY", "MYS", "Malaysia", 605.8, 2022),
+    Country("MX", "MEX", "Mexico", 507.2, 2023),
+    Country("MA", "MAR", "Morocco", 630.0, 2023),
+    Country("NL", "NLD", "Netherlands", 267.6, 2023),
+    Country("NZ", "NZL", "New Zealand", 112.8, 2023),
+    Country("NG", "NGA", "Nigeria", 523.2, 2023),
+    Country("NO", "NOR", "Norway", 30.1, 2023),
+    Country("PK", "PAK", "Pakistan", 440.6, 2023),
+    Country("PL", "POL", "Poland", 661.9, 2023),
+    Country("PT", "PRT", "Portugal", 165.6, 2023),
+    Country("RO", "ROU", "Romania", 240.6, 2023),
+    Country("RU", "RUS", "Russia", 441.0, 2023),
+    Country("SA", "SAU", "Saudi Arabia", 706.8, 2022),
+    Country("RS", "SRB", "Serbia", 636.1, 2023),
+    Country("SG", "SGP", "Singapore", 470.8, 2023),
+    Country("SK", "SVK", "Slovakia", 116.8, 2023),
+    Country("SI", "SVN", "Slovenia", 231.3, 2023),
+    Country("ZA", "ZAF", "South Africa", 707.7, 2023),
+    Country("KR", "KOR", "South Korea", 430.6, 2023),
+    Country("ES", "ESP", "Spain", 174.1, 2023),
+    Country("SE", "SWE", "Sweden", 40.7, 2023),
+    Country("CH", "CHE", "Switzerland", 34.8, 2023),
+    Country("TW", "TWN", "Taiwan", 642.4, 2023),
+    Country("TH", "THA", "Thailand", 549.6, 2023),
+    Country("TR", "TUR", "Turkey", 464.6, 2023),
+    Country("UA", "UKR", "Ukraine", 259.7, 2022),
+    Country("AE", "ARE", "United Arab Emirates", 561.1, 2022),
+    Country("GB", "GBR", "United Kingdom", 237.6, 2023),
+    Country("US", "USA", "United States", 369.5, 2023),
+    Country("VN", "VNM", "Vietnam", 475.4, 2023),
+)
+
+_OTHER_NAMES = {
+    "uk": "gb",
+    "great britain": "gb",
+    "united states of america": "us",
+    "czech republic": "cz",
+    "korea": "kr",
+    "türkiye": "tr",
+}
+
+
+def find_country(text: str) -> Country:
+    """By its ISO 3166 code of two or three letters, or its English name."""
+    known = {key.lower(): country for country in COUNTRIES for key in (country.alpha_2, country.alpha_3, country.name)}
+    wanted = " ".join(text.lower().split()).removeprefix("the ")
+    if country := known.get(_OTHER_NAMES.get(wanted, wanted)):
+        return country
+    nearest = get_close_matches(wanted, [country.name.lower() for country in COUNTRIES], n=1, cutoff=0.8)
+    hint = f" Did you mean {known[nearest[0]].name}?" if nearest else ""
+    raise SettingsError(
+        f"carbon.country: {text!r} is not among the {len(COUNTRIES)} built-in countries.{hint} "
+        'Use a code such as "FR", or set carbon.intensity in g/kWh.'
+    )
+
 
 WORLD_G_PER_KWH = 475.0
 

@@ -5,10 +5,8 @@ from typing import ClassVar
 from msgspec import Struct
 
 from joulebook.analyzer.needs import cores_seen, ranks_of
-from joulebook.analyzer.rules.evidence import Evidence, has_cpu_use
-from joulebook.analyzer.rules.phrases import counted, percent
+from joulebook.analyzer.rules.evidence import Evidence, Headroom, counted, has_cpu_use, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.thresholds import Headroom
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import Ratio
 from joulebook.core.usage import IDLE_CORES

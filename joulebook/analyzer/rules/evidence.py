@@ -1,13 +1,18 @@
-"""What a rule is shown: one job, or several runs of the same work taken together."""
+"""What a rule is shown, of one job or of several runs together, and the thresholds and phrases that rules share."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from math import ceil
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from joulebook.analyzer.needs import ran_out_of_memory, sampled_usage
+from joulebook.core import quantities
+from joulebook.core.hostlist import fold_hosts
 from joulebook.core.jobs import Job
 from joulebook.core.results import JobReport
-from joulebook.core.usage import JobUsage, NodeUsage
+from joulebook.core.usage import GpuActivity, JobUsage, NodeUsage
 
 # A figure speaks for an array only if the tasks that have it ran for this share of the array's time.
 MIN_KNOWN_SHARE = 0.5
@@ -139,3 +144,50 @@ def of_runs(reports: Sequence[JobReport], *, all_ended: bool) -> Evidence:
         gpu_utilization=mean(utilizations, [run.job.gpus for run in runs]),
         busiest_gpu_utilization=highest(utilizations),
     )
+
+
+def used_devices(evidence: Evidence) -> list[tuple[str, GpuActivity]]:
+    """Each with its node's name. One that was never used is `gpu-unused`'s alone."""
+    usage = evidence.usage
+    return [(node, gpu) for node, gpu in usage.devices() if gpu.used] if usage else []
+
+
+def at_worst(offenders: Sequence[tuple[str, GpuActivity]], worst_node: str) -> str:
+    """How a message on the worst of them begins."""
+    return f"A GPU on {worst_node}" + (f", the worst of {len(offenders):,}," if len(offenders) > 1 else "")
+
+
+Headroom = Annotated[float, Meta(ge=1, le=100)]
+
+# A serial program's helper threads and a counter's ticks read as a little over one core.
+ONE_CORE = 1.05
+ONE_CORE_AT_PEAK = 1.25
+
+
+def whole(amount: float) -> int:
+    """Rounds up, but not for an error in a float's last digit."""
+    return ceil(amount - 1e-9)
+
+
+# Requests repeat from job to job.
+counted = lru_cache(maxsize=1024)(quantities.count)
+duration = lru_cache(maxsize=1024)(quantities.duration)
+size = lru_cache(maxsize=1024)(quantities.size)
+_PERCENTS = [quantities.percent(whole / 100) for whole in range(101)]
+
+
+def hosts(names: Sequence[str], how_many: int = 0) -> str:
+    """`how_many` counts those that are not named too."""
+    named = set(names)
+    return fold_hosts(sorted(named)) + (f" and {how_many - len(named):,} more" if how_many > len(named) else "")
+
+
+def exact_percent(share: float | None) -> str:
+    return quantities.UNKNOWN if share is None else f"{share:.2%}"
+
+
+def percent(share: float) -> str:
+    """Just under a half is not called 50%, which is where the rules stop."""
+    if 0.005 < share <= 1:
+        return _PERCENTS[49 if 0.49 < share < 0.5 else round(share * 100)]
+    return quantities.percent(share)

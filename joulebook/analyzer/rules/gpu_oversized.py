@@ -4,9 +4,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.devices import used_devices
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import percent, size
+from joulebook.analyzer.rules.evidence import Evidence, percent, size, used_devices
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import Ratio

@@ -4,9 +4,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.devices import at_worst, used_devices
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import duration, exact_percent
+from joulebook.analyzer.rules.evidence import Evidence, at_worst, duration, exact_percent, used_devices
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import Ratio

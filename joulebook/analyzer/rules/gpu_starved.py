@@ -4,8 +4,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import counted, percent
+from joulebook.analyzer.rules.evidence import Evidence, counted, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import Ratio

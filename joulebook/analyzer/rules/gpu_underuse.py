@@ -4,10 +4,8 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import counted, percent
+from joulebook.analyzer.rules.evidence import Evidence, Headroom, counted, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.thresholds import Headroom
 from joulebook.core.results import Explanation, JobReport, Severity
 from joulebook.core.settings.tables import Ratio
 

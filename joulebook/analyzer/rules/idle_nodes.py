@@ -5,10 +5,9 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import counted, hosts
+from joulebook.analyzer.rules.evidence import Evidence, counted, hosts
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.usage.summing import node_load
+from joulebook.analyzer.usage.adding import node_load
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import NonNegative
 from joulebook.core.usage import IDLE_CORES, NodeLoad

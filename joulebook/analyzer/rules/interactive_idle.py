@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import counted, duration
+from joulebook.analyzer.rules.evidence import Evidence, counted, duration
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.core.jobs import Job
 from joulebook.core.results import Explanation, Severity

@@ -5,10 +5,8 @@ from typing import ClassVar
 from msgspec import Struct
 
 from joulebook.analyzer.needs import ranks_of
-from joulebook.analyzer.rules.evidence import Evidence, has_cpu_use
-from joulebook.analyzer.rules.phrases import counted
+from joulebook.analyzer.rules.evidence import ONE_CORE, ONE_CORE_AT_PEAK, Evidence, counted, has_cpu_use
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.thresholds import ONE_CORE, ONE_CORE_AT_PEAK
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import NonNegative, Positive
 

@@ -4,11 +4,9 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.render import quantities
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import percent, size
+from joulebook.analyzer.rules.evidence import Evidence, Headroom, percent, size
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.thresholds import Headroom
+from joulebook.core import quantities
 from joulebook.core.results import Explanation, JobReport, Severity
 from joulebook.core.settings.tables import NonNegative, Ratio
 from joulebook.core.units import GIB

@@ -4,10 +4,9 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import counted, hosts, percent
+from joulebook.analyzer.rules.evidence import Evidence, counted, hosts, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.usage.summing import node_load
+from joulebook.analyzer.usage.adding import node_load
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import NonNegative, Ratio
 from joulebook.core.usage import NodeLoad

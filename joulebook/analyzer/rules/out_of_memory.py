@@ -5,10 +5,8 @@ from typing import ClassVar
 from msgspec import Struct
 
 from joulebook.analyzer.needs import ran_out_of_memory
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import size
+from joulebook.analyzer.rules.evidence import Evidence, Headroom, size
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.thresholds import Headroom
 from joulebook.core.results import Explanation, Severity
 
 

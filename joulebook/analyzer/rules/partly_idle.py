@@ -4,10 +4,8 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import counted, duration, percent
+from joulebook.analyzer.rules.evidence import Evidence, counted, duration, percent, whole
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.analyzer.rules.thresholds import whole
 from joulebook.core.results import Explanation, Severity
 
 _LITTLE_TO_GAIN = 0.9

@@ -4,8 +4,7 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import counted, duration
+from joulebook.analyzer.rules.evidence import Evidence, counted, duration
 from joulebook.analyzer.rules.protocol import MIN_REPEATS, Traits, Verdict
 from joulebook.core.results import Explanation, JobReport, Severity
 from joulebook.core.settings.tables import Ratio

@@ -4,10 +4,9 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.render.quantities import number
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import counted, exact_percent, percent, size
+from joulebook.analyzer.rules.evidence import Evidence, counted, exact_percent, percent, size
 from joulebook.analyzer.rules.protocol import Traits, Verdict
+from joulebook.core.quantities import number
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import Positive
 from joulebook.core.units import MIB

@@ -4,10 +4,8 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
-from joulebook.analyzer.rules.phrases import duration
+from joulebook.analyzer.rules.evidence import Evidence, Headroom, duration
 from joulebook.analyzer.rules.protocol import Verdict
-from joulebook.analyzer.rules.thresholds import Headroom
 from joulebook.core.jobs import Job
 from joulebook.core.results import Explanation, Severity
 from joulebook.core.settings.tables import NonNegative, Ratio

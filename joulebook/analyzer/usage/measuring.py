@@ -6,20 +6,101 @@ job add up to the same figures however its samples were batched.
 
 from collections.abc import Iterable, Sequence
 from itertools import compress, groupby, pairwise
-from operator import mul, not_
+from operator import itemgetter, mul, not_
 
 from joulebook.analyzer.attribution.columns import complete, differences
 from joulebook.analyzer.attribution.gpus import Device
-from joulebook.analyzer.attribution.holdings import Holding, Holdings
+from joulebook.analyzer.attribution.holdings import Holdings, JobColumns
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Timeline, Trace
-from joulebook.analyzer.usage import statistics
 from joulebook.analyzer.usage.adding import MAX_METRICS, add_activities, add_cpu_activities
-from joulebook.core.blocks import GPU, Block
-from joulebook.core.units import SLOT_MS
-from joulebook.core.unknowns import highest
+from joulebook.core.samples import GPU, Block
+from joulebook.core.units import SLOT_MS, highest
 from joulebook.core.usage import Activity, CpuActivity, Events, Gauge, GpuActivity, Histogram, Runs, SystemTime
+
+# Turns columns into the records of `core.usage`. A weight of 0 marks a gap or a suspension.
+# An interval with less of a core than this in system time is in no bin.
+MIN_SYSTEM_CORES = 0.05
+# Nor is one with less than this. The stub of an interval at a job's start or end would otherwise outweigh hundreds.
+MIN_SYSTEM_MS = 50
+# An interval with no user time has no ratio.
+MAX_SYSTEM_RATIO = 100
+
+
+def histogram(counts: Sequence[int], weights_ms: Sequence[int]) -> Histogram:
+    if counts.count(counts[0]) == len(counts):
+        return ((counts[0], total_ms),) if (total_ms := sum(weights_ms)) else ()
+    times_ms = dict.fromkeys(sorted(set(counts)), 0)
+    for count, weight_ms in zip(counts, weights_ms):
+        times_ms[count] += weight_ms
+    return tuple([pair for pair in times_ms.items() if pair[1]])
+
+
+def runs(holds: Sequence[bool], weights_ms: Sequence[int], first_ms: int, last_ms: int) -> Runs:
+    if 0 in weights_ms:
+        holds = [held and weight_ms > 0 for held, weight_ms in zip(holds, weights_ms)]
+    if not any(holds):
+        return Runs(first_ms, last_ms)
+    if all(holds):
+        return unbroken_run(sum(weights_ms), first_ms, last_ms)
+    lengths_ms = [sum(map(itemgetter(1), own)) for held, own in groupby(zip(holds, weights_ms), itemgetter(0)) if held]
+    return Runs(first_ms, last_ms, lengths_ms[0] * holds[0], max(lengths_ms), lengths_ms[-1] * holds[-1])
+
+
+def unbroken_run(length_ms: int, first_ms: int, last_ms: int) -> Runs:
+    return Runs(first_ms, last_ms, length_ms, length_ms, length_ms, True)
+
+
+def cores_in_use(cpu_ms: Sequence[int], weights_ms: Sequence[int]) -> list[int]:
+    """In each interval, to the nearest whole core."""
+    if 0 not in weights_ms:
+        # Most jobs are steady, and then the extremes settle it.
+        shortest_ms, longest_ms = min(weights_ms), max(weights_ms)
+        fewest = (min(cpu_ms) + longest_ms // 2) // longest_ms
+        if fewest == (max(cpu_ms) + shortest_ms // 2) // shortest_ms:
+            return [fewest] * len(cpu_ms)
+    return [ms and (used + ms // 2) // ms for used, ms in zip(cpu_ms, weights_ms)]
+
+
+def cpu_activity(
+    cpu_ms: Sequence[int], cores: Sequence[int], weights_ms: Sequence[int], system: SystemTime | None
+) -> CpuActivity | None:
+    times_ms = histogram(cores, weights_ms)
+    if not times_ms:
+        return None
+    return CpuActivity(sum(map(itemgetter(1), times_ms)), sum(compress(cpu_ms, weights_ms)), times_ms, system)
+
+
+def system_time(system_ms: Sequence[int], cpu_ms: Sequence[int], weights_ms: Sequence[int]) -> SystemTime | None:
+    """`cpu_ms` is user and system time together."""
+    intervals = len(weights_ms) - weights_ms.count(0)
+    if not intervals:
+        return None
+    if max(system_ms) < max(MIN_SYSTEM_CORES * min(weights_ms), MIN_SYSTEM_MS):
+        return SystemTime(intervals)
+    tenth = third = two_thirds = whole = 0
+    top_weight = 0.0
+    for system, cpu, weight_ms in zip(system_ms, cpu_ms, weights_ms):
+        user = cpu - system
+        if 10 * system <= user or not weight_ms or system < max(MIN_SYSTEM_CORES * weight_ms, MIN_SYSTEM_MS):
+            continue
+        if 3 * system <= user:
+            tenth += 1
+        elif 3 * system <= 2 * user:
+            third += 1
+        elif system <= user:
+            two_thirds += 1
+        else:
+            whole += 1
+            top_weight += 3 * system / max(user, system / MAX_SYSTEM_RATIO)
+    return SystemTime(intervals, (tenth, third, two_thirds, whole), round(top_weight, 3))
+
+
+def gauge_of(values: Sequence[float | None] | None) -> Gauge | None:
+    known = [value for value in values or () if value is not None]
+    return Gauge(len(known), sum(known), min(known), max(known)) if known else None
+
 
 LOW_PERCENT = 12.5
 
@@ -36,7 +117,7 @@ class Activities:
                 self._metrics.setdefault(name, {}).update(zip(block.times_ms, values))
         self._spans: dict[int, list[tuple[int, int]]] = {}
 
-    def of_job(self, sighting: Sighting, holding: Holding, slot: Slot, devices: list[Device]) -> Activity | None:
+    def of_job(self, sighting: Sighting, holding: JobColumns, slot: Slot, devices: list[Device]) -> Activity | None:
         parts: list[Activity] = []
         for begin, end in self._intervals(slot):
             first, stop = max(begin, sighting.first), min(end, sighting.last)
@@ -85,7 +166,7 @@ class Activities:
     def _activity(
         self,
         sighting: Sighting,
-        holding: Holding,
+        holding: JobColumns,
         slot: Slot,
         devices: list[Device],
         first: int,
@@ -109,15 +190,15 @@ class Activities:
         cpu_ms = growth[own]
         weights_ms = self._weights_ms(sighting, self._timeline.durations_ms[first:stop], first, first + 1)
         system_ms = self._holdings.growth(sighting, "system_ms")
-        system = statistics.system_time(system_ms[own], cpu_ms, weights_ms) if system_ms else None
-        cores = statistics.cores_in_use(cpu_ms, weights_ms)
-        cpu = statistics.cpu_activity(cpu_ms, cores, weights_ms, system)
+        system = system_time(system_ms[own], cpu_ms, weights_ms) if system_ms else None
+        cores = cores_in_use(cpu_ms, weights_ms)
+        cpu = cpu_activity(cpu_ms, cores, weights_ms, system)
         times_ms = self._timeline.times_ms[first], self._timeline.times_ms[stop]
         if cpu is None or cpu.cores[0][0] > 1:
             return cpu, Runs(*times_ms)
         if cpu.cores[-1][0] <= 1 and 0 not in weights_ms:
-            return cpu, statistics.unbroken_run(cpu.watched_ms, *times_ms)
-        return cpu, statistics.runs([count <= 1 for count in cores], weights_ms, *times_ms)
+            return cpu, unbroken_run(cpu.watched_ms, *times_ms)
+        return cpu, runs([count <= 1 for count in cores], weights_ms, *times_ms)
 
     def _step(self, trace: Trace, sighting: Sighting, first: int, stop: int) -> CpuActivity | None:
         counts = complete(trace.between("cpu_ms", first, stop + 1))
@@ -126,10 +207,10 @@ class Activities:
             return None
         weights_ms = self._weights_ms(sighting, self._timeline.durations_ms[first:stop], first, first + 1)
         system = _step_system_time(trace.between("system_ms", first, stop + 1), counts, weights_ms)
-        return statistics.cpu_activity(cpu_ms, statistics.cores_in_use(cpu_ms, weights_ms), weights_ms, system)
+        return cpu_activity(cpu_ms, cores_in_use(cpu_ms, weights_ms), weights_ms, system)
 
     def _devices(
-        self, sighting: Sighting, holding: Holding, slot: Slot, devices: list[Device], first: int, stop: int
+        self, sighting: Sighting, holding: JobColumns, slot: Slot, devices: list[Device], first: int, stop: int
     ) -> tuple[Histogram, tuple[GpuActivity, ...]]:
         """Over the samples from `first` up to `stop`."""
         durations_ms = self._timeline.durations_ms
@@ -159,8 +240,8 @@ class Activities:
                     *_utilization(percents, weights_ms, times_ms),
                     peak_bytes,
                     next(filter(None, column("memory_total_bytes") or ()), None),
-                    statistics.gauge(column("clock_mhz")),
-                    statistics.gauge(column("temperature_c")),
+                    gauge_of(column("clock_mhz")),
+                    gauge_of(column("temperature_c")),
                     *_metered(energies_mj.get(uuid), holding.present, slot.durations_ms),
                 )
             )
@@ -171,7 +252,7 @@ class Activities:
         return tuple(
             (name, gauge)
             for name in sorted(self._metrics)[:MAX_METRICS]
-            if (gauge := statistics.gauge(list(map(self._metrics[name].get, times_ms))))
+            if (gauge := gauge_of(list(map(self._metrics[name].get, times_ms))))
         )
 
 
@@ -196,7 +277,7 @@ def _step_system_time(system: list[int | None] | None, cpu: list[int], weights_m
     if len(known) < 2:
         return None
     places = [at for at, _ in known]
-    return statistics.system_time(
+    return system_time(
         differences([count for _, count in known]),
         differences([cpu[at] for at in places]),
         [sum(weights_ms[begin:end]) for begin, end in pairwise(places)],
@@ -232,7 +313,7 @@ def _utilization(
         zeros = list(map(not_, percents))
         zero_ms = sum(compress(weights_ms, zeros))
         low_ms = sum([ms for percent, ms in zip(percents, weights_ms) if percent <= LOW_PERCENT]) - zero_ms
-        zero_runs = statistics.runs(zeros, weights_ms, times_ms[0], times_ms[-1])
+        zero_runs = runs(zeros, weights_ms, times_ms[0], times_ms[-1])
     busy_ms = min(sum(map(mul, percents, weights_ms)) // 100, watched_ms)
     return len(weights_ms) - weights_ms.count(0), watched_ms, busy_ms, zero_ms, low_ms, zero_runs
 
@@ -243,10 +324,10 @@ def _gpus_in_use(columns: list[list[int | None] | None], weights_ms: list[int]) 
     if not known or len(known) < len(columns):
         return ()
     if all(map(all, known)):
-        return statistics.histogram([len(known)], [sum(weights_ms)])
+        return histogram([len(known)], [sum(weights_ms)])
     samples = list(zip(*known))
     weights_ms = [0 if None in percents else ms for percents, ms in zip(samples, weights_ms)]
-    return statistics.histogram([len(known) - percents.count(0) for percents in samples], weights_ms)
+    return histogram([len(known) - percents.count(0) for percents in samples], weights_ms)
 
 
 def _metered(energy_mj: list[int | None] | None, present: Sequence[float], durations_ms: list[int]) -> tuple[int, int]:

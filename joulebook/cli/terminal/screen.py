@@ -10,9 +10,9 @@ from rich.measure import Measurement
 from rich.segment import Segment
 from rich.text import Text
 
-from joulebook.analyzer.render.quantities import UNKNOWN
-from joulebook.analyzer.render.table import Column, Row, Table
+from joulebook.core.quantities import UNKNOWN
 from joulebook.core.text import printable
+from joulebook.reports.table import Column, Row, Table
 
 _PIPE_WIDTH = 80
 _MIN_WIDTH, _MAX_WIDTH = 40, 110

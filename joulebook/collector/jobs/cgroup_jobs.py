@@ -1,4 +1,4 @@
-"""Follows the jobs that have cgroups.
+"""Finds the cgroups that hold this node's jobs, and follows those jobs.
 
 A job's counters, and each step's CPU time, are read in every round. The rest is read in the first rounds, and
 then the jobs take turns: limits and a step's other counters once in six rounds, and its processes once in twelve.
@@ -9,22 +9,67 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from joulebook.collector.jobs.claims import Claims
-from joulebook.collector.jobs.conventions.base import Convention
-from joulebook.collector.jobs.conventions.slurm import read_title, step_folders
-from joulebook.collector.jobs.counters import Counters, Traffic
-from joulebook.collector.jobs.gpus import GpuHolder
+from joulebook.collector.jobs.cgroups import (
+    Counters,
+    Descriptors,
+    JobFolder,
+    Place,
+    Traffic,
+    cgroup_root,
+    is_kernel_folder,
+    subfolders,
+)
+from joulebook.collector.jobs.conventions import Convention, read_title, step_folders
+from joulebook.collector.jobs.gpus import Claims, GpuHolder
 from joulebook.collector.jobs.hyperqueue import HyperQueueTasks, uptime_ms
-from joulebook.collector.jobs.kept_files import Descriptors, is_kernel_folder
-from joulebook.collector.jobs.layout import find_tops
-from joulebook.collector.jobs.places import JobFolder, Place, subfolders
 from joulebook.collector.jobs.processes import StepProcesses, added_traffic, user_name
 from joulebook.collector.machine import read_bytes
 from joulebook.collector.sensors.protocol import GpuDevice
-from joulebook.core.blocks import merged_programs
-from joulebook.core.samples import JobReading, StepReading, Usage
+from joulebook.core.samples import JobReading, StepReading, Usage, merged_programs
+
+
+class Layout(Struct, frozen=True, kw_only=True):
+    """For `doctor`."""
+
+    found: bool
+    description: str  # what was found, or why nothing was
+    remedy: str | None = None
+
+
+def find_tops(conventions: Sequence[Convention]) -> tuple[Convention, list[Place]]:
+    """The first manager that has cgroups here, with those."""
+    return next(((one, tops) for one in conventions if (tops := one.tops())), (conventions[0], []))
+
+
+def describe_layout(sys_root: Path, conventions: Sequence[Convention]) -> Layout:
+    root = cgroup_root(sys_root)
+    manager, tops = find_tops(conventions)
+    if not tops:
+        walk = "Jobs are found by walking /proc, which costs more and misses short-lived processes that are orphaned"
+        walk = walk if manager.founder else "No job can be seen"
+        if not subfolders(str(root)):
+            remedy = "Mount the cgroup file system, or name the host's /sys with --sys-root."
+            return Layout(found=False, description=f"There are no cgroups in {root}. {walk}.", remedy=remedy)
+        who = f"{manager.title} has no" if len(conventions) == 1 else "No workload manager has a"
+        remedy = f"{manager.remedy} The cgroups may appear only with the first job."
+        return Layout(found=False, description=f"{who} cgroup in {root}. {walk}.", remedy=remedy)
+    versions = " and ".join(sorted({f"v{top.version}" for top in tops}))
+    host = " on a hybrid host" if (root / "unified").is_dir() else ""
+    jobs = len({folder.name for top in tops for folder in manager.job_folders(top)})
+    where = ", ".join(top.main for top in tops)
+    description = (
+        f"{manager.title} has cgroups, {versions}{host}, in {where}: {jobs} job{'' if jobs == 1 else 's'} now."
+    )
+    if closed := [top.main for top in tops if not os.access(top.main, os.R_OK | os.X_OK)]:
+        return Layout(found=False, description=f"{closed[0]} cannot be read.", remedy="Run the collector as root.")
+    if not all(top.counts_cpu for top in tops):
+        description += " They count no CPU time, so that comes from /proc."
+        return Layout(found=True, description=description, remedy=manager.remedy)
+    return Layout(found=True, description=description)
+
 
 SURVEY_EVERY_ROUNDS = 6
 _SEARCH_EVERY_ROUNDS = 30

@@ -1,11 +1,52 @@
-"""Works out which GPUs, or slices of them, each job holds."""
+"""Works out which GPUs, or slices of them, each job holds, and what its environment claims."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 
-from joulebook.collector.jobs.claims import Claims
+from msgspec import Struct
+
 from joulebook.collector.sensors.protocol import GpuDevice
-from joulebook.collector.sensors.values import WHOLE_DEVICE_PPM
+from joulebook.collector.sensors.readings import WHOLE_DEVICE_PPM
 from joulebook.core.samples import GpuHold
+
+_MAX_GPUS = 256
+_NUMBER = re.compile(r"[0-9]{1,4}")
+_GPU_UUID = re.compile(r"(?:GPU|MIG)-[\w/-]{1,80}", re.ASCII)
+
+
+class Claims(Struct, frozen=True):
+    """What a step's environment says it was given. Its owner can change that, so it is the weakest evidence."""
+
+    job_gpus: frozenset[int] = frozenset()
+    step_gpus: frozenset[int] = frozenset()
+    gpu_uuids: frozenset[str] = frozenset()
+    cpus: int | None = None
+
+    def merged(self, other: "Claims | None") -> "Claims":
+        if other is None or other == self:
+            return self
+        return Claims(
+            frozenset(sorted(self.job_gpus | other.job_gpus)[:_MAX_GPUS]),
+            frozenset(sorted(self.step_gpus | other.step_gpus)[:_MAX_GPUS]),
+            frozenset(sorted(self.gpu_uuids | other.gpu_uuids)[:_MAX_GPUS]),
+            max(self.cpus or 0, other.cpus or 0) or None,
+        )
+
+
+def claims_in(variable: Callable[[str], str]) -> Claims:
+    """`variable` gives the value of one by its name, which is empty if it is not set."""
+
+    def items(name: str, pattern: re.Pattern[str]) -> list[str]:
+        return list(filter(pattern.fullmatch, variable(name).split(",", _MAX_GPUS)))
+
+    return Claims(
+        frozenset(map(int, items("SLURM_JOB_GPUS", _NUMBER))),
+        frozenset(map(int, items("SLURM_STEP_GPUS", _NUMBER))),
+        # Its plain numbers count from 0 within the job's own cgroup, and say nothing of which device is meant.
+        frozenset(items("CUDA_VISIBLE_DEVICES", _GPU_UUID) or items("NVIDIA_VISIBLE_DEVICES", _GPU_UUID)),
+        next(map(int, items("SLURM_CPUS_ON_NODE", _NUMBER)), None),
+    )
+
 
 # A device's UUID, and that of the slice where only a slice is meant.
 _Part = tuple[str, str | None]

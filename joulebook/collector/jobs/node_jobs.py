@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict, replace
 
-from joulebook.collector.jobs.cgroup_jobs import CgroupJobs
+from joulebook.collector.jobs.cgroup_jobs import CgroupJobs, Layout, describe_layout
 from joulebook.collector.jobs.conventions import conventions
-from joulebook.collector.jobs.layout import Layout, describe_layout
 from joulebook.collector.jobs.process_jobs import ProcessJobs
 from joulebook.collector.sensors.protocol import GpuDevice
 from joulebook.core.samples import JobReading, Usage

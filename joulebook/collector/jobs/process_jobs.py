@@ -6,17 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from joulebook.collector.jobs.claims import Claims
-from joulebook.collector.jobs.conventions.base import Convention, Founded
-from joulebook.collector.jobs.counters import Traffic
-from joulebook.collector.jobs.gpus import GpuHolder
+from joulebook.collector.jobs.cgroups import Traffic
+from joulebook.collector.jobs.conventions import Convention, Founded
+from joulebook.collector.jobs.gpus import Claims, GpuHolder
 from joulebook.collector.jobs.hyperqueue import HyperQueueTasks, uptime_ms
 from joulebook.collector.jobs.process_stat import ProcessStat, read_stat
 from joulebook.collector.jobs.processes import StepProcesses, added_traffic, read_uid, user_name
 from joulebook.collector.machine import PAGE_BYTES, TICKS_PER_S, read_bytes
 from joulebook.collector.sensors.protocol import GpuDevice
-from joulebook.core.blocks import merged_programs
-from joulebook.core.samples import JobReading, StepReading, Usage
+from joulebook.core.samples import JobReading, StepReading, Usage, merged_programs
 
 _MEMORY = re.compile(rb"^Rss(Anon|Shmem|File):\s*(\d+)", re.MULTILINE)
 

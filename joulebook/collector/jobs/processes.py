@@ -6,12 +6,11 @@ import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache, partial
 
-from joulebook.collector.jobs.claims import Claims, claims_in
-from joulebook.collector.jobs.counters import Traffic
+from joulebook.collector.jobs.cgroups import Descriptors, Traffic
+from joulebook.collector.jobs.gpus import Claims, claims_in
 from joulebook.collector.jobs.hyperqueue import TASK_MARK, WORKER_PROGRAM
-from joulebook.collector.jobs.kept_files import Descriptors
 from joulebook.collector.machine import read_bytes
-from joulebook.core.blocks import merged_programs
+from joulebook.core.samples import merged_programs
 from joulebook.core.text import printable
 
 STEP_DAEMON = "slurmstepd"

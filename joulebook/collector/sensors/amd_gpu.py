@@ -6,10 +6,10 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from joulebook.collector.sensors import priorities
+from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import GpuDevice, Readings, SensorContext, SensorUnavailableError
+from joulebook.collector.sensors.readings import has_value
 from joulebook.collector.sensors.sysfs import FileMeter, read_text, read_whole
-from joulebook.collector.sensors.values import has_value
 from joulebook.core.samples import GpuReading, MeterReading
 from joulebook.core.settings.tables import read_table
 
@@ -74,7 +74,7 @@ class _Card:
             sensor="amd-gpu",
             name=self._uuid,
             domain="gpu",
-            priority=priorities.GPU_DRIVER,
+            priority=readings.GPU_DRIVER,
             device=self._uuid,
             # An APU reports its whole socket. Only APUs have a northbridge voltage.
             includes_cpu=product == _MI300A or read_text(self._hwmon / "in1_label") == "vddnb",

@@ -4,19 +4,19 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from joulebook.collector.sensors import priorities
+from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
+from joulebook.collector.sensors.readings import MAX_WHOLE
 from joulebook.collector.sensors.sysfs import FileMeter, check_readable, in_order, read_meters, read_text, whole
-from joulebook.collector.sensors.values import MAX_WHOLE
 from joulebook.core.samples import MeterDomain, MeterReading
 from joulebook.core.settings.tables import read_table
 
 # For each domain, the first pattern that matches is used: a total and its parts are both listed.
 _PREFIXES: tuple[tuple[MeterDomain, int, tuple[str, ...]], ...] = (
-    ("node", priorities.CRAY_NODE, ("",)),
-    ("cpu", priorities.CRAY_COMPONENT, ("cpu_", "cpu[0-9]*_")),
-    ("memory", priorities.CRAY_COMPONENT, ("memory_", "memory[0-9]*_")),
-    ("gpu", priorities.CRAY_GPU, ("accel[0-9]*_", "accel_")),
+    ("node", readings.CRAY_NODE, ("",)),
+    ("cpu", readings.CRAY_COMPONENT, ("cpu_", "cpu[0-9]*_")),
+    ("memory", readings.CRAY_COMPONENT, ("memory_", "memory[0-9]*_")),
+    ("gpu", readings.CRAY_GPU, ("accel[0-9]*_", "accel_")),
 )
 
 

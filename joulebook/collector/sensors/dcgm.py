@@ -6,15 +6,21 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from joulebook.collector.sensors import priorities
+from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import GpuDevice, GpuSlice, Readings, SensorContext, SensorUnavailableError
+from joulebook.collector.sensors.readings import (
+    WHOLE_DEVICE_PPM,
+    counter_includes_cpu,
+    counter_scope_is_known,
+    energy_uj,
+    pci_address,
+    power_mw,
+)
 from joulebook.collector.sensors.remote import Pace, Period, Timeout, fetch, file_for_node, for_node
-from joulebook.collector.sensors.superchips import counter_includes_cpu, counter_scope_is_known
-from joulebook.collector.sensors.values import WHOLE_DEVICE_PPM, energy_uj, pci_address, power_mw
-from joulebook.core.http import HttpClient
 from joulebook.core.samples import GpuReading, MeterReading
 from joulebook.core.settings.tables import read_table
 from joulebook.core.units import MIB
+from joulebook.io.http import HttpClient
 
 MAX_REPLY_BYTES = 4 * MIB
 
@@ -98,7 +104,7 @@ class _Gpu:
             sensor="dcgm",
             name=self._uuid,
             domain="gpu",
-            priority=priorities.DCGM,
+            priority=readings.DCGM,
             device=self._uuid,
             includes_cpu=counter_uj is not None and counter_includes_cpu(self._model),
             energy_uj=counter_uj,

@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from joulebook.collector.sensors import priorities
+from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
+from joulebook.collector.sensors.readings import energy_uj, has_value, power_mw
 from joulebook.collector.sensors.sysfs import read_bytes
-from joulebook.collector.sensors.values import energy_uj, has_value, power_mw
 from joulebook.core.errors import InputError
 from joulebook.core.samples import MeterDomain, MeterReading
 from joulebook.core.settings.tables import Positive, read_table
@@ -29,7 +29,7 @@ _NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _NUMBER_ALONE = re.compile(rf"({_NUMBER})[^0-9]*")
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class FileSource(Struct, frozen=True, kw_only=True):
     """A metric or a meter that is read from a file. A single one can also stand directly under `[sensors.files]`."""
 
     # Up to 64 letters, digits, `_`, `.` and `-`.
@@ -62,7 +62,7 @@ class Entry(Struct, frozen=True, kw_only=True):
 
 
 class Options(Struct, frozen=True, kw_only=True):
-    metrics: tuple[Entry, ...] = ()
+    metrics: tuple[FileSource, ...] = ()
 
     def __post_init__(self) -> None:
         names = [entry.name for entry in self.metrics]
@@ -73,7 +73,7 @@ class Options(Struct, frozen=True, kw_only=True):
 class Files:
     def __init__(self, context: SensorContext) -> None:
         if context.options.keys() & {"name", "path"}:  # A single entry needs no list.
-            entries: tuple[Entry, ...] = (read_table(context.options, Entry, _TABLE),)
+            entries: tuple[FileSource, ...] = (read_table(context.options, FileSource, _TABLE),)
         else:
             entries = read_table(context.options, Options, _TABLE).metrics
         if not entries:
@@ -110,7 +110,7 @@ def _locate(template: str, context: SensorContext) -> Path:
     return context.sys_root / (path.relative_to("/sys") if path.is_relative_to("/sys") else path)
 
 
-def _read_value(entry: Entry, path: Path) -> float:
+def _read_value(entry: FileSource, path: Path) -> float:
     try:
         if entry.max_age_s is not None and time.time() - path.stat().st_mtime > entry.max_age_s:
             raise InputError(f"was last written over {entry.max_age_s:g} s ago")
@@ -135,8 +135,8 @@ def _read_value(entry: Entry, path: Path) -> float:
     return value
 
 
-def _meter(entry: Entry, domain: MeterDomain, value: float | None) -> MeterReading:
-    blank = MeterReading(sensor="files", name=entry.name, domain=domain, priority=priorities.SITE)
+def _meter(entry: FileSource, domain: MeterDomain, value: float | None) -> MeterReading:
+    blank = MeterReading(sensor="files", name=entry.name, domain=domain, priority=readings.SITE)
     if entry.meter == "power":
         return replace(blank, power_mw=power_mw(value))
     wraps_at_uj = None if entry.wraps_at is None else energy_uj(entry.wraps_at * entry.scale)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from joulebook.collector.sensors import priorities
+from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
 from joulebook.collector.sensors.sysfs import FileMeter, check_readable, in_order, read_meters, read_text
 from joulebook.core.samples import MeterDomain, MeterReading
@@ -95,7 +95,7 @@ def _named_meters(channels: list[_Channel], wanted: tuple[NamedMeter, ...]) -> l
                 f"hwmon has no {entry.channel} on a chip {entry.chip}. It has: {_listed(channels) or 'no meter'}",
                 "Correct [[sensors.hwmon.meters]], or load the chip's driver.",
             )
-        meters |= {channel.path: channel.meter(entry.domain, priorities.SITE) for channel in matches}
+        meters |= {channel.path: channel.meter(entry.domain, readings.SITE) for channel in matches}
     return list(meters.values())
 
 
@@ -104,17 +104,17 @@ def _node_meters(channels: list[_Channel]) -> list[FileMeter]:
     # AEM's power file makes its reader wait while it takes the difference of this same counter.
     for channel in channels:
         if channel.device.startswith("aem.") and channel.channel == "energy1":
-            return [channel.meter("node", priorities.HWMON_NODE_COUNTER)]
+            return [channel.meter("node", readings.HWMON_NODE_COUNTER)]
     acpi = [c for c in channels if c.chip in _ACPI_CHIPS and c.channel == "power1" and not _PART.search(c.label)]
     if len(acpi) > 1:
         # The firmware lists the system bus among the devices that the whole machine's meter measures.
         acpi = [channel for channel in acpi if any(channel.path.parent.glob("measures/LNXSY*"))][:1] or acpi
     if len(acpi) == 1:
-        return [acpi[0].meter("node", priorities.HWMON_NODE_POWER)]
+        return [acpi[0].meter("node", readings.HWMON_NODE_POWER)]
     supplies = [c for c in channels if _SUPPLY_CHIPS.match(c.chip) and c.label == "pin"]
     if acpi and not supplies:
         log.warning("These ACPI power meters may overlap, so none is used: %s. %s", _listed(acpi), _NAMING_REMEDY)
-    return [channel.meter("node", priorities.HWMON_NODE_POWER) for channel in supplies]
+    return [channel.meter("node", readings.HWMON_NODE_POWER) for channel in supplies]
 
 
 def _component_meters(channels: list[_Channel]) -> list[FileMeter]:
@@ -128,8 +128,8 @@ def _component_meters(channels: list[_Channel]) -> list[FileMeter]:
         counters = labelled("Esocket")
         sockets = [channel for channel in counters if channel.chip == counters[0].chip]
     modules = labelled("Module Power Socket")
-    return [channel.meter("cpu", priorities.HWMON_COMPONENT) for channel in sockets] + [
-        channel.meter("gpu", priorities.HWMON_MODULE, includes_cpu=True) for channel in modules
+    return [channel.meter("cpu", readings.HWMON_COMPONENT) for channel in sockets] + [
+        channel.meter("gpu", readings.HWMON_MODULE, includes_cpu=True) for channel in modules
     ]
 
 

@@ -11,10 +11,9 @@ import pyipmi
 import pyipmi.interfaces
 from pyipmi.errors import CompletionCodeError
 
-from joulebook.collector.sensors import priorities
-from joulebook.collector.sensors.ipmi import TABLE, Options
+from joulebook.collector.sensors.ipmi_options import TABLE, Options
 from joulebook.collector.sensors.protocol import SensorUnavailableError
-from joulebook.collector.sensors.values import has_value, power_mw
+from joulebook.collector.sensors.readings import IPMI_DCMI, IPMI_SDR, SITE, has_value, power_mw
 from joulebook.core.samples import MeterReading
 from joulebook.core.text import printable
 
@@ -120,9 +119,7 @@ class Bmc:
                 f"If that figure follows the node's load, set ignore_dcmi_state = true under [{TABLE}].",
             )
         self._dcmi_has_worked = True
-        return MeterReading(
-            sensor="ipmi", name="dcmi", domain="node", priority=priorities.IPMI_DCMI, power_mw=milliwatts
-        )
+        return MeterReading(sensor="ipmi", name="dcmi", domain="node", priority=IPMI_DCMI, power_mw=milliwatts)
 
     def _read_sdr(self) -> tuple[MeterReading, ...]:
         if self._watt_sensors is None:
@@ -141,7 +138,7 @@ class Bmc:
                 sensor="ipmi",
                 name=name,
                 domain="node",
-                priority=priorities.SITE if self._options.sdr_sensors else priorities.IPMI_SDR,
+                priority=SITE if self._options.sdr_sensors else IPMI_SDR,
                 power_mw=power_mw(self._read_watts(sensors[name])),
             )
             for name in names

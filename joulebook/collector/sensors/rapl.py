@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from joulebook.collector.sensors import priorities
+from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
 from joulebook.collector.sensors.sysfs import FileMeter, check_readable, in_order, read_meters, read_text, read_whole
 from joulebook.core.samples import MeterDomain, MeterReading
@@ -101,7 +101,7 @@ def find_zones(sys_root: Path) -> list[FileMeter]:
             sensor="rapl",
             name=name,
             domain=domain,
-            priority=priorities.RAPL_PSYS if domain == "node" else priorities.RAPL,
+            priority=readings.RAPL_PSYS if domain == "node" else readings.RAPL,
             wraps_at_uj=read_whole(folder / "max_energy_range_uj") or None,
         )
         zones.setdefault(name, FileMeter(folder / "energy_uj", blank, counter=True))

@@ -3,22 +3,74 @@
 import binascii
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from joulebook.collector.sensors import priorities
+from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.redfish_replies import QUANTITIES, Quantity, dig, items, reading
+from joulebook.collector.sensors.readings import energy_uj, has_value, power_mw
 from joulebook.collector.sensors.remote import Pace, Period, Timeout, fetch, file_for_node, for_node, read_password
-from joulebook.collector.sensors.values import has_value
 from joulebook.core.errors import SettingsError
-from joulebook.core.http import HttpClient
 from joulebook.core.samples import MeterDomain, MeterReading
 from joulebook.core.settings.tables import read_table
 from joulebook.core.text import printable
+from joulebook.core.units import J_PER_KWH
+from joulebook.io.http import HttpClient
+
+Quantity = Literal["joules", "watts", "kwh"]
+
+# Best first. Many BMCs count whole kilowatt-hours, and a node takes hours to use one.
+QUANTITIES: tuple[Quantity, ...] = ("joules", "watts", "kwh")
+
+_METRICS = {"joules": "EnergyJoules", "watts": "PowerWatts", "kwh": "EnergykWh"}
+_READING_TYPES = {"joules": "EnergyJoules", "watts": "Power", "kwh": "EnergykWh"}
+_QUOTED_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
+_PART = re.compile(r"cpu|gpu|processor|memory|sub-?system|fan|storage|accelerator", re.IGNORECASE)
+
+
+def reading(resource: Any, quantity: Quantity) -> int | None:
+    """In milliwatts for watts, and otherwise in microjoules."""
+    if not _is_enabled(resource):
+        return None
+    if dig(resource, "ReadingType") == _READING_TYPES[quantity]:
+        value = dig(resource, "Reading")
+    elif quantity == "watts" and dig(resource, "PowerControl") is not None:
+        value = _consumed_watts(resource)
+    else:
+        value = dig(resource, _METRICS[quantity], "Reading")
+    if isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value):
+        value = float(value)
+    if quantity == "watts":
+        return power_mw(value)
+    return energy_uj(value, J_PER_KWH if quantity == "kwh" else 1) or None
+
+
+def dig(resource: Any, *keys: str) -> Any:
+    """None wherever a reply lacks the shape that it should have."""
+    for key in keys:
+        resource = resource.get(key) if isinstance(resource, dict) else None
+    return resource
+
+
+def items(resource: Any, *keys: str) -> list[Any]:
+    found = dig(resource, *keys)
+    return found if isinstance(found, list) else []
+
+
+def _consumed_watts(power: Any) -> Any:
+    # After the server's own entry, Lenovo lists the CPUs and the memory, which are parts of it.
+    for control in items(power, "PowerControl"):
+        if not _PART.search(f"{dig(control, 'PhysicalContext')} {dig(control, 'Name')}"):
+            return dig(control, "PowerConsumedWatts") if _is_enabled(control) else None
+    return None
+
+
+def _is_enabled(resource: Any) -> bool:
+    return dig(resource, "Status", "State") in (None, "Enabled")
+
 
 MAX_MEMBERS = 256
 
@@ -30,8 +82,8 @@ _LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
 _NOT_A_NODE = ("Card", "Component", "Module", "StorageEnclosure", "Zone", "Rack", "RackGroup", "Row", "Pod")
 # NVIDIA's boards show each part as a chassis. In each domain the first pattern with readings counts: they overlap.
 _HGX_PARTS: tuple[tuple[MeterDomain, int, tuple[str, ...]], ...] = (
-    ("cpu", priorities.REDFISH_COMPONENT, (r"HGX_CPU_\d+",)),
-    ("gpu", priorities.REDFISH_GPU, (r"HGX_GPU_(SXM_)?\d+", r"HGX_Chassis_\d+")),
+    ("cpu", readings.REDFISH_COMPONENT, (r"HGX_CPU_\d+",)),
+    ("gpu", readings.REDFISH_GPU, (r"HGX_GPU_(SXM_)?\d+", r"HGX_Chassis_\d+")),
 )
 
 
@@ -65,7 +117,7 @@ class _Source(Struct, frozen=True):
     path: str
     quantity: Quantity | None  # None until it has given a reading
     domain: MeterDomain = "node"
-    priority: int = priorities.REDFISH_NODE
+    priority: int = readings.REDFISH_NODE
 
 
 class Redfish:

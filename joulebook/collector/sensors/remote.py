@@ -10,8 +10,8 @@ from msgspec import Meta
 
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
 from joulebook.core.errors import SettingsError
-from joulebook.core.http import CertificateError, HttpClient, HttpError, Reply
-from joulebook.core.secrets import read_secret
+from joulebook.io.http import CertificateError, HttpClient, HttpError, Reply
+from joulebook.io.secrets import read_secret
 
 Period = Annotated[float, Meta(ge=0, le=600)]
 Timeout = Annotated[float, Meta(gt=0, le=120)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from joulebook.collector.sensors.protocol import SensorUnavailableError
-from joulebook.collector.sensors.values import MAX_WHOLE, has_value, power_mw
+from joulebook.collector.sensors.readings import MAX_WHOLE, has_value, power_mw
 from joulebook.core.samples import MeterReading
 
 PAGE_BYTES = 4096

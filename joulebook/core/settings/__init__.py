@@ -1,34 +1,32 @@
-"""The settings file: one module for each group of tables."""
+"""The settings file: how it is found and read. Each module here has a group of its tables."""
 
+import os
+import tomllib
+from collections.abc import Mapping
 from datetime import tzinfo
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from joulebook.core.errors import UsageError
-from joulebook.core.settings.admission import Admission
-from joulebook.core.settings.alerts import Alerts
-from joulebook.core.settings.budgets import Budgets
-from joulebook.core.settings.clusters import CLUSTER_NAME, Cluster, not_a_name, overlaid
-from joulebook.core.settings.collector import Collector
-from joulebook.core.settings.distribute import Distribute
-from joulebook.core.settings.fairshare import FairShare
-from joulebook.core.settings.feedback import Feedback
-from joulebook.core.settings.hardware import Hardware
-from joulebook.core.settings.limits import Limits
-from joulebook.core.settings.mail import Mail
-from joulebook.core.settings.manager import ManagerSettings
+from joulebook.core.errors import SettingsError, UsageError
+from joulebook.core.settings.clusters import (
+    CLUSTER_NAME,
+    Cluster,
+    ManagerSettings,
+    check_clusters,
+    not_a_name,
+    overlaid,
+)
+from joulebook.core.settings.collector import Collector, Distribute, PowerLimits
+from joulebook.core.settings.feedback import Budgets, FairShare, Feedback
+from joulebook.core.settings.mail import Alerts, Mail
 from joulebook.core.settings.power import Power
-from joulebook.core.settings.replay import Replay
-from joulebook.core.settings.scheduler import Scheduler
-from joulebook.core.settings.site import Carbon, Cost, Site
-from joulebook.core.settings.statement import Statement
-from joulebook.core.settings.store import Retention, Store
-from joulebook.core.settings.timeseries import TimeSeries
-from joulebook.core.settings.watcher import Watcher
-from joulebook.core.settings.web import Web
+from joulebook.core.settings.scheduler import Admission, Replay, Scheduler
+from joulebook.core.settings.site import Carbon, Cost, Hardware, Site, Statement
+from joulebook.core.settings.tables import read_table
+from joulebook.core.settings.watcher import Retention, Store, TimeSeries, Watcher, Web
 from joulebook.core.zones import site_zone
 
 
@@ -59,7 +57,7 @@ class Tables(Struct, frozen=True, kw_only=True):
     power: Power = Power()
     feedback: Feedback = Feedback()
     timeseries: TimeSeries = TimeSeries()
-    limits: Limits = Limits()
+    limits: PowerLimits = PowerLimits()
     admission: Admission = Admission()
     replay: Replay = Replay()
     scheduler: Scheduler = Scheduler()
@@ -128,3 +126,51 @@ class Settings(Tables, frozen=True, kw_only=True):
 
     def cluster_names(self) -> str:
         return ", ".join(one.name for one in self.clusters)
+
+
+FILE_NAME = "config.toml"
+MAX_FILE_BYTES = 4 * 2**20
+
+
+def load_settings(file: str | Path | None = None) -> Settings:
+    """The named file, else JOULEBOOK_CONFIG, else the user's, else the site's, else the defaults."""
+    path = Path(file) if file else _find_file()
+    if path is None:
+        return Settings()
+    try:
+        return settings_from(tomllib.loads(_read_text(path)), path)
+    except OSError as error:
+        raise SettingsError(f"the settings file {path} cannot be read: {error.strerror}") from None
+    except RecursionError:
+        raise SettingsError(f"{path} nests its values too deeply") from None
+    except (ValueError, SettingsError) as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
+def settings_from(raw: Mapping[str, Any], file: Path | None = None) -> Settings:
+    tables = read_table(raw, Tables)
+    if tables.site.timezone is not None:
+        site_zone(tables.site.timezone)
+    if tables.clusters:
+        check_clusters(tables.clusters, tables.site.cluster, tables.feedback, tables.admission)
+    return Settings(**asdict(tables), file=file)
+
+
+def _find_file() -> Path | None:
+    if named := os.environ.get("JOULEBOOK_CONFIG"):
+        return Path(named)
+    user_folder = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+    candidates = (user_folder / "joulebook" / FILE_NAME, Path("/etc/joulebook") / FILE_NAME)
+    return next((path for path in candidates if os.path.exists(path)), None)
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as stream:
+        data = stream.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise SettingsError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB, the limit")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None

@@ -1,8 +1,10 @@
-"""[collector]: how a node is sampled."""
+"""[collector], [distribute] and [limits]: how a node is sampled, and which of its devices may be limited."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+from joulebook.core.units import DAY_S
 
 MIN_INTERVAL_S = 0.01
 MAX_INTERVAL_S = 120.0
@@ -44,3 +46,63 @@ def listen_address(text: str) -> tuple[str, int]:
     if not (port.isdecimal() and len(port) <= 5 and int(port) <= 65535):
         raise ValueError(f"{text!r} is not an address such as 9742, 0.0.0.0:9742 or [::1]:9742")
     return host.strip("[]") or "127.0.0.1", int(port)
+
+
+_Seconds = Annotated[float, Meta(ge=0.1, le=DAY_S)]
+
+
+class Distribute(Struct, frozen=True, kw_only=True):
+    """How `joulebook distribute` samples a Slurm cluster through short jobs, which it calls visits."""
+
+    at_once: Annotated[int, Meta(ge=1, le=1000)] = 4  # How many nodes are visited at a time.
+    visit_s: _Seconds = 900.0  # How long a visit samples. Its job's time limit is a minute more.
+    wait_s: _Seconds = 120.0  # How long a visit's job may wait to start before it is cancelled.
+    tries: Annotated[int, Meta(ge=1, le=100)] = 3  # How often a node is tried in one round.
+    poll_s: _Seconds = 10.0  # The time between looks at the queue.
+    pause_s: _Seconds = 60.0  # The pause between rounds.
+    memory_mib: Annotated[int, Meta(ge=32, le=65536)] = 200  # The memory that a visit's job asks for.
+    nodes: str | None = None  # A host list of the only nodes to visit. Left out, all busy ones are visited.
+    partitions: tuple[str, ...] = ()  # The only partitions to use. Left out, any of yours may be used.
+    accounts: tuple[str, ...] = ()  # The only accounts to use. Left out, any of yours may be used.
+    qos: tuple[str, ...] = ()  # The only QOS to use. Left out, any of yours may be used.
+    # What starts joulebook on a node, such as `["/opt/joulebook/bin/joulebook"]`. Left out, it is this Python.
+    command: tuple[str, ...] = ()
+    sbatch_flags: tuple[str, ...] = ()  # Flags that are added to each submission.
+
+
+# [limits]: which of its devices a node lets the watcher limit. It is read by that node's collector.
+Kind = Literal["rapl", "nvml", "dcmi"]
+Watts = Annotated[float, Meta(ge=1, le=65535)]  # DCMI has 16 bits for them
+
+SAVED_FILE = "limits.json"  # in the spool's folder
+
+
+class PowerLimits(Struct, frozen=True, kw_only=True):
+    """Which of its devices a node lets the watcher limit. The node's own collector reads this table."""
+
+    # The kinds that may be limited. With any, the node sends a batch every interval, whatever `batch_s` says.
+    allow: tuple[Kind, ...] = ()
+    # How long a limit lasts with no word from the watcher: at least 2 sampling intervals. Left out, it is 60, or 6
+    # intervals if that is longer.
+    lease_s: Annotated[float, Meta(gt=0, le=3600)] | None = None
+    # The node's limit once a lease ends. It covers the whole node where DCMI is allowed, and otherwise the allowed
+    # devices together. Left out, the devices get their old limits back.
+    fallback_watts: Watts | None = None
+    # A package's lowest limit as a share of its rated power, where it states none, as most do not.
+    rapl_min_ratio: Annotated[float, Meta(ge=0.1, le=1)] = 0.4
+    # The lowest limit that the BMC takes. "dcmi" needs it, as it cannot be asked for.
+    dcmi_min_watts: Watts | None = None
+    dcmi_max_watts: Watts | None = None  # The highest limit that the BMC takes. "dcmi" needs it too.
+    # The time that the BMC gets to meet a limit. Left out, it is the BMC's own, else 6000.
+    dcmi_correction_ms: Annotated[int, Meta(ge=1, le=2**32 - 1)] | None = None
+    # The time over which the BMC averages power. Left out, it is the BMC's own, else 5.
+    dcmi_sampling_s: Annotated[int, Meta(ge=1, le=65535)] | None = None
+
+    def __post_init__(self) -> None:
+        if "dcmi" in self.allow:
+            if self.dcmi_min_watts is None or self.dcmi_max_watts is None:
+                raise ValueError(
+                    "dcmi needs dcmi_min_watts and dcmi_max_watts: the range that the BMC's own page shows"
+                )
+            if self.dcmi_min_watts >= self.dcmi_max_watts:
+                raise ValueError("dcmi_min_watts must be below dcmi_max_watts")

@@ -1,11 +1,14 @@
-"""The power signal and its caps, as the API and `joulebook power` give and take them."""
+"""The power signal and its caps on the wire, and the limits that go back to a node with the reply to its batch."""
 
 from datetime import datetime
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from joulebook.core.power import SITE, CapSource, LevelKind, NodeSource, State
+from joulebook.core.samples import MeterDomain
+from joulebook.core.settings.collector import MAX_INTERVAL_S, MIN_INTERVAL_S
 from joulebook.core.settings.power import MAX_WATTS, Watts
 
 POWER_PATH = "/api/v1/power"
@@ -93,3 +96,42 @@ class PowerView(Struct, frozen=True, kw_only=True):
     levels: list[LevelEntry]  # each followed by those below it
     caps: list[CapEntry]  # the temporary ones, in force or to come
     nodes: list[NodeEntry] | None = None
+
+
+OFFER_HEADER = "joulebook-limits"
+MAX_OFFER_BYTES = 2000
+LIMIT_KIND = "power-limit"
+
+NodeWatts = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class Offer(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
+    """The watts are those of `domains` together."""
+
+    domains: tuple[MeterDomain, ...]  # what a limit covers; none while no device can take one
+    min_watts: NodeWatts
+    max_watts: NodeWatts
+    wish_watts: NodeWatts
+    interval_s: Annotated[float, Meta(ge=MIN_INTERVAL_S, le=MAX_INTERVAL_S)]
+    limit_watts: NodeWatts | None = None  # the limit or the fall-back that its devices have taken
+    problem: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_watts > self.max_watts:
+            raise ValueError("min_watts is above max_watts")
+
+
+class Lease(Struct, frozen=True):
+    """The arguments of an instruction of LIMIT_KIND. How long it lasts is the node's own setting."""
+
+    watts: NodeWatts | None  # None puts the devices' own limits back
+
+
+_decode = msgspec.json.Decoder(Offer).decode
+
+
+def read_offer(header: bytes) -> Offer | None:
+    try:
+        return _decode(header) if len(header) <= MAX_OFFER_BYTES else None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None

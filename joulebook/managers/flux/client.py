@@ -17,15 +17,30 @@ from joulebook.core.chunks import chunks
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.jobs import Job, JobKey, Skipped, in_cluster
 from joulebook.core.settings import Settings
+from joulebook.core.settings.tables import read_table
 from joulebook.core.units import DAY_S
 from joulebook.managers.commands import CommandRefusedError, output_of, remarks_of
-from joulebook.managers.flux.events import Event, History
-from joulebook.managers.flux.listings import listed
-from joulebook.managers.flux.options import cluster_name, options_of
-from joulebook.managers.flux.records import Holding, Record
-from joulebook.managers.flux.resources import ResourceSet, Share, shares_by_rank
+from joulebook.managers.flux.listings import Event, History, listed
+from joulebook.managers.flux.records import Allocation, Record, ResourceSet, Share, shares_by_rank
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import SavedJson
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """Which instance of Flux is followed."""
+
+    uri: str | None = None  # The instance to ask. Left out, it is `FLUX_URI`, else the system instance.
+    recursive: bool = False  # Also lists the jobs inside your own running instances, one level down.
+
+
+def options_of(settings: Settings) -> Options:
+    return read_table(settings.managers.get("flux", {}), Options, "managers.flux")
+
+
+def cluster_name(settings: Settings) -> str:
+    """An instance has no name of its own."""
+    return settings.site.cluster or "flux"
+
 
 QUICK_TIMEOUT_S, LISTING_TIMEOUT_S = 30, 600
 IDS_AT_A_TIME = 1000
@@ -118,7 +133,7 @@ class Client:
                 histories[event.number or ""].add(event)
         return dict(histories)
 
-    def holdings(self, numbers: Sequence[str]) -> dict[str, Holding]:
+    def holdings(self, numbers: Sequence[str]) -> dict[str, Allocation]:
         holdings = {}
         for number, history in self.histories(numbers, with_resources=True).items():
             with contextlib.suppress(ValueError, InputError):  # The job is then as flux jobs has it.

@@ -8,15 +8,14 @@ from collections.abc import Collection, Sequence
 
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.feedback import DRAINED, HELD, LeverName, Move, Position, SchedulerSetup
+from joulebook.core.job_ids import decimal_id
 from joulebook.core.jobs import Job
 from joulebook.core.settings.feedback import Feedback
 from joulebook.core.text import printable
 from joulebook.managers.commands import CommandRefusedError
 from joulebook.managers.flux.client import Client
-from joulebook.managers.flux.events import History
-from joulebook.managers.flux.ids import decimal_id
-from joulebook.managers.flux.records import DEFAULT_URGENCY, HOLD_URGENCY, Record
-from joulebook.managers.flux.resources import ids_in
+from joulebook.managers.flux.listings import History
+from joulebook.managers.flux.records import DEFAULT_URGENCY, HOLD_URGENCY, Record, ids_in
 from joulebook.managers.levers import Lever
 
 # Above the default, which is as far as users can raise their own jobs, and below 31, which expedites.

@@ -10,12 +10,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from joulebook.core.errors import InputError, JoulebookError
-from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.managers.feeds import warn_of_unread
+from joulebook.io.secrets import read_secret
+from joulebook.managers.feeds import http_client, token_file, warn_of_unread
 from joulebook.managers.kubernetes.records import Event, Page
-from joulebook.managers.rest import http_client, token_file
 
 Record = TypeVar("Record")
 Made = TypeVar("Made")

@@ -1,4 +1,4 @@
-"""The parts of the API's objects that are read. A pod's environment and commands are not among them."""
+"""The parts of the API's objects that are read, and [managers.kubernetes]. No environment or command is read."""
 
 import re
 from datetime import datetime
@@ -6,6 +6,10 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct, field
 
+from joulebook.core.settings import Settings
+from joulebook.core.settings.tables import read_table
+
+# The parts of the API's objects that are read. A pod's environment and commands are not among them.
 Time = Annotated[datetime, Meta(tz=True)] | None
 Quantities = dict[str, str | float]
 _Name = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9.-]{0,252}\Z")]
@@ -132,3 +136,22 @@ def amount(quantity: str | float) -> float:
     if value >= _LARGEST:
         raise ValueError(f"{str(quantity)[:40]!r} is not a quantity")
     return value
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """Which pods count, and whose they are."""
+
+    gate: str = "joulebook/admission"  # The scheduling gate that is lifted once budget and power allow.
+    # The label that names a pod's user, since Kubernetes does not record who made it. Anyone who makes a pod can write
+    # any name there, unless an admission policy checks it.
+    user_label: str = "user"
+    label_selector: str | None = None  # Only the pods that it selects are followed. Left out, all are.
+
+
+def options_of(settings: Settings) -> Options:
+    return read_table(settings.managers.get("kubernetes", {}), Options, "managers.kubernetes")
+
+
+def cluster_name(settings: Settings) -> str:
+    """A cluster of Kubernetes' does not know its own name."""
+    return settings.site.cluster or "kubernetes"

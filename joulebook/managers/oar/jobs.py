@@ -1,18 +1,124 @@
-"""Turns OAR's records into job attempts."""
+"""Turns OAR's records into job attempts, and a suggestion into oarsub's -l."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import ceil, prod
 from typing import Any
 
+import msgspec
+from msgspec import Raw, Struct
+
+from joulebook.core.errors import InputError
 from joulebook.core.hostlist import fold_hosts
-from joulebook.core.jobs import Job, JobKey
-from joulebook.core.waits import Wait
+from joulebook.core.jobs import Job, JobKey, Listing, Skipped, Wait
+from joulebook.core.results import Suggestion
+from joulebook.managers.commands import exit_code_of
 from joulebook.managers.feeds import kept_wait
-from joulebook.managers.oar.records import ENDED, PAUSED, STARTING, WAITING, Record, Text
-from joulebook.managers.oar.requests import Request, requests_in
-from joulebook.managers.oar.resources import Inventory, node_name, resource_of
+from joulebook.managers.flags import whole_minutes
+from joulebook.managers.oar.records import (
+    ENDED,
+    NODE_LEVELS,
+    PAUSED,
+    STARTING,
+    WAITING,
+    Inventory,
+    Options,
+    Record,
+    Text,
+    node_name,
+    resource_of,
+)
+from joulebook.managers.protocol import ReadOptions, Source
+from joulebook.managers.saved_json import SavedJson, key_paths
 from joulebook.managers.slurm.submit_line import script_of
-from joulebook.managers.wait_status import exit_code_of
+
+_REQUEST = re.compile(r'(?:^|\s)(?:-l\s*|--resource[\s=])"?((?>(?:\{[^{}]*+\}|[^\s";{])+))')
+_CONDITION = re.compile(r"\{[^{}]*\}")
+_OTHER_TYPE = re.compile(r"\btype\s*=\s*'(?!default')")
+_LEVEL = re.compile(r"(\w+)=(\w+)")
+_WALLTIME = re.compile(r"\bwalltime=([0-9]{1,6})(?::([0-9]{1,6}))?(?::([0-9]{1,6}))?")
+
+
+class Request(Struct, frozen=True):
+    nodes: int | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    time_limit_s: int | None = None
+
+
+def requests_in(text: str, inventory: Inventory) -> list[Request]:
+    """One for each -l. A moldable job has several, of which OAR picks one."""
+    return [_request(found, inventory) for found in _REQUEST.findall(text) if "=" in found]
+
+
+def _walltime_s(text: str) -> int | None:
+    """A bare number counts hours."""
+    found = _WALLTIME.search(text)
+    return (
+        sum(int(part or 0) * unit_s for part, unit_s in zip(found.groups(), (3600, 60, 1))) or None if found else None
+    )
+
+
+def _request(text: str, inventory: Inventory) -> Request:
+    plain = _CONDITION.sub(lambda condition: "!" if _OTHER_TYPE.search(condition[0]) else "", text)
+    groups = [_LEVEL.findall(group) for group in plain.partition("walltime=")[0].split("+") if "!" not in group]
+    sizes = [_group(levels, inventory) for levels in groups if levels]
+
+    def total(counts: list[int | None]) -> int | None:
+        return None if None in counts else sum(filter(None, counts)) or None
+
+    return Request(
+        nodes=total([size.nodes for size in sizes]),
+        cpus=total([size.cpus for size in sizes]),
+        gpus=sum(size.gpus or 0 for size in sizes) or None,
+        time_limit_s=_walltime_s(plain),
+    )
+
+
+def _group(levels: list[tuple[str, str]], inventory: Inventory) -> Request:
+    if len(levels) > 10 or not all(count.isdecimal() and len(count) < 8 for _, count in levels):
+        return Request()  # ALL and BEST depend on the moment.
+    counts = [int(count) for _, count in levels]
+    units = {name: prod(counts[: depth + 1]) for depth, (name, _) in enumerate(levels)}
+    if max(units.values()) > 10**9:
+        return Request()
+    return Request(
+        nodes=next((units[name] for name in NODE_LEVELS if name in units), 1 if prod(counts) == 1 else None),
+        cpus=prod(counts) * (inventory.cpus_in(levels[-1][0]) or 0) or None,
+        gpus=units.get(inventory.options.gpu_property),
+    )
+
+
+def oarsub_flags(job: Job, suggestion: Suggestion, options: Options) -> str | None:
+    """The whole request, since -l has no part that can be changed alone. OAR hands out no memory."""
+    if (suggestion.cpus, suggestion.gpus, suggestion.time_limit_s) == (None, None, None):
+        return None
+    parts = [_resources(job, suggestion, options)]
+    if limit_s := suggestion.time_limit_s or job.time_limit_s:
+        hours, minutes = divmod(whole_minutes(limit_s), 60)
+        parts.append(f"walltime={hours}:{minutes:02}:00")
+    return f"-l {','.join(filter(None, parts))}" if any(parts) else None
+
+
+def _resources(job: Job, suggestion: Suggestion, options: Options) -> str:
+    had_nodes = job.nodes or 1
+    cpus = suggestion.cpus or int(job.cpus or 0)
+    gpus = int(job.gpus or 0) if suggestion.gpus is None else suggestion.gpus
+    wanted, had = (gpus, job.gpus) if gpus else (cpus, job.cpus)
+    if not wanted:
+        return ""
+    # The fewest nodes that do, asking no more of each than the job had there.
+    nodes = min(ceil(wanted * had_nodes / (had or wanted)), had_nodes, wanted)
+    if not gpus:
+        if cpus % nodes and suggestion.cpus is None:
+            return f"/{options.resource_level}={cpus}"  # It was not spread evenly, so it did not ask by the node.
+        return f"/nodes={nodes}/{options.resource_level}={ceil(cpus / nodes)}"
+    request = f"/nodes={nodes}/{options.gpu_property}={ceil(gpus / nodes)}"
+    # A GPU comes with its cores, unless fewer are asked for.
+    if suggestion.cpus and job.cpus and job.gpus and (each := ceil(cpus / gpus)) < job.cpus / job.gpus:
+        request += f"/{options.resource_level}={each}"
+    return request
+
 
 # The scheduler's message: the number of resources and the walltime, as 2:0:0 in OAR 2 and as 7200 in OAR 3.
 _MESSAGE = re.compile(r"R=([0-9]{1,9}),W=([0-9]{1,9}(?::[0-9]{1,2}){0,2})")
@@ -220,3 +326,104 @@ def _notes(record: Record, container: Record | None, requests: int) -> Iterable[
 
 def _text(value: Text) -> str | None:
     return None if value in (None, "") else str(value)
+
+
+WRITER = "oarstat -f -J"
+
+# Perl writes keys in any order, and one job's resources can fill the head, so any of these will do.
+_OWN_PATH = re.compile(
+    r"(?:[0-9]+|items)/(?:Job_Id|submissionTime|launchingDirectory|launching_directory|resubmit_job_id|queue_name|"
+    r"assigned_resources|assigned_network_address|wanted_resources|api_timestamp|(?:resources/|nodes/)?network_address)"
+    r"|network_address"
+)
+
+
+class _Probe(Struct):
+    network_address: Any = msgspec.UNSET
+
+
+class _Page(Struct):
+    items: list[Raw] | None = None
+    total: int | None = None
+
+
+class Contents(Struct):
+    records: list[Record] = []
+    resources: list[dict[str, Any]] = []
+    skipped: list[Skipped] = []
+    items: int = 0
+    total: int | None = None  # of all the pages, where it is one of the REST API's
+
+
+def recognises(head: bytes) -> bool:
+    return any(map(_OWN_PATH.fullmatch, key_paths(head)))
+
+
+def contents_of(source: Source) -> Contents:
+    saved, contents = SavedJson(source, WRITER), Contents()
+    document: dict[str, Raw] | list[Raw]
+    for document in saved.documents(dict[str, Raw] | list[Raw]):
+        if isinstance(document, dict) and "items" in document:
+            page = _page(document, source.name)
+            raws, contents.total = page.items or [], page.total
+        else:
+            raws = list(document.values()) if isinstance(document, dict) else document
+        contents.items += len(raws)
+        for raw in raws:
+            if _is_resource(raw):
+                contents.resources += saved.records([raw], dict[str, Any])
+            else:
+                contents.records += saved.records([raw], Record)
+    contents.skipped = saved.skipped
+    return contents
+
+
+def read_saved(sources: Sequence[Source], reading: ReadOptions, options: Options) -> Listing:
+    """Of several records of a job, the latest and fullest counts."""
+    latest: dict[tuple[int | None, int | None], tuple[Record, int]] = {}
+    resources, skipped, notes = [], [], []
+    for source in sources:
+        contents = contents_of(source)
+        resources += [resource_of(row, options) for row in contents.resources]
+        skipped += contents.skipped
+        listed_s = max((record.latest_s for record in contents.records), default=0)
+        for record in contents.records:
+            key = (record.id, record.submission_time)
+            latest[key] = max(latest.get(key, (record, listed_s)), (record, listed_s), key=_worth)
+        if contents.records and (contents.total or 0) > contents.items:
+            notes.append(f"{source.name} is one page: {contents.items:,} of the {contents.total:,} jobs that matched.")
+        if reading.progress:
+            reading.progress(len(latest))
+    if resources and not latest and not skipped:
+        raise InputError(f"{sources[0].name} lists OAR's resources, and no jobs. Name a file from {WRITER} with it.")
+    records = [record for record, _ in latest.values()]
+    relations, inventory = Relations(records), Inventory(resources, options)
+    jobs = [job_of(record, relations, inventory, None, listed_s) for record, listed_s in latest.values()]
+    jobs.sort(key=lambda job: (int(job.id), job.submit_s or 0))
+    if any(job.start_s is not None and not job.finished for job in jobs):
+        notes.append("OAR's listings are not dated, so a job that was running counts up to the last time in its file.")
+    if any(job.start_s is not None and job.gpus is None for job in jobs) and not resources:
+        notes.append(
+            "Each of OAR's resources was taken for one CPU, and GPUs are known only where a job asked for them. "
+            "For the exact sizes, name a file from oarnodes -J too."
+        )
+    return Listing(jobs, skipped, notes)
+
+
+def _worth(listed: tuple[Record, int]) -> tuple[bool, bool, bool, int]:
+    record, listed_s = listed
+    return record.state in ENDED, bool(record.stop_time), record.has_started, listed_s
+
+
+def _page(document: dict[str, Raw], name: str) -> _Page:
+    try:
+        return msgspec.json.decode(msgspec.json.encode(document), type=_Page, strict=False)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{name} is JSON, but not from OAR's REST API: {error}") from None
+
+
+def _is_resource(raw: Raw) -> bool:
+    try:
+        return msgspec.json.decode(raw, type=_Probe).network_address is not msgspec.UNSET
+    except (msgspec.DecodeError, RecursionError):
+        return False

@@ -3,26 +3,63 @@
 import os
 import shutil
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from math import ceil
 
-from joulebook.core.caller import own_name
 from joulebook.core.errors import UsageError
-from joulebook.core.jobs import Job, JobQuery, Listing
+from joulebook.core.jobs import Job, JobQuery, Listing, Wait, WaitReason
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
+from joulebook.core.zones import utc_moment
+from joulebook.io.caller import own_name
 from joulebook.managers.levers import Levers
-from joulebook.managers.oar import documents
-from joulebook.managers.oar.clients import Client, Selection
-from joulebook.managers.oar.command_client import CommandClient
-from joulebook.managers.oar.feed import LAST_TIME_S, OarFeed, is_job_id, whole_period
-from joulebook.managers.oar.levers import OarLevers
-from joulebook.managers.oar.options import Options, cluster_name, options_of
-from joulebook.managers.oar.power_saving import power_saving_lines
-from joulebook.managers.oar.reasons import wait_reason
-from joulebook.managers.oar.requests import oarsub_flags
-from joulebook.managers.oar.rest_client import RestClient
-from joulebook.managers.protocol import Abilities, OwnerCommands, PowerSavingWords, ReadOptions, Source
+from joulebook.managers.oar import jobs
+from joulebook.managers.oar.clients import Client, CommandClient, RestClient, Selection
+from joulebook.managers.oar.feed import LAST_TIME_S, OarFeed, OarLevers, is_job_id, whole_period
+from joulebook.managers.oar.jobs import oarsub_flags
+from joulebook.managers.oar.records import Options, cluster_name, options_of
+from joulebook.managers.protocol import Abilities, OwnerCommands, PowerSaving, PowerSavingWords, ReadOptions, Source
+
+# OAR suspects a node that has not woken up in time, so a slow boot needs room.
+_BOOT_ROOM = 2
+
+
+def power_saving_lines(saving: PowerSaving) -> list[str]:
+    """OAR has one window for waking and for shutting down, so the lower rate stands for both."""
+    values = {
+        "ENERGY_SAVING_INTERNAL": "yes",
+        "SCHEDULER_NODE_MANAGER_IDLE_TIME": ceil(saving.idle_s),
+        "SCHEDULER_NODE_MANAGER_WAKEUP_TIME": ceil(saving.boot_s),
+        "ENERGY_SAVING_NODE_MANAGER_WAKEUP_TIMEOUT": ceil(_BOOT_ROOM * saving.boot_s),
+        "ENERGY_SAVING_NODES_KEEPALIVE": f"type='default':{saving.warm_nodes}",
+        "ENERGY_SAVING_WINDOW_SIZE": min(saving.suspend_rate, saving.resume_rate),
+        "ENERGY_SAVING_WINDOW_TIME": 60,
+    }
+    return [
+        *(f'{key}="{value}"' for key, value in values.items()),
+        "# Set ENERGY_SAVING_NODE_MANAGER_SLEEP_CMD and _WAKE_UP_CMD too, and the nodes' available_upto.",
+    ]
+
+
+def wait_reason(job: Job, wait: Wait) -> WaitReason:
+    reason = partial(WaitReason, code=wait.code)
+    look = f"oarstat -f -j {job.id}"
+    if wait.code == "Hold":
+        return reason(
+            kind="hold", text="It is held.", waiting_helps=False, remedy="Release it:", command=f"oarresume {job.id}"
+        )
+    if wait.code == "reservation":
+        until = utc_moment(wait.until_s) if wait.until_s else None
+        return reason(text="It is reserved for a later time.", waiting_helps=True, until=until, remedy="Nothing.")
+    if wait.code == "dependency":
+        text = f"It depends on other jobs: {wait.detail}. Waiting helps if they can run, and end well."
+        return reason(text=text, waiting_helps=None, remedy="Nothing. For its dependencies:", command=look)
+    if wait.detail:
+        text = f"The scheduler has found no place for it, and says: {wait.detail}"
+        return reason(text=text, waiting_helps=None, remedy="Check what it asks for:", command=look)
+    remedy = "Nothing. For its scheduled start:"
+    return reason(kind="turn", text="It waits for its turn.", waiting_helps=True, remedy=remedy, command=look)
 
 
 class Oar:
@@ -74,10 +111,10 @@ class Oar:
         return OarLevers(cluster_name(self._settings), self._options)
 
     def recognises(self, head: bytes) -> bool:
-        return documents.recognises(head)
+        return jobs.recognises(head)
 
     def read_listings(self, sources: Sequence[Source], options: ReadOptions) -> Listing:
-        return documents.read_saved(sources, options, self._options)
+        return jobs.read_saved(sources, options, self._options)
 
     def flags(self, job: Job, suggestion: Suggestion) -> str | None:
         return oarsub_flags(job, suggestion, self._options)

@@ -4,7 +4,8 @@ from typing import BinaryIO
 
 from joulebook.core.accounts import Association
 from joulebook.core.errors import InputError, LimitError
-from joulebook.core.tabular import header_key, parse_whole_number, read_table
+from joulebook.io.cells import parse_whole_number
+from joulebook.io.tables import header_key, read_table
 
 EXPORT_COMMAND = "sacctmgr show assoc -P format=Account,User,ParentName,Share"
 MAX_ROWS = 1_000_000

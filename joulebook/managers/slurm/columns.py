@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 from joulebook.core.errors import UsageError
-from joulebook.core.tabular import header_key
-from joulebook.core.tabular.table import DELIMITERS, split_quoted
+from joulebook.io.tables import DELIMITERS, header_key, split_quoted
 from joulebook.managers.slurm.values import JOB_ID
 
 log = logging.getLogger(__name__)

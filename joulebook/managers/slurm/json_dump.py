@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from msgspec import Raw, Struct
 
-from joulebook.core.tabular.text import decode
 from joulebook.core.units import MIB
+from joulebook.io.inputs import decode
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import SavedJson, key_paths
 from joulebook.managers.slurm import values

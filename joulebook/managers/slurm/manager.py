@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from math import ceil
 
 from msgspec.structs import replace
 
@@ -15,18 +16,56 @@ from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
-from joulebook.core.tabular.table import MAX_TITLE_LINES
-from joulebook.core.tabular.text import decode
-from joulebook.core.tabular.workbook import is_workbook
+from joulebook.io.inputs import decode
+from joulebook.io.tables import MAX_TITLE_LINES, is_workbook
 from joulebook.managers.levers import Levers
-from joulebook.managers.protocol import Abilities, Feed, OwnerCommands, PowerSavingWords, ReadOptions, Source
+from joulebook.managers.protocol import (
+    Abilities,
+    Feed,
+    OwnerCommands,
+    PowerSaving,
+    PowerSavingWords,
+    ReadOptions,
+    Source,
+)
 from joulebook.managers.slurm import columns, values
 from joulebook.managers.slurm.commands import output_of
 from joulebook.managers.slurm.flags import sbatch_flags
 from joulebook.managers.slurm.json_dump import is_slurm_json, json_start
-from joulebook.managers.slurm.power_saving import power_saving_lines
 from joulebook.managers.slurm.reasons import wait_reason
 from joulebook.managers.slurm.sacct import SACCT_ADVICE, SACCT_TIMEOUT_S, read_dumps, sacct_command, sacct_time
+
+# Slurm marks a node DOWN and requeues its jobs once ResumeTimeout has passed, so a slow boot needs room.
+_BOOT_ROOM = 2
+_LEAST_RESUME_TIMEOUT_S = 60
+
+
+def power_saving_lines(saving: PowerSaving) -> list[str]:
+    lines = [
+        f"SuspendTime={ceil(saving.idle_s)}",
+        f"SuspendRate={saving.suspend_rate}",
+        f"ResumeRate={saving.resume_rate}",
+        f"ResumeTimeout={max(ceil(_BOOT_ROOM * saving.boot_s), _LEAST_RESUME_TIMEOUT_S)}",
+    ]
+    if saving.warm_nodes and saving.nodes:
+        lines.append(f"SuspendExcNodes={_kept_idle(saving.nodes, saving.warm_nodes)}")
+    elif saving.warm_nodes:
+        lines.append(f"# With the nodes' names: SuspendExcNodes=NODES:{saving.warm_nodes}")
+    return [*lines, "# Set SuspendProgram, ResumeProgram and SuspendTimeout too, and restart slurmctld."]
+
+
+def _kept_idle(nodes: Sequence[str], reserve: int) -> str:
+    """Slurm ends a counted set at any comma, even one in brackets, so the count goes on unbroken ranges."""
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+
+    ranges = sorted(NodeSet(",".join(nodes), resolver=RESOLVER_NOGROUP).contiguous(), key=len, reverse=True)
+    counted = []
+    for hosts in ranges:
+        if reserve > 0:
+            counted.append(f"{hosts}:{min(reserve, len(hosts))}")
+        reserve -= len(hosts)
+    return ",".join(counted)
+
 
 _LOOKS_LIKE_ROWS = re.compile(r"\d\d:\d\d|" + "|".join(values.STATES))
 
@@ -69,7 +108,7 @@ class Slurm:
 
     def feed(self) -> Feed:
         # Imported here, as the levers are, since a report needs neither.
-        from joulebook.managers.slurm.command_feed import CommandFeed
+        from joulebook.managers.slurm.feeds import CommandFeed
         from joulebook.managers.slurm.rest_feed import RestFeed
 
         return RestFeed(self._settings) if self._settings.manager.rest_url else CommandFeed()

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from joulebook.core.admission import green_span_s
+from joulebook.core.feedback import green_span_s
 from joulebook.core.hostlist import count_hosts
 from joulebook.core.jobs import Request
-from joulebook.core.tabular import DateOrderError, TimeReader
+from joulebook.io.cells import DateOrderError, TimeReader
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.layouts import Grid
 from joulebook.managers.slurm.submit_line import script_of, with_submit_line

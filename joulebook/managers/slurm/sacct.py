@@ -7,10 +7,9 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from joulebook.core.errors import InputError
-from joulebook.core.inputs import head
 from joulebook.core.jobs import Listing
-from joulebook.core.tabular.text import decode
 from joulebook.core.zones import utc_text
+from joulebook.io.inputs import decode, head
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import columns
 from joulebook.managers.slurm.attempts import Ledger

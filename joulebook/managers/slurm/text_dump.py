@@ -6,12 +6,10 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from joulebook.core.errors import InputError
-from joulebook.core.inputs import head
 from joulebook.core.jobs import Skipped
-from joulebook.core.tabular import DateOrderError, TimeReader, header_key
-from joulebook.core.tabular.table import MAX_TITLE_LINES, split_quoted
-from joulebook.core.tabular.text import text_lines
-from joulebook.core.tabular.workbook import Rows, is_workbook, workbook_sheets
+from joulebook.io.cells import DateOrderError, TimeReader
+from joulebook.io.inputs import head, text_lines
+from joulebook.io.tables import MAX_TITLE_LINES, Rows, header_key, is_workbook, split_quoted, workbook_sheets
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import columns as sacct
 from joulebook.managers.slurm import layouts

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from joulebook.core.errors import InputError
 from joulebook.core.hostlist import count_hosts
-from joulebook.core.tabular import is_blank, parse_number, parse_whole_number
-from joulebook.core.tabular.dates import MINUTES_AND_SECONDS
 from joulebook.core.units import DAY_S, MIB
+from joulebook.io.cells import MINUTES_AND_SECONDS, is_blank, parse_number, parse_whole_number
 
 # Slurm's markers for "unset" and "infinite" in 32 bits. Those in 64 bits lie above LARGEST.
 MARKERS = (2**32 - 2, 2**32 - 1)

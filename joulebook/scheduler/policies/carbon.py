@@ -9,9 +9,9 @@ from joulebook.analyzer.footprint import emitted_g
 from joulebook.core.settings.scheduler import Choice, Weights
 from joulebook.core.settings.tables import NonNegative, Ratio
 from joulebook.core.zones import utc_text
-from joulebook.scheduler.forecast import Forecast
 from joulebook.scheduler.options import Option, best, option, shapes, within_budget
 from joulebook.scheduler.policies.protocol import Pending, Plan, Policy, Resource
+from joulebook.scheduler.snapshot import Forecast
 
 
 class DeferredChoice(Choice, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """Those who have used the least energy go first. Waiting counts too, so that everyone's turn comes."""
 
+from joulebook.core.accounts import NEUTRAL_FACTOR
 from joulebook.core.settings.tables import Positive
-from joulebook.core.shares import NEUTRAL_FACTOR
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.scheduler.policies.protocol import Pending, Plan, Policy
 

@@ -9,11 +9,20 @@ else: no clock, no file, and no memory of an earlier decision.
 from msgspec import Struct
 
 from joulebook.scheduler.decisions import Decisions, Limit, Priority, Start, Switch, Wait
-from joulebook.scheduler.forecast import Forecast
 from joulebook.scheduler.plan import Plan
-from joulebook.scheduler.profile import Profile
-from joulebook.scheduler.resources import Resource
-from joulebook.scheduler.snapshot import Allowance, CapChange, Level, Node, Nodes, Pending, Pool, Running, Snapshot
+from joulebook.scheduler.profile import Profile, Resource
+from joulebook.scheduler.snapshot import (
+    Allowance,
+    CapChange,
+    Forecast,
+    Level,
+    Node,
+    Nodes,
+    Pending,
+    Pool,
+    Running,
+    Snapshot,
+)
 
 __all__ = [
     "Allowance",

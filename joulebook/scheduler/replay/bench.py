@@ -1,24 +1,54 @@
 """One workload on one cluster under one grid, on which policies are tried in turn."""
 
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import Intensity
+from joulebook.analyzer.carbon.series import Point
 from joulebook.analyzer.facility import Facility
 from joulebook.analyzer.footprint import emitted_g
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
 from joulebook.scheduler.caps import cap_at, cap_changes
 from joulebook.scheduler.core import Chain
-from joulebook.scheduler.prediction_error import PredictionError
+from joulebook.scheduler.prediction import PredictionError
 from joulebook.scheduler.replay.workload import Learner, Workload
 from joulebook.scheduler.simulation.engine import simulate
-from joulebook.scheduler.simulation.forecasts import day_before, foresight
 from joulebook.scheduler.simulation.records import DeviceModel, Result, Scenario
-from joulebook.scheduler.snapshot import CapChange
+from joulebook.scheduler.snapshot import CapChange, Forecast
+
+_DAYS_AHEAD = 7
+
+
+def day_before(points: Iterable[Point]) -> Callable[[float], Forecast | None]:
+    """The 24 hours up to the present slot, repeated. It holds nothing that was not known at the time."""
+    ordered = sorted(points, key=lambda point: point[0])
+    times_s = [at_s for at_s, _ in ordered]
+
+    @lru_cache(maxsize=1)
+    def from_slot(known: int) -> Forecast:
+        day = ordered[bisect_right(times_s, times_s[known - 1] - DAY_S) : known]
+        return Forecast(
+            lambda: [(at_s + days * DAY_S, value) for days in range(_DAYS_AHEAD + 1) for at_s, value in day]
+        )
+
+    def at(now_s: float) -> Forecast | None:
+        known = bisect_right(times_s, now_s)
+        return from_slot(known) if known and now_s - times_s[known - 1] < DAY_S else None
+
+    return at
+
+
+def foresight(points: Iterable[Point]) -> Callable[[float], Forecast | None]:
+    """The truth itself, which no real forecast reaches."""
+    forecast = Forecast(points)
+    return lambda now_s: forecast
+
 
 # The queue may take a while to drain after the last submission.
 _CALENDAR_BEYOND_S = 366 * DAY_S

@@ -10,15 +10,14 @@ from msgspec.structs import replace
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.expected import Expected
 from joulebook.analyzer.fleet import Fleet, node_names
-from joulebook.analyzer.node_defaults import note_gpu_defaults
-from joulebook.analyzer.node_model import NodeModel
-from joulebook.analyzer.render import quantities as show
+from joulebook.analyzer.node_model import NodeModel, note_gpu_defaults
+from joulebook.core import quantities as show
 from joulebook.core.errors import LimitError
 from joulebook.core.hostlist import MAX_HOSTS
 from joulebook.core.jobs import Job, Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.settings import Settings
-from joulebook.core.settings.hardware import Hardware
+from joulebook.core.settings.site import Hardware
 from joulebook.scheduler.simulation.records import NodeGroup
 
 _NAME_THEM = "Name them with nodes in [[hardware]]."

@@ -9,12 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.core.errors import InputError
-from joulebook.core.inputs import head
 from joulebook.core.jobs import Job, Listing, Skipped
-from joulebook.core.tabular import is_blank, parse_number, uses_decimal_comma
-from joulebook.core.tabular.table import split_quoted
-from joulebook.core.tabular.text import decode, text_lines
-from joulebook.core.tabular.workbook import is_workbook, workbook_sheets
+from joulebook.io.cells import is_blank, parse_number, uses_decimal_comma
+from joulebook.io.inputs import decode, head, text_lines
+from joulebook.io.tables import is_workbook, split_quoted, workbook_sheets
 
 FIELDS = 18
 LARGEST_VALUE = 1e10  # Later than the year 2200 in seconds, and more CPUs than any machine has.

@@ -12,17 +12,16 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.efficiency import cpu_efficiency, gpu_efficiency
 from joulebook.analyzer.fleet import Fleet
 from joulebook.budget.fairshare.usage import Assessor
-from joulebook.budget.job_estimate import modelled_watts
-from joulebook.core.admission import green_span_s
+from joulebook.budget.forecast import modelled_watts
 from joulebook.core.errors import InputError
+from joulebook.core.feedback import green_span_s
 from joulebook.core.jobs import Job
 from joulebook.core.results import Energy, JobReport
 from joulebook.core.settings import Settings
 from joulebook.core.units import HOUR_S
-from joulebook.scheduler.prediction import PowerSpan, Prediction, Predictor, power_span
-from joulebook.scheduler.prediction_error import ErrorTally
+from joulebook.scheduler.prediction import ErrorTally, PowerSpan, Prediction, Predictor, power_span
 from joulebook.scheduler.replay.cluster import Cluster, History, build_cluster
-from joulebook.scheduler.simulation.records import Estimate, Request, TraceJob
+from joulebook.scheduler.simulation.records import Expected, Request, TraceJob
 
 UNKNOWN_RUN_S = HOUR_S
 
@@ -73,10 +72,10 @@ class Learner:
         self._predictor = Predictor(workload.cluster.fleet, quantile)
         self._open: dict[str, Prediction] = {}
 
-    def predict(self, request: Request) -> Estimate:
+    def predict(self, request: Request) -> Expected:
         key = request.family or ""
         predicted = self._open[key] = self._predictor.predict(*self._recorded[key])
-        return Estimate(
+        return Expected(
             watts=predicted.upper_watts,
             run_s=predicted.run_s or UNKNOWN_RUN_S,
             upper_run_s=predicted.upper_run_s or inf,

@@ -6,9 +6,8 @@ from typing import Protocol
 from msgspec import Struct
 
 from joulebook.analyzer.carbon.intensity import Intensity
-from joulebook.core.settings.fairshare import FairShare
-from joulebook.scheduler.forecast import Forecast
-from joulebook.scheduler.snapshot import CapChange
+from joulebook.core.settings.feedback import FairShare
+from joulebook.scheduler.snapshot import CapChange, Forecast
 
 
 class Request(Struct, frozen=True, gc=False, kw_only=True):
@@ -37,7 +36,7 @@ class TraceJob(Struct, frozen=True, gc=False, kw_only=True):
     malus_j: float = 0.0  # what fair share adds to its energy for resources held and not used
 
 
-class Estimate(Struct, frozen=True, gc=False, kw_only=True):
+class Expected(Struct, frozen=True, gc=False, kw_only=True):
     watts: float  # an upper quantile
     run_s: float  # likely
     upper_run_s: float | None = None  # planned for where the job has no time limit; None stands for run_s
@@ -46,7 +45,7 @@ class Estimate(Struct, frozen=True, gc=False, kw_only=True):
 class Predictor(Protocol):
     """Give each simulation a new one, or it knows the future."""
 
-    def predict(self, request: Request) -> Estimate:
+    def predict(self, request: Request) -> Expected:
         """Called once a job, when it first comes before the policies."""
 
     def ended(self, job: TraceJob) -> None: ...

@@ -1,16 +1,11 @@
 """The database's format versions. A new database is made at the newest, and Alembic upgrades an older one."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select
 
 from joulebook.core.errors import JoulebookError
-from joulebook.store.errors import StoreError
 from joulebook.store.schema import all_tables
-
-if TYPE_CHECKING:
-    from joulebook.store.database import Database
 
 # The newest revision in versions/. It is repeated here, because Alembic takes longer to import than a report to make.
 VERSION = "0001"
@@ -19,17 +14,7 @@ SCRIPTS = Path(__file__).parent
 _versions = Table("alembic_version", MetaData(), Column("version_num", String(32), primary_key=True))
 
 
-def bring_up_to_date(database: "Database", create: bool) -> None:
-    with database.read() as connection:
-        version = _version(connection, database.name)
-    if version == VERSION:
-        return
-    if version is None and not create:
-        raise StoreError(f"{database.name} is empty. `joulebook serve` or `joulebook import` makes a database of it.")
-    database.write(lambda connection: _upgrade(connection, database.name))
-
-
-def _version(connection: Connection, name: str) -> str | None:
+def stored_version(connection: Connection, name: str) -> str | None:
     names = inspect(connection).get_table_names()
     if not names:
         return None
@@ -41,8 +26,8 @@ def _version(connection: Connection, name: str) -> str | None:
     return version
 
 
-def _upgrade(connection: Connection, name: str) -> None:
-    version = _version(connection, name)  # Another process may have been quicker.
+def upgrade(connection: Connection, name: str) -> None:
+    version = stored_version(connection, name)  # Another process may have been quicker.
     if version is None:
         all_tables().create_all(connection)
         _versions.create(connection)

@@ -146,3 +146,14 @@ unsampled_idle_days = Table(
     required("co2e_g", Float),
     optional("cost", Float),
 )
+
+
+# The jobs that name a parent. It is a table of its own so that all other jobs need no index for it.
+inner_jobs = Table(
+    "inner_jobs",
+    metadata,
+    key("job_row"),
+    required("parent_job_id", String),
+    optional("parent_row"),  # as in `jobs`: NULL until the parent is on record
+    Index(None, "parent_row", "parent_job_id"),
+)

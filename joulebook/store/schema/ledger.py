@@ -2,7 +2,7 @@
 
 from sqlalchemy import Boolean, Float, Index, LargeBinary, String, Table, text
 
-from joulebook.core.books import Charge
+from joulebook.core.ledger import Charge
 from joulebook.core.units import DAY_S
 from joulebook.store.schema.base import Partitioning, key, metadata, optional, required
 
@@ -79,4 +79,4 @@ tallies = Table(
 )
 
 # What the week before a day taught about a node ("node:ID") or a kind of node ("kind:KIND").
-lessons = Table("lessons", metadata, key("subject", String), key("day_s"), required("loads", LargeBinary))
+calibrations = Table("lessons", metadata, key("subject", String), key("day_s"), required("loads", LargeBinary))

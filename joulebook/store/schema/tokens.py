@@ -1,9 +1,10 @@
-"""Tokens. Only the hash of each secret is kept."""
+"""Tokens, sign-in links and sessions. Only the hash of each secret is kept."""
 
-from sqlalchemy import Index, String, Table
+from sqlalchemy import Boolean, Index, String, Table
 
-from joulebook.store.schema.base import metadata, optional, required, row_id
+from joulebook.store.schema.base import key, metadata, optional, required, row_id
 
+# Tokens. Only the hash of each secret is kept.
 tokens = Table(
     "tokens",
     metadata,
@@ -18,4 +19,17 @@ tokens = Table(
     optional("revoked_s"),
     Index(None, "sha256", unique=True),
     Index(None, "revoked_s"),
+)
+
+
+# Sign-in links, and the browsers' sessions that they become. Only the hash of each secret is kept.
+sessions = Table(
+    "sessions",
+    metadata,
+    key("sha256", String),
+    required("is_link", Boolean),
+    required("role", String),
+    optional("user", String),
+    optional("token_id"),  # the token that asked for the link, with which it ends
+    required("expires_s"),
 )

@@ -1,37 +1,135 @@
 """The part of a round that decides when jobs start, and moves the levers for it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from math import ceil, floor
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.nesting import outermost_jobs
-from joulebook.analyzer.render import quantities as show
-from joulebook.budget.feedback import Plan, Wish, Wishes
-from joulebook.core.admission import Deferral, Verdicts, Waiting
-from joulebook.core.feedback import DRAINED, LeverName, Position
+from joulebook.analyzer.breakdown import outermost_jobs
+from joulebook.analyzer.fleet import Fleet
+from joulebook.books.books import Books
+from joulebook.budget.priority import Plan, Wish, Wishes
+from joulebook.core import quantities as show
+from joulebook.core.feedback import DRAINED, Deferral, LeverName, Position, Verdicts, Waiting
+from joulebook.core.jobs import Job
+from joulebook.core.nodes import NodeInfo
 from joulebook.core.power import SITE, Signal
-from joulebook.core.settings.admission import Admission
+from joulebook.core.settings.scheduler import Admission
+from joulebook.core.text import printable
 from joulebook.core.zones import utc_text
 from joulebook.managers.protocol import Manager
+from joulebook.scheduler.prediction import power_span
 from joulebook.store import admission as stored
-from joulebook.store import feedback
-from joulebook.watcher.admission import licence
-from joulebook.watcher.admission.budgets import allowances
-from joulebook.watcher.admission.inputs import carbon_forecast
-from joulebook.watcher.admission.notes import notes_on
-from joulebook.watcher.admission.ruling import Queue, Ruling, rule
-from joulebook.watcher.admission.snapshot import binding_levels, idle_nodes
-from joulebook.watcher.admission.submit_file import OFF, licence_orders, submit_orders
-from joulebook.watcher.books import Books
-from joulebook.watcher.feedback.controls import Controls
-from joulebook.watcher.feedback.files import replace_file
-from joulebook.watcher.feedback.holds import Holds, budgets_hold
-from joulebook.watcher.feedback.moving import Mover
-from joulebook.watcher.feedback.outlook import Outlook
+from joulebook.store import journal
+from joulebook.watcher.admission.decision import Decision, Queue, decide_admission
+from joulebook.watcher.admission.inputs import allowances, binding_levels, carbon_forecast, idle_nodes
+from joulebook.watcher.feedback.moving import Controls, Holds, Mover, budgets_hold, some
+from joulebook.watcher.feedback.outlook import Outlook, replace_file
 from joulebook.watcher.power.signal import has_caps, power_signal
+
+# Each write takes the manager's lock and a line of the journal.
+_SLIGHT_FOR_A_JOB = 0.05
+_SLIGHT_OF_THE_CAP = 0.01
+
+
+def free_watts(decision: Decision) -> float | None:
+    """What the site's cap leaves for new jobs, which is negative over it. None while it has none that binds."""
+    site = next((level for level in decision.levels if level.name == SITE), None)
+    if site is None or site.cap_watts is None:
+        return None
+    free = site.cap_watts - site.watts - site.promised_watts
+    return max([free, *(start.watts for start in decision.starts if start.alone)])
+
+
+def reservation_wish(decision: Decision, position: Position) -> Wish | None:
+    """Running jobs count by the meters, whatever licences they hold."""
+    free = free_watts(decision)
+    if free is None:
+        return None
+    total, cap_watts = position.total or 0, decision.levels[0].cap_watts or 0
+    # Each job's count is rounded up, which must not keep back one that fits.
+    rounding = sum(ceil(start.watts) - start.watts for start in decision.starts)
+    reserved = min(max(total - (position.used or 0) - floor(free + rounding), 0), total)
+    is_slight = abs(reserved - int(position.value or 0)) < _SLIGHT_OF_THE_CAP * cap_watts
+    if is_slight and position.value is not None and not decision.asked:
+        return Wish(position.value)
+    return Wish(str(reserved) if reserved else None, f"the cap of {cap_watts:,.0f} W leaves {free:,.0f} W", True)
+
+
+def job_wish(decision: Decision, target: str, position: Position, total: int) -> Wish:
+    if (watts := decision.watts.get(target)) is None:
+        return Wish(position.value)
+    # The manager refuses more than there are.
+    wanted, now = min(max(ceil(watts), 1), total), int(position.value or 0)
+    may_start = target in decision.asked and target not in decision.waits
+    if now and abs(wanted - now) <= _SLIGHT_FOR_A_JOB * wanted and not (may_start and now > wanted):
+        return Wish(position.value)
+    return Wish(str(wanted), "its predicted power", replaces_theirs=True)
+
+
+def beyond_the_licence(decision: Decision) -> set[str]:
+    """The waiting jobs that it would let start, now or before a larger one for which room is kept."""
+    free = free_watts(decision)
+    if free is None:
+        return set(decision.waits)
+    free -= sum(start.watts for start in decision.starts)
+    kept_watts = max((decision.asked[job].watts for job, wait in decision.waits.items() if wait.expected_s), default=0)
+    return {
+        target
+        for target, wait in decision.waits.items()
+        if wait.cause not in ("power", "oversize")
+        or wait.level not in (SITE, None)
+        or decision.asked[target].watts <= free
+        or (decision.asked[target].watts < kept_watts and wait.expected_s is None)
+    }
+
+
+def notes_on(decision: Decision, *, can_slip_by: bool) -> Iterator[str]:
+    """`can_slip_by` says that jobs reach the manager's scheduler before a round has seen them."""
+    short_of_power = {wait.level for wait in decision.waits.values() if wait.cause == "power"}
+    for level in decision.levels:
+        if level.name in short_of_power and level.name in decision.worst_case_watts:
+            yield (
+                f"nodes of {level.name} send no samples, so they count at their worst case and leave less room. "
+                'Start their collectors, or set silent_nodes = "predicted" under [admission].'
+            )
+    if oversize := sorted(target for target, wait in decision.waits.items() if wait.cause == "oversize"):
+        yield (
+            f"no cap that is in force or to come has room for {some(oversize)}, even with nothing else running. "
+            'Raise it, or set oversize = "alone" under [policies.power-cap].'
+        )
+    if can_slip_by and short_of_power:
+        yield (
+            "a job that finds free nodes starts before a round can hold it, whatever the cap. If joulebook has a "
+            "script for this manager's submissions, install it and set submit_file under [admission]."
+        )
+
+
+OFF = "joulebook-admission 1 0\n"
+
+
+def submit_orders(expires_s: float, *, holds_all: bool, holds_green: bool) -> str:
+    """Holding stops once the file has expired, since nobody would release the jobs."""
+    words = [word for word, is_on in (("hold", holds_all), ("green", holds_green)) if is_on]
+    return "".join(f"{line}\n" for line in (f"joulebook-admission 1 {expires_s:.0f}", *words))
+
+
+def licence_orders(licence: str, total: int, uid: int, cluster: str, nodes: Sequence[NodeInfo], fleet: Fleet) -> str:
+    """By partition, a CPU's and a GPU's full watts and a node's CPUs. These lines last, as the reservation does."""
+    lines = [f"licence {licence} {total} {uid}"]
+    partitions = {name: None for node in nodes if node.cluster in (cluster, None) for name in node.partitions}
+    for partition in (None, *sorted(partitions)):
+        plain = Job(id="", cluster=cluster, partition=partition, nodes=1, cpus=1, gpus=0)
+        with_gpu = Job(id="", cluster=cluster, partition=partition, nodes=1, cpus=1, gpus=1)
+        cpu_watts = power_span(plain, fleet).full_watts
+        gpu_watts = max(power_span(with_gpu, fleet).full_watts - cpu_watts, 0)
+        name = printable(partition or "*")
+        lines.append(f"rate {name} {cpu_watts:.2f} {ceil(gpu_watts)} {fleet.job_model(plain).cpus}")
+    return "".join(f"{line}\n" for line in lines)
+
 
 _NO_CAUSE = "nothing keeps it back any more"
 
@@ -71,14 +169,14 @@ class Admitter:
             if self._is_capped:
                 self._controls.note("a power cap is set, but this manager has no lever to keep a job waiting.")
             return
-        ruling = None
+        decision = None
         with self._controls.part(self._lever):
-            ruling = self._admit(self._controls.mover(self._lever), is_informed)
-        if ruling is not None:
+            decision = self._admit(self._controls.mover(self._lever), is_informed)
+        if decision is not None:
             with self._controls.part():
-                self._record(ruling, now_s)
+                self._record(decision, now_s)
 
-    def _admit(self, mover: Mover, is_informed: bool) -> Ruling | None:
+    def _admit(self, mover: Mover, is_informed: bool) -> Decision | None:
         """None if it could not be decided. Budgets hold their jobs even then."""
         others: tuple[LeverName, ...] = ("start_time", "licence", "watts")
         with self._database.read() as connection:
@@ -95,69 +193,69 @@ class Admitter:
         # A manager's script may hold a job as it comes in, by either file.
         may_arrive_held = mover.name == "gate" or self._table.submit_file or self._site.settings.feedback.budget_file
         if not (decides or self._for_budgets or may_arrive_held or mover.has_history()):
-            return Ruling() if is_informed else None
-        ruling, plan = self._plan(mover, decides, is_informed)
+            return Decision() if is_informed else None
+        decision, plan = self._plan(mover, decides, is_informed)
         holding = [move for move in plan.moves if move.position.value is None]
         if self._acts and self._is_capped and holding and len(holding) < len(plan.moves):
             # A job may start just before its hold, so what is released is decided once the holds are in place.
             self._controls.finish(mover, Plan(holding, plan.claims, plan.ended), acts=True)
-            ruling, plan = self._plan(mover, decides, is_informed)
-        if ruling is not None and decides:
-            self._set_start_times(ruling)
-            self._set_licences(ruling)
+            decision, plan = self._plan(mover, decides, is_informed)
+        if decision is not None and decides:
+            self._set_start_times(decision)
+            self._set_licences(decision)
             if self._controls.failed & {"start_time", "licence", "watts"}:
                 # Whatever relied on those levers stays held.
-                relying = ruling.deferrals.keys() | ruling.waits.keys()
+                relying = decision.deferrals.keys() | decision.waits.keys()
                 plan.moves[:] = [move for move in plan.moves if move.value or move.target not in relying]
         self._controls.finish(mover, plan, self._acts)
-        return ruling
+        return decision
 
-    def _plan(self, mover: Mover, decides: bool, is_informed: bool) -> tuple[Ruling | None, Plan]:
+    def _plan(self, mover: Mover, decides: bool, is_informed: bool) -> tuple[Decision | None, Plan]:
         """The queue is read last, so a job that starts meanwhile is not missed."""
         self._supply = self._read_supply()
         survey = mover.survey()
-        ruling = Ruling() if is_informed and not decides else None
+        decision = Decision() if is_informed and not decides else None
         if is_informed and decides:
             with self._controls.part():
                 jobs = outermost_jobs(self._manager.feed().queue())
                 self._queue = Queue(self._cluster, jobs, survey.positions, survey.claims, mover.name == "gate")
-                ruling = self._rule(self._queue)
+                decision = self._rule(self._queue)
         with self._database.read() as connection:
-            started = feedback.started_targets(connection, self._cluster) if self._for_budgets else set()
-        reasons = None if ruling is None else self._reasons(ruling)
+            started = journal.started_targets(connection, self._cluster) if self._for_budgets else set()
+        reasons = None if decision is None else self._reasons(decision)
         holds = Holds(self._outlook, self._cluster, started, reasons, for_budgets=self._for_budgets)
         plan = survey.plan(holds.gate_wish if mover.name == "gate" else holds.hold_wish, _NO_CAUSE)
-        if ruling is None:
+        if decision is None:
             plan.left_alone.clear()
         plan.moves.sort(key=lambda move: move.value is None)
-        return ruling, plan
+        return decision, plan
 
-    def _rule(self, queue: Queue) -> Ruling:
+    def _rule(self, queue: Queue) -> Decision:
         """The clusters' rounds run side by side. Each notes what it has promised before the next one looks."""
         shares_a_cap = self._is_capped and self._is_one_of_several
         with self._database.exclusively("admission") if shares_a_cap else nullcontext():
             now_s = self._controls.clock()
             with self._database.read() as connection:
                 facts = (self._outlook.standings, self._allowances, self._signal, self._forecast)
-                ruling = rule(connection, self._site, queue, *facts, now_s)
+                decision = decide_admission(connection, self._site, queue, *facts, now_s)
                 before = stored.read_verdicts(connection, self._cluster) if shares_a_cap else None
-            if shares_a_cap and ruling.promised_watts:
-                found = replace(before or Verdicts(now_s), decided_s=now_s, promised_watts=ruling.promised_watts)
+            if shares_a_cap and decision.promised_watts:
+                found = replace(before or Verdicts(now_s), decided_s=now_s, promised_watts=decision.promised_watts)
                 self._database.write(partial(stored.save_verdicts, cluster=self._cluster, found=found))
-        return ruling
+        return decision
 
-    def _reasons(self, ruling: Ruling) -> dict[str, str]:
+    def _reasons(self, decision: Decision) -> dict[str, str]:
         """For the jobs to hold."""
-        by_licence = self._supply is not None and licence.free_watts(ruling) is not None
-        held = licence.beyond_the_licence(ruling) if by_licence else ruling.waits
-        reasons = {target: ruling.waits[target].reason for target in held}
+        by_licence = self._supply is not None and free_watts(decision) is not None
+        held = beyond_the_licence(decision) if by_licence else decision.waits
+        reasons = {target: decision.waits[target].reason for target in held}
         # Otherwise they would start unasked, the moment that their other wait is over.
-        guards = bool(ruling.levels) and not (by_licence and len(ruling.levels) == 1)
+        guards = bool(decision.levels) and not (by_licence and len(decision.levels) == 1)
         if guards:
-            reasons |= dict.fromkeys(ruling.blocked, "Its power is looked at once it is free to start.")
+            reasons |= dict.fromkeys(decision.blocked, "Its power is looked at once it is free to start.")
         if guards or "start_time" not in self._offered:
-            reasons |= {target: _green_reason(deferral) for target, deferral in ruling.deferrals.items()}
-        return reasons | dict.fromkeys(ruling.let_go, "")
+            reasons |= {target: _green_reason(deferral) for target, deferral in decision.deferrals.items()}
+        return reasons | dict.fromkeys(decision.let_go, "")
 
     def _read_supply(self) -> Position | None:
         if self._table.power != "licence":
@@ -171,50 +269,52 @@ class Admitter:
         )
         return None
 
-    def _set_start_times(self, ruling: Ruling) -> None:
-        if self._acts and (ruling.new or ruling.dropped):
-            self._database.write(partial(stored.save_deferrals, new=ruling.new, dropped=ruling.dropped))
+    def _set_start_times(self, decision: Decision) -> None:
+        if self._acts and (decision.new or decision.dropped):
+            self._database.write(partial(stored.save_deferrals, new=decision.new, dropped=decision.dropped))
 
         def wish(target: str, position: Position) -> Wish | None:
-            if deferral := ruling.deferrals.get(target):
+            if deferral := decision.deferrals.get(target):
                 return Wish(f"{deferral.start_s:.0f}", _green_reason(deferral))
-            return Wish(position.value) if target in ruling.overruled else None
+            return Wish(position.value) if target in decision.overruled else None
 
-        self._move("start_time", wish, is_wanted=bool(ruling.deferrals))
+        self._move("start_time", wish, is_wanted=bool(decision.deferrals))
 
-    def _set_licences(self, ruling: Ruling) -> None:
+    def _set_licences(self, decision: Decision) -> None:
         supply = self._supply
         if supply is None:
             self._move("watts", None)
             self._move("licence", None)
             return
-        total, free = supply.total or 0, licence.free_watts(ruling)
+        total, free = supply.total or 0, free_watts(decision)
         if free is not None and free + (supply.used or 0) > total:
             self._controls.note(
                 f"the manager has {total:,} of the licence {self._table.licence}, which is less than the cap allows. "
                 "Raise its count to what the cluster can draw."
             )
-        self._move("watts", partial(licence.job_wish, ruling, total=total), is_wanted=bool(ruling.watts))
-        self._move("licence", lambda _, __: licence.reservation_wish(ruling, supply), is_wanted=True)
+        self._move("watts", partial(job_wish, decision, total=total), is_wanted=bool(decision.watts))
+        self._move("licence", lambda _, __: reservation_wish(decision, supply), is_wanted=True)
 
-    def _record(self, ruling: Ruling, now_s: float) -> None:
+    def _record(self, decision: Decision, now_s: float) -> None:
         with self._database.read() as connection:
             before = stored.read_verdicts(connection, self._cluster)
         over_since_s = self._over_since_s(before.over_since_s if before else {}, now_s)
         waiting: dict[str, Waiting] = {}
-        for target, job in ruling.jobs.items():
-            if deferral := ruling.deferrals.get(target):
+        for target, job in decision.jobs.items():
+            if deferral := decision.deferrals.get(target):
                 waiting.setdefault(job.id, Waiting(target, "carbon", _green_reason(deferral), deferral.start_s))
-            elif wait := ruling.waits.get(target):
+            elif wait := decision.waits.get(target):
                 waiting.setdefault(job.id, Waiting(target, wait.cause, wait.reason, wait.until_s or wait.expected_s))
-        if (has_news := bool(waiting or over_since_s or ruling.promised_watts)) or before:
-            found = Verdicts(now_s, waiting, over_since_s, ruling.promised_watts) if has_news else None
+        if (has_news := bool(waiting or over_since_s or decision.promised_watts)) or before:
+            found = Verdicts(now_s, waiting, over_since_s, decision.promised_watts) if has_news else None
             self._database.write(partial(stored.save_verdicts, cluster=self._cluster, found=found))
-        for note in notes_on(ruling, can_slip_by=self._acts and self._lever == "hold" and not self._table.submit_file):
+        for note in notes_on(
+            decision, can_slip_by=self._acts and self._lever == "hold" and not self._table.submit_file
+        ):
             self._controls.note(note)
         self._drain(over_since_s, now_s)
         if self._acts and self._table.submit_file:
-            self._write_file(ruling, now_s)
+            self._write_file(decision, now_s)
 
     def _over_since_s(self, before: Mapping[str, float], now_s: float) -> dict[str, float]:
         """A level that is over only by silent nodes' worst case is not known to be over."""
@@ -245,13 +345,15 @@ class Admitter:
 
         self._move("drain", wish, is_wanted=bool(wanted))
 
-    def _write_file(self, ruling: Ruling, now_s: float) -> None:
+    def _write_file(self, decision: Decision, now_s: float) -> None:
         settings = self._site.settings
-        suffices = self._supply is not None and [level.name for level in ruling.levels] == [SITE] and not ruling.waits
+        suffices = (
+            self._supply is not None and [level.name for level in decision.levels] == [SITE] and not decision.waits
+        )
         text = submit_orders(
             now_s + self._table.every_s + settings.feedback.max_age_minutes * 60,
             # Every cluster's licence offers the site's whole headroom.
-            holds_all=bool(ruling.levels) and (self._is_one_of_several or not suffices),
+            holds_all=bool(decision.levels) and (self._is_one_of_several or not suffices),
             holds_green=self._forecast is not None,
         )
         if self._supply:

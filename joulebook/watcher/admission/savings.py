@@ -5,7 +5,8 @@ from sqlalchemy import ColumnElement, Connection
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.analyzer.footprint import emitted_g
-from joulebook.core.admission import Deferral, Saving, Savings
+from joulebook.books.site import Site
+from joulebook.core.feedback import Deferral, Saving, Savings
 from joulebook.core.results import JobReport
 from joulebook.core.zones import utc_moment
 from joulebook.store.admission import deferred_jobs
@@ -13,7 +14,6 @@ from joulebook.store.jobs import jobs_by_row
 from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.sql import in_groups
 from joulebook.store.summaries import reports_by_row
-from joulebook.watcher.site import Site
 
 
 def savings(

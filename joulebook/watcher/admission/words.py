@@ -4,15 +4,14 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection
 
-from joulebook.analyzer.render import quantities as show
-from joulebook.core.admission import LONGEST_GREEN_S, Saving, Waiting, asks_for_green, green_span_s
-from joulebook.core.feedback import Delay
+from joulebook.books.site import Site
+from joulebook.core import quantities as show
+from joulebook.core.feedback import LONGEST_GREEN_S, Delay, Saving, Waiting, asks_for_green, green_span_s
 from joulebook.core.jobs import Job
 from joulebook.core.settings import Settings
-from joulebook.store import feedback, journal
+from joulebook.store import journal
 from joulebook.store.admission import ended_within, read_verdicts, same_job
 from joulebook.watcher.admission.savings import savings
-from joulebook.watcher.site import Site
 
 
 def current_waits(connection: Connection, cluster: str, settings: Settings, now_s: float) -> dict[str, Waiting]:
@@ -38,7 +37,7 @@ def admission_delay(connection: Connection, job: Job, settings: Settings, now_s:
     if not is_green:
         places[1] = ("licence", f"{cluster}/{settings.admission.licence}")
     claims = (claim for name, target in places for claim in journal.read_claims(connection, name, [target]).values())
-    in_force = any(not claim.by_hand for claim in claims) or feedback.is_gated(connection, cluster, waiting.target)
+    in_force = any(not claim.by_hand for claim in claims) or journal.is_gated(connection, cluster, waiting.target)
     until = None if waiting.until_s is None else datetime.fromtimestamp(int(waiting.until_s), UTC)
     if is_green:
         remedy = "Nothing. To have it start as soon as it can, take green: out of its comment."

@@ -15,6 +15,7 @@ from joulebook.analyzer.alerts import (
     find_idleness,
     has_last_warning,
 )
+from joulebook.books.account_tree import known_subtree
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
 from joulebook.store import alerts
@@ -22,9 +23,7 @@ from joulebook.store.alerts import attempt_name
 from joulebook.store.database import Database
 from joulebook.store.jobs import jobs_by_row
 from joulebook.store.sql import in_groups
-from joulebook.watcher.account_tree import known_subtree
-from joulebook.watcher.alerts.cancelling import Canceller, Cancelling
-from joulebook.watcher.alerts.letters import Letters, describe
+from joulebook.watcher.alerts.cancelling import Canceller, Cancelling, Letters, describe
 from joulebook.watcher.alerts.webhook import announce
 from joulebook.watcher.mail import enqueue
 

@@ -11,13 +11,13 @@ from functools import partial
 import msgspec
 from sqlalchemy import Connection
 
-from joulebook.core.backoff import backoff_s
 from joulebook.core.errors import JoulebookError
-from joulebook.core.http import HttpClient, HttpError
 from joulebook.core.jobs import Job
-from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
+from joulebook.io.backoff import backoff_s
+from joulebook.io.http import HttpClient, HttpError
+from joulebook.io.secrets import read_secret
 from joulebook.store import alerts
 from joulebook.store.alerts import WebhookCall
 from joulebook.store.database import Database

@@ -12,10 +12,10 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from joulebook.core.errors import InputError, JoulebookError, SettingsError
-from joulebook.core.http import HttpClient, Reply
 from joulebook.core.settings import Settings
 from joulebook.core.settings.site import Carbon
 from joulebook.core.text import printable
+from joulebook.io.http import HttpClient, Reply
 from joulebook.watcher.carbon.protocol import RefusedError, ThrottledError
 
 Shape = TypeVar("Shape")

@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from joulebook.core.errors import JoulebookError
-from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
 from joulebook.core.zones import utc_text
+from joulebook.io.secrets import read_secret
 from joulebook.watcher.carbon.api import Api, check_settings, checked_zone, time_s
 from joulebook.watcher.carbon.protocol import Feed, Point, ThrottledError
 

@@ -6,11 +6,11 @@ from base64 import b64encode
 
 from msgspec import Struct
 
-from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import DAY_S
 from joulebook.core.zones import utc_text
+from joulebook.io.secrets import read_secret
 from joulebook.watcher.carbon.api import Api, check_settings, checked_zone, time_s
 from joulebook.watcher.carbon.protocol import Feed, Point, RefusedError
 

@@ -1,6 +1,7 @@
-"""Moves one lever: intend in the journal, act, read back, settle. The caller holds the lock on feedback."""
+"""Moves the manager's levers: intend in the journal, act, read back, settle. Holds are decided here alone."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import inf
 from typing import Literal
@@ -8,16 +9,18 @@ from typing import Literal
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from joulebook.analyzer.render import quantities as show
-from joulebook.budget.feedback import Plan, Wishes, plan_moves
+from joulebook.budget.priority import Plan, Wish, Wishes, budget_name, plan_moves
+from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError
-from joulebook.core.feedback import HELD_AT_SUBMISSION, Claim, LeverName, Move, Position
+from joulebook.core.feedback import HELD, HELD_AT_SUBMISSION, Claim, LeverName, Move, Position
 from joulebook.managers.levers import Levers
 from joulebook.store import journal
 from joulebook.store.database import Database
 from joulebook.store.journal import Action, JournalEntry
 from joulebook.store.sql import in_groups
+from joulebook.watcher.feedback.outlook import Outlook
 
+# Moves one lever: intend in the journal, act, read back, settle. The caller holds the lock on feedback.
 MOVES_IN_A_BATCH = 1000
 _CLOCK_SKEW_S = 600
 # For so long a move may still be on its way from a watcher that has lost its turn.
@@ -206,3 +209,106 @@ class Mover:
 
     def _change(self, move: Move, state: Literal["advised", "done", "failed", "intended"]) -> Change:
         return Change(self.name, move.target, move.position.value, move.value, state, move.reason)
+
+
+# The levers whose advice is worth a place in the journal.
+STARTING: tuple[LeverName, ...] = ("job_limit", "licence", "start_time", "hold", "gate", "drain")
+
+
+class Controls:
+    def __init__(
+        self,
+        database: Database,
+        levers: Levers | None,
+        offered: Collection[LeverName],
+        actor: str,
+        stopping: Callable[[], bool],
+        clock: Callable[[], float],
+    ) -> None:
+        self._database, self._actor, self._stopping = database, actor, stopping
+        self.levers, self.offered, self.clock = levers, offered, clock
+        self.outcome = Outcome()
+        self.failed: set[LeverName] = set()
+
+    def mover(self, name: LeverName) -> Mover:
+        assert self.levers
+        return Mover(self._database, self.levers, name, self._actor, self.clock)
+
+    def finish(self, mover: Mover, plan: Plan, acts: bool) -> None:
+        name, outcome = mover.name, self.outcome
+        if plan.left_alone:
+            self.note(f"someone else has set the {name} of {some(plan.left_alone)}, so it is left.")
+        if plan.unreadable and name == "job_limit":
+            outcome.problems.append(
+                f"the manager does not show the job_limit of {some(plan.unreadable)}, so it cannot be lifted. "
+                "Feedback needs an operator's rights."
+            )
+        if mover.under_way:
+            self.note(f"an earlier move of the {name} of {some(sorted(mover.under_way))} may yet arrive, so it waits.")
+            if name in (*STARTING, "watts"):  # No job is let go that relies on it.
+                self.failed.add(name)
+        if acts:
+            mover.carry_out(plan, outcome, self._stopping)
+        else:
+            mover.advise(plan, outcome)
+            if name in STARTING:
+                mover.note_advice(plan)
+
+    def note(self, text: str) -> None:
+        if text not in self.outcome.notes:
+            self.outcome.notes.append(text)
+
+    @contextmanager
+    def part(self, lever: LeverName | None = None) -> Iterator[None]:
+        """One that fails holds up no other."""
+        known = len(self.outcome.problems)
+        try:
+            yield
+        except JoulebookError as error:
+            self.outcome.problems.append(str(error))
+        if lever and len(self.outcome.problems) > known:
+            self.failed.add(lever)
+
+
+def some(targets: list[str]) -> str:
+    return targets[0] if len(targets) == 1 else f"{targets[0]} and {show.count(len(targets) - 1, 'other')}"
+
+
+def budgets_hold(outlook: Outlook) -> bool:
+    standings = outlook.standings
+    is_spent = any(budget.state == "exhausted" for budget in standings.budgets)
+    return is_spent and standings.settings.budgets.when_exhausted == "hold"
+
+
+class Holds:
+    def __init__(
+        self,
+        outlook: Outlook,
+        cluster: str,
+        started: Collection[str],
+        admission: Mapping[str, str] | None,
+        *,
+        for_budgets: bool,
+    ) -> None:
+        """`admission` has its reason for each job that it keeps back. It is None if it failed, and then none is let go.
+
+        `for_budgets` says that the manager has no better lever for an exhausted budget.
+        """
+        self._standings, self._stale, self._cluster = outlook.standings, outlook.stale, cluster
+        self._started, self._admission, self._for_budgets = started, admission, for_budgets
+
+    def hold_wish(self, target: str, position: Position) -> Wish | None:
+        if self._admission and target in self._admission:
+            return Wish(HELD, self._admission[target])
+        if reason := self._budget_reason(position):
+            return Wish(position.value if self._stale or target in self._started else HELD, reason)
+        return Wish(position.value) if self._admission is None else None
+
+    def gate_wish(self, target: str, position: Position) -> Wish:
+        stays = position.value != HELD or self.hold_wish(target, position)
+        return Wish(position.value if stays else None, "budget and power allow it", replaces_theirs=True)
+
+    def _budget_reason(self, position: Position) -> str | None:
+        if self._for_budgets and (standing := self._standings.of(position.user, position.account, self._cluster)).held:
+            return f"{budget_name(standing.exhausted[0])} is exhausted"
+        return None

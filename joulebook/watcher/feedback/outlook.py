@@ -1,23 +1,27 @@
 """Reads from the books what feedback rests on, and gives it as the priority feed."""
 
+import os
 from functools import cache
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection
 
+from joulebook.books.account_tree import known_tree
+from joulebook.books.budgets import budget_states
+from joulebook.books.fairshare import current_shares
+from joulebook.books.site import Site
 from joulebook.budget.priority import Standings
+from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import JobPriority, PriorityFeed
 from joulebook.core.zones import utc_moment
-from joulebook.store import feedback
+from joulebook.io.files import replacing
+from joulebook.store import journal
 from joulebook.store.schema.jobs import NO_SUBMIT_MS
 from joulebook.store.sql import read_note
-from joulebook.watcher.account_tree import known_tree
 from joulebook.watcher.admission.words import current_waits
-from joulebook.watcher.budgets.standing import budget_states
-from joulebook.watcher.following.round import Place
-from joulebook.watcher.shares.current import current_shares
-from joulebook.watcher.site import Site
+from joulebook.watcher.following import Place
 
 _FOLLOWED = "followed:"
 
@@ -49,7 +53,7 @@ def freshness(
     """How far the manager has been followed, and whether that is too long ago."""
     own = cluster or site.cluster
     if own is None:
-        notes = feedback.notes_starting(connection, _FOLLOWED)
+        notes = journal.notes_starting(connection, _FOLLOWED)
     else:
         notes = list(filter(None, [read_note(connection, _FOLLOWED + own)]))
     as_of_s = max((msgspec.json.decode(note, type=Place).read_until_s for note in notes), default=None)
@@ -62,7 +66,7 @@ def freshness(
 def job_priorities(connection: Connection, outlook: Outlook) -> list[JobPriority]:
     found, standings = [], outlook.standings
     waits = cache(lambda cluster: current_waits(connection, cluster, standings.settings, outlook.time_s))
-    for job_id, cluster, user, account, submit_ms in feedback.pending_jobs(connection):
+    for job_id, cluster, user, account, submit_ms in journal.pending_jobs(connection):
         if standings.settings.cluster not in (None, cluster):
             continue
         own = standings.of(user, account, cluster or None)
@@ -98,3 +102,20 @@ def priority_feed(outlook: Outlook, listed: list[JobPriority], now_s: float) -> 
         stale=outlook.stale,
         jobs=listed,
     )
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new, never a part. The file keeps the mode and the group that it was given."""
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        raise JoulebookError(f"{path} is not a file. Name another under [feedback].")
+    try:
+        # One name for the draft will do under the lock on feedback.
+        with replacing(path, draft=path.with_name(f".{path.name}.new")) as stream:
+            if path.exists() and path.stat().st_gid != os.fstat(stream.fileno()).st_gid:
+                os.chown(stream.name, -1, path.stat().st_gid)
+            stream.write(content)
+    except OSError as error:
+        raise JoulebookError(
+            f"{path} cannot be written: {error.strerror}. Make its folder writable, or name another under [feedback]."
+        ) from None

@@ -1,28 +1,69 @@
-"""One round of feedback: decide from the books, write the files, and advise or act."""
+"""A round of feedback: decide from the books, write the files, and advise or act; and when one is run."""
 
+import logging
+import math
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 
 import msgspec
 from msgspec.structs import replace
+from sqlalchemy import Connection
 
-from joulebook.budget.feedback import Wish
-from joulebook.budget.priority import budget_name
-from joulebook.budget.priority_words import submission_notices
+from joulebook.books.books import Books
+from joulebook.books.clusters import cluster_managers
+from joulebook.books.fairshare import keep_usage
+from joulebook.budget.priority import Wish, budget_name
+from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import NO_JOBS, Claim, LeverName, Position
+from joulebook.core.results import JobReport
+from joulebook.core.text import printable
 from joulebook.core.units import DAY_S
+from joulebook.io.backoff import Seldom
 from joulebook.managers.levers import Levers
 from joulebook.managers.protocol import Manager
+from joulebook.reports.priority import submission_notices
 from joulebook.store import journal
+from joulebook.store.power import standing_caps
+from joulebook.store.summaries import reports_by_row
+from joulebook.watcher.admission.inputs import carbon_forecast
 from joulebook.watcher.admission.round import Admitter, stop_admitting
-from joulebook.watcher.books import Books
-from joulebook.watcher.feedback.comments import due_comments
-from joulebook.watcher.feedback.controls import STARTING, Controls, some
-from joulebook.watcher.feedback.files import replace_file
-from joulebook.watcher.feedback.moving import Outcome
-from joulebook.watcher.feedback.outlook import Outlook, job_priorities, priority_feed, read_outlook
+from joulebook.watcher.feedback.moving import STARTING, Controls, Outcome, some
+from joulebook.watcher.feedback.outlook import (
+    Outlook,
+    freshness,
+    job_priorities,
+    priority_feed,
+    read_outlook,
+    replace_file,
+)
+from joulebook.watcher.following import follow_once
 from joulebook.watcher.power.signal import has_caps
+
+
+def due_comments(connection: Connection, cluster: str, ended_before_s: float) -> dict[str, str]:
+    """By target, for the jobs of the day before that time that have none of joulebook's yet."""
+    ended = journal.ended_jobs(connection, cluster, ended_before_s - DAY_S, ended_before_s)
+    targets = {job.row_id: f"{cluster}/{job.raw_id}@{job.submit_ms // 1000}" for job in ended}
+    claimed = journal.read_claims(connection, "comment", targets.values())
+    return {
+        targets[stored.row_id]: text
+        for stored in reports_by_row(connection, (row for row, target in targets.items() if target not in claimed))
+        if (text := comment(stored.report))
+    }
+
+
+def comment(report: JobReport) -> str | None:
+    """In lower case and without quotes, which is all that Slurm keeps as it is. What is unknown is left out."""
+    if report.energy is None or not report.job.elapsed_s:
+        return None
+    figures = {"energy_j": report.energy.total_j, "wasted_energy_j": report.energy.wasted_j}
+    parts = [f"{name}={value:.0f}" for name, value in figures.items() if value is not None]
+    if report.co2e_g is not None:
+        parts.append(f"co2e_g={report.co2e_g:.2f}")
+    return ";".join([*parts, f"basis={report.energy.basis}"])
+
 
 RANKING: tuple[LeverName, ...] = ("site_factor", "priority")
 LEVERS: tuple[LeverName, ...] = (*STARTING, "watts", *RANKING, "comment")
@@ -204,3 +245,105 @@ class Round:
                     feed = priority_feed(outlook, job_priorities(connection, outlook), self._clock())
                 self._database.confirm_locks()
                 replace_file(path(self._table.priority_file), msgspec.json.encode(feed))
+
+
+def round_of_all(books: Books, only: str | None, mode: str, actor: str) -> Outcome:
+    """`mode` is "advise", "apply" or "undo". A manager that fails makes only its own cluster's books stale."""
+    clusters, whole = cluster_managers(books, only), Outcome()
+    if mode == "undo":
+        for own, manager in clusters:
+            if manager:
+                _add(whole, Round(own, manager, actor).undo(), own)
+        return whole
+    behind = set()
+    for own, manager in clusters:
+        try:
+            if manager:
+                follow_once(own, manager.feed())
+        except JoulebookError as error:
+            whole.problems.append(own.site.about(str(error)))
+            behind.add(own)
+    try:
+        books.catch_up()
+    except JoulebookError as error:
+        whole.problems.append(str(error))
+        behind.update(own for own, _ in clusters)
+    # Without a watcher, each round would work out every job. The round reports a fault in the shares itself.
+    with suppress(JoulebookError):
+        keep_usage(books.database, books.site, time.time())
+    for own, manager in clusters:
+        _add(whole, Round(own, manager, actor).run(acts=mode == "apply", stale=own in behind), own)
+    return whole
+
+
+def _add(whole: Outcome, part: Outcome, books: Books) -> None:
+    whole.changes += part.changes
+    whole.notes += map(books.site.about, part.notes)
+    whole.problems += map(books.site.about, part.problems)
+
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 600
+
+
+class Timed:
+    """The watcher's rounds. Its other tasks follow the manager and keep the books."""
+
+    def __init__(self, books: Books, manager: Manager | None, clock: Callable[[], float] = time.time) -> None:
+        self._books, self._manager, self._clock = books, manager, clock
+        self._has_gate = manager is not None and "gate" in manager.abilities.levers
+        self._failed_s: dict[LeverName, float] = {}
+        self._notes = Seldom(DAY_S, most=100)
+        self._last_s = self._last_whole_s = -math.inf
+        self._seen: object = None
+        self._failure: JoulebookError | None = None
+
+    def turn(self, stopping: Callable[[], bool] = bool) -> None:
+        """Does a round if one is due, a budget or a cap has been set, or the books have caught up with the manager."""
+        site, now_s = self._books.site, self._clock()
+        table, admission = site.settings.feedback, site.settings.admission
+        with self._books.database.read() as connection:
+            as_of_s, stale = freshness(connection, self._books.site, now_s)
+            last_change = journal.last_budget_change(connection)
+            caps = [(cap.id, cap.since_s <= now_s) for cap in standing_caps(connection, now_s)]
+            is_capped = admission.power != "off" and has_caps(connection, site, now_s)
+        seen, acts = (last_change, as_of_s is None or stale, caps), table.mode == "apply"
+        is_whole = seen != self._seen or not 0 <= now_s - self._last_whole_s < table.every_s
+        # Jobs that are held until the next round must not wait as long as priorities can.
+        hurries = acts and bool(is_capped or admission.submit_file or self._has_gate)
+        if is_whole or (hurries and not 0 <= now_s - self._last_s < admission.every_s):
+            self._seen, self._last_s, self._failure = seen, now_s, None
+            self._last_whole_s = now_s if is_whole else self._last_whole_s
+            try:
+                # With no budget, cap or forecast there is nothing to advise on, and so no call to make.
+                asks = acts or last_change or is_capped or self._has_forecast(now_s)
+                self._round(self._manager if asks else None, acts, is_whole, now_s, stopping)
+            except JoulebookError as error:
+                self._failure = error
+        if self._failure:  # The task counts as failing until a round succeeds.
+            raise self._failure.with_traceback(None)
+
+    def _has_forecast(self, now_s: float) -> bool:
+        with self._books.database.read() as connection:
+            return carbon_forecast(connection, self._books.site, now_s) is not None
+
+    def _round(
+        self, manager: Manager | None, acts: bool, is_whole: bool, now_s: float, stopping: Callable[[], bool]
+    ) -> None:
+        # Nobody would read advice on single jobs, and a failure on them would fill the journal if tried every round.
+        of_jobs = [name for name in LEVERS if acts and not 0 <= now_s - self._failed_s.get(name, 0) < RETRY_S]
+        this = Round(self._books, manager, "watcher", stopping=stopping, clock=self._clock)
+        outcome = this.run(acts=acts, levers={*STARTING, *(of_jobs if is_whole else ())})
+        self._failed_s |= {change.lever: now_s for change in outcome.changes if change.lever in this.failed}
+        for change in outcome.changes:
+            if change.lever == "job_limit" and change.state == "done":
+                limit = change.new_value or "none"
+                log.info("%s", printable(f"the job limit of {change.target} is now {limit}: {change.reason}"))
+            elif change.lever == "drain" and change.state == "done":
+                log.info("%s", printable(f"{change.target} is {change.new_value or 'back in use'}: {change.reason}"))
+        for note in outcome.notes if acts else ():
+            if self._notes.due(note):
+                log.warning("feedback: %s", printable(self._books.site.about(note)))
+        if outcome.problems:
+            raise JoulebookError(" ".join(outcome.problems))

@@ -6,19 +6,18 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from joulebook.budget.priority_words import Situation, explain
+from joulebook.books.site import Site
 from joulebook.core.errors import UsageError
 from joulebook.core.feedback import Delay, Why
-from joulebook.core.jobs import Job
-from joulebook.core.waits import WaitReason
-from joulebook.managers.job_ids import kept_ids
-from joulebook.managers.wait_reasons import manager_reason
-from joulebook.store import feedback, journal
+from joulebook.core.job_ids import kept_ids
+from joulebook.core.jobs import Job, WaitReason
+from joulebook.managers.lookup import manager_reason
+from joulebook.reports.priority import Situation, explain
+from joulebook.store import journal
+from joulebook.store.accounts import Visibility, visible
 from joulebook.store.schema.jobs import jobs
-from joulebook.store.visibility import Visibility, visible
 from joulebook.watcher.admission.words import admission_delay, green_remark, saving_remark
 from joulebook.watcher.feedback.outlook import Outlook
-from joulebook.watcher.site import Site
 
 _CLAIMED_ON_JOBS = ("site_factor", "priority", "hold")
 _TASKS = re.compile(r"([0-9]+)_(?:([0-9]{1,9})|\[.*)")
@@ -31,9 +30,9 @@ def find_job(connection: Connection, job_id: str, visibility: Visibility, cluste
     allowed = visible(visibility, jobs)
     if cluster is not None:
         allowed &= jobs.c.cluster == cluster
-    found = feedback.jobs_named(connection, _names(job_id), allowed)
+    found = journal.jobs_named(connection, _names(job_id), allowed)
     if not found and (tasks := _TASKS.fullmatch(job_id)):
-        found = feedback.jobs_named(connection, [tasks[1]], allowed)
+        found = journal.jobs_named(connection, [tasks[1]], allowed)
     return choose_job(found, job_id)
 
 
@@ -61,11 +60,11 @@ def why(connection: Connection, outlook: Outlook, job: Job, site: Site) -> Why:
     claim, hold = claims["site_factor"] or claims["priority"], claims["hold"]
     standing = standings.of(job.user, job.account, job.cluster)
     if standing.held and not is_held:
-        is_held = not hold.by_hand if hold else feedback.is_gated(connection, job.cluster or "", target)
+        is_held = not hold.by_hand if hold else journal.is_gated(connection, job.cluster or "", target)
     if claim:
         is_ranked = not claim.by_hand
     else:  # A job at the foot of the range has no value of its own, and is behind those that do.
-        is_ranked = not standing.site_factor and feedback.has_ranked_jobs(connection, job.cluster or "")
+        is_ranked = not standing.site_factor and journal.has_ranked_jobs(connection, job.cluster or "")
     delay = admission_delay(connection, job, site.settings, outlook.time_s)
     manager, reason = manager_reason(job)
     situation = Situation(

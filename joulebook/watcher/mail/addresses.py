@@ -1,20 +1,67 @@
-"""Finds a user's address: in the site's file, from its command, or in its domain."""
+"""Finds a user's address, runs the site's programs for that and for sending, and names the ways to fail."""
 
 import logging
+import os
 import re
-from collections.abc import Iterator
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import NamedTuple
 
-from joulebook.core.errors import InputError
-from joulebook.core.inputs import head, open_input
+from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.settings.mail import is_address, split_mailbox
-from joulebook.core.tabular.text import text_lines
-from joulebook.core.tabular.workbook import is_workbook, workbook_sheets
 from joulebook.core.text import printable
-from joulebook.watcher.mail.failures import DeferredError, NoServiceError, RefusedError
-from joulebook.watcher.mail.programs import run_program
+from joulebook.io.inputs import head, open_input, text_lines
+from joulebook.io.tables import is_workbook, workbook_sheets
+
+
+class RefusedError(JoulebookError):
+    """This mail will never go."""
+
+
+class DeferredError(JoulebookError):
+    """This mail may go later, and others may go now."""
+
+
+class NoServiceError(JoulebookError):
+    """No mail can go for now."""
+
+
+_MAX_OUTPUT_BYTES = 4096
+
+
+class Outcome(NamedTuple):
+    status: int
+    output: str
+    complaint: str
+
+
+def run_program(setting: str, words: Sequence[str], timeout_s: float, given: bytes = b"") -> Outcome:
+    # Files and not pipes: a child that it leaves behind holds no one up, and if we die it still reads the whole mail.
+    with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
+        stdin.write(given)
+        stdin.seek(0)
+        try:
+            process = subprocess.Popen(words, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
+        except OSError as error:
+            raise NoServiceError(f"{words[0]} cannot be run: {error.strerror}. Check {setting} under [mail].") from None
+        try:
+            status = process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+            raise DeferredError(f"{words[0]} did not finish in {timeout_s:g} s") from None
+        output, errors = (
+            os.pread(file.fileno(), _MAX_OUTPUT_BYTES, 0).decode(errors="replace").strip() for file in (stdout, stderr)
+        )
+    return Outcome(status, output, f"{words[0]} exited with status {status}" + (f": {errors[:300]}" if errors else ""))
+
 
 log = logging.getLogger(__name__)
 

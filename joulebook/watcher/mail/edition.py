@@ -1,32 +1,32 @@
-"""All the mails of one period: a report for each user, and then the digests."""
+"""Issues all the mails of one period, once: a report for each user, and then the digests."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from joulebook.analyzer.mail.digest import Part, digest, digest_parts
-from joulebook.analyzer.mail.names import clipped
-from joulebook.analyzer.mail.periods import Period, period_before
-from joulebook.analyzer.mail.records import UserReport
-from joulebook.analyzer.mail.render import Links, Rendered
-from joulebook.analyzer.mail.user_report import user_report
-from joulebook.analyzer.render import quantities as show
+from joulebook.books.reports import holder_sentences
+from joulebook.books.site import Site
+from joulebook.core import quantities as show
 from joulebook.core.accounts import AccountTree, ClusterAccount
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
+from joulebook.reports.mail.digest import Part, digest, digest_parts
+from joulebook.reports.mail.periods import Period, last_due_period, period_at, period_before
+from joulebook.reports.mail.records import UserReport, clipped
+from joulebook.reports.mail.render import Links, Rendered
+from joulebook.reports.mail.user_report import user_report
 from joulebook.store import mail
 from joulebook.store.accounts import account_tree
 from joulebook.store.database import Database
 from joulebook.store.families import names_in_several_accounts
-from joulebook.watcher.mail.links import feedback_url, site_url, unsubscribe_url
-from joulebook.watcher.mail.outbox import Letter, enqueue
+from joulebook.store.mail import Issued
+from joulebook.watcher.mail.outbox import Letter, enqueue, feedback_url, site_url, unsubscribe_url
 from joulebook.watcher.mail.reports import advised_jobs, renderer, site_news, with_green_starts
-from joulebook.watcher.site import Site
-from joulebook.watcher.stored_reports import holder_sentences
 
 log = logging.getLogger(__name__)
 
@@ -132,3 +132,51 @@ def _post(connection: Connection, piece: Piece, now_s: float, send: bool) -> boo
         topic=letter.topic,
         now_s=now_s,
     )
+
+
+class Schedule:
+    def __init__(self, database: Database, settings: Settings, clock: Callable[[], float] = time.time) -> None:
+        self._database, self._settings, self._clock = database, settings, clock
+        # After an outage, the jobs and samples that were missed come in first.
+        self._settled_s = clock() + settings.mail.settle_s
+
+    def turn(self, stopping: Callable[[], bool] = bool) -> None:
+        if self._clock() < self._settled_s or (span := self._due_span()) is None:
+            return
+        # After an outage each missed period is kept by itself, and one mail covers them all.
+        missed = self._periods_in(span)
+        for period in missed if len(missed) > 1 else ():
+            if not self._issue(period, stopping, send=False):
+                return
+        if self._issue(span, stopping, send=self._settings.mail.is_set_up):
+            self._database.write(partial(mail.note_issued, issued=Issued(span, is_whole=True)))
+
+    def _due_span(self) -> Period | None:
+        due = last_due_period(self._clock(), self._settings.mail, self._settings.zone)
+        with self._database.read() as connection:
+            last = mail.last_issued(connection)
+            if last and not last.is_whole:
+                return last.period
+            span = Period(last.period.until_s, due.until_s) if last else due
+            # Less than half a period is what a change of zone or weekday leaves. It joins the next.
+            if 2 * (span.until_s - span.since_s) < due.until_s - due.since_s or mail.awaits_totals(connection, span):
+                return None
+        # Noted first, so that a restart goes on with the same span and so the same keys, however late it comes.
+        self._database.write(partial(mail.note_issued, issued=Issued(span, is_whole=False)))
+        return span
+
+    def _periods_in(self, span: Period) -> list[Period]:
+        periods, since_s = [], span.since_s
+        while since_s < span.until_s:
+            until_s = min(period_at(since_s, self._settings.mail, self._settings.zone).until_s, span.until_s)
+            periods.append(Period(since_s, until_s))
+            since_s = until_s
+        return periods
+
+    def _issue(self, period: Period, stopping: Callable[[], bool], *, send: bool) -> bool:
+        """False if the watcher stopped first."""
+        for piece in Edition(self._database, self._settings, period).pieces(with_digests=send):
+            if stopping():
+                return False
+            post(self._database, piece, self._clock(), send=send)
+        return True

@@ -7,20 +7,18 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.analyzer.footprint import edges_at
-from joulebook.analyzer.mail.names import clipped
-from joulebook.analyzer.mail.periods import Period, history_since_s, period_before
-from joulebook.analyzer.mail.records import UserReport
-from joulebook.analyzer.mail.render import Renderer
-from joulebook.analyzer.mail.user_report import user_report
-from joulebook.core.inputs import head
+from joulebook.books.footprints import StoredFootprints
+from joulebook.books.reports import stored_advisor, stored_report
+from joulebook.books.site import Site
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
-from joulebook.core.tabular.text import decode
+from joulebook.io.inputs import decode, head
+from joulebook.reports.mail.periods import Period, history_since_s, period_before
+from joulebook.reports.mail.records import UserReport, clipped
+from joulebook.reports.mail.render import Renderer
+from joulebook.reports.mail.user_report import user_report
 from joulebook.store import mail
 from joulebook.watcher.admission.words import period_remark
-from joulebook.watcher.footprints import StoredFootprints
-from joulebook.watcher.site import Site
-from joulebook.watcher.stored_reports import stored_advisor, stored_report
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from functools import partial
 from msgspec.structs import asdict
 from sqlalchemy import Connection
 
-from joulebook.analyzer.render import quantities as show
+from joulebook.books.site import Site
+from joulebook.core import quantities as show
 from joulebook.core.budgets import kept_reason, parse_edge
 from joulebook.core.errors import UsageError
 from joulebook.core.power import Level, Signal, TemporaryCap
@@ -20,7 +21,6 @@ from joulebook.store.events import NewEvent, add_event, add_events
 from joulebook.store.sql import read_note, write_note
 from joulebook.watcher.power.signal import has_caps, power_signal
 from joulebook.watcher.power.view import cap_entry, level_entry
-from joulebook.watcher.site import Site
 
 SIGNAL, CHANGED, CAP_SET, CAP_REMOVED = "power.signal", "power.changed", "power.cap_set", "power.cap_removed"
 

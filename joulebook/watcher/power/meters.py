@@ -9,13 +9,12 @@ from urllib.parse import urlsplit
 from sqlalchemy import Connection
 
 from joulebook.collector.sensors.protocol import SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.redfish import Redfish
-from joulebook.collector.sensors.redfish_replies import dig, reading
+from joulebook.collector.sensors.redfish import Redfish, dig, reading
 from joulebook.core.errors import JoulebookError, SettingsError
-from joulebook.core.seldom import Seldom
 from joulebook.core.settings import Settings
 from joulebook.core.settings.power import MAX_WATTS, Meter
 from joulebook.core.text import printable
+from joulebook.io.backoff import Seldom
 from joulebook.store.database import Database
 from joulebook.store.power import save_meter_reading
 

@@ -1,21 +1,201 @@
 """The live power signal: every level and node against its cap."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from datetime import tzinfo
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, tzinfo
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+from msgspec import Struct
 from sqlalchemy import Connection
 
-from joulebook.core.power import Level, LevelKind, NodePower, Signal, TemporaryCap
-from joulebook.core.settings.power import Limited, Power
+from joulebook.analyzer.assumptions import Assumptions
+from joulebook.analyzer.attribution.recorded import merged_node
+from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.node_model import NodeModel
+from joulebook.books.node_status import among_nodes
+from joulebook.books.site import Site
+from joulebook.core.hostlist import expand_hosts
+from joulebook.core.nodes import NodeInfo
+from joulebook.core.power import SITE, Level, LevelKind, NodePower, Signal, TemporaryCap
+from joulebook.core.settings.power import Group, Limited, Power
 from joulebook.core.units import DAY_S
 from joulebook.scheduler.caps import cap_at, cap_changes, state_after
 from joulebook.store import power as stored
-from joulebook.watcher.power.live import live_nodes
-from joulebook.watcher.power.tree import Branch
-from joulebook.watcher.site import Site
+from joulebook.store.nodes import hardware_version, manager_nodes, sampled_nodes
+from joulebook.watcher.power.readings import NodeKind, Reading, Readings
+
+
+class Branch(Struct, frozen=True):
+    name: str
+    parent: str | None
+    settings: Limited
+    nodes: tuple[str, ...]
+    partitions: tuple[str, ...]
+
+
+class Tree:
+    def __init__(self, settings: Power, known: Iterable[NodeInfo]) -> None:
+        """Of two records of one node, the first counts and the second completes it."""
+        by_name: dict[str, list[NodeInfo]] = defaultdict(list)
+        for info in known:
+            same = by_name[info.name]
+            # A collector need not know its cluster's name.
+            at = next((at for at, one in enumerate(same) if _may_be_in(one, info.cluster)), None)
+            if at is None:
+                same.append(info)
+            else:
+                same[at] = merged_node(same[at], info)
+        named = {group.name: frozenset(expand_hosts(group.nodes)) for group in settings.levels if group.nodes}
+        for group in settings.levels:
+            # A node that a rack is said to hold draws power even if nothing else has heard of it.
+            for name in () if group.partitions else named.get(group.name, ()):
+                if not any(_may_be_in(one, group.cluster) for one in by_name[name]):
+                    by_name[name].append(NodeInfo(name, group.cluster))
+        self.nodes: dict[str, NodeInfo] = {}
+        self._keys: dict[str, list[str]] = {}
+        for name, same in sorted(by_name.items()):
+            self._keys[name] = [name] if len(same) == 1 else [f"{info.cluster}/{name}" for info in same]
+            self.nodes.update(zip(self._keys[name], same))
+
+        members = {group.name: self._selected(group, named.get(group.name)) for group in settings.levels}
+        for group in reversed(settings.levels):
+            if group.parent != SITE:
+                members[group.parent] |= members[group.name]
+        self.branches = [self._branch(SITE, None, settings, self.nodes)]
+        self.branches += [self._branch(one.name, one.parent, one, members[one.name]) for one in settings.levels]
+
+        depths: Counter[str | None] = Counter()
+        self.parents = dict.fromkeys(self.nodes, SITE)
+        self.node_caps: dict[str, Limited] = {}
+        for branch in self.branches:
+            depths[branch.name] = depths[branch.parent] + 1
+            own = Limited(cap_watts=branch.settings.node_cap_watts)
+            for key in branch.nodes:
+                if depths[branch.name] > depths[self.parents[key]]:
+                    self.parents[key] = branch.name
+                if own.cap_watts and own.cap_watts <= (self.node_caps.get(key, own).cap_watts or 0):
+                    self.node_caps[key] = own
+
+    def key_of(self, cluster: str | None, name: str) -> str | None:
+        return next((key for key in self._keys.get(name, ()) if _may_be_in(self.nodes[key], cluster)), None)
+
+    def _selected(self, group: Group, names: frozenset[str] | None) -> set[str]:
+        if not group.selects:
+            return set()
+        keys = self.nodes if names is None else [key for name in names for key in self._keys.get(name, ())]
+        partitions = set(group.partitions)
+        return {
+            key
+            for key in keys
+            if (not partitions or not partitions.isdisjoint(self.nodes[key].partitions))
+            and (group.cluster is None or group.cluster == self.nodes[key].cluster)
+        }
+
+    def _branch(
+        self, name: str, parent: str | None, settings: Limited, keys: set[str] | Mapping[str, object]
+    ) -> Branch:
+        partitions = {partition for key in keys for partition in self.nodes[key].partitions}
+        return Branch(name, parent, settings, tuple(sorted(keys)), tuple(sorted(partitions)))
+
+
+def known_nodes(connection: Connection, settings: Power, now_s: float) -> list[NodeInfo]:
+    """A node that the manager does not list, and that has long been silent, is taken to be gone."""
+    since_ms = (now_s - settings.forget_after_days * DAY_S) * 1000
+    listed = manager_nodes(connection)
+    is_listed = among_nodes((info.cluster, info.name) for info in listed)
+    sampled = sampled_nodes(connection)
+    return listed + [node.info for node in sampled if node.last_sample_ms >= since_ms or is_listed(node.info)]
+
+
+def _may_be_in(info: NodeInfo, cluster: str | None) -> bool:
+    return not cluster or not info.cluster or cluster == info.cluster
+
+
+# After so many missed polls, a node that the manager had powered down may well be up again.
+_POLLS_BELIEVED = 5
+
+
+class LiveNodes:
+    """Works a node out again only when it has news, or falls silent."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._readings = Readings()
+        self._version: object = None
+        self._tree = Tree(Power(), ())
+        self._kinds: dict[str, NodeKind] = {}
+        self._last: dict[str, Reading | None] = {}
+        self._heard: dict[str, NodePower] = {}
+        self._silent: dict[str, NodePower] = {}
+
+    def at(self, connection: Connection, site: Site, now_s: float) -> tuple[Tree, dict[str, NodePower]]:
+        site = site.whole
+        settings = site.settings
+        poll_s = max(table.poll_s for table in (settings.manager, *(one.manager for one in settings.clusters)) if table)
+        since_s = now_s - settings.watcher.silent_after_s
+        said_since_s = now_s - max(_POLLS_BELIEVED * poll_s, settings.watcher.silent_after_s)
+        with self._lock:
+            self._catch_up(connection, site, since_s, now_s)
+            tree, heard = self._tree, self._heard
+            nodes = {
+                key: node
+                if (node := heard.get(key)) and (node.sampled_s or 0) >= since_s
+                else self._silent.get(key) or self._fall_silent(key)
+                for key in tree.nodes
+            }
+            for cluster, name in stored.powered_down_nodes(connection, said_since_s):
+                if (key := tree.key_of(cluster, name)) and nodes[key].source == "silent":
+                    nodes[key] = self._kinds[key].off(tree.nodes[key])
+            return tree, nodes
+
+    def _catch_up(self, connection: Connection, site: Site, since_s: float, now_s: float) -> None:
+        # [[hardware]] entries change with the date.
+        version = (hardware_version(connection), datetime.fromtimestamp(now_s, site.settings.zone).date())
+        # Should anything below fail, the next call starts from all that has been heard.
+        was, self._version = self._version, None
+        heard, news = self._readings.heard, self._readings.catch_up(connection, since_s, now_s)
+        if version != was or not all(self._tree.key_of(*key) for key in news):
+            self._rebuild(connection, site, now_s)
+            news = sorted(heard, key=lambda node: heard[node].order)
+        for node in news:
+            if (key := self._tree.key_of(*node)) is not None:
+                reading = self._last[key] = heard[node].reading
+                self._silent.pop(key, None)
+                self._heard.pop(key, None)
+                if reading is not None:
+                    self._heard[key] = self._kinds[key].heard(self._tree.nodes[key], reading)
+        self._version = version
+
+    def _rebuild(self, connection: Connection, site: Site, now_s: float) -> None:
+        power = site.settings.power
+        since_s = now_s - power.forget_after_days * DAY_S
+        lately = [one.info for one in self._readings.heard.values() if one.order[0] >= since_s]
+        self._tree = Tree(power, known_nodes(connection, power, now_s) + lately)
+        by_cluster: dict[str | None, dict[str, str]] = defaultdict(dict)
+        for key, info in self._tree.nodes.items():
+            by_cluster[info.cluster][key] = info.name
+        kinds: dict[NodeModel, NodeKind] = {}
+        self._kinds, self._last, self._heard, self._silent = {}, {}, {}, {}
+        for cluster, names in by_cluster.items():
+            fleet = Fleet(site.of(cluster).settings, [self._tree.nodes[key] for key in names], Assumptions())
+            for key, name in names.items():
+                model = fleet.model(name, at_s=now_s)
+                self._kinds[key] = kinds.get(model) or kinds.setdefault(model, NodeKind(model))
+
+    def _fall_silent(self, key: str) -> NodePower:
+        node = self._silent[key] = self._kinds[key].silent(self._tree.nodes[key], self._last.get(key))
+        return node
+
+
+_by_site: WeakKeyDictionary[Site, LiveNodes] = WeakKeyDictionary()
+
+
+def live_nodes(site: Site) -> LiveNodes:
+    return _by_site.get(site.whole) or _by_site.setdefault(site.whole, LiveNodes())
+
 
 LOOK_AHEAD_S = 7 * DAY_S
 _NO_CAP = Limited()

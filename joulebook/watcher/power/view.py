@@ -4,12 +4,12 @@ from collections import defaultdict
 
 from sqlalchemy import Connection
 
+from joulebook.books.site import Site
 from joulebook.core.power import Level, NodePower, TemporaryCap
 from joulebook.core.wire.power import CapEntry, LevelEntry, NextCap, NodeEntry, PowerView
 from joulebook.core.zones import utc_moment
 from joulebook.store.power import standing_caps
 from joulebook.watcher.power.signal import power_signal
-from joulebook.watcher.site import Site
 
 
 def power_view(

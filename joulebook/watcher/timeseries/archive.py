@@ -12,16 +12,15 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from joulebook.core.blocks import Block
-from joulebook.core.seldom import Seldom
+from joulebook.books.books import Books
+from joulebook.core.samples import Block
 from joulebook.core.text import printable
 from joulebook.core.units import DAY_S, HOUR_S
+from joulebook.io.backoff import Seldom
 from joulebook.store import nodes, samples, timeseries
-from joulebook.store.chunk_codec import encode_chunk
-from joulebook.store.samples import NodeKey
+from joulebook.store.samples import NodeKey, encode_chunk
 from joulebook.store.sql import in_groups
 from joulebook.store.timeseries import Receipt, Unsettled
-from joulebook.watcher.books import Books
 from joulebook.watcher.timeseries import status
 from joulebook.watcher.timeseries.lines import PROBE, digest_of, outline_of, probe_line, sample_lines
 from joulebook.watcher.timeseries.reading import CHUNKS_AT_A_TIME, read_back

@@ -12,8 +12,8 @@ from functools import lru_cache
 import msgspec
 from msgspec.structs import replace
 
-from joulebook.core.blocks import GPU, HOLD, JOB, METER, NODE, PART, STEP, Block, Series
 from joulebook.core.nodes import NodeInfo
+from joulebook.core.samples import GPU, HOLD, JOB, METER, NODE, PART, STEP, Block, Series
 
 SAMPLE = "joulebook_sample_"
 PROBE = "joulebook_stream"

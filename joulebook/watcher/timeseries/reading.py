@@ -6,19 +6,17 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection
 
 from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS
-from joulebook.core.blocks import Block
+from joulebook.books.node_samples import NodeExtents, NodeSamples
 from joulebook.core.errors import JoulebookError
-from joulebook.core.seldom import Seldom
+from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import SLOT_MS
-from joulebook.store.chunk_codec import decode_chunk
-from joulebook.store.samples import Extent, NodeKey
+from joulebook.io.backoff import Seldom
+from joulebook.store.samples import Extent, NodeKey, decode_chunk
 from joulebook.store.timeseries import receipts_between
-from joulebook.watcher.node_samples import NodeSamples
 from joulebook.watcher.timeseries.lines import digest_of, filled, selector
 from joulebook.watcher.timeseries.server import Server
-from joulebook.watcher.windows import NodeExtents
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from urllib.parse import urlencode, urlsplit
 import msgspec
 
 from joulebook.core.errors import JoulebookError
-from joulebook.core.http import HttpClient, HttpError
-from joulebook.core.secrets import read_secret
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import MIB
+from joulebook.io.http import HttpClient, HttpError
+from joulebook.io.secrets import read_secret
 from joulebook.store.sql import in_groups
 from joulebook.watcher.timeseries.lines import SeriesKey, series_key
 

@@ -2,21 +2,142 @@
 
 import logging
 import time
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from joulebook.core.seldom import Seldom
-from joulebook.store import timeseries
+from joulebook.analyzer.attribution.ledger import NodeLedger
+from joulebook.analyzer.attribution.timeline import merge_blocks
+from joulebook.books.books import Books
+from joulebook.books.charging import SlotInputs
+from joulebook.books.node_samples import stays_near
+from joulebook.books.site import Site
+from joulebook.core.errors import JoulebookError
+from joulebook.core.jobs import Job, JobKey
+from joulebook.core.ledger import Entry
+from joulebook.core.nodes import NodeInfo
+from joulebook.core.results import DOMAINS
+from joulebook.core.samples import Block
+from joulebook.core.text import printable
+from joulebook.core.units import HOUR_S, SLOT_MS, SLOT_S
+from joulebook.io.backoff import Seldom
+from joulebook.store import ledger, nodes, samples, timeseries
+from joulebook.store.database import StoreError
+from joulebook.store.nodes import SampledNode
+from joulebook.store.samples import Extent
 from joulebook.store.sql import MAX_IN
-from joulebook.watcher.books import Books
+from joulebook.store.timeseries import Queued
 from joulebook.watcher.timeseries import status
-from joulebook.watcher.timeseries.batch_lines import BatchLines
-from joulebook.watcher.timeseries.lines import probe_line
+from joulebook.watcher.timeseries.lines import line_start, probe_line, sample_lines
 from joulebook.watcher.timeseries.server import RefusedError, Server, ServerError
 
 log = logging.getLogger(__name__)
+
+# Enough to find the last reading of a meter that is read less often than the others.
+_SAMPLES_BEFORE = 6
+_odd_samples = Seldom(HOUR_S, most=20)
+
+
+class BatchLines:
+    def __init__(self, connection: Connection, site: Site, queued: Sequence[Queued]) -> None:
+        self._connection = connection
+        self._exact = site.settings.timeseries.kind == "victoriametrics"
+        self._batches = samples.batch_extents(connection, {(one.cluster, one.node) for one in queued})
+        known = nodes.sampled_nodes(connection, names={one.node for one in queued})
+        self._nodes = {node.key: node for node in known}
+        slots_ms: dict[int, set[int]] = {node.id: set() for node in known}
+        for one in queued:
+            if node := self._nodes.get((one.cluster, one.node)):
+                slots_ms[node.id].add(one.last_ms // SLOT_MS * SLOT_MS)
+        self._around = SlotInputs(connection, site.days(connection), known, slots_ms)
+        self._fleet = site.fleet(connection)
+
+    def of(self, batch: Queued) -> list[str] | None:
+        """None if its samples have left the database."""
+        if not (extents := self._extents(batch)):
+            return None
+        block = merge_blocks(list(samples.read_blocks(self._connection, extents).values()))
+        first = bisect_left(block.uptimes_ms, batch.first_uptime_ms)
+        stop = bisect_right(block.uptimes_ms, batch.last_uptime_ms)
+        if first == stop:
+            return None
+        lines = list(sample_lines(_part(block, first, stop), exact=self._exact))
+        before = min(first, _SAMPLES_BEFORE)
+        try:
+            if node := self._nodes.get((batch.cluster, batch.node)):
+                lines += list(self._power_lines(node, _part(block, first - before, stop), max(before - 1, 0)))
+        except StoreError:
+            raise
+        except (JoulebookError, ArithmeticError, LookupError, ValueError) as error:
+            if _odd_samples.due(batch.node):
+                log.warning("samples of %s are streamed without power: %s", *map(printable, (batch.node, str(error))))
+        return lines
+
+    def _extents(self, batch: Queued) -> list[Extent]:
+        """Those that hold its samples, and the one before."""
+        key = batch.cluster, batch.node
+        own = [extent for extent in self._batches[key] if extent.boot_id == batch.boot_id]
+        starts_ms = {extent.first_uptime_ms for extent in own}
+        if batch.first_uptime_ms not in starts_ms or batch.first_uptime_ms == min(starts_ms):
+            compacted = samples.chunk_extents(self._connection, key, min(batch.first_ms, batch.last_ms) - SLOT_MS)
+            own += [extent for extent in compacted if extent.boot_id == batch.boot_id]
+        own = [extent for extent in own if extent.first_uptime_ms <= batch.last_uptime_ms]
+        holding = [extent for extent in own if extent.last_uptime_ms >= batch.first_uptime_ms]
+        earlier = [extent for extent in own if extent.last_uptime_ms < batch.first_uptime_ms]
+        # A longer gap may yet be filled by a backlog, whose power would then be streamed twice.
+        recent = [extent for extent in earlier if extent.last_uptime_ms >= batch.first_uptime_ms - SLOT_MS]
+        return holding and holding + sorted(recent, key=lambda extent: extent.last_uptime_ms)[-1:]
+
+    def _power_lines(self, node: SampledNode, block: Block, first_sample: int) -> Iterator[str]:
+        first_ms, last_ms = block.times_ms[0], block.times_ms[-1]
+        ends_s = {first_ms // SLOT_MS * SLOT_S, last_ms // SLOT_MS * SLOT_S}
+        stays = {
+            (stay.job.key, stay.start_ms): stay for slot_s in ends_s for stay in self._around.of(node, slot_s).stays
+        }
+        listed = {stay.job.key: stay.job for stay in stays.values()}
+        books = NodeLedger([block], stays_near(list(stays.values()), first_ms, last_ms), self._fleet, first_sample)
+        for slot in books.slots:
+            calibrations = self._around.calibrations_of(node, self._around.days.start_s(slot.start_ms // 1000))
+            book = ledger.storable(books.book(slot, calibrations))
+            end_ms = slot.starts_ms[-1] + slot.durations_ms[-1]
+            for entry in book.entries if book.covered_ms else ():
+                job = listed.get(entry.holder) if isinstance(entry.holder, JobKey) else None
+                yield f"{_power_line(block.node, entry, job, book.covered_ms)} {end_ms}"
+
+
+def _power_line(node: NodeInfo, entry: Entry, job: Job | None, covered_ms: int) -> str:
+    """Watts are over the whole interval, even for a job that began within it, so that a node's add up."""
+    holder, charge = entry.holder, entry.charge
+    tags = {
+        "holder": "job" if isinstance(holder, JobKey) else holder,
+        "job_id": holder.id if isinstance(holder, JobKey) else None,
+        "user": (job and job.user) or (entry.use and entry.use.user) or None,
+        "account": job.account if job else None,
+        "partition": job.partition if job else None,
+    }
+    parts_mj = {f"{name}_watts": getattr(charge, f"{name}_mj") for name in (*DOMAINS, "modelled", "wasted")}
+    fields = [
+        f"{name}={mj / covered_ms:.3f}"
+        for name, mj in {"watts": charge.energy_mj, **parts_mj}.items()
+        if mj is not None
+    ]
+    return f"{line_start('joulebook_charged', node, tags)} {','.join(fields)},joules={charge.energy_mj / 1000:.3f}"
+
+
+def _part(block: Block, first: int, stop: int) -> Block:
+    series = []
+    for one in block.series:
+        start, end = max(first - one.first, 0), min(stop - one.first, one.length)
+        if start < end:
+            cut = {name: column[start:end] for name, column in one.columns.items()}
+            columns = {name: column for name, column in cut.items() if column.count(None) < len(column)}
+            series.append(replace(one, first=one.first + start - first, length=end - start, columns=columns))
+    metrics = {name: values[first:stop] for name, values in block.metrics.items()}
+    return Block(block.node, block.boot_id, block.times_ms[first:stop], block.uptimes_ms[first:stop], series, metrics)
+
 
 BATCHES_AT_A_TIME = 200
 LINES_AT_A_TIME = 5000

@@ -6,20 +6,20 @@ from typing import NamedTuple
 from fastapi import Request, Response
 from markupsafe import Markup
 
-from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.charts import Line, line_chart
+from joulebook.books.budgets import Standing
 from joulebook.budget.budgets import entry_of
-from joulebook.budget.budgets_words import entry_row, shown_amount, shown_time
 from joulebook.budget.forecast import burn_down
+from joulebook.core import quantities as show
 from joulebook.core.budgets import UNITS, BudgetEntry, BudgetState, holder_name
 from joulebook.core.settings import Settings
-from joulebook.watcher.budgets.standing import Standing
+from joulebook.reports.budgets import entry_row, shown_amount, shown_time
+from joulebook.reports.charts import Line, line_chart
 from joulebook.web.access import visibility
 from joulebook.web.context import JobReader, TheContext
-from joulebook.web.pages.shell import Entry, page, page_router
+from joulebook.web.pages.shell import NavigationLink, page, page_router
 from joulebook.web.routes.budgets import Name
 
-NAVIGATION = Entry(35, "Budgets", "budgets")
+NAVIGATION = NavigationLink(35, "Budgets", "budgets")
 router = page_router()
 
 _MOST_ROWS = 500

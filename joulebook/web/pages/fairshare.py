@@ -4,13 +4,13 @@ import asyncio
 
 from fastapi import Request, Response
 
-from joulebook.budget.fairshare.words import job_use, method
+from joulebook.reports.fairshare import job_use, method
 from joulebook.web.context import JobReader, TheContext
 from joulebook.web.filters import Name
-from joulebook.web.pages.shell import Entry, page, page_router
+from joulebook.web.pages.shell import NavigationLink, page, page_router
 from joulebook.web.routes.fairshare import latest_shares, visible_shares
 
-NAVIGATION = Entry(36, "Fair share", "fairshare")
+NAVIGATION = NavigationLink(36, "Fair share", "fairshare")
 router = page_router()
 
 _MOST_ROWS = 500

@@ -5,25 +5,86 @@ from typing import Annotated
 from fastapi import Depends, Query, Request, Response
 
 from joulebook.analyzer.gains import add_gains
-from joulebook.analyzer.usage.tables import usage_tables
-from joulebook.core.jobs import JobQuery
-from joulebook.managers.job_ids import kept_ids
+from joulebook.analyzer.totals import total
+from joulebook.books.clusters import books_of
+from joulebook.books.reports import stored_advisor, stored_report
+from joulebook.core import quantities as show
+from joulebook.core.job_ids import kept_ids
+from joulebook.core.jobs import Job, JobQuery
+from joulebook.core.results import DOMAINS, Energy, JobReport, Report
+from joulebook.reports.charts import Part
+from joulebook.reports.summary import BASIS_MEANINGS, Figure, figures
+from joulebook.reports.usage import usage_tables
 from joulebook.store.job_pages import latest_reports
 from joulebook.store.summaries import StoredReport
 from joulebook.watcher.admission.words import saving_remark
-from joulebook.watcher.clusters import books_of
 from joulebook.watcher.feedback.why import why
-from joulebook.watcher.stored_reports import stored_advisor, stored_report
 from joulebook.web.access import visibility
-from joulebook.web.context import JobReader, TheBooks
+from joulebook.web.bodies import RefusalError
+from joulebook.web.context import JobReader, TheBooks, current_reading
 from joulebook.web.filters import TheJobQuery
 from joulebook.web.headers import PLOTLY, allowing
-from joulebook.web.pages.jobs_wording import domain_shares, job_figures, method_steps
-from joulebook.web.pages.shell import Entry, page, page_router
-from joulebook.web.priorities import current_reading
-from joulebook.web.problems import RefusalError
+from joulebook.web.pages.shell import NavigationLink, page, page_router
 
-NAVIGATION = Entry(20, "Jobs", "jobs")
+DOMAIN_NAMES = {"cpu": "CPU", "memory": "Memory", "gpu": "GPU", "other": "Rest of the node"}
+
+
+def job_figures(entry: JobReport, currency: str | None) -> list[Figure]:
+    """The facility's part is told with the method."""
+    if entry.job.elapsed_s == 0 and not (entry.energy and entry.energy.total_j):
+        return []
+    return [one for one in figures(total([entry]), currency) if one.label not in ("Facility", "Embodied")]
+
+
+def domain_shares(energy: Energy | None) -> list[Part]:
+    parts_j = {domain: getattr(energy, f"{domain}_j") for domain in DOMAINS} if energy and energy.total_j else {}
+    return [Part(f"domain-{domain}", DOMAIN_NAMES[domain], part_j) for domain, part_j in parts_j.items() if part_j]
+
+
+def method_steps(entry: JobReport, report: Report) -> list[Figure]:
+    """From the job's energy to its carbon and cost."""
+    energy, facility_j = entry.energy, entry.facility_energy_j
+    if energy is None or not energy.total_j:
+        return []
+    steps = [
+        Figure("Energy", show.energy(energy.total_j), f"{energy.basis.capitalize()}: {BASIS_MEANINGS[energy.basis]}."),
+        _sampled(entry.job),
+        Figure("Wasted", show.energy(energy.wasted_j), _waste(energy)),
+    ]
+    if facility_j:
+        overhead = f"The energy times a PUE of {facility_j / energy.total_j:.2f}, for cooling and other overhead."
+        steps.append(Figure("Facility", show.energy(facility_j), overhead))
+    if facility_j and entry.co2e_g is not None:
+        grams_per_kwh = show.number(entry.co2e_g / facility_j * 3.6e6)
+        source = f" Source: {report.carbon_source}." if report.carbon_source else ""
+        carbon = f"The facility energy at a mean of {grams_per_kwh} g CO₂e/kWh.{source}"
+        steps.append(Figure("CO₂e", show.mass(entry.co2e_g), carbon))
+    if entry.embodied_co2e_g:
+        embodied = "More CO₂e: the job's share of making the hardware."
+        steps.append(Figure("Embodied", show.mass(entry.embodied_co2e_g), embodied))
+    if entry.cost is not None:
+        steps.append(
+            Figure("Cost", show.money(entry.cost, report.currency), "The facility energy at the site's price.")
+        )
+    return steps
+
+
+def _sampled(job: Job) -> Figure:
+    if not job.sampled_share:
+        return Figure("Sampled", "none", "No collector saw the job, so its use comes from the manager's accounting.")
+    rest = " The rest is estimated." if job.sampled_share < 0.995 else ""
+    return Figure("Sampled", show.percent(job.sampled_share), f"Of its time on its nodes, seen by a collector.{rest}")
+
+
+def _waste(energy: Energy) -> str:
+    rule = "A node draws a baseline even when idle, and a job pays for the part that it holds."
+    if energy.wasted_j is None:
+        return f"{rule} How much of that was waste is unknown, because the job's use is."
+    gpus = f", {show.energy(energy.wasted_gpu_j)} of it on GPUs" if energy.wasted_gpu_j else ""
+    return f"{rule} This much paid for what it held and did not use{gpus}. It is part of the energy."
+
+
+NAVIGATION = NavigationLink(20, "Jobs", "jobs")
 router = page_router()
 
 JOBS_ON_A_PAGE = 50

@@ -13,27 +13,27 @@ from fastapi import Query, Request, Response
 from sqlalchemy import Connection
 
 from joulebook.analyzer.footprint import Footprint, add
-from joulebook.analyzer.mail.periods import Period, period_name, short_date
-from joulebook.analyzer.render import quantities as show
-from joulebook.analyzer.render.charts import Part, Stack, stacked_columns
-from joulebook.core.days import Days
+from joulebook.books.books import Books
+from joulebook.books.footprints import StoredFootprints
+from joulebook.books.node_status import node_statuses
+from joulebook.core import quantities as show
 from joulebook.core.units import DAY_S, J_PER_KWH, SLOT_S
-from joulebook.scheduler import caps_words
+from joulebook.core.zones import Days
+from joulebook.reports import power as reports_power
+from joulebook.reports.charts import Part, Stack, stacked_columns
+from joulebook.reports.mail.periods import Period, period_name, short_date
 from joulebook.store import dashboard
-from joulebook.store.overview import HOLDERS, footprints
+from joulebook.store.accounts import Visibility, visible
+from joulebook.store.dashboard import HOLDERS, footprints
 from joulebook.store.schema.jobs import rollups
-from joulebook.store.visibility import Visibility, visible
-from joulebook.watcher.books import Books
-from joulebook.watcher.footprints import StoredFootprints
-from joulebook.watcher.node_status import node_statuses
 from joulebook.watcher.power.signal import power_signal
 from joulebook.watcher.power.view import level_entry
 from joulebook.web.access import visibility
 from joulebook.web.context import JobReader, TheBooks, TheContext
-from joulebook.web.pages.shell import Entry, page, page_router
+from joulebook.web.pages.shell import NavigationLink, page, page_router
 
 router = page_router()
-NAVIGATION = Entry(10, "Overview", "")
+NAVIGATION = NavigationLink(10, "Overview", "")
 
 MOST_BOOK_ROWS = 300_000
 _MOST_DAILY_COLUMNS = 92
@@ -72,7 +72,7 @@ def power_now(request: Request, books: TheBooks, caller: JobReader) -> Response:
 
 def _power_now(connection: Connection, books: Books, seen: Visibility) -> dict[str, Any]:
     power = level_entry(power_signal(connection, books.site, time.time()).site) if seen.everything else None
-    return {"power": power, "cap_watts": power and power.cap_watts, "words": caps_words}
+    return {"power": power, "cap_watts": power and power.cap_watts, "words": reports_power}
 
 
 def _overview(connection: Connection, books: Books, seen: Visibility, days: int) -> dict[str, Any]:

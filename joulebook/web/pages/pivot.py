@@ -5,13 +5,13 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 
-from joulebook.store.pivot_measures import DIMENSION_TITLES, FINDING, Measure
+from joulebook.store.pivot import DIMENSION_TITLES, FINDING, Measure
 from joulebook.web.context import JobReader, TheBooks
 from joulebook.web.headers import PERSPECTIVE, allowing
-from joulebook.web.pages.shell import Entry, page, page_router
+from joulebook.web.pages.shell import NavigationLink, page, page_router
 from joulebook.web.routes.pivot import site_measures
 
-NAVIGATION = Entry(30, "Pivot", "pivot")
+NAVIGATION = NavigationLink(30, "Pivot", "pivot")
 router = page_router()
 
 _VIEW_TITLES = {

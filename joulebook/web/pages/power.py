@@ -4,14 +4,14 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from joulebook.scheduler import caps_words
-from joulebook.watcher.books import Books
-from joulebook.web.callers import Caller
+from joulebook.books.books import Books
+from joulebook.reports import power
+from joulebook.web.access import Caller
 from joulebook.web.context import JobReader, TheContext
-from joulebook.web.pages.shell import Entry, page, page_router
+from joulebook.web.pages.shell import NavigationLink, page, page_router
 from joulebook.web.routes.power import view_for
 
-NAVIGATION = Entry(37, "Power", "power")
+NAVIGATION = NavigationLink(37, "Power", "power")
 router = page_router()
 
 _MOST_NODES = 50
@@ -35,5 +35,5 @@ def _render(request: Request, template: str, books: Books, caller: Caller) -> Re
         key=lambda one: (one.headroom_watts is None, one.headroom_watts),
     )
     hidden = {one.name for one in nodes[_MOST_NODES:]}
-    rows = [(depth, level) for depth, level in caps_words.with_depths(view.levels) if level.name not in hidden]
-    return page(request, template, caller=caller, view=view, rows=rows, hidden_nodes=len(hidden), words=caps_words)
+    rows = [(depth, level) for depth, level in power.with_depths(view.levels) if level.name not in hidden]
+    return page(request, template, caller=caller, view=view, rows=rows, hidden_nodes=len(hidden), words=power)

@@ -15,15 +15,15 @@ from fastapi.routing import APIRoute
 from jinja2 import Environment
 
 from joulebook import __version__
-from joulebook.analyzer.templating import html_environment
 from joulebook.core.errors import JoulebookError
 from joulebook.core.wire import Problem
+from joulebook.reports.templating import html_environment
 from joulebook.store.sql import read_note
+from joulebook.web.bodies import RefusalError, problem_response
 from joulebook.web.pages import page_modules
-from joulebook.web.problems import RefusalError, problem_response
 
 
-class Entry(msgspec.Struct, frozen=True):
+class NavigationLink(msgspec.Struct, frozen=True):
     """A link in the navigation."""
 
     order: int
@@ -91,7 +91,7 @@ def link(path: str, *segments: str, **parameters: object) -> str:
 
 
 @cache
-def _navigation() -> list[Entry]:
+def _navigation() -> list[NavigationLink]:
     found = [module.NAVIGATION for module in page_modules() if "NAVIGATION" in vars(module)]
     return sorted(found, key=lambda entry: entry.order)
 

@@ -13,12 +13,11 @@ from joulebook.core.errors import InputError, LimitError
 from joulebook.core.text import printable
 from joulebook.core.units import MIB
 from joulebook.core.wire import BAD_BATCH, BATCH_TYPE, BATCHES_PATH, CLOCK_HEADER, NEWER_FORMAT, Receipt
-from joulebook.core.wire.limits import MAX_OFFER_BYTES, OFFER_HEADER, read_offer
+from joulebook.core.wire.power import MAX_OFFER_BYTES, OFFER_HEADER, read_offer
 from joulebook.store.database import StoreError
 from joulebook.web.access import SENDERS, check_node, check_role, sending_cluster
+from joulebook.web.bodies import RefusalError, answers, problem_response
 from joulebook.web.context import BEARER, Context, TheContext
-from joulebook.web.openapi import answers
-from joulebook.web.problems import RefusalError, problem_response
 
 log = logging.getLogger(__name__)
 router = APIRouter()

@@ -27,13 +27,10 @@ from joulebook.core.budgets import (
 )
 from joulebook.core.errors import UsageError
 from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
-from joulebook.web.access import BUDGET_KEEPERS, client_for, visibility
-from joulebook.web.bodies import json_response, read_body, takes
-from joulebook.web.callers import Caller
+from joulebook.web.access import BUDGET_KEEPERS, Caller, client_for, visibility
+from joulebook.web.bodies import RefusalError, answers, json_response, read_body, takes
 from joulebook.web.context import Context, JobReader, TheContext, require
 from joulebook.web.filters import Time
-from joulebook.web.openapi import answers
-from joulebook.web.problems import RefusalError
 
 router = APIRouter()
 

@@ -10,15 +10,13 @@ from msgspec import Meta, Struct
 
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import Intensity
+from joulebook.books.books import Books
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.store.intensities import CarbonBasis, Forecast, stored_forecast
-from joulebook.watcher.books import Books
 from joulebook.web.access import NODE_READERS
-from joulebook.web.bodies import json_response
+from joulebook.web.bodies import RefusalError, answers, json_response
 from joulebook.web.context import TheContext, require
 from joulebook.web.filters import Cluster, Time, period_s
-from joulebook.web.openapi import answers
-from joulebook.web.problems import RefusalError
 
 router = APIRouter()
 

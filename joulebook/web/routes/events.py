@@ -17,11 +17,10 @@ from joulebook.core.units import HOUR_S
 from joulebook.core.wire.power import LevelEntry
 from joulebook.store.database import Database, StoreError
 from joulebook.store.events import Event, last_event_id, last_expired_id, read_events
-from joulebook.store.job_changes import ENDED, STARTED, SUBMITTED, JobChange
-from joulebook.web.access import visibility
-from joulebook.web.callers import REVOCATION_DELAY_S, Caller
+from joulebook.store.jobs import ENDED, STARTED, SUBMITTED, JobChange
+from joulebook.web.access import REVOCATION_DELAY_S, Caller, visibility
+from joulebook.web.bodies import schema_of
 from joulebook.web.context import Context, JobReader, TheContext
-from joulebook.web.openapi import schema_of
 
 router = APIRouter()
 

@@ -8,15 +8,13 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 
-from joulebook.budget.fairshare.words import selected
-from joulebook.core.shares import FAIRSHARE_PATH, ShareList
-from joulebook.watcher.account_tree import known_subtree
-from joulebook.web.access import FACTOR_READERS, JOB_READERS, factor_visibility
-from joulebook.web.bodies import polled_response
-from joulebook.web.callers import Caller
+from joulebook.books.account_tree import known_subtree
+from joulebook.core.accounts import FAIRSHARE_PATH, ShareList
+from joulebook.reports.fairshare import selected
+from joulebook.web.access import FACTOR_READERS, JOB_READERS, Caller, factor_visibility
+from joulebook.web.bodies import answers, polled_response
 from joulebook.web.context import Context, TheContext, require
 from joulebook.web.filters import Name
-from joulebook.web.openapi import answers
 
 router = APIRouter()
 

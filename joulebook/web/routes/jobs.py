@@ -2,27 +2,31 @@
 
 import io
 import time
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
+from msgspec import Meta, Struct
 
-from joulebook.analyzer.render.json_report import JobFields, write_json
-from joulebook.analyzer.render.view import View
 from joulebook.analyzer.totals import Totals
+from joulebook.books.clusters import books_of, cluster_books
+from joulebook.books.reports import period_report, stored_advisor
 from joulebook.core.jobs import JobQuery, Skipped
 from joulebook.core.results import Explanation
 from joulebook.core.wire import JOBS_PATH, MSGPACK_TYPE
 from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage
-from joulebook.store.export import report_page
+from joulebook.reports.json_report import JobFields, write_json
+from joulebook.reports.view import View
+from joulebook.store.accounts import visible
+from joulebook.store.job_pages import report_page
 from joulebook.store.schema.jobs import jobs
-from joulebook.store.visibility import visible
-from joulebook.watcher.stored_reports import period_report, stored_advisor
-from joulebook.web.access import visibility
-from joulebook.web.callers import Caller
-from joulebook.web.context import Context, JobReader, TheContext
-from joulebook.web.filters import TheJobQuery
-from joulebook.web.openapi import answers
+from joulebook.watcher.following import tell_of_job_event
+from joulebook.watcher.job_series import JobSeries, job_series
+from joulebook.web.access import JOB_EVENT_SENDERS, Caller, visibility
+from joulebook.web.bodies import answers, json_response, read_body, takes
+from joulebook.web.context import Context, JobReader, TheBooks, TheContext, require
+from joulebook.web.filters import TheJobQuery, Time, period_s
+from joulebook.web.pages.jobs import TheJob
 
 router = APIRouter()
 
@@ -89,3 +93,39 @@ def _page(context: Context, caller: Caller, query: JobQuery, after_row_id: int, 
         for oldest in list(context.pagings)[:-_MOST_PAGINGS]:
             context.pagings.pop(oldest, None)
     return ReportPage(report=report, next_cursor=None if last_id is None else str(last_id))
+
+
+_Node = Annotated[str | None, Query(max_length=256, description="The job's first node, unless one is named.")]
+
+
+@router.get(JOBS_PATH + "/{job_id}/series", responses=answers(JobSeries))
+def series(books: TheBooks, found: TheJob, node: _Node = None, since: Time = None, until: Time = None) -> Response:
+    """Power by domain, and use against what was allocated, on one node: about 300 points at most, over 31 days."""
+    window_s = period_s(books, since, until)
+    with books.database.read() as connection:
+        answer = job_series(connection, books.site, found, node, *window_s)
+    return json_response(answer)
+
+
+MAX_EVENT_BYTES = 4096
+
+
+class JobEvent(Struct, frozen=True):
+    job: Annotated[str, Meta(min_length=1, max_length=255)]
+    event: Literal["start", "end"]
+    cluster: Annotated[str | None, Meta(description="Without it, every manager is asked.")] = None
+
+
+@router.post(
+    "/api/v1/job-events",
+    status_code=202,
+    response_class=Response,
+    dependencies=[require(*JOB_EVENT_SENDERS)],
+    openapi_extra=takes(JobEvent),
+)
+async def send_job_event(request: Request, books: TheBooks) -> Response:
+    """Has the watcher ask the manager without waiting for its timer. Nothing that the event says is stored."""
+    event = await read_body(request, JobEvent, MAX_EVENT_BYTES)
+    for own in cluster_books(books_of(books, event.cluster)):
+        tell_of_job_event(own)
+    return Response(status_code=202)

@@ -8,18 +8,15 @@ from typing import Annotated, Literal
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from joulebook.analyzer.advice.rulebook import load_rulebook
-from joulebook.analyzer.render.csv_report import write_csv_rows
+from joulebook.analyzer.advice.judging import load_rulebook
+from joulebook.books.account_tree import known_subtree
 from joulebook.core.errors import LimitError
 from joulebook.core.settings import Settings
-from joulebook.store.pivot import PivotQuery, Source, read_pivot
-from joulebook.store.pivot_measures import DIMENSION_TITLES, Dimension, Measure, all_measures
-from joulebook.watcher.account_tree import known_subtree
+from joulebook.reports.csv_report import write_csv_rows
+from joulebook.store.pivot import DIMENSION_TITLES, Dimension, Measure, PivotQuery, Source, all_measures, read_pivot
 from joulebook.web.access import visibility
-from joulebook.web.bodies import json_response
+from joulebook.web.bodies import RefusalError, answers, json_response
 from joulebook.web.context import JobReader, TheContext
-from joulebook.web.openapi import answers
-from joulebook.web.problems import RefusalError
 
 router = APIRouter()
 

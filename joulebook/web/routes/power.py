@@ -7,6 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
+from joulebook.books.books import Books
 from joulebook.core.wire.power import (
     CAPS_PATH,
     POWER_PATH,
@@ -16,13 +17,19 @@ from joulebook.core.wire.power import (
     PostedReading,
     PowerView,
 )
-from joulebook.watcher.books import Books
 from joulebook.watcher.power.changes import take_reading
-from joulebook.web.access import CAP_KEEPERS, METRICS_READERS, NODE_READERS, SENDERS, check_node, check_role, client_for
-from joulebook.web.bodies import json_response, read_body, takes
-from joulebook.web.callers import Caller
+from joulebook.web.access import (
+    CAP_KEEPERS,
+    METRICS_READERS,
+    NODE_READERS,
+    SENDERS,
+    Caller,
+    check_node,
+    check_role,
+    client_for,
+)
+from joulebook.web.bodies import answers, json_response, read_body, takes
 from joulebook.web.context import TheBooks, TheContext, require
-from joulebook.web.openapi import answers
 
 router = APIRouter()
 

@@ -5,23 +5,31 @@ import time
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Path, Request, Response
+from fastapi import APIRouter, Path, Query, Request, Response
 from msgspec.structs import asdict
 
-from joulebook.core.feedback import PRIORITY_PATH, PriorityFeed, Why
+from joulebook.books.clusters import books_of, cluster_books
+from joulebook.core.feedback import DEFERRALS_PATH, PRIORITY_PATH, PriorityFeed, Savings, Why
 from joulebook.core.jobs import Job
-from joulebook.watcher.clusters import books_of, cluster_books
+from joulebook.core.units import DAY_S
+from joulebook.store.accounts import visible
+from joulebook.store.schema.jobs import jobs
+from joulebook.watcher.admission.savings import savings
 from joulebook.watcher.feedback.outlook import priority_feed
 from joulebook.watcher.feedback.why import find_job, why
-from joulebook.watcher.following.asking import LEAST_GAP_S, LONGEST_WAIT_S
-from joulebook.web.access import FACTOR_READERS, factor_visibility, visibility
-from joulebook.web.bodies import json_response, polled_response
-from joulebook.web.callers import Caller
-from joulebook.web.context import JobReader, TheBooks, TheContext, require
+from joulebook.web.access import FACTOR_READERS, Caller, factor_visibility, visibility
+from joulebook.web.bodies import RefusalError, answers, json_response, polled_response
+from joulebook.web.context import (
+    LEAST_GAP_S,
+    LONGEST_WAIT_S,
+    JobReader,
+    TheBooks,
+    TheContext,
+    current_reading,
+    encoded_jobs,
+    require,
+)
 from joulebook.web.filters import Cluster
-from joulebook.web.openapi import answers
-from joulebook.web.priorities import current_reading, encoded_jobs
-from joulebook.web.problems import RefusalError
 
 router = APIRouter()
 
@@ -86,3 +94,16 @@ async def explain_job(
         doubt = "" if is_current else " The manager has not answered, so a new one may be missing."
         raise RefusalError(404, f"no job {job_id} is known among those that you may see.{doubt}")
     return json_response(await asyncio.to_thread(explained, found))
+
+
+@router.get(DEFERRALS_PATH, responses=answers(Savings))
+def list_deferrals(
+    books: TheBooks,
+    caller: JobReader,
+    days: Annotated[float, Query(gt=0, le=3660, description="Those deferred within so many days.")] = 30,
+) -> Response:
+    """Green starts, each with the CO₂e that it saved. That is modelled, against the same run begun at once."""
+    with books.database.read() as connection:
+        allowed = visible(visibility(caller, connection), jobs)
+        found = savings(connection, books.site, allowed, since_s=time.time() - days * DAY_S)
+    return json_response(found)

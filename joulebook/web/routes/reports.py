@@ -7,18 +7,15 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Response
 from sqlalchemy import Connection
 
-from joulebook.analyzer.mail.periods import Period, period_at, period_name
-from joulebook.analyzer.mail.records import UserReport
 from joulebook.core.settings import Settings
+from joulebook.reports.mail.periods import Period, period_at, period_name
+from joulebook.reports.mail.records import UserReport
 from joulebook.store.dashboard import days_with_jobs
 from joulebook.store.mail import kept_periods, kept_report, kept_users, users_between
 from joulebook.watcher.mail.reports import build_report
-from joulebook.web.access import visibility
-from joulebook.web.bodies import json_response
-from joulebook.web.callers import Caller
+from joulebook.web.access import Caller, visibility
+from joulebook.web.bodies import RefusalError, answers, json_response
 from joulebook.web.context import JobReader, TheContext
-from joulebook.web.openapi import answers
-from joulebook.web.problems import RefusalError
 
 router = APIRouter()
 

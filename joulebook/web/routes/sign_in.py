@@ -8,17 +8,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from joulebook.books.books import Books
 from joulebook.core.wire import LINKS_PATH, SIGN_IN_PATH, USER_NAME, SignInLink, sign_in_link
-from joulebook.store import sessions
-from joulebook.watcher.books import Books
+from joulebook.store import tokens
 from joulebook.web.access import link_grant
-from joulebook.web.bodies import json_response
+from joulebook.web.bodies import RefusalError, answers, json_response
 from joulebook.web.context import JobReader, TheBooks
-from joulebook.web.cross_site import check_same_origin
-from joulebook.web.identity import SESSION_COOKIE
-from joulebook.web.openapi import answers
+from joulebook.web.identity import SESSION_COOKIE, check_same_origin
 from joulebook.web.pages.shell import page, page_router
-from joulebook.web.problems import RefusalError
 
 router = APIRouter()
 _pages = page_router()
@@ -37,7 +34,7 @@ async def create_sign_in_link(
     if user is not None and not USER_NAME.fullmatch(user):
         raise RefusalError(422, f"{user!r} is not a user's name.")
     grant, web = link_grant(caller, user, admin), books.site.settings.web
-    create = partial(sessions.create_link, grant=grant, expires_s=time.time() + web.link_s)
+    create = partial(tokens.create_link, grant=grant, expires_s=time.time() + web.link_s)
     code = await asyncio.wrap_future(books.database.submit(create))
     link = SignInLink(url=sign_in_link(web.url, code), role=grant.role, user=grant.user, lasts_s=web.link_s)
     return json_response(link, 201)
@@ -54,7 +51,7 @@ def sign_in(request: Request, books: TheBooks, code: str = "") -> Response:
     web = books.site.settings.web
     check_same_origin(request, web.url)
     _grant(books, code)  # A stranger must not be able to keep the writer busy.
-    secret = books.database.write(partial(sessions.use_link, code=code, now_s=time.time(), lasts_s=web.session_s))
+    secret = books.database.write(partial(tokens.use_link, code=code, now_s=time.time(), lasts_s=web.session_s))
     if secret is None:
         raise RefusalError(401, _SPENT)
     _end_session(request, books)
@@ -80,9 +77,9 @@ def sign_out(request: Request, books: TheBooks) -> Response:
 router.include_router(_pages)
 
 
-def _grant(books: Books, code: str) -> sessions.Grant:
+def _grant(books: Books, code: str) -> tokens.Grant:
     with books.database.read() as connection:
-        if (grant := sessions.find_link(connection, code, time.time())) is None:
+        if (grant := tokens.find_link(connection, code, time.time())) is None:
             raise RefusalError(401, _SPENT)
     return grant
 
@@ -90,9 +87,9 @@ def _grant(books: Books, code: str) -> sessions.Grant:
 def _end_session(request: Request, books: Books) -> None:
     secret = request.cookies.get(SESSION_COOKIE, "")
     with books.database.read() as connection:
-        is_open = sessions.find_session(connection, secret, time.time()) is not None
+        is_open = tokens.find_session(connection, secret, time.time()) is not None
     if is_open:
-        books.database.write(partial(sessions.end_session, secret=secret))
+        books.database.write(partial(tokens.end_session, secret=secret))
 
 
 def _cookie_options(request: Request, books: Books) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from joulebook.web.problems import RefusalError
+from joulebook.web.bodies import RefusalError
 
 router = APIRouter(include_in_schema=False)
 

@@ -6,9 +6,9 @@ from functools import partial
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
+from joulebook.books.books import Books
 from joulebook.store import mail
-from joulebook.watcher.books import Books
-from joulebook.watcher.mail.links import UNSUBSCRIBE_PATH, read_token
+from joulebook.watcher.mail.outbox import UNSUBSCRIBE_PATH, read_token
 from joulebook.watcher.mail.reports import renderer
 from joulebook.web.context import TheBooks
 

@@ -3,9 +3,9 @@ import random
 import pytest
 from msgspec.structs import astuple, replace
 
-from joulebook.core.recording import RecordingWriter
 from joulebook.core.samples import GpuHold, GpuReading
 from joulebook.core.settings import Settings
+from joulebook.io.recording import RecordingWriter
 from tests.support.simulated_node import FOUR_CORES, Work, audited, books, counter, every, hardware, power, sampled
 
 

@@ -1,7 +1,7 @@
 from pytest import approx
 
 from joulebook.core.jobs import Period
-from joulebook.core.recording import RecordingWriter
+from joulebook.io.recording import RecordingWriter
 from tests.support.simulated_node import START_S, Work, counter, every, joules, reported, sampled
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from joulebook.collector.jobs.node_jobs import NodeJobs, job_layout
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from tests.support.job_trees import Tree, by_id
 
 SERVICE_UID, OWNER_UID = 61500, 61001

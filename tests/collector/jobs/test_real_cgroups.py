@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from joulebook.collector.jobs.node_jobs import NodeJobs
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from tests.support.job_cgroups import JobCgroups, own_cgroups
 from tests.support.job_trees import by_id
 from tests.support.waiting import wait_for

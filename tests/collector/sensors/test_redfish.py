@@ -2,11 +2,11 @@ from contextlib import closing
 
 import pytest
 
-from joulebook.collector.sensors.context import sensor_context
 from joulebook.collector.sensors.protocol import Readings, SensorUnavailableError
+from joulebook.collector.sensors.readings import sensor_context
 from joulebook.collector.sensors.redfish import Redfish
 from joulebook.core.errors import SettingsError
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import load_settings
 from tests.support.needs import shared
 from tests.support.redfish import never_answering, redfish_pages, self_signed, serving
 from tests.support.sensors import joules, refusal, secret_file, sensor, watts

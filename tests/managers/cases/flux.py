@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from joulebook.core.jobs import JobKey
 from joulebook.core.settings import Settings
-from joulebook.core.settings.manager import ManagerSettings
+from joulebook.core.settings.clusters import ManagerSettings
 from tests.support import flux
 from tests.support.contract import Case, Live
 

@@ -6,7 +6,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from tests.support.contract import Case, Live
 from tests.support.kubernetes import GATE, ended_status, pod, stamp
 

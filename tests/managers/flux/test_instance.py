@@ -6,18 +6,17 @@ from datetime import UTC
 
 import pytest
 
+from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
 from joulebook.core.feedback import DRAINED, HELD, Move
 from joulebook.core.jobs import JobKey, JobQuery
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import load_settings
+from joulebook.core.settings import Settings, load_settings
 from joulebook.managers.flux.manager import Flux
+from joulebook.managers.lookup import manager_reason
 from joulebook.managers.protocol import ReadOptions
-from joulebook.managers.wait_reasons import manager_reason
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from joulebook.watcher.feedback.round import Round
-from joulebook.watcher.following.round import follow_once
+from joulebook.watcher.following import follow_once
 from tests.support import flux
 from tests.support.contract import stand_in
 from tests.support.feedback import set_budget

@@ -5,14 +5,13 @@ from datetime import UTC
 import pytest
 
 from joulebook.core.errors import InputError, LimitError
+from joulebook.core.job_ids import decimal_id, kept_ids
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
-from joulebook.managers.flux.flags import flux_flags
-from joulebook.managers.flux.ids import decimal_id
 from joulebook.managers.flux.listings import GPUS_UNKNOWN
-from joulebook.managers.flux.resources import hosts_in_order
-from joulebook.managers.job_ids import kept_ids
+from joulebook.managers.flux.manager import flux_flags
+from joulebook.managers.flux.records import hosts_in_order
 from joulebook.managers.lookup import read_listings
 from joulebook.managers.protocol import ReadOptions, Source
 from tests.support import flux

@@ -9,7 +9,7 @@ import pytest
 from joulebook.cli.main import build_parser
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import Move
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.managers.kubernetes import client
 from joulebook.managers.lookup import local_manager
 from tests.support.job_trees import Tree

@@ -3,13 +3,12 @@ import json
 
 import pytest
 
-from joulebook.core.settings.loading import settings_from
-from joulebook.managers.kubernetes.listings import read_saved
+from joulebook.core.settings import settings_from
 from joulebook.managers.kubernetes.manager import Kubernetes
-from joulebook.managers.kubernetes.options import Options
-from joulebook.managers.kubernetes.records import amount
+from joulebook.managers.kubernetes.pods import read_saved
+from joulebook.managers.kubernetes.records import Options, amount
+from joulebook.managers.lookup import manager_reason
 from joulebook.managers.protocol import Source
-from joulebook.managers.wait_reasons import manager_reason
 from tests.managers.cases.kubernetes import CREATED_S, made
 from tests.support.kubernetes import GATE, ended_status, stamp
 from tests.support.needs import shared

@@ -13,8 +13,8 @@ from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import Move
 from joulebook.core.jobs import JobQuery
 from joulebook.core.settings import Settings
-from joulebook.core.settings.manager import ManagerSettings
-from joulebook.managers.oar import levers, rest_client
+from joulebook.core.settings.clusters import ManagerSettings
+from joulebook.managers.oar import clients, feed
 from joulebook.managers.oar.manager import Oar
 from tests.managers.cases.oar import live
 from tests.support.contract import stand_in
@@ -76,7 +76,7 @@ class Api(BaseHTTPRequestHandler):
 
 
 def test_oar_3s_api_is_read_page_by_page_with_a_token_or_a_password(tmp_path, monkeypatch):
-    monkeypatch.setattr(rest_client, "PAGE_ITEMS", 3)
+    monkeypatch.setattr(clients, "PAGE_ITEMS", 3)
     (tmp_path / "secret").write_text("open\n")
     with HTTPServer(("127.0.0.1", 0), Api) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -109,7 +109,7 @@ def running(job_id):
 
 
 def test_a_hold_that_the_server_has_not_taken_up_may_yet_happen(change, tmp_path, monkeypatch):
-    monkeypatch.setattr(levers, "SETTLING_S", 0)
+    monkeypatch.setattr(feed, "SETTLING_S", 0)
     stand_in(tmp_path, "oarhold", "")
     lever = Oar(Settings()).levers().lever("hold")
     positions = lever.read(())

@@ -9,12 +9,11 @@ from joulebook.core.errors import InputError
 from joulebook.core.jobs import Job
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
+from joulebook.managers.lookup import manager_reason
+from joulebook.managers.oar.jobs import Request, requests_in
 from joulebook.managers.oar.manager import Oar
-from joulebook.managers.oar.options import Options
-from joulebook.managers.oar.requests import Request, requests_in
-from joulebook.managers.oar.resources import Inventory, resource_of
+from joulebook.managers.oar.records import Inventory, Options, resource_of
 from joulebook.managers.protocol import ReadOptions, Source
-from joulebook.managers.wait_reasons import manager_reason
 from tests.support import needs
 
 CAPTURES = Path(__file__).with_name("captures")

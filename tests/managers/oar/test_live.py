@@ -71,7 +71,7 @@ class Site:
     def python(self, source):
         """What the source prints, given `settings` and the adapter as `oar`."""
         start = (
-            "from joulebook.core.settings.loading import load_settings\n"
+            "from joulebook.core.settings import load_settings\n"
             "from joulebook.managers.oar.manager import Oar\n"
             f"settings = load_settings({str(self.config)!r})\n"
             "oar = Oar(settings)\n"

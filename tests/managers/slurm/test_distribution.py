@@ -8,12 +8,10 @@ from hypothesis import strategies as st
 
 from joulebook.cli.main import main
 from joulebook.core.errors import JoulebookError
-from joulebook.core.settings.distribute import Distribute
-from joulebook.managers.slurm.distribute.commands import Cluster
+from joulebook.core.settings.collector import Distribute
+from joulebook.managers.slurm.distribute.commands import Cluster, read_associations, read_partitions, read_qos
 from joulebook.managers.slurm.distribute.distributor import MAX_SILENT_POLLS, Distributor
-from joulebook.managers.slurm.distribute.listings import read_associations, read_partitions, read_qos
-from joulebook.managers.slurm.distribute.round import Round
-from joulebook.managers.slurm.distribute.routes import Offerings, Route, choose_routes
+from joulebook.managers.slurm.distribute.round import Offerings, Round, Route, choose_routes
 
 TREE = "root|\nscience|root\nphysics|science\narts|root"
 OWN = "arts||normal|||||\nphysics||normal,short,urgent|||||"

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from joulebook.managers.slurm import rest_feed
-from joulebook.managers.slurm.command_feed import CommandFeed
+from joulebook.managers.slurm.feeds import CommandFeed
 from tests.support.contract import stand_in
 
 NOW_S = 1_800_000_000

@@ -1,7 +1,7 @@
 import pytest
 
 from joulebook.core.feedback import Move, Position
-from joulebook.managers.slurm.levers.accounting import GrpJobs
+from joulebook.managers.slurm.levers import GrpJobs
 
 
 @pytest.fixture

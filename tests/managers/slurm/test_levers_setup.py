@@ -1,7 +1,7 @@
 import pytest
 
 from joulebook.core.settings.feedback import Feedback
-from joulebook.managers.slurm.levers.setup import scheduler_setup
+from joulebook.managers.slurm.levers import scheduler_setup
 
 SOUND = {
     "prioritytype": "priority/multifactor",

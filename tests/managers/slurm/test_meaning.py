@@ -268,6 +268,6 @@ def test_a_json_state_is_a_word_or_a_list_with_flags(written, state):
 
 
 def test_json_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("joulebook.core.inputs.MAX_WHOLE_BYTES", 2**20)
+    monkeypatch.setattr("joulebook.io.inputs.MAX_WHOLE_BYTES", 2**20)
     with pytest.raises(LimitError, match="the limit for JSON"):
         read('{"jobs": [' + " " * 2**21)

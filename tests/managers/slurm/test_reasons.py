@@ -2,9 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from joulebook.core.jobs import Job
-from joulebook.core.waits import Wait
-from joulebook.managers.slurm.command_feed import CommandFeed
+from joulebook.core.jobs import Job, Wait
+from joulebook.managers.slurm.feeds import CommandFeed
 from joulebook.managers.slurm.reasons import wait_reason
 from tests.support.contract import stand_in
 

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from benchmarks.report_input import COLUMNS, rows
-from joulebook.core.tabular import TimeReader
+from joulebook.io.cells import TimeReader
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.layouts import Delimited

@@ -1,8 +1,7 @@
 import pytest
 
 from joulebook.core.errors import InputError
-from joulebook.managers.slurm.script import flag_options, script_options
-from joulebook.managers.slurm.script_request import job_request
+from joulebook.managers.slurm.script import flag_options, job_request, script_options
 
 
 def of_flags(text):

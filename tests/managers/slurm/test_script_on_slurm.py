@@ -2,8 +2,7 @@
 
 import pytest
 
-from joulebook.managers.slurm.script import script_options
-from joulebook.managers.slurm.script_request import job_request
+from joulebook.managers.slurm.script import job_request, script_options
 from joulebook.managers.slurm.values import duration_s
 from tests.support.slurm import slurm_lab
 

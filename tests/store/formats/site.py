@@ -5,16 +5,19 @@ from msgspec.structs import replace
 from pytest import approx
 
 from joulebook.analyzer.alerts import Idleness
-from joulebook.analyzer.mail.periods import Period
-from joulebook.analyzer.statement.records import Reading
+from joulebook.analyzer.statement import Reading
+from joulebook.books.audit import audit_database
+from joulebook.books.books import Books
+from joulebook.books.fairshare import keep_usage
+from joulebook.books.statements import issue_statement
 from joulebook.core.accounts import Association
-from joulebook.core.admission import Deferral, Verdicts
 from joulebook.core.budgets import Amounts, Budget
-from joulebook.core.feedback import Claim
+from joulebook.core.feedback import Claim, Deferral, Verdicts
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.power import TemporaryCap
 from joulebook.core.settings.site import Carbon
-from joulebook.core.wire.limits import Offer
+from joulebook.core.wire.power import Offer
+from joulebook.reports.mail.periods import Period
 from joulebook.store import (
     accounts,
     admission,
@@ -23,27 +26,21 @@ from joulebook.store import (
     events,
     intensities,
     journal,
-    limits,
     mail,
     node_days,
     nodes,
     power,
     samples,
-    sessions,
     shares,
     statements,
     timeseries,
     tokens,
 )
-from joulebook.store.chunk_codec import decode_chunk, encode_chunk
+from joulebook.store.accounts import EVERYTHING
 from joulebook.store.jobs import jobs_by_row
 from joulebook.store.nesting import parent_rows
-from joulebook.store.visibility import EVERYTHING
-from joulebook.watcher.auditing import audit_database
-from joulebook.watcher.books import Books
+from joulebook.store.samples import decode_chunk, encode_chunk
 from joulebook.watcher.mail.reports import build_report
-from joulebook.watcher.shares.usage import keep_usage
-from joulebook.watcher.statements import issue_statement
 from tests.support import small_site
 from tests.support.simulated_node import NODE, START_S
 from tests.support.small_site import ENERGIES_J, SETTINGS
@@ -72,7 +69,7 @@ DEFERRAL = Deferral(
 )
 CAP = TemporaryCap(id=1, level="site", watts=5000.5, since_s=NOW_S, until_s=NOW_S + 60, set_by="root", reason="heat")
 OFFER = Offer(domains=("cpu",), min_watts=50, max_watts=300, wish_watts=200, interval_s=10)
-DECISION = limits.Decision(decided_s=NOW_S, applied=True, grants={"n1": limits.Grant(180, 40, 175)})
+DECISION = power.Decision(decided_s=NOW_S, applied=True, grants={"n1": power.Grant(180, 40, 175)})
 ACTION = journal.Action(
     actor="watcher", lever="hold", target="lab/9", old_value=None, new_value="held", reason="budget"
 )
@@ -90,7 +87,7 @@ def fill(database):
     database.write(lambda one: nodes.save_manager_nodes(one, "", [NODE]))
     books.put_jobs([INNER])
     small_site.fill(books)
-    books.seal(2**62, 2**62)
+    books.compact(2**62, 2**62)
     keep_usage(database, books.site, NOW_S)
     database.write(lambda one: statements.put_readings(one, "facility", READINGS))
     issue_statement(database, SETTINGS, *DAY_SPAN_S, NOW_S, close=True)
@@ -105,7 +102,7 @@ def fill(database):
 def _people(connection):
     accounts.save_account_tree(connection, "lab", TREE)
     tokens.create_token(connection, "collector", NOW_S, nodes="n[1-2]", cluster="lab")
-    sessions.create_link(connection, sessions.Grant("user", "alice"), NOW_S + 60)
+    tokens.create_link(connection, tokens.Grant("user", "alice"), NOW_S + 60)
     budgets.set_budgets(connection, [(BUDGET, "granted")], "root", NOW_S)
     budgets.note_warning(connection, "physics", 0.8, NOW_S + 60)
     mail.add_mail(connection, "first", "alice", b"Subject: Hello", NOW_S)
@@ -121,8 +118,8 @@ def _levers(connection):
     power.save_meter_reading(connection, "site", "", 4000.5, NOW_S)
     power.save_states(connection, {"site": ("ok", CAP.watts)})
     power.save_powered_down(connection, "lab", ["n2"], NOW_S)
-    limits.save_offers(connection, {("", "n1"): (NOW_S * 1000, msgspec.json.encode(OFFER))})
-    limits.save_decision(connection, DECISION)
+    power.save_offers(connection, {("", "n1"): (NOW_S * 1000, msgspec.json.encode(OFFER))})
+    power.save_decision(connection, DECISION)
     journal.add_entries(connection, [ACTION], "intended", NOW_S)
     journal.settle_done(connection, "hold", journal.read_entries(connection), NOW_S)
 
@@ -130,7 +127,9 @@ def _levers(connection):
 def _series(connection):
     intensities.put_history(connection, FEED, POINTS, NOW_S)
     intensities.put_asked_days(connection, FEED, {DAY.since_s: intensities.AskedDay(NOW_S, True)})
-    node_days.save_lessons(connection, {("node:1", NOW_S): node_days.summed_loads(connection, "node:1", *DAY_SPAN_S)})
+    node_days.save_calibrations(
+        connection, {("node:1", NOW_S): node_days.summed_loads(connection, "node:1", *DAY_SPAN_S)}
+    )
     block = small_site.blocks()[0]
     timeseries.enqueue(connection, [samples.batch_row(block, b"", 5)])
     timeseries.set_figure(connection, "sent", 7)
@@ -198,8 +197,8 @@ def _check_levers(connection):
     assert power.meter_readings(connection) == {("site", ""): (4000.5, NOW_S)}
     assert power.read_states(connection) == {"site": ("ok", CAP.watts)}
     assert power.powered_down_nodes(connection, NOW_S) == [("lab", "n2")]
-    assert limits.read_offers(connection, NOW_S) == {("", "n1"): (NOW_S, OFFER)}
-    assert limits.read_decision(connection) == DECISION
+    assert power.read_offers(connection, NOW_S) == {("", "n1"): (NOW_S, OFFER)}
+    assert power.read_decision(connection) == DECISION
     assert [(one.target, one.state) for one in journal.read_entries(connection)] == [("lab/9", "done")]
     assert journal.read_claims(connection, "hold") == {"lab/9": Claim(None, "held")}
 
@@ -207,7 +206,7 @@ def _check_levers(connection):
 def _check_series(connection):
     assert intensities.stored_points(connection, Carbon(provider="neso")) == POINTS
     assert intensities.asked_days(connection, FEED) == {DAY.since_s: intensities.AskedDay(NOW_S, True)}
-    assert node_days.read_lessons(connection, ["node:1"], NOW_S, NOW_S)["node:1", NOW_S]
+    assert node_days.read_calibrations(connection, ["node:1"], NOW_S, NOW_S)["node:1", NOW_S]
     assert (timeseries.queue_backlog(connection), timeseries.read_figures(connection)) == ((1, 5), {"sent": 7})
     (receipt,) = timeseries.receipts_between(connection, ("", "n1"), 0, 1)
     assert list(decode_chunk(receipt.data).times_ms) == list(small_site.blocks()[0].times_ms)

@@ -5,15 +5,15 @@ import pytest
 from pytest import approx
 
 from joulebook.analyzer.assumptions import Assumptions
+from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.jobs import Job
 from joulebook.core.plugins import load_plugin
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.store import intensities
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
+from joulebook.watcher import tasks
 from joulebook.watcher.carbon.fetcher import EVERY_S, Fetcher
-from joulebook.watcher.tasks import fetch_carbon
 from tests.support import needs, redfish
 from tests.support.carbon_apis import (
     DAY,
@@ -348,7 +348,7 @@ def test_watttime_logs_in_once_and_again_when_its_token_ends_and_forecasts_the_m
 )
 def test_wrong_settings_are_refused_before_any_request(open_books, carbon, said):
     with pytest.raises(SettingsError, match=said):
-        fetch_carbon.tasks(open_books(**carbon))
+        tasks.carbon_tasks(open_books(**carbon))
 
 
 def test_the_watcher_fetches_at_its_start_and_wrong_settings_stop_it(tmp_path, joulebook):

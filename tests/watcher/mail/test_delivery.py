@@ -6,18 +6,16 @@ from functools import partial
 
 import pytest
 
+from joulebook.books.books import Books
 from joulebook.core.errors import SettingsError
-from joulebook.core.settings import Settings
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import Settings, settings_from
 from joulebook.core.settings.mail import Mail
 from joulebook.store import mail
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from joulebook.watcher.mail import enqueue
-from joulebook.watcher.mail.addresses import Addresses, read_address_file
+from joulebook.watcher.mail.addresses import Addresses, DeferredError, NoServiceError, RefusedError, read_address_file
 from joulebook.watcher.mail.delivery import FIRST_RETRY_S, Postman
-from joulebook.watcher.mail.failures import DeferredError, NoServiceError, RefusedError
-from joulebook.watcher.tasks.send_mail import tasks
+from joulebook.watcher.tasks import mail_tasks
 from tests.support.redfish import self_signed
 from tests.support.smtp import smtp_server
 
@@ -68,7 +66,7 @@ def test_a_mail_is_undone_with_its_transaction(database, server):
 
 
 def test_nothing_is_delivered_unless_mail_is_set_up(database):
-    assert [task.name for task in tasks(Books(database, Settings(mail=Mail(domain="example.org"))))] == ["reports"]
+    assert [task.name for task in mail_tasks(Books(database, Settings(mail=Mail(domain="example.org"))))] == ["reports"]
 
 
 def test_bad_addresses_stop_nobody_elses(database, server):

@@ -6,15 +6,15 @@ from functools import partial
 
 import pytest
 
-from joulebook.analyzer.mail.periods import Period, last_whole_period
 from joulebook.core.accounts import Association
 from joulebook.core.settings.mail import Mail
+from joulebook.reports.mail.periods import Period, last_whole_period
 from joulebook.store import mail
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.watcher.mail.delivery import Postman
+from joulebook.watcher.mail.edition import Schedule
 from joulebook.watcher.mail.reports import build_report
-from joulebook.watcher.mail.schedule import Schedule
 from tests.support.mail_site import DAY_S, SITE_TOML, WEEK, job, settings_with, store_jobs, usual_jobs
 from tests.support.smtp import smtp_server
 from tests.support.waiting import wait_for

@@ -1,8 +1,8 @@
 import pytest
 
-from joulebook.core.settings.loading import settings_from
+from joulebook.books.books import Books
+from joulebook.core.settings import settings_from
 from joulebook.store.database import Database
-from joulebook.watcher.books import Books
 from tests.support.victoria import Victoria
 
 HARDWARE = [{"cores": 4, "memory_gb": 16, "idle_watts": 100, "max_watts": 400}]

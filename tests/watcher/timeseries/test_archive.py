@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 from pytest import approx
 
-from joulebook.core.blocks import MAX_COUNT, Block, Series
+from joulebook.books.audit import audit_database
+from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.jobs import JobQuery
+from joulebook.core.samples import MAX_COUNT, Block, Series
 from joulebook.store.samples import chunk_extents, read_blocks
 from joulebook.store.summaries import read_reports
-from joulebook.watcher.auditing import audit_database
-from joulebook.watcher.books import Books
-from joulebook.watcher.job_series.points import job_series
-from joulebook.watcher.tasks.stream_series import tasks
+from joulebook.watcher.job_series import job_series
+from joulebook.watcher.tasks import timeseries_tasks
 from joulebook.watcher.timeseries import status
 from joulebook.watcher.timeseries.archive import MAX_MISSES, Archive
 from joulebook.watcher.timeseries.lines import outline_of, sample_lines
@@ -59,7 +59,7 @@ class Lab:
         self.books.put_jobs([job.listed(node_list=self.node) for job in self.work])
         ingest(self.books, blocks)
         self.books.catch_up()
-        self.books.seal(2**60, 2**60)
+        self.books.compact(2**60, 2**60)
 
     def check(self, times=1, after_s=601):
         self.victoria.flush()
@@ -251,7 +251,7 @@ def test_receipts_go_with_the_sites_retention_and_half_a_slot_is_not_charted(lab
 
 def test_an_archive_that_would_never_be_read_is_refused(open_books):
     with Front() as front, pytest.raises(SettingsError, match="more than local_days"):
-        tasks(open_books({"samples_days": 1}, url=front.url, archive=True))
+        timeseries_tasks(open_books({"samples_days": 1}, url=front.url, archive=True))
 
 
 def test_the_job_page_draws_the_same_charts_from_the_server(lab, tmp_path):

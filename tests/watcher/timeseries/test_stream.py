@@ -11,10 +11,10 @@ from pytest import approx
 
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import SettingsError
-from joulebook.core.settings.loading import settings_from
+from joulebook.core.settings import settings_from
 from joulebook.store import timeseries
 from joulebook.watcher.ingest import Ingest
-from joulebook.watcher.tasks.stream_series import tasks
+from joulebook.watcher.tasks import timeseries_tasks
 from joulebook.watcher.timeseries import status, stream
 from joulebook.watcher.timeseries.lines import selector, tag_value
 from joulebook.watcher.timeseries.server import Server, ServerError
@@ -53,14 +53,14 @@ def readings_sent(front):
     return [line for *_, body in front.requests for line in body.split(b"\n") if b"power_mw" in line]
 
 
-@pytest.mark.parametrize("sealed", [False, True])
-def test_samples_and_each_jobs_power_arrive_once(open_books, victoria, sealed):
-    books, node = open_books(url=victoria.url), f"shared-{sealed}"
+@pytest.mark.parametrize("compacted", [False, True])
+def test_samples_and_each_jobs_power_arrive_once(open_books, victoria, compacted):
+    books, node = open_books(url=victoria.url), f"shared-{compacted}"
     work = [Work(name, 2, busy, LONG_AGO, LONG_AGO + 1200) for name, busy in (("1", 2), ("2", 0))]
     books.put_jobs([job.listed(node_list=node, user="alice", account="physics") for job in work])
     ingest(books, minutes(node, 20, work) * 2)
-    if sealed:
-        books.seal(2**60, 2**60)
+    if compacted:
+        books.compact(2**60, 2**60)
     Stream(books).send()
     victoria.wait_for_rows()
     (meter,) = victoria.export(f'joulebook_sample_meter_power_mw{{node="{node}"}}')
@@ -146,7 +146,7 @@ def test_a_batch_whose_samples_have_expired_is_counted(open_books):
         books = open_books({"samples_days": 1}, url=front.url)
         ingest(books, minutes("n1", 2))
         books.catch_up()
-        books.seal(2**60, 2**60)
+        books.compact(2**60, 2**60)
         type(books)(books.database, books.site.settings, clock=lambda: time.time() + 3 * 86_400).expire()
         Stream(books).send()
     assert figures(books) == {"expired": 2}
@@ -190,7 +190,7 @@ def test_a_password_comes_from_its_file(open_books, tmp_path):
     with Front() as front:
         books = open_books(url=front.url, username="joule", password_file=str(tmp_path / "secret"))
         with pytest.raises(SettingsError, match="cannot be read"):
-            tasks(books)
+            timeseries_tasks(books)
         (tmp_path / "secret").write_text("pässword\n")
         ingest(books, minutes("n1", 1))
         Stream(books).send()

@@ -1,13 +1,92 @@
 """How long a family should ask for: more after a timeout or for a cut in CPUs, and less where its runs allow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from math import inf
+from operator import attrgetter
+from typing import NamedTuple
 
-from joulebook.analyzer.advice.sizing.grounds import SLOW_DAY, Grounds
-from joulebook.analyzer.advice.time_limits import Lengths, overestimate_rule, shorter_limit, time_request
-from joulebook.analyzer.rules.phrases import duration
+from msgspec import Struct
+
+from joulebook.analyzer.advice.judging import Rulebook
+from joulebook.analyzer.advice.sizing.basis import SLOW_DAY, Basis
+from joulebook.analyzer.rules.evidence import duration, whole
+from joulebook.analyzer.rules.time_limit_overestimate import TimeLimitOverestimate
 from joulebook.analyzer.rules.timeout import Timeout
 from joulebook.core.jobs import Job
+from joulebook.core.units import HOUR_S
+
+_SIMILAR = attrgetter("cluster", "user", "account", "script", "partition", "nodes", "cpus", "gpus", "time_limit_s")
+Size = tuple[int | None, float | None, float]
+
+
+class ShorterLimit(NamedTuple):
+    time_limit_s: int
+    similar_runs: int  # 0 where the family's own runs were enough
+
+
+class Lengths(Struct, gc=False):
+    completed: int = 0
+    completed_long: int = 0
+    longest_s: float = 0
+    timed_out: bool = False
+    sizes: set[Size] = set()  # of the completed ones
+
+    def learn(self, job: Job, min_elapsed_s: float) -> None:
+        """A run that failed shows only that the work takes at least so long."""
+        elapsed_s = job.elapsed_s or 0
+        self.longest_s = max(self.longest_s, elapsed_s)
+        self.timed_out |= job.state == "TIMEOUT"
+        summary = job.step_summary
+        # A later attempt may have begun at a checkpoint.
+        if (
+            job.state == "COMPLETED"
+            and not job.attempt
+            and not (summary and (summary.has_failed or summary.killed_share))
+        ):
+            self.completed += 1
+            self.completed_long += elapsed_s >= min_elapsed_s
+            self.sizes.add(size_of(job))
+
+
+def size_of(job: Job) -> Size:
+    return job.nodes, job.cpus, job.gpus or 0
+
+
+def similarity(job: Job) -> Hashable:
+    """Many sweeps give each run a name of its own, but keep the script and the request."""
+    return _SIMILAR(job)
+
+
+def overestimate_rule(job: Job, own: Lengths, rulebook: Rulebook) -> TimeLimitOverestimate | None:
+    """The rule, if it finds the job's limit too long for its family's runs."""
+    rule = rulebook.rules_in(job.partition).get("time-limit-overestimate")
+    if isinstance(rule, TimeLimitOverestimate) and not own.timed_out and rule.is_far_below(own.longest_s, job):
+        return rule
+    return None
+
+
+def shorter_limit(
+    job: Job, own: Lengths, similar: Callable[[Job], Lengths | None], rulebook: Rulebook, slowdown: float = 1
+) -> ShorterLimit | None:
+    """A limit below the job's own. It reads only what is known at submission. `slowdown` is that of another cut."""
+    rule, enough = overestimate_rule(job, own, rulebook), rulebook.enough
+    if rule is None or any(nodes != job.nodes for nodes, _, _ in own.sizes):
+        return None
+    longest_s, similar_runs = own.longest_s, 0
+    if size_of(job) not in own.sizes or (own.completed_long < enough.runs and own.completed < enough.short_runs):
+        others = similar(job)
+        if others is None or others.completed < enough.similar_runs or others.timed_out:
+            return None
+        longest_s, similar_runs = max(longest_s, others.longest_s), others.completed
+    limit_s = time_request(longest_s * slowdown * rule.headroom)
+    return ShorterLimit(limit_s, similar_runs) if limit_s < (job.time_limit_s or 0) else None
+
+
+def time_request(needed_s: float) -> int:
+    """A limit that a person would type."""
+    step_s = HOUR_S if needed_s > 4 * HOUR_S else HOUR_S // 4
+    return (whole(needed_s / step_s) or 1) * step_s
+
 
 # The lengths of the user's runs that have this job's request, whatever their names.
 Similar = Callable[[Job], Lengths | None]
@@ -16,74 +95,74 @@ _NO_SLOWER = 1.01
 _CHECKPOINTS = "Write checkpoints, and go on in a second job"
 
 
-def longest_allowed_s(grounds: Grounds) -> float | None:
-    rule = grounds.rule("timeout", Timeout)
-    known = [limit_s for limit_s in (grounds.partition.time_limit_s, rule and rule.max_limit_s) if limit_s]
+def longest_allowed_s(basis: Basis) -> float | None:
+    rule = basis.rule("timeout", Timeout)
+    known = [limit_s for limit_s in (basis.partition.time_limit_s, rule and rule.max_limit_s) if limit_s]
     # A QOS can allow more than its partition.
-    return max(min(known), grounds.job.time_limit_s or 0) if known else None
+    return max(min(known), basis.job.time_limit_s or 0) if known else None
 
 
-def is_limit_known(grounds: Grounds) -> bool:
+def is_limit_known(basis: Basis) -> bool:
     """A partition that the manager lists without a limit has none."""
-    return longest_allowed_s(grounds) is not None or grounds.job.partition in grounds.fleet.partitions
+    return longest_allowed_s(basis) is not None or basis.job.partition in basis.fleet.partitions
 
 
-def sized_time_s(grounds: Grounds, wanted: int | None, slowdown: float, similar: Similar | None) -> int | None:
+def sized_time_s(basis: Basis, wanted: int | None, slowdown: float, similar: Similar | None) -> int | None:
     """`wanted` is what a site's own rule asks for. Without `similar`, nothing is cut."""
-    held_s = grounds.job.time_limit_s
+    held_s = basis.job.time_limit_s
     # A session lasts for as long as its user stays.
-    is_session = all(run.ending == "closed" for run in grounds.whole)
-    for_cut_s = grounds.longest_whole_s * slowdown * SLOW_DAY if slowdown > _NO_SLOWER and not is_session else 0
-    for_kill_s = _after_timeouts_s(grounds)
+    is_session = all(run.ending == "closed" for run in basis.whole)
+    for_cut_s = basis.longest_whole_s * slowdown * SLOW_DAY if slowdown > _NO_SLOWER and not is_session else 0
+    for_kill_s = _after_timeouts_s(basis)
     if not held_s:
         if for_cut_s:
-            grounds.say(f"On fewer CPUs, work that comes in bursts may take up to {duration(for_cut_s)}.")
+            basis.say(f"On fewer CPUs, work that comes in bursts may take up to {duration(for_cut_s)}.")
         return None
     needed_s = max(for_cut_s, for_kill_s)
     if max(needed_s, wanted or 0) > held_s:
         if for_cut_s > max(held_s, for_kill_s):
-            grounds.say("The time limit grows, because work that comes in bursts takes longer on fewer CPUs.")
+            basis.say("The time limit grows, because work that comes in bursts takes longer on fewer CPUs.")
         limit_s = wanted if wanted and wanted >= needed_s else time_request(needed_s)
-        if not is_limit_known(grounds) and limit_s > grounds.longest_granted_s():
-            grounds.is_time_in_doubt = not for_kill_s and not wanted
-            if not grounds.is_time_in_doubt:
-                grounds.say("Check that the partition allows this much time, which is not known here.")
-        return _fitted_s(grounds, limit_s, held_s, after_kill=for_kill_s > 0)
-    if similar and (shorter_s := _shorter_s(grounds, wanted, slowdown, similar)):
+        if not is_limit_known(basis) and limit_s > basis.longest_granted_s():
+            basis.is_time_in_doubt = not for_kill_s and not wanted
+            if not basis.is_time_in_doubt:
+                basis.say("Check that the partition allows this much time, which is not known here.")
+        return _fitted_s(basis, limit_s, held_s, after_kill=for_kill_s > 0)
+    if similar and (shorter_s := _shorter_s(basis, wanted, slowdown, similar)):
         return shorter_s
     # An earlier script may have had a shorter limit than the cut needs.
-    return int(held_s) if any((run.job.time_limit_s or inf) < for_cut_s for run in grounds.whole) else None
+    return int(held_s) if any((run.job.time_limit_s or inf) < for_cut_s for run in basis.whole) else None
 
 
-def _after_timeouts_s(grounds: Grounds) -> float:
+def _after_timeouts_s(basis: Basis) -> float:
     """0 unless a run was still at work when it reached as long a limit as the latest has."""
-    if len(grounds.whole) == len(grounds.ended):
+    if len(basis.whole) == len(basis.ended):
         return 0
-    rule, held_s = grounds.rule("timeout", Timeout), grounds.job.time_limit_s
+    rule, held_s = basis.rule("timeout", Timeout), basis.job.time_limit_s
     killed = [
         run
-        for run in grounds.ended
+        for run in basis.ended
         if run.job.state == "TIMEOUT" and run.ending in (None, "repeated")
         if (run.job.time_limit_s or inf) >= (held_s or inf)
     ]
-    if not rule or not killed or grounds.is_settled(killed):
+    if not rule or not killed or basis.is_settled(killed):
         return 0
     if not held_s:
-        grounds.say(f"Its limit is the partition's, or is not on record. {_CHECKPOINTS}, unless it can have longer.")
-    longest_s = max(run.job.elapsed_s or 0 for run in grounds.ended if run.ending != "idled")
+        basis.say(f"Its limit is the partition's, or is not on record. {_CHECKPOINTS}, unless it can have longer.")
+    longest_s = max(run.job.elapsed_s or 0 for run in basis.ended if run.ending != "idled")
     return max(longest_s * SLOW_DAY, *((run.job.time_limit_s or 0) * rule.growth for run in killed))
 
 
-def _fitted_s(grounds: Grounds, limit_s: int, held_s: float, *, after_kill: bool) -> int | None:
-    most_s = longest_allowed_s(grounds)
+def _fitted_s(basis: Basis, limit_s: int, held_s: float, *, after_kill: bool) -> int | None:
+    most_s = longest_allowed_s(basis)
     if most_s and limit_s > most_s:
         if after_kill:
-            way = grounds.elsewhere(
+            way = basis.elsewhere(
                 lambda partition: partition.time_limit_s or inf,
                 limit_s,
                 lambda own_s: "any length" if own_s == inf else duration(own_s),
             )
-            grounds.say(
+            basis.say(
                 f"{duration(limit_s)} does not fit this partition, which allows {duration(most_s)}. "
                 f"{way or _CHECKPOINTS}."
             )
@@ -91,19 +170,19 @@ def _fitted_s(grounds: Grounds, limit_s: int, held_s: float, *, after_kill: bool
     return limit_s if limit_s > held_s else None
 
 
-def _shorter_s(grounds: Grounds, wanted: int | None, slowdown: float, similar: Similar) -> int | None:
-    job, rulebook, own = grounds.job, grounds.rulebook, Lengths()
-    if not wanted and not overestimate_rule(job, Lengths(longest_s=grounds.longest_whole_s), rulebook):
+def _shorter_s(basis: Basis, wanted: int | None, slowdown: float, similar: Similar) -> int | None:
+    job, rulebook, own = basis.job, basis.rulebook, Lengths()
+    if not wanted and not overestimate_rule(job, Lengths(longest_s=basis.longest_whole_s), rulebook):
         return None
-    for run in grounds.ended:
+    for run in basis.ended:
         own.learn(run.job, rulebook.min_elapsed_s)
-    for other in (run.job for run in grounds.running):
+    for other in (run.job for run in basis.running):
         # An array's longest tasks are the last to end.
         if (other.array_id and other.array_id == job.array_id) or (other.elapsed_s or 0) > own.longest_s * SLOW_DAY:
             return None
     if shorter := shorter_limit(job, own, similar, rulebook, slowdown):
         if shorter.similar_runs:
-            grounds.say(f"The time limit rests on {shorter.similar_runs:,} runs with the same request.")
+            basis.say(f"The time limit rests on {shorter.similar_runs:,} runs with the same request.")
         return max(shorter.time_limit_s, wanted or 0)
     if wanted and own.completed and not own.timed_out and own.longest_s * slowdown <= wanted < (job.time_limit_s or 0):
         return wanted
@@ -111,5 +190,5 @@ def _shorter_s(grounds: Grounds, wanted: int | None, slowdown: float, similar: S
     if own.completed and own.completed_long < enough.runs and overestimate_rule(job, own, rulebook):
         runs = enough.runs if own.completed_long else enough.short_runs
         if own.completed < runs:
-            grounds.say(f"The time limit is cut once {runs} runs have completed.")
+            basis.say(f"The time limit is cut once {runs} runs have completed.")
     return None

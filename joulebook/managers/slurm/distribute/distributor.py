@@ -7,10 +7,9 @@ from pathlib import Path
 
 from joulebook.core.errors import JoulebookError
 from joulebook.core.hostlist import expand_hosts
-from joulebook.core.settings.distribute import Distribute
+from joulebook.core.settings.collector import Distribute
 from joulebook.managers.slurm.distribute.commands import Cluster, SubmitLimitError
-from joulebook.managers.slurm.distribute.round import Round, Visit
-from joulebook.managers.slurm.distribute.routes import Route, Routes, choose_routes
+from joulebook.managers.slurm.distribute.round import Round, Route, Routes, Visit, choose_routes
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from joulebook.core.text import printable
 from joulebook.managers.commands import finished
 from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, accounting_rows, text_of
 from joulebook.managers.slurm.fix.job_script import JobScript
-from joulebook.managers.slurm.script_request import time_limit_s
+from joulebook.managers.slurm.script import time_limit_s
 from joulebook.managers.slurm.values import resources
 
 

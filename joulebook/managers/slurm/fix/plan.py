@@ -8,9 +8,8 @@ from typing import Literal
 from joulebook.core.jobs import Request
 from joulebook.core.results import JobReport, Suggestion
 from joulebook.managers.slurm.fix.body import Body, Floor, Resource, Shape
-from joulebook.managers.slurm.fix.edit import size_like, time_like
-from joulebook.managers.slurm.fix.job_script import JobScript
-from joulebook.managers.slurm.script_request import MEMORY_OPTIONS, bytes_of, gpus_in_gres, time_limit_s
+from joulebook.managers.slurm.fix.job_script import JobScript, size_like, time_like
+from joulebook.managers.slurm.script import MEMORY_OPTIONS, bytes_of, gpus_in_gres, time_limit_s
 
 # Options whose effect on the job's shape is not worked out here, and what therefore stays as it is.
 _BINDING: dict[str, tuple[Resource, ...]] = {

@@ -1,8 +1,7 @@
 import pytest
 
 from joulebook.core.units import GIB, MIB
-from joulebook.managers.slurm.fix.edit import edited, size_like, time_like
-from joulebook.managers.slurm.fix.job_script import JobScript
+from joulebook.managers.slurm.fix.job_script import JobScript, edited, size_like, time_like
 
 
 def after(lines, changes):

@@ -6,8 +6,7 @@ from joulebook.core.jobs import Job
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import JobReport, Suggestion
 from joulebook.core.units import GIB
-from joulebook.managers.slurm.fix.edit import edited
-from joulebook.managers.slurm.fix.job_script import JobScript
+from joulebook.managers.slurm.fix.job_script import JobScript, edited
 from joulebook.managers.slurm.fix.plan import Plan
 from tests.support.fixes import fixed, runs, script_text
 

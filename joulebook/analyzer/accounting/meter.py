@@ -1,0 +1,346 @@
+"""A job's energy from what its nodes drew while it ran, such as Slurm's ConsumedEnergy."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from joulebook.analyzer.accounting.model import (
+    Draw,
+    Utilization,
+    add_modelled_gpus,
+    energy_of,
+    held_share,
+    held_use,
+    holds_whole_nodes,
+    job_use,
+    modelled_draw,
+    note_typical_use,
+)
+from joulebook.analyzer.accounting.sharing import NodeShare, is_read, read_edges_s, share_node
+from joulebook.analyzer.efficiency import waste_of
+from joulebook.analyzer.fleet import Fleet, node_names
+from joulebook.analyzer.node_model import NodeModel, NodeSet
+from joulebook.core.jobs import Job, Period
+from joulebook.core.results import MINOR_BASIS_SHARE, Energy
+
+# A meter that reads the CPUs alone lies well below the node's idle watts, so only the absurd is refused.
+LEAST_SHARE_OF_IDLE = 0.05
+MOST_TIMES_MAX = 3.0
+MOST_WATTS_OF_ANY_NODE = 20_000.0
+_METER_LAG_S = 30.0
+_ROUNDING = 1e-9
+
+_IMPLAUSIBLE = (
+    "The energy reading is not plausible for job {}, so the model was used. "
+    "If it is right, correct idle_watts, max_watts and gpus in [[hardware]]."
+)
+_SIZE_UNKNOWN = (
+    "An energy reading covers whole nodes. Where their size is unknown it only caps the model: "
+    "set cores in [[hardware]] to use it."
+)
+_NEIGHBOURS_HIDDEN = (
+    "On a shared node, cores that no listed job held count as busy for others, so energy errs on the low side. "
+    "A listing of all users' jobs (sacct -a) replaces this."
+)
+_NEIGHBOURS_UNPLACED = (
+    "Without Start and NodeList, a job's neighbours on a shared node count as fully busy, so energy errs on the low "
+    "side. Export both columns."
+)
+_GPUS_METERED = "A node's energy reading includes its GPUs. If it does not, set meter_includes_gpus = false."
+
+_Node = tuple[str | None, str]  # its cluster and name
+_ByNode = dict[_Node, list[NodeShare]]
+
+
+class _Stay(Struct, frozen=True, gc=False):
+    """One period of a job with a reading."""
+
+    period: Period
+    nodes: NodeSet
+    holding: NodeShare
+    whole: bool
+    use: Utilization  # of all that it held
+    host_part: float  # of the baseline that it pays
+    gpu_part: float
+
+    @property
+    def reading_j(self) -> float:
+        return self.holding.node_watts * self.holding.span_s * self.nodes.nodes
+
+
+class _Metered(Struct, frozen=True, gc=False):
+    position: int
+    job: Job
+    stays: tuple[_Stay, ...]
+
+
+class Readings:
+    """Gathers the jobs that have a reading, since each one's part depends on its neighbours."""
+
+    def __init__(self, fleet: Fleet, *, neighbours_listed: bool) -> None:
+        self._fleet = fleet
+        self._neighbours_listed = neighbours_listed
+        self._jobs: list[_Metered] = []
+
+    def take(self, position: int, job: Job, held: Sequence[tuple[Period, NodeSet]], use: Utilization) -> bool:
+        """False where the job has no usable reading."""
+        if not job.node_energy_j or held[0][1].groups[0][0].entry.model == "green-algorithms":
+            return False
+        spans_s = [_span_s(job, period) for period, _ in held]
+        # After a resize, the reading is that of the nodes that were kept. The others are taken to be like them.
+        kept = held[-1][1].nodes
+        node_s = sum(span_s * min(nodes.nodes, kept) for span_s, (_, nodes) in zip(spans_s, held))
+        if job.periods and job.start_s is not None and job.end_s is not None:
+            # The meter runs on between periods.
+            node_s += max(0.0, job.end_s - job.start_s - sum(spans_s)) * kept
+        node_watts = job.node_energy_j / node_s
+        if not _is_plausible(node_watts, sum(spans_s), *held[0]):
+            self._fleet.assumptions.add_about(_IMPLAUSIBLE, job.id)
+            return False
+        stays = [self._stay(job, *place, use, node_watts, span_s) for place, span_s in zip(held, spans_s)]
+        for stay in stays:
+            self._note_sharing(stay)
+        self._jobs.append(_Metered(position, job, tuple(stays)))
+        return True
+
+    def energies(self, modelled: Iterable[tuple[int, Job, Energy]]) -> Iterator[tuple[int, Energy]]:
+        """Each job that was taken, and each modelled one that a neighbour's reading cuts, by position. Call it once."""
+        by_node = self._placed()
+        unread: _ByNode = defaultdict(list)
+        edges_s = {node: read_edges_s(holdings) for node, holdings in by_node.items()}
+        beside = [
+            (position, energy, stay)
+            for position, job, energy in (modelled if by_node else ())
+            if (stay := self._unread_stay(job, energy, edges_s, unread))
+        ]
+        for node, holdings in by_node.items():
+            share_node(holdings, neighbours_listed=self._neighbours_listed, unread=unread.get(node, ()))
+        for position, energy, stay in beside:
+            claim_j = (stay.holding.fixed_watts or 0) * stay.holding.span_s * stay.nodes.nodes
+            if stay.holding.charged_j < claim_j * (1 - _ROUNDING):
+                yield position, _cut(energy, stay.holding.charged_j / claim_j, _meters_gpus(stay.nodes))
+        while self._jobs:
+            metered = self._jobs.pop()
+            yield metered.position, self._energy(metered)
+
+    def _note_sharing(self, stay: _Stay) -> None:
+        assumptions = self._fleet.assumptions
+        if stay.whole:
+            return
+        if not stay.nodes.size_known:
+            assumptions.add(_SIZE_UNKNOWN)
+            return
+        note_typical_use(stay.use, bool(_metered_gpus(stay.period, stay.nodes)[0]), assumptions)
+        if not _is_placed(stay.period):
+            assumptions.add(_NEIGHBOURS_UNPLACED)
+        if not self._neighbours_listed:
+            assumptions.add(_NEIGHBOURS_HIDDEN)
+
+    def _unread_stay(
+        self, job: Job, energy: Energy, edges_s: dict[_Node, list[float]], unread: _ByNode
+    ) -> _Stay | None:
+        """Enters a job that has no reading on its nodes, if it ran without a break while others there had one."""
+        start_s, span_s = job.start_s, job.elapsed_s
+        if start_s is None or not span_s or job.periods or not energy.other_j:
+            return None
+        shared = [
+            node
+            for name in node_names(job.node_list)
+            if (node := (job.cluster, name)) in edges_s and is_read(edges_s[node], start_s, start_s + span_s)
+        ]
+        if not shared or _span_s(job, period := job.held_periods()[0]) != span_s:
+            return None
+        nodes = self._fleet.node_set(job, period)
+        stay = self._stay(job, period, nodes, job_use(job, nodes.groups[0][0]), 0, span_s)
+        holding = stay.holding
+        holding.charged_j = energy.total_j if _meters_gpus(nodes) else energy.other_j
+        holding.fixed_watts, holding.firm = holding.charged_j / nodes.nodes / holding.span_s, False
+        for node in shared:
+            unread[node].append(holding)
+        return stay
+
+    def _stay(
+        self, job: Job, period: Period, nodes: NodeSet, use: Utilization, node_watts: float, span_s: float
+    ) -> _Stay:
+        model = nodes.groups[0][0]
+        share, whole = held_share(job, period, nodes), holds_whole_nodes(job, period, nodes)
+        awake = (period.elapsed_s or 0) / span_s
+        held_gpus, node_gpus = _metered_gpus(period, nodes)
+        held = held_use(job, period, nodes, use)
+        # The reading is the mean of the job's nodes, and so are these watts.
+        host_idle, gpu_idle = nodes.idle_watts / nodes.nodes, nodes.gpu_watts(0) if node_gpus else 0
+        cpu_range = nodes.host_watts(1) / nodes.nodes - host_idle
+        gpu_range = nodes.gpu_watts(1) - gpu_idle if node_gpus else 0
+        idle_watts = host_idle + node_gpus * gpu_idle
+        range_watts = cpu_range + node_gpus * gpu_range
+        held_gpu_idle, used_gpu_range = held_gpus * gpu_idle, held_gpus * gpu_range * held.gpu_load
+        held_idle = share * host_idle + held_gpu_idle
+        held_range = share * cpu_range + held_gpus * gpu_range
+        used_range = share * cpu_range * held.cpu_load + used_gpu_range
+        growth = 1.0
+        if model.entry.idle_watts is None and model.entry.max_watts is None:
+            # Guessed watts yield to the reading. Where the job was alone its load is known, and fixes their scale.
+            if whole and awake == 1 and node_watts and use.cpu_efficiency is not None:
+                host_watts = nodes.host_watts(held.cpu_load, whole) / nodes.nodes
+                growth = node_watts / (host_watts + node_gpus * gpu_idle + used_gpu_range)
+            else:
+                growth = max(1.0, node_watts / (idle_watts + range_watts))
+
+        fixed_watts = None
+        if whole:
+            fixed_watts = node_watts * awake
+        elif not nodes.size_known:
+            draw = modelled_draw(job, period, nodes, use, self._fleet)
+            modelled_j = draw.total_j if held_gpus else draw.other_j or 0
+            fixed_watts = min(node_watts * awake, modelled_j / nodes.nodes / span_s)
+        start_s = (period.end_s or span_s) - span_s if period.start_s is None else period.start_s
+        holding = NodeShare(
+            start_s=start_s,
+            end_s=start_s + span_s,
+            node_watts=node_watts,
+            baseline_watts=min(node_watts, idle_watts * growth),
+            range_watts=range_watts * growth,
+            core_share=awake * share,
+            baseline_share=awake * (held_idle / idle_watts if idle_watts and not whole else share),
+            range_share=awake * (held_range / range_watts if range_watts else share),
+            used_share=awake * (used_range / range_watts if range_watts else share * held.cpu_load),
+            fixed_watts=fixed_watts,
+            firm=whole and awake == 1,
+        )
+        # On whole nodes it also pays for the GPUs that it did not hold, which are not its waste.
+        paid_idle = (idle_watts if whole else held_idle) or 1
+        return _Stay(period, nodes, holding, whole, held, share * host_idle / paid_idle, held_gpu_idle / paid_idle)
+
+    def _placed(self) -> _ByNode:
+        """The holdings on each node that may have been shared. The others are settled here."""
+        by_node: _ByNode = defaultdict(list)
+        firm: list[tuple[str | None, _Stay]] = []
+        for metered in self._jobs:
+            for stay in metered.stays:
+                if not _is_placed(stay.period):
+                    self._share_alike([stay])
+                elif stay.holding.firm:
+                    firm.append((metered.job.cluster, stay))
+                else:
+                    self._place(metered.job.cluster, stay, by_node)
+        # A job on thousands of whole nodes is followed node by node only where one of them was ever shared.
+        shared = set(by_node)
+        by_list: defaultdict[tuple[str | None, str | None], list[_Stay]] = defaultdict(list)
+        for cluster, stay in firm:
+            if shared and any((cluster, name) in shared for name in node_names(stay.period.node_list)):
+                self._place(cluster, stay, by_node)
+            else:
+                by_list[cluster, stay.period.node_list].append(stay)
+        for stays in by_list.values():
+            self._share_alike(stays)
+        return by_node
+
+    def _place(self, cluster: str | None, stay: _Stay, by_node: _ByNode) -> None:
+        names = node_names(stay.period.node_list)
+        if len(names) != stay.nodes.nodes:
+            self._share_alike([stay])
+            return
+        for name in names:
+            by_node[cluster, name].append(stay.holding)
+
+    def _share_alike(self, stays: list[_Stay]) -> None:
+        """Settles one node, and takes the job's other nodes to be like it."""
+        share_node([stay.holding for stay in stays], neighbours_listed=False)
+        for stay in stays:
+            stay.holding.charged_j *= stay.nodes.nodes
+            stay.holding.baseline_j *= stay.nodes.nodes
+
+    def _energy(self, metered: _Metered) -> Energy:
+        draws = []
+        modelled_j = apportioned_j = 0.0
+        for stay in metered.stays:
+            draw, charged_j = self._draw(stay), stay.holding.charged_j
+            draws.append(draw)
+            if not stay.whole and not stay.nodes.size_known:
+                modelled_j += charged_j
+            elif not stay.holding.firm or charged_j < stay.reading_j * (1 - MINOR_BASIS_SHARE):
+                apportioned_j += charged_j
+            read_share = min(1.0, metered.stays[-1].nodes.nodes / stay.nodes.nodes)
+            modelled_j += draw.total_j - charged_j * read_share
+        minor_j = MINOR_BASIS_SHARE * sum(draw.total_j for draw in draws)
+        if modelled_j > minor_j:
+            return energy_of(draws, "modelled")
+        return energy_of(draws, "measured" if apportioned_j <= minor_j and _had_its_nodes(metered) else "apportioned")
+
+    def _draw(self, stay: _Stay) -> Draw:
+        holding, use = stay.holding, stay.use
+        draw = Draw(
+            stay.period,
+            other_j=round(holding.charged_j, 3),  # so that a whole reading comes back to the joule
+            wasted_host_j=waste_of(holding.baseline_j * stay.host_part, use.cpu_efficiency),
+        )
+        if stay.period.gpus and _meters_gpus(stay.nodes):
+            self._fleet.assumptions.add(_GPUS_METERED)
+            draw.wasted_gpu_j = waste_of(holding.baseline_j * stay.gpu_part, use.gpu_efficiency)
+        elif stay.period.gpus:
+            note_typical_use(use, True, self._fleet.assumptions)
+            add_modelled_gpus(draw, stay.nodes, use)
+        return draw
+
+
+def _cut(energy: Energy, factor: float, with_gpus: bool) -> Energy:
+    """Scales the part of a modelled figure that lies behind the node's meter."""
+    gpu_factor = factor if with_gpus else 1.0
+    other_j, gpu_j = (energy.other_j or 0) * factor, energy.gpu_j and energy.gpu_j * gpu_factor
+    wasted_gpu_j = energy.wasted_gpu_j or 0
+    return replace(
+        energy,
+        total_j=other_j + (gpu_j or 0),
+        other_j=other_j,
+        gpu_j=gpu_j,
+        wasted_j=energy.wasted_j and (energy.wasted_j - wasted_gpu_j) * factor + wasted_gpu_j * gpu_factor,
+        wasted_gpu_j=energy.wasted_gpu_j and wasted_gpu_j * gpu_factor,
+    )
+
+
+def _is_placed(period: Period) -> bool:
+    return bool(period.node_list) and (period.start_s is not None or period.end_s is not None)
+
+
+def _meters_gpus(nodes: NodeSet) -> bool:
+    return nodes.groups[0][0].entry.meter_includes_gpus
+
+
+def _had_its_nodes(metered: _Metered) -> bool:
+    """Whether nearly all of the reading fell while the job ran on whole nodes."""
+    alone_j = sum(stay.reading_j for stay in metered.stays if stay.holding.firm)
+    return alone_j > (1 - MINOR_BASIS_SHARE) * (metered.job.node_energy_j or 0)
+
+
+def _span_s(job: Job, period: Period) -> float:
+    """How long the meter ran, suspensions included."""
+    elapsed_s = period.elapsed_s or 0.0
+    if period.start_s is not None and period.end_s is not None:
+        span_s = period.end_s - period.start_s
+    else:
+        span_s = elapsed_s + (0.0 if job.periods else job.suspended_s or 0.0)
+    # Times are cut to whole seconds one by one, so a second's difference is no suspension.
+    return span_s if span_s > elapsed_s + 1 else elapsed_s
+
+
+def _metered_gpus(period: Period, nodes: NodeSet) -> tuple[float, float]:
+    """The GPUs behind one node's meter: the job's, and all of them."""
+    model = nodes.groups[0][0]
+    if not model.entry.meter_includes_gpus:
+        return 0.0, 0.0
+    held = (period.gpus or 0) / nodes.nodes
+    return held, max(held, model.gpus or 0)
+
+
+def _is_plausible(node_watts: float, span_s: float, period: Period, nodes: NodeSet) -> bool:
+    gpus = _metered_gpus(period, nodes)[1]
+    least_watts = LEAST_SHARE_OF_IDLE * min(model.idle_watts for model, _ in nodes.groups)
+    most_watts = max(_most_watts(model, gpus) for model, _ in nodes.groups)
+    return least_watts <= node_watts <= most_watts * (span_s + _METER_LAG_S) / span_s
+
+
+def _most_watts(model: NodeModel, gpus: float) -> float:
+    most_watts = MOST_TIMES_MAX * model.max_watts_with(gpus)
+    return max(most_watts, MOST_WATTS_OF_ANY_NODE) if model.entry.max_watts is None else most_watts

@@ -1,0 +1,159 @@
+"""Looks at each user's repeated work as a whole: its history, and the problems that stand or were fixed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from joulebook.analyzer.advice.judging import Rulebook, load_rulebook, traits_of
+from joulebook.analyzer.efficiency import gpu_efficiency
+from joulebook.analyzer.rules.protocol import Traits
+from joulebook.analyzer.totals import time_span_s, total
+from joulebook.core.families import Family, Problem, Tally, family_key, in_families
+from joulebook.core.jobs import Job
+from joulebook.core.results import Finding, JobReport
+from joulebook.core.settings import Settings
+from joulebook.core.units import known_sum
+
+HISTORY_ROWS = 6
+
+
+def tally(runs: Sequence[JobReport]) -> Tally:
+    totals = total(runs)
+    first_s, last_s = time_span_s(runs) or (None, None)
+    return Tally(
+        runs=totals.jobs,
+        failed_runs=totals.failed_jobs,
+        first_s=first_s,
+        last_s=last_s,
+        longest_s=max(run.job.elapsed_s or 0 for run in runs),
+        peak_memory_bytes=max(run.job.peak_memory_bytes or 0 for run in runs) or None,
+        cpu_hours=totals.cpu_hours,
+        gpu_hours=totals.gpu_hours,
+        energy_j=totals.energy_j,
+        energy_basis=totals.energy_basis,
+        facility_energy_j=totals.facility_energy_j,
+        wasted_energy_j=totals.wasted_energy_j,
+        co2e_g=totals.co2e_g,
+        cpu_efficiency=totals.cpu_efficiency,
+        memory_efficiency=totals.memory_efficiency,
+        gpu_utilization=_gpu_utilization(runs),
+        rules=tuple(dict.fromkeys(finding.rule for run in runs for finding in run.findings)),
+    )
+
+
+def history(runs: Sequence[JobReport]) -> tuple[Tally, ...]:
+    """A row for each run, or for equal stretches of them where there are too many."""
+    rows = min(len(runs), HISTORY_ROWS)
+    edges = [len(runs) * row // rows for row in range(rows + 1)]
+    return tuple(tally(runs[start:end]) for start, end in pairwise(edges))
+
+
+def _gpu_utilization(runs: Sequence[JobReport]) -> float | None:
+    held_s = used_s = 0.0
+    for run in runs:
+        job = run.job
+        if job.gpus and job.elapsed_s and (utilization := gpu_efficiency(job)) is not None:
+            held_s += job.gpus * job.elapsed_s
+            used_s += job.gpus * job.elapsed_s * utilization
+    return used_s / held_s if held_s else None
+
+
+def traits_found(run: JobReport, rulebook: Rulebook) -> list[Traits]:
+    """Those of the rules that found something in the run."""
+    rules = rulebook.rules_in(run.job.partition)
+    return [traits_of(rules.get(finding.rule)) for finding in run.findings]
+
+
+def may_be_hidden(rule: str, run: JobReport, rulebook: Rulebook) -> bool:
+    """Whether another of the run's findings would stand in this rule's place."""
+    own = traits_of(rulebook.rules_in(run.job.partition).get(rule))
+    return any(
+        rule in other.hides or rule in other.replaces or (other.keeps_cpus and own.stake == "cpus")
+        for other in traits_found(run, rulebook)
+    )
+
+
+_Hits = list[tuple[int, Finding]]  # with the position of the run
+
+
+def problems(runs: Sequence[JobReport], rulebook: Rulebook, min_runs: int) -> tuple[Problem, ...]:
+    """`runs` are in the order of their submission."""
+    hits: defaultdict[str, _Hits] = defaultdict(list)
+    for index, run in enumerate(runs):
+        for finding in run.findings:
+            hits[finding.rule].append((index, finding))
+    found = [_problem(runs, own, rulebook, min_runs) for own in hits.values()]
+    return tuple(sorted(found, key=lambda problem: (problem.fixed, -(problem.at_stake_j or 0))))
+
+
+def _problem(runs: Sequence[JobReport], hits: _Hits, rulebook: Rulebook, min_runs: int) -> Problem:
+    last_at, finding = hits[-1]
+    last = runs[last_at]
+    affected = [runs[index] for index, _ in hits]
+    shortest_s = min(rulebook.min_elapsed_s, *(run.job.elapsed_s or 0 for run in affected))
+
+    def could_have_had_it(run: JobReport) -> bool:
+        job = run.job
+        return (
+            job.state == "COMPLETED"
+            and (job.elapsed_s or 0) >= shortest_s
+            and _shows_as_much(run, last)
+            and not may_be_hidden(finding.rule, run, rulebook)
+        )
+
+    # The rest of a sweep that was already queued is no fix.
+    seen_s = last.job.end_s or last.job.start_s or 0
+    clean = [
+        run
+        for run in runs[last_at + 1 :]
+        if could_have_had_it(run) and (run.job.submit_s or run.job.start_s or seen_s) >= seen_s
+    ]
+    # A problem that comes and goes has to stay away for longer than it ever did.
+    longest_lull = max(
+        (sum(map(could_have_had_it, runs[before + 1 : after])) for (before, _), (after, _) in pairwise(hits)), default=0
+    )
+    fixed = len(clean) >= min_runs and len(clean) > longest_lull
+    return Problem(
+        rule=finding.rule,
+        severity=finding.severity,
+        message=finding.message,
+        job_id=last.job.id,
+        runs=len({index for index, _ in hits}),
+        clean_runs=len(clean),
+        fixed=fixed,
+        since_s=(clean if fixed else affected)[0].job.start_s,
+        at_stake_j=known_sum(finding.at_stake_j for _, finding in hits),
+    )
+
+
+def _shows_as_much(run: JobReport, affected: JobReport) -> bool:
+    """A finding that is absent because the use was not recorded proves nothing, whichever rule it came from."""
+    job, other = run.job, affected.job
+    return (
+        (run.cpu_efficiency is not None or affected.cpu_efficiency is None)
+        and (bool(job.peak_memory_bytes) or not other.peak_memory_bytes)
+        and (job.gpu_utilization is not None or job.gpus == 0 or other.gpu_utilization is None)
+        and (bool(job.sampled_share) or not other.sampled_share)
+    )
+
+
+def families(reports: Iterable[JobReport], settings: Settings) -> list[Family]:
+    """With the most energy first. A job that never ran is in none."""
+    rulebook = load_rulebook(settings)
+    found = []
+    for runs in in_families(report for report in reports if _ran(report.job)):
+        total = tally(runs)
+        found.append(
+            Family(
+                key=family_key(next((run.job for run in runs if run.job.script), runs[0].job)),
+                runs=runs,
+                total=total,
+                history=history(runs) if len(runs) > 1 else (total,),
+                problems=problems(runs, rulebook, rulebook.enough.runs),
+            )
+        )
+    return sorted(found, key=lambda family: -(family.total.energy_j or 0))
+
+
+def _ran(job: Job) -> bool:
+    return bool(job.elapsed_s or (job.elapsed_s == 0 and job.start_s is not None and job.node_list))

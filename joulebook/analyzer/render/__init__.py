@@ -1,1 +1,0 @@
-"""Writes a report out. Each writer takes records and a stream, and touches nothing else."""

@@ -1,0 +1,53 @@
+"""Checks a database's charges against totals that are derived afresh from its samples."""
+
+from sqlalchemy import Connection
+
+from joulebook.analyzer.audit import Audit, SlotKey
+from joulebook.analyzer.fleet import Fleet
+from joulebook.books.node_samples import NodeSamples
+from joulebook.books.site import Site
+from joulebook.core.ledger import SlotBook
+from joulebook.core.settings import Settings
+from joulebook.core.units import SLOT_S
+from joulebook.core.zones import Days
+from joulebook.store import ledger, node_days, nodes, samples
+from joulebook.store.database import Database
+from joulebook.store.nodes import SampledNode
+from joulebook.store.partitions import keep_partitions
+from joulebook.store.schema.jobs import OPEN_END_S
+
+
+def audit_database(database: Database, settings: Settings, since_s: int = 0, until_s: int = OPEN_END_S) -> Audit:
+    """What waits to be charged is left out. Where the samples have expired, the books' own totals stand in."""
+    audit, site = Audit(), Site(settings)
+    with database.read() as connection:
+        sampled = nodes.sampled_nodes(connection)
+    for node in sampled:
+        # A view for each node, so that a long audit does not keep the write-ahead log from being emptied.
+        with database.read() as connection:
+            keep_partitions(connection)
+            period_s = (since_s // SLOT_S * SLOT_S, until_s)
+            audit.check(*_node_books(connection, node, site.fleet(connection), site.days(connection), *period_s))
+    return audit
+
+
+def _node_books(
+    connection: Connection, node: SampledNode, fleet: Fleet, days: Days, since_s: int, until_s: int
+) -> tuple[list[SlotBook], dict[SlotKey, int]]:
+    charged = [extent for extent in samples.batch_extents(connection, [node.key])[node.key] if not extent.pending]
+    stored = NodeSamples(connection, node.key, charged, None)
+    stored.add_chunks()
+    reaches = ledger.slot_reaches(connection, [node.id], since_s, until_s)
+    expired = {day_s for _, day_s in node_days.expired_days(connection, [node.id], 0)}
+    waiting = {slot_s for _, slot_s, _ in ledger.read_stale_slots(connection, None, node.id)}
+    waiting |= ledger.slots_in_parts(connection, node.id)
+
+    kept = ledger.read_books(connection, node.id, node.key, since_s, until_s)
+    books = [one.book for one in kept if one.book.slot_s not in waiting]
+    metered_mj = {book.slot_s: book.metered_mj for book in books if days.start_s(book.slot_s) in expired}
+    for slot_s in (slot_ms // 1000 for slot_ms in stored.extents.slots_ms()):
+        if since_s <= slot_s < until_s and slot_s not in waiting and days.start_s(slot_s) not in expired:
+            view = stored.view(slot_s * 1000, reaches.get((node.id, slot_s), 0), [], fleet)
+            if view is not None:
+                metered_mj[slot_s] = view.ledger.metered_mj(view.slot)
+    return books, {(node.key[0] or None, node.key[1], slot_s): mj for slot_s, mj in metered_mj.items()}

@@ -1,0 +1,288 @@
+"""Keeps a database's books up to date. The watcher does so on a timer, and `import` and `recompute` to the end."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+
+from sqlalchemy import Connection
+
+from joulebook.books.charging import charge_some
+from joulebook.books.daily_sums import roll_up_days, sum_node_days
+from joulebook.books.job_totals import JOBS_AT_A_TIME, summarise_some
+from joulebook.books.site import Site
+from joulebook.core.codec import encode_block
+from joulebook.core.errors import JoulebookError
+from joulebook.core.jobs import Job
+from joulebook.core.samples import Block
+from joulebook.core.settings import Settings
+from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS, SLOT_S
+from joulebook.store import expiry, jobs, ledger, node_days, rollups, samples, summaries, timeseries
+from joulebook.store.database import Database
+from joulebook.store.jobs import Written
+from joulebook.store.schema.jobs import OPEN_END_S
+from joulebook.store.schema.ledger import CHARGES_EXPIRED, SAMPLES_EXPIRED
+from joulebook.store.sql import in_groups
+
+_NODE_DAYS_AT_A_TIME = 100
+_DAYS_AT_A_TIME = 7
+_NODES_COMPACTED_AT_A_TIME = 50
+_BLOCKS_AT_A_TIME = 2000
+# Summing goes over every running job, so on a large cluster it rests for this many times as long as it took.
+_SUMMING_REST = 30
+_LATE_BATCHES_MS = 300_000
+# How long after a slot's end. By the first its batches are in, and by the second it has been worked out as a whole.
+_COMPLETING_AFTER_S, _TIDYING_AFTER_S = 120, 600
+_UNSEEN_S = HOUR_S
+
+
+class Books:
+    def __init__(self, database: Database, settings: Settings, clock: Callable[[], float] = time.time) -> None:
+        self.database = database
+        self.site = Site(settings)
+        self._clock = clock
+        self._sum_due_s = self._completing_due_s = self._tidy_due_s = 0.0
+        self._unseen_since_s = 0
+        self._written: Written | None = None
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Held by whoever changes jobs or charges, so that no one writes figures from an outdated reading."""
+        return self.database.exclusively("books")
+
+    def put_jobs(self, listed: Iterable[Job], drop_row_ids: Sequence[int] = ()) -> int:
+        """Stores the manager's records, and returns how many that changed. Their totals follow at the next round."""
+        changed = 0
+        for group in in_groups(listed, JOBS_AT_A_TIME):
+            with self.locked():
+                changed += len(self.database.write(partial(jobs.put_jobs, listed=group)).records)
+        if drop_row_ids:
+            with self.locked():
+                self.database.write(partial(jobs.drop_jobs, row_ids=drop_row_ids))
+        return changed
+
+    def import_jobs(self, listed: Iterable[Job]) -> int:
+        """As `put_jobs`, and keeps the records at hand for the `catch_up` that follows."""
+        changed = 0
+        for group in in_groups(listed, JOBS_AT_A_TIME):
+            with self.locked():
+                records, version = self.database.write(partial(jobs.put_jobs, listed=group))
+            changed += len(records)
+            # If anyone else has written since, the earlier records may be out of date.
+            if self._written and self._written.version == version - bool(records):
+                self._written.records.update(records)
+                records = self._written.records
+            self._written = Written(records, version)
+        return changed
+
+    def put_blocks(self, blocks: Iterable[Block]) -> int:
+        """Stores and charges the blocks of a recording, and returns how many samples they held."""
+        count = 0
+        for group in in_groups(blocks, _BLOCKS_AT_A_TIME):
+            rows = [samples.batch_row(block, encode_block(block), self._now_ms()) for block in group]
+            self.database.write(partial(samples.add_batches, rows=rows))
+            count += sum(row["samples"] for row in rows)
+            self.charge()
+            self.compact(self._now_ms() - 2 * SLOT_MS, self._now_ms() + 1)
+        return count
+
+    def keep(self, stopping: Callable[[], bool] = bool) -> None:
+        """One turn of the watcher. New batches come first, and are looked for again between the slower steps.
+
+        A step that fails holds up no other. Its error is raised at the end.
+        """
+        errors: list[Exception] = []
+
+        def attempt(step: Callable[[], object]) -> None:
+            try:
+                step()
+            except Exception as error:
+                errors.append(error)
+
+        def between() -> bool:
+            if not errors:
+                attempt(partial(self.charge, stopping, for_s=5))
+            return stopping()
+
+        between()
+        for step in (self._sum_if_due, self._complete_if_due, self._tidy_if_due):
+            if not stopping():
+                attempt(partial(step, between))
+        if errors:
+            raise errors[0]
+
+    def catch_up(self) -> None:
+        """Works out all that has been stored so far. It ends even while more keeps coming."""
+        self.charge()
+        self._complete_slots(OPEN_END_S)
+        self.charge()
+        self.sum_up()
+        # The sums can change a calibration, and so the charges. No calibration rests on charges, so once is enough.
+        if self.charge():
+            self.sum_up()
+        self._written = None
+
+    def finish(self, stopping: Callable[[], bool]) -> None:
+        """The watcher's last turn, so that a report on the database holds all that was acknowledged."""
+        self.charge(stopping)
+        if not stopping():
+            self.sum_up(stopping)
+
+    def charge(self, stopping: Callable[[], bool] = bool, for_s: float = float("inf")) -> int:
+        """Returns how many nodes were charged."""
+        charged, until_s = 0, time.monotonic() + for_s
+        while not stopping() and time.monotonic() < until_s:
+            with self.locked():
+                count, more = charge_some(self.database, self.site, self._clock())
+            charged += count
+            if not more:
+                break
+        return charged
+
+    def sum_up(self, between: Callable[[], bool] = bool) -> float:
+        """Brings the days' and the jobs' totals up to the charges. Returns the time that took, without `between`."""
+        spent_s = time.monotonic()
+
+        def pause() -> bool:
+            nonlocal spent_s
+            before_s = time.monotonic()
+            stop = between()
+            spent_s += time.monotonic() - before_s
+            return stop
+
+        with self.database.read() as connection:
+            stale = node_days.read_stale_node_days(connection)
+        for group in in_groups(stale, _NODE_DAYS_AT_A_TIME):
+            with self.locked():
+                sum_node_days(self.database, self.site, group, int(self._clock()))
+            if pause():
+                return 0
+        self._summarise(pause)
+        with self.database.read() as connection:
+            days_s = rollups.days_to_roll_up(connection, self.site.days(connection).end_s)
+        for some_days_s in in_groups(days_s, _DAYS_AT_A_TIME):
+            with self.locked():
+                roll_up_days(self.database, self.site, some_days_s)
+            if pause():
+                return 0
+        return time.monotonic() - spent_s
+
+    def compact(self, before_ms: int, received_before_ms: int, between: Callable[[], bool] = bool) -> None:
+        """Merges into chunks the charged batches that start before that time, or come from a clock far ahead."""
+        with self.database.read() as connection:
+            due = samples.nodes_to_compact(connection, before_ms, received_before_ms)
+        for group in in_groups(due, _NODES_COMPACTED_AT_A_TIME):
+            with self.locked():
+                with self.database.read() as connection:
+                    compactions = [
+                        compaction
+                        for node, own in samples.batch_extents(connection, group).items()
+                        if (ready := [extent for extent in own if samples.is_ready(extent, before_ms)])
+                        for compaction in samples.prepare_compaction(connection, node, ready)
+                    ]
+                self.database.write(partial(samples.compact, compactions=compactions))
+            if between():
+                return
+
+    def expire(self, between: Callable[[], bool] = bool) -> None:
+        retention, series = self.site.settings.retention, self.site.settings.timeseries
+        samples_days = series.local_days if series.archive else retention.samples_days
+        with self.database.read() as connection:
+            day_end_s = self.site.days(connection).end_s
+        for level, kept_days in ((SAMPLES_EXPIRED, samples_days), (CHARGES_EXPIRED, retention.charges_days)):
+            before_s = int(self._clock() - kept_days * DAY_S)
+            while kept_days and not between():
+                with self.locked():
+                    if series.archive and level == SAMPLES_EXPIRED:
+                        with self.database.read() as connection:
+                            before_s = timeseries.settled_until_s(connection, before_s)
+                    step = partial(expiry.expire, level=level, before_s=before_s, day_end_s=day_end_s)
+                    if not self.database.write(step):
+                        break
+
+    def mark_for_recomputing(self, since_s: float, until_s: float, *, charges_too: bool) -> None:
+        """Marks the days that this time touches, to be worked out with today's settings at the next round."""
+        with self.locked():
+            with self.database.read() as connection:
+                days = self.site.days(connection)
+                first_s, last_s = days.start_s(since_s), days.end_s(until_s - 1)
+                needed = SAMPLES_EXPIRED if charges_too else CHARGES_EXPIRED
+                expired_s = node_days.last_expired_day_s(connection, first_s, last_s, needed)
+            if expired_s is not None:
+                other_way = " For a change of PUE, price or carbon data alone, add --keep-charges." * charges_too
+                raise JoulebookError(
+                    f"the {'samples' if charges_too else 'charges'} of {days.date(expired_s)} have expired, so "
+                    f"nothing was recomputed. Give --since {days.date(days.end_s(expired_s))} or later.{other_way}"
+                )
+            self.database.write(partial(_mark_stale, since_s=first_s, until_s=last_s, charges_too=charges_too))
+
+    def mark_footprints_stale(self, since_s: float, until_s: float) -> None:
+        """After new carbon intensities for that time. Days whose charges have expired keep their idle figures."""
+        with self.locked():
+            with self.database.read() as connection:
+                first_day_s = self.site.days(connection).start_s(since_s)
+
+            def mark(connection: Connection) -> None:
+                node_days.mark_node_days_stale(connection, first_day_s, int(until_s) + 1, SAMPLES_EXPIRED)
+                summaries.mark_summaries_stale(connection, int(since_s), int(until_s) + 1)
+                rollups.mark_days_stale(connection, first_day_s, int(until_s) + 1)
+
+            self.database.write(mark)
+
+    def _is_due(self, due_s: float) -> bool:
+        """Nothing waits for over a slot, unless the clock has been set back."""
+        return not 0 < due_s - self._clock() <= SLOT_S
+
+    def _sum_if_due(self, between: Callable[[], bool]) -> None:
+        if self._is_due(self._sum_due_s):
+            spent_s = self.sum_up(between)
+            self._sum_due_s = self._clock() + min(_SUMMING_REST * spent_s, SLOT_S)
+        else:
+            self._summarise(between)
+
+    def _complete_if_due(self, _: Callable[[], bool]) -> None:
+        if self._is_due(self._completing_due_s):
+            ended_s = int(self._clock() - _COMPLETING_AFTER_S) // SLOT_S * SLOT_S
+            self._complete_slots(ended_s)
+            self._completing_due_s = ended_s + SLOT_S + _COMPLETING_AFTER_S
+
+    def _tidy_if_due(self, between: Callable[[], bool]) -> None:
+        if self._is_due(self._tidy_due_s):
+            ended_s = int(self._clock() - _TIDYING_AFTER_S) // SLOT_S * SLOT_S
+            # Expiry comes first, since it is what makes room on a disk that is nearly full.
+            self.expire(between)
+            # The slot that ended last stays in batches, since they are the quicker form to look into.
+            self.compact((ended_s - SLOT_S) * 1000, self._now_ms() - _LATE_BATCHES_MS, between)
+            self._close_unseen_jobs()
+            self._tidy_due_s = ended_s + SLOT_S + _TIDYING_AFTER_S
+
+    def _close_unseen_jobs(self) -> None:
+        """No manager will say that these have ended. All are looked at after a start, and then the recent ones."""
+        before_s = int(self._clock()) - _UNSEEN_S
+        with self.database.read() as connection:
+            row_ids = node_days.unlisted_running_jobs(connection, self._unseen_since_s, before_s)
+        if row_ids:
+            with self.locked():
+                self.database.write(partial(node_days.mark_gone, job_ids=row_ids, before_s=before_s))
+        self._unseen_since_s = before_s - 2 * DAY_S
+
+    def _complete_slots(self, before_s: int) -> None:
+        with self.locked():
+            self.database.write(partial(ledger.mark_slots_in_parts_stale, before_s=before_s))
+
+    def _summarise(self, between: Callable[[], bool]) -> None:
+        while True:
+            with self.locked():
+                count = summarise_some(self.database, self.site, self._written)
+            if count < JOBS_AT_A_TIME or between():
+                return
+
+    def _now_ms(self) -> int:
+        return int(self._clock() * 1000)
+
+
+def _mark_stale(connection: Connection, since_s: int, until_s: int, charges_too: bool) -> None:
+    if charges_too:
+        ledger.mark_period_stale(connection, since_s, until_s)
+    node_days.mark_node_days_stale(connection, since_s, until_s, SAMPLES_EXPIRED)
+    summaries.mark_summaries_stale(connection, since_s, until_s)
+    rollups.mark_days_stale(connection, since_s, until_s)

@@ -1,0 +1,317 @@
+"""Works out the charges of the slots that have changed. It only reads and rewrites, so it can be repeated.
+
+Working out a whole slot again for every batch costs several times as much as charging the batch alone. So on a large
+cluster each batch adds a part to the slot that is filling, and the slot is worked out as a whole soon after it ends.
+"""
+
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from heapq import heapify, heappop, heappush
+from itertools import pairwise
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from joulebook.analyzer.attribution.calibration import LoadTable
+from joulebook.analyzer.attribution.ledger import NodeLedger
+from joulebook.analyzer.attribution.presence import Stay, stays_by_node
+from joulebook.analyzer.attribution.recorded import in_cluster, merged_node
+from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS
+from joulebook.books.calibration import Calibrations, subjects_of
+from joulebook.books.node_samples import NodeSamples, stays_near
+from joulebook.books.site import Site
+from joulebook.core.errors import JoulebookError
+from joulebook.core.jobs import JobKey
+from joulebook.core.text import printable
+from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS, SLOT_S
+from joulebook.core.zones import Days
+from joulebook.io.backoff import Seldom
+from joulebook.store import jobs, ledger, nesting, node_days, nodes, samples
+from joulebook.store.database import Database, StoreError
+from joulebook.store.ledger import Booking
+from joulebook.store.nodes import SampledNode
+from joulebook.store.samples import Extent, NodeKey, same_clock
+
+
+class SlotInput(NamedTuple):
+    stays: list[Stay]  # at least those that bear on the slot
+    reach_ms: int  # as it was last charged
+    expired: bool
+
+
+class _Stretch(NamedTuple):
+    """What is known of some nodes' slots from `first_s` to `last_s`."""
+
+    first_s: int
+    last_s: int
+    stays: dict[int, list[Stay]]
+    reaches_ms: dict[tuple[int, int], int]
+    expired: Collection[tuple[int, int]]
+
+
+class SlotInputs:
+    """Slots far apart are looked up apart, so that one wrong clock does not bring in every node's whole history."""
+
+    def __init__(
+        self, connection: Connection, days: Days, nodes: Sequence[SampledNode], slots_ms: Mapping[int, Iterable[int]]
+    ) -> None:
+        self._connection = connection
+        self.days = days
+        self.calibrations = Calibrations(connection)
+        self.job_ids: dict[JobKey, int] = {}
+        self._stretches: dict[int, list[_Stretch]] = {node.id: [] for node in nodes}
+        by_slot: dict[int, list[SampledNode]] = {}
+        for node in nodes:
+            for slot_ms in slots_ms[node.id]:
+                by_slot.setdefault(slot_ms // 1000, []).append(node)
+        for slots_s in _runs(sorted(by_slot)):
+            self._read({node.id: node for slot_s in slots_s for node in by_slot[slot_s]}, slots_s[0], slots_s[-1])
+
+    def of(self, node: SampledNode, slot_s: int) -> SlotInput:
+        stretch = next((one for one in self._stretches[node.id] if one.first_s <= slot_s <= one.last_s), None)
+        stretch = stretch or self._read({node.id: node}, slot_s, slot_s)
+        expired = (node.id, self.days.start_s(slot_s)) in stretch.expired
+        return SlotInput(stretch.stays[node.id], stretch.reaches_ms.get((node.id, slot_s), 0), expired)
+
+    def calibrations_of(self, node: SampledNode, day_s: int) -> list[LoadTable]:
+        """Its own, and its kind's."""
+        return [self.calibrations.of(subject, day_s) for subject in subjects_of(node.id, node.info.kind)]
+
+    def _read(self, nodes: dict[int, SampledNode], first_s: int, last_s: int) -> _Stretch:
+        connection, first_day_s = self._connection, self.days.start_s(first_s)
+        names = {node.info.name for node in nodes.values()}
+        row_ids = jobs.job_rows_on(connection, names, first_s - SLOT_S, last_s + 2 * SLOT_S)
+        listed = jobs.jobs_by_row(connection, sorted(row_ids))
+        above = nesting.links_above(connection, [row_id for row_id, job in listed if job.parent])
+        listed += jobs.jobs_by_row(connection, sorted(set(above.values()) - row_ids))
+        self.job_ids |= {job.key: row_id for row_id, job in listed}
+        stays = stays_by_node(sorted((job for _, job in listed), key=lambda job: (job.start_s or 0, job.id)), names)
+        subjects = {subject for node in nodes.values() for subject in subjects_of(node.id, node.info.kind)}
+        self.calibrations.read_ahead(subjects, first_day_s, last_s)
+        stretch = _Stretch(
+            first_s,
+            last_s,
+            {
+                node.id: [stay for stay in stays.get(node.info.name, ()) if in_cluster(stay, node.info)]
+                for node in nodes.values()
+            },
+            ledger.slot_reaches(connection, nodes, first_s, last_s),
+            node_days.expired_days(connection, nodes, first_day_s),
+        )
+        for node_id in nodes:
+            self._stretches[node_id].append(stretch)
+        return stretch
+
+
+def _runs(slots_s: list[int]) -> Iterator[list[int]]:
+    """Each spans at most a day."""
+    run: list[int] = []
+    for slot_s in slots_s:
+        if run and slot_s - run[0] > DAY_S:
+            yield run
+            run = []
+        run.append(slot_s)
+    if run:
+        yield run
+
+
+LARGE_CLUSTER_NODES = 500
+
+
+def consecutive_batches(batches: list[Extent]) -> list[Extent] | None:
+    """The last charged batch and the pending ones, if they follow it without a break."""
+    ordered = sorted(batches, key=lambda extent: extent.last_ms)
+    pending = sum(extent.pending for extent in ordered)
+    latest = ordered[-pending - 1 :]
+    if not 0 < pending < len(ordered) or latest[0].pending or not all(extent.pending for extent in latest[1:]):
+        return None
+    in_a_row = all(
+        before.boot_id == after.boot_id
+        and 0 < after.first_uptime_ms - before.last_uptime_ms <= SHORT_GAP_MS
+        and same_clock(before, after)
+        for before, after in pairwise(latest)
+    )
+    return latest if in_a_row and latest[-1].last_ms - latest[0].last_ms < SLOT_MS else None
+
+
+logger = logging.getLogger(__name__)
+
+BATCHES_AT_A_TIME = 200
+STALE_SLOTS_AT_A_TIME = 100
+
+_odd_samples = Seldom(HOUR_S, most=100)
+
+
+def charge_some(database: Database, site: Site, now_s: float) -> tuple[int, bool]:
+    """One round, with the lock on the books held. Returns how many nodes it dealt with, and whether more wait."""
+    with database.read() as connection:
+        pending = samples.nodes_of_pending_batches(connection, BATCHES_AT_A_TIME)
+        more = len(pending) == BATCHES_AT_A_TIME
+        # New batches come first, but never starve the slots that are to be done again.
+        slots = list(ledger.read_stale_slots(connection, STALE_SLOTS_AT_A_TIME // (10 if more else 1)))
+        stale: dict[int, dict[int, int]] = {}
+        for node_id, slot_s, reach_ms in slots:
+            stale.setdefault(node_id, {})[slot_s * 1000] = reach_ms
+        keys = {*pending, *(node.key for node in nodes.sampled_nodes(connection, ids=stale))}
+        if not keys:
+            return 0, False
+        round_ = _Round(connection, site, keys, stale, now_s)
+        round_.work()
+    database.write(round_.save)
+    return len(keys), more or len(slots) == STALE_SLOTS_AT_A_TIME
+
+
+class _Round:
+    def __init__(
+        self, connection: Connection, site: Site, keys: set[NodeKey], stale: dict[int, dict[int, int]], now_s: float
+    ) -> None:
+        self._connection = connection
+        self._site = site
+        self._stale = stale
+        self._batches = samples.batch_extents(connection, sorted(keys))
+        self._bookings: list[Booking] = []
+        self._nodes: list[SampledNode] = []
+        self._new_hardware = False
+        self._known = {node.key: node for node in nodes.sampled_nodes(connection, names={name for _, name in keys})}
+        self._now_s = now_s
+
+    def work(self) -> None:
+        connection = self._connection
+        appended = self._appended()
+        newest = {key: max(own, key=_newness) for key, own in self._batches.items() if own}
+        wanted_first = [*newest.values(), *(extent for latest in appended.values() for extent in latest)]
+        self._brief_blocks = samples.read_blocks(connection, wanted_first, brief=True)
+        self._nodes = list(self._updated_nodes(newest))
+        stored = self._stored_samples([key for key in self._batches if key not in appended])
+        wanted = {
+            node.id: {extent.last_ms // SLOT_MS * SLOT_MS: 0 for extent in appended[node.key]}
+            if node.key in appended
+            else dict.fromkeys(stored[node.key].extents.changed_slots_ms(), 0) | self._stale.get(node.id, {})
+            for node in self._nodes
+        }
+        self._fleet = self._site.fleet_with(connection, [node.info for node in self._nodes], unsaved=self._new_hardware)
+        self._inputs = SlotInputs(connection, self._site.days(connection), self._nodes, wanted)
+        for node in self._nodes:
+            if node.key in appended:
+                self._charge_appended(node, appended[node.key])
+            else:
+                self._charge_slots(node, stored.pop(node.key), wanted[node.id])
+
+    def save(self, connection: Connection) -> None:
+        nodes.save_sampled_nodes(connection, self._nodes, new_hardware=self._new_hardware)
+        job_ids = self._inputs.job_ids
+        unlisted: dict[JobKey, tuple[int, int]] = {}
+        for booking in self._bookings:
+            for entry in booking.book.entries if booking.book else ():
+                if isinstance(entry.holder, JobKey) and entry.holder not in job_ids:
+                    first_s, last_s = unlisted.get(entry.holder, (booking.slot_s, booking.slot_s + SLOT_S))
+                    unlisted[entry.holder] = min(first_s, booking.slot_s), max(last_s, booking.slot_s + SLOT_S)
+        ledger.save_bookings(connection, self._bookings, job_ids | jobs.sampled_only_ids(connection, unlisted))
+        ledger.forget_stale_slots(connection, [(id_, ms // 1000) for id_, own in self._stale.items() for ms in own])
+        node_days.save_calibrations(connection, self._inputs.calibrations.new)
+        samples.mark_charged(connection, [extent for own in self._batches.values() for extent in own if extent.pending])
+        self._site.keep_days(connection)
+
+    def _appended(self) -> dict[NodeKey, list[Extent]]:
+        if nodes.next_node_id(self._connection) <= LARGE_CLUSTER_NODES:
+            return {}
+        # A slot that ended long ago is not filling, however its batches come.
+        since_ms = (self._now_s - 2 * SLOT_S) * 1000
+        return {
+            key: latest
+            for key, own in self._batches.items()
+            if key in self._known
+            and self._known[key].id not in self._stale
+            and (latest := consecutive_batches(own))
+            and latest[0].last_ms == self._known[key].last_sample_ms >= since_ms
+        }
+
+    def _stored_samples(self, keys: list[NodeKey]) -> dict[NodeKey, NodeSamples]:
+        earliest_ms = min((extent.first_ms for key in keys for extent in self._batches[key]), default=0)
+        compacted_until_ms = samples.nodes_compacted_since(self._connection, keys, earliest_ms)
+        return {
+            key: NodeSamples(self._connection, key, self._batches[key], compacted_until_ms.get(key)) for key in keys
+        }
+
+    def _updated_nodes(self, newest: dict[NodeKey, Extent]) -> Iterator[SampledNode]:
+        next_id = nodes.next_node_id(self._connection)
+        for key, own in self._batches.items():
+            if key not in newest or not newest[key].pending:
+                yield self._known[key]
+                continue
+            info = self._brief_blocks[newest[key].key].node
+            node = self._known.get(key)
+            if node is None:
+                node, next_id, self._new_hardware = SampledNode(next_id, info, 0, 0, None), next_id + 1, True
+            is_newer = newest[key].last_ms >= node.last_sample_ms
+            info = merged_node(info, node.info) if is_newer else merged_node(node.info, info)
+            self._new_hardware |= info != node.info
+            yield _heard_from(replace(node, info=info), [extent for extent in own if extent.pending])
+
+    def _charge_appended(self, node: SampledNode, latest: list[Extent]) -> None:
+        blocks = [self._brief_blocks[extent.key] for extent in latest]
+        stays = self._inputs.of(node, latest[0].last_ms // SLOT_MS * SLOT_S).stays
+        with _kept_to_itself(node):
+            near = stays_near(stays, latest[0].last_ms, latest[-1].last_ms)
+            books = NodeLedger(blocks, near, self._fleet, first_sample=len(blocks[0].times_ms) - 1)
+            for slot in books.slots:
+                slot_s = slot.start_ms // 1000
+                day_s = self._inputs.days.start_s(slot_s)
+                book = ledger.storable(books.book(slot, self._inputs.calibrations_of(node, day_s)))
+                self._bookings.append(Booking(node.id, slot_s, day_s, book, {}, 0, part=latest[-1].last_ms))
+
+    def _charge_slots(self, node: SampledNode, stored: NodeSamples, wanted: dict[int, int]) -> None:
+        queue, too_late = list(wanted), False
+        heapify(queue)
+        while queue:
+            slot_ms = heappop(queue)
+            slot_s = slot_ms // 1000
+            day_s, given = self._inputs.days.start_s(slot_s), self._inputs.of(node, slot_s)
+            if given.expired:
+                too_late |= slot_ms not in self._stale.get(node.id, {})
+                continue
+            booking = Booking(node.id, slot_s, day_s, None, {}, 0)
+            with _kept_to_itself(node):
+                if view := stored.view(slot_ms, max(wanted[slot_ms], given.reach_ms), given.stays, self._fleet):
+                    for other_ms in view.slots_affected_by_pending_ms():
+                        if other_ms not in wanted:
+                            wanted[other_ms] = view.reach_ms
+                            heappush(queue, other_ms)
+                    loads = view.ledger.load_table(view.slot)
+                    own, of_kind = self._inputs.calibrations_of(node, day_s)
+                    book = ledger.storable(view.ledger.book(view.slot, [own, loads, of_kind]))
+                    booking = Booking(node.id, slot_s, day_s, book, loads, view.reach_ms)
+            self._bookings.append(booking)
+        if too_late:
+            logger.warning(
+                "samples of %s came for a day that has expired, and are not charged", printable(node.info.name)
+            )
+
+
+@contextmanager
+def _kept_to_itself(node: SampledNode) -> Iterator[None]:
+    """One slot's odd samples must not hold up the others. They stay stored, and an audit shows the hole."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except (JoulebookError, ArithmeticError, LookupError, ValueError) as error:
+        if _odd_samples.due(node.key):
+            name, trace = printable(node.info.name), not isinstance(error, OverflowError | JoulebookError)
+            logger.error("some samples of %s cannot be charged: %s", name, printable(str(error)), exc_info=trace)
+
+
+def _newness(extent: Extent) -> tuple[bool, int]:
+    return extent.pending, extent.last_ms
+
+
+def _heard_from(node: SampledNode, pending: Sequence[Extent]) -> SampledNode:
+    latest = max(pending, key=lambda extent: (extent.received_ms, extent.id))
+    return replace(
+        node,
+        last_sample_ms=max(node.last_sample_ms, *(extent.last_ms for extent in pending)),
+        last_received_ms=max(node.last_received_ms, latest.received_ms),
+        clock_skew_ms=node.clock_skew_ms if latest.clock_skew_ms is None else latest.clock_skew_ms,
+    )

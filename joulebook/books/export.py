@@ -1,0 +1,116 @@
+"""Jobs as a flat, typed table with the columns of `report --format csv`. Each library is loaded by its own format."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Any, TextIO, get_args
+
+import msgspec
+from msgspec.structs import asdict
+
+from joulebook.core.results import DOMAINS, JobReport, Report, Suggestion
+from joulebook.core.zones import utc_text
+from joulebook.reports.csv_report import PART_COLUMNS, part_rows, write_csv
+from joulebook.reports.json_report import JobFields, job_fields
+from joulebook.reports.view import View
+
+Batches = Iterable[Sequence[JobReport]]
+
+_INDEXED = ("id", "user", "account", "start")
+_MAX_WHOLE = 2**63 - 1
+
+
+@cache
+def columns() -> dict[str, type]:
+    """Each one's type: str, int, float or datetime."""
+    declared = {field.name: field.type for field in msgspec.structs.fields(JobFields)}
+    declared |= {f"suggested_{field.name}": field.type for field in msgspec.structs.fields(Suggestion)}
+    declared |= {f"{domain}_energy_j": float for domain in DOMAINS} | PART_COLUMNS
+    return {
+        name: next(
+            (kind for kind in (int, float, datetime) if kind in (declared[name], *get_args(declared[name]))), str
+        )
+        for name in _csv_text(()).rstrip().split(",")
+    }
+
+
+def write_csv_batches(batches: Batches, stream: TextIO) -> None:
+    stream.write(_csv_text(()))
+    for jobs in batches:
+        stream.write(_csv_text(jobs).partition("\n")[2])
+
+
+def write_parquet(batches: Batches, path: Path) -> None:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetWriter(str(path), arrow_table(()).schema, compression="zstd") as writer:
+        for jobs in batches:
+            writer.write_table(arrow_table(jobs))
+
+
+def write_sqlite(batches: Batches, path: Path) -> None:
+    """One table, `jobs`. Times are text in UTC, which SQLite's date functions read."""
+    import sqlite_utils
+
+    with closing(sqlite_utils.Database(path)) as database:
+        database.execute("PRAGMA journal_mode = OFF")  # A file that is left unfinished is thrown away.
+        table = database.create_table(
+            "jobs", {name: str if kind is datetime else kind for name, kind in columns().items()}
+        )
+        for jobs in batches:
+            table.insert_all(_with_times_as_text(jobs))
+        for name in _INDEXED:
+            table.create_index([name])
+
+
+def arrow_table(jobs: Sequence[JobReport]) -> Any:
+    import pyarrow
+
+    kinds = {
+        str: pyarrow.string(),
+        int: pyarrow.int64(),
+        float: pyarrow.float64(),
+        datetime: pyarrow.timestamp("ms", "UTC"),
+    }
+    schema = pyarrow.schema([(name, kinds[kind]) for name, kind in columns().items()])
+    return pyarrow.Table.from_pylist(list(_rows(jobs)), schema)
+
+
+def _csv_text(jobs: Sequence[JobReport]) -> str:
+    text = io.StringIO()
+    write_csv(Report(jobs=list(jobs)), View(), text)
+    return text.getvalue()
+
+
+def _with_times_as_text(jobs: Sequence[JobReport]) -> Iterator[dict[str, Any]]:
+    times = [name for name, kind in columns().items() if kind is datetime]
+    for row in _rows(jobs):
+        yield row | {name: utc_text(row[name].timestamp()) for name in times if row[name]}
+
+
+def _rows(jobs: Sequence[JobReport]) -> Iterator[dict[str, Any]]:
+    for entry in jobs:
+        yield _row(entry)
+        for values in part_rows(entry):
+            yield {name: _typed(values.get(name), kind) for name, kind in columns().items()}
+
+
+def _row(entry: JobReport) -> dict[str, Any]:
+    fields = job_fields(entry)
+    values = asdict(fields) | dict.fromkeys(PART_COLUMNS)
+    values |= {f"{domain}_energy_j": joules for domain, joules in fields.domains_j.items()}
+    values |= {f"suggested_{name}": value for name, value in asdict(fields.suggestion).items()}
+    values |= {"findings": " ".join(finding.rule for finding in fields.findings), "notes": " ".join(fields.notes)}
+    return {name: _typed(values[name], kind) for name, kind in columns().items()}
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if value is None or kind is datetime:
+        return value
+    if kind is str:
+        # A name may hold bytes that are not UTF-8.
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    return float(value) if kind is float else int(value) if abs(value) <= _MAX_WHOLE else None

@@ -1,0 +1,193 @@
+"""Works out the totals of the jobs whose record or charges have changed, as a report on files would."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import Connection
+
+from joulebook.analyzer.advice import rules_found
+from joulebook.analyzer.analysis import job_report, settle
+from joulebook.analyzer.assumptions import Assumptions
+from joulebook.analyzer.attribution.tally import Tally, uncovered_share
+from joulebook.analyzer.facility import Facility, unlisted_cluster
+from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.job_days import JobDay, split_by_day
+from joulebook.analyzer.needs import gpu_kind, readable_gpus, reads_zero
+from joulebook.books.site import Site
+from joulebook.core.jobs import Job, JobKey
+from joulebook.core.results import Energy, JobReport
+from joulebook.core.text import printable
+from joulebook.store import families, job_places, jobs, nesting, node_days, pivot_labels, summaries
+from joulebook.store.database import Database
+from joulebook.store.jobs import Written
+from joulebook.store.sql import in_groups
+from joulebook.store.summaries import ReportAssumptions, Summary, reports_by_row
+
+
+def label_place(days: Sequence[JobDay], job: Job, charged_mj: Mapping[str, int] | None) -> None:
+    """`charged_mj` is by node. It divides the job among its nodes if it covers them all."""
+    nodes = job.node_list
+    if job.periods:
+        nodes = ",".join(period.node_list for period in job.periods if period.node_list) or nodes
+    if charged_mj and len(charged_mj) >= max(job.nodes or 0, 2) and any(charged_mj.values()):
+        nodes = pivot_labels.weighted_nodes(charged_mj)
+    program = ", ".join(job.programs) or job.script
+    for day in days:
+        day.program, day.nodes = program, nodes
+
+
+def label_findings(connection: Connection, site: Site, done: Sequence[Summary]) -> dict[int, str | None]:
+    """Returns the new findings of other jobs, which change because they are judged together with these."""
+    reports = {summary.row_id: summary.report for summary in done}
+    related = pivot_labels.judged_together(connection, {row_id: report.job for row_id, report in reports.items()})
+    others = list(reports_by_row(connection, sorted(related)))
+    reports |= {one.row_id: one.report for one in others}
+    row_ids = sorted(sorted(reports), key=lambda row_id: reports[row_id].job.submit_s or 0)
+    rules = rules_found([reports[row_id] for row_id in row_ids], site.settings)
+    found = {row_id: ",".join(own) or None for row_id, own in zip(row_ids, rules, strict=True)}
+    for summary in done:
+        for day in summary.days:
+            day.findings = found[summary.row_id]
+    return pivot_labels.changed_findings(connection, {one.row_id: found[one.row_id] for one in others})
+
+
+logger = logging.getLogger(__name__)
+
+JOBS_AT_A_TIME = 5000
+# Each round has a cost of its own, and without samples a long one keeps no charging waiting.
+_UNSAMPLED_JOBS_AT_A_TIME = 20_000
+
+
+def summarise_some(database: Database, site: Site, written: Written | None = None) -> int:
+    """One round, with the lock on the books held. Returns how many jobs it dealt with."""
+    with database.read() as connection:
+        sampled = jobs.has_sampled_nodes(connection)
+        stale = summaries.read_stale_jobs(connection, JOBS_AT_A_TIME if sampled else _UNSAMPLED_JOBS_AT_A_TIME, written)
+    for own, group in _by_cluster(site, stale).items():
+        _summarise_or_narrow_down(database, own, group)
+    return len(stale)
+
+
+def _by_cluster(site: Site, stale: dict[int, JobKey | Job]) -> dict[Site, dict[int, JobKey | Job]]:
+    if stale and not site.settings.clusters:
+        return {site: stale}
+    groups: dict[Site, dict[int, JobKey | Job]] = {}
+    for row_id, job in stale.items():
+        groups.setdefault(site.of(job.cluster), {})[row_id] = job
+    return groups
+
+
+def _summarise_or_narrow_down(database: Database, site: Site, stale: dict[int, JobKey | Job]) -> None:
+    """One job that cannot be worked out must not hold up the others."""
+    try:
+        _summarise_and_save(database, site, stale)
+    except (ArithmeticError, LookupError, ValueError):
+        if len(stale) > 1:
+            for half in in_groups(stale.items(), (len(stale) + 1) // 2):
+                _summarise_or_narrow_down(database, site, dict(half))
+            return
+        (job,) = stale.values()
+        logger.exception("the totals of job %s cannot be worked out. Its record is kept.", printable(job.id))
+        database.write(lambda connection: summaries.forget_stale_jobs(connection, stale))
+
+
+def _summarise_and_save(database: Database, site: Site, stale: dict[int, JobKey | Job]) -> None:
+    with database.read() as connection:
+        inner = _inner_jobs(connection, stale)
+        charged = {row_id: job for row_id, job in stale.items() if row_id not in inner} if inner else stale
+        done, assumed = _summarise(connection, site, charged)
+        rejudged = label_findings(connection, site, done)
+    # Having no figures and no days, these are in no total. Their share of the parent's is worked out when it is read.
+    done += (Summary(row_id, job, JobReport(job=job, energy=None), []) for row_id, job in inner.items())
+    # Jobs that only samples had named, and whose charges have all gone to a listed attempt.
+    emptied = stale.keys() - {summary.row_id for summary in done}
+
+    def save(connection: Connection) -> dict[int, JobKey | Job]:
+        summaries.save_summaries(connection, done, assumed)
+        pivot_labels.save_findings(connection, rejudged)
+        jobs.drop_jobs(connection, emptied)
+        site.keep_days(connection)
+        woken: dict[int, JobKey | Job] = dict(jobs.jobs_by_row(connection, _note_gpu_readings(connection, done)))
+        jobs.mark_jobs_stale(connection, woken)
+        return woken
+
+    if woken := database.write(save):
+        _summarise_or_narrow_down(database, site, woken)
+
+
+def _note_gpu_readings(connection: Connection, done: list[Summary]) -> list[int]:
+    """Returns the earlier jobs whose reading of 0 has turned out to be true."""
+    records = {one.row_id: one.record for one in done if one.record and one.record.gpus}
+    at_zero: dict[str, list[int]] = {}
+    for row_id, job in records.items():
+        if reads_zero(job):
+            at_zero.setdefault(gpu_kind(job), []).append(row_id)
+    return families.note_gpu_readings(connection, readable_gpus(records.values()), at_zero)
+
+
+def _summarise(
+    connection: Connection, site: Site, stale: dict[int, JobKey | Job]
+) -> tuple[list[Summary], ReportAssumptions]:
+    assumptions = Assumptions()
+    fleet = Fleet(site.settings, site.hardware(connection), assumptions)
+    intensity = site.intensity(connection, assumptions)
+    facility, days = Facility(site.settings, intensity, assumptions), site.days(connection)
+
+    # A node's reading is shared with the neighbours, so theirs changes too, and depends on their own neighbours.
+    records = {row_id: job for row_id, job in stale.items() if isinstance(job, Job)}
+    records |= _metered_neighbours(connection, site, records, records)
+    wanted = set(records) | set(stale)
+    records |= _metered_neighbours(connection, site, {id_: records[id_] for id_ in wanted - stale.keys()}, records)
+
+    sampled = jobs.has_sampled_nodes(connection)
+    tallies = node_days.read_tallies(connection, records.keys() | stale.keys()) if sampled else {}
+    keys = {row_id: job.key for row_id, job in records.items() if row_id in tallies}
+    unlisted = {row_id: key for row_id, key in stale.items() if row_id not in records and row_id in tallies}
+    by_key = {key: tallies[row_id] for row_id, key in (keys | unlisted).items() if isinstance(key, JobKey)}
+    readable = readable_gpus(records.values())
+    readable |= families.readable_kinds(connection, {gpu_kind(job) for job in records.values() if reads_zero(job)})
+    settled, energies = settle(list(records.values()), by_key, fleet, summaries.has_several_users(connection), readable)
+
+    charged_mj = pivot_labels.charged_by_node(connection, [id_ for id_, one in tallies.items() if len(one.uses) > 1])
+
+    done = []
+    for row_id, job, energy in zip([*records, *unlisted], settled, energies, strict=True):
+        if row_id in wanted:
+            report, tally = job_report(job, energy, fleet, facility), tallies.get(row_id)
+            unsampled = None if row_id in unlisted else uncovered_share(job, tally) if tally else 1.0
+            split = split_by_day(
+                report, days, fleet, facility, unsampled_share=unsampled, modelled_j=_modelled_j(job, energy, tally)
+            )
+            label_place(split, job, charged_mj.get(row_id))
+            done.append(Summary(row_id, records.get(row_id), report, split))
+    if site is not site.whole and site.cluster is None:
+        for cluster in sorted({job.cluster or "" for job in settled}):
+            assumptions.add(unlisted_cluster(cluster))
+    sentences = tuple(map(site.about, assumptions.general_sentences()))
+    return done, ReportAssumptions(sentences, site.about(intensity.source), site.settings.cost.currency)
+
+
+def _metered_neighbours(
+    connection: Connection, site: Site, of: dict[int, Job], known: dict[int, Job]
+) -> dict[int, Job]:
+    metered = [job for job in of.values() if job.node_energy_j is not None]
+    found = jobs.jobs_by_row(connection, sorted(job_places.neighbours_of(connection, metered, known)))
+    # They were found by their nodes' names, which another cluster may use too.
+    own = {row_id: job for row_id, job in found if site.of(job.cluster) is site}
+    for row_id in _inner_jobs(connection, own):
+        del own[row_id]
+    return own
+
+
+def _inner_jobs(connection: Connection, among: Mapping[int, JobKey | Job]) -> dict[int, Job]:
+    named = {row_id: job for row_id, job in among.items() if isinstance(job, Job) and job.parent}
+    return {row_id: named[row_id] for row_id in nesting.parent_rows(connection, named)}
+
+
+def _modelled_j(job: Job, energy: Energy | None, tally: Tally | None) -> float:
+    if energy is None:
+        return 0.0
+    if tally is None:
+        return energy.total_j if energy.basis == "modelled" else 0.0
+    estimated_j = max(energy.total_j - tally.charge.energy_mj / 1000, 0) if job.node_energy_j is None else 0
+    return tally.charge.modelled_mj / 1000 + estimated_j

@@ -1,0 +1,164 @@
+"""Reports on the jobs in a database."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from joulebook.analyzer.advice import Advisor, jobs_by_user
+from joulebook.analyzer.assumptions import Assumptions
+from joulebook.analyzer.breakdown import inner_report, with_breakdowns
+from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.footprint import edges_at, query_span
+from joulebook.books.account_tree import with_known_subtrees
+from joulebook.books.footprints import StoredFootprints
+from joulebook.books.site import Site
+from joulebook.core import quantities as show
+from joulebook.core import steps
+from joulebook.core.families import name_key
+from joulebook.core.jobs import JobQuery
+from joulebook.core.results import JobReport, Report
+from joulebook.core.settings import Settings
+from joulebook.core.zones import Months
+from joulebook.managers.lookup import flag_writer
+from joulebook.store import summaries
+from joulebook.store.accounts import EVERYTHING, Visibility
+from joulebook.store.dashboard import jobs_waiting, read_overview
+from joulebook.store.database import Database
+from joulebook.store.families import family_rows, user_jobs
+from joulebook.store.job_pages import report_batches
+from joulebook.store.nesting import links_above, nesting_below
+from joulebook.store.nodes import known_hardware
+from joulebook.store.schema.jobs import OPEN_END_S
+from joulebook.store.summaries import StoredReport, reports_by_row
+
+
+# Gives stored reports their breakdowns. These are worked out when they are read, so they never lag the totals.
+def with_inner_jobs(connection: Connection, reports: Mapping[int, JobReport]) -> list[JobReport]:
+    """`reports` are by row. An inner job among them gets its share, or is left out if it is part of another of them."""
+    links = links_above(connection, [row_id for row_id, report in reports.items() if report.job.parent])
+    above = {row_id: list(_above(links, row_id)) for row_id in links if row_id in reports}
+    charged = {row_id: report for row_id, report in reports.items() if row_id not in links}
+    missing = {rows[-1] for rows in above.values()} - charged.keys()
+    charged |= {one.row_id: one.report for one in reports_by_row(connection, missing)}
+    nesting = nesting_below(connection, {row_id: report.job for row_id, report in charged.items()})
+    for row_id, report in charged.items():
+        if nesting or report.job.parts:
+            charged[row_id] = with_breakdowns(report, nesting)
+    found = []
+    for row_id, report in reports.items():
+        if row_id not in above:
+            found.append(charged[row_id])
+        elif reports.keys().isdisjoint(above[row_id]):
+            outermost = charged.get(above[row_id][-1])  # It may have yet to be summed up.
+            found.append(inner_report(report.job, outermost, nesting) if outermost else report)
+    return found
+
+
+def _above(links: Mapping[int, int], row_id: int) -> Iterator[int]:
+    while row_id in links:
+        yield (row_id := links[row_id])
+
+
+log = logging.getLogger(__name__)
+
+
+def stored_advisor(connection: Connection, settings: Settings) -> Advisor:
+    """One can serve all the parts of a long report, and then reads each family once."""
+    return Advisor(settings, flag_writer(settings), Fleet(settings, known_hardware(connection), Assumptions()))
+
+
+def stored_report(
+    connection: Connection, stored: Iterable[StoredReport], advisor: Advisor, visibility: Visibility = EVERYTHING
+) -> Report:
+    """The figures are those that were stored, from `summaries.read_reports`. The advice is by today's rules.
+
+    It rests on all of each family's runs. One who may not see them all gets none of its suggestion.
+    """
+    found = sorted(stored, key=lambda one: (one.report.job.key.submit_s or 0, one.row_id))
+    assumed = summaries.read_assumptions(connection, (one.grounds_id for one in found))
+    at_hand = {one.row_id: one.report for one in found}
+    rows = family_rows(connection, (one.report.job for one in found if not advisor.remembers(one.report.job)))
+    others, withheld = [], set()
+    for one in map(without_steps, summaries.reports_by_row(connection, sorted(rows - at_hand.keys()))):
+        job = one.report.job
+        if visibility.allows(job.user, job.account):
+            others.append(one.report)
+        else:
+            withheld.add(name_key(job))
+    shown = jobs_by_user(report.job for report in at_hand.values())
+    advisor.user_jobs = lambda job: chain(shown(job), user_jobs(connection, job.cluster, job.user, at_hand))
+    reports, explanations = advisor.advise(list(at_hand.values()), others, withheld)
+    return Report(
+        jobs=with_inner_jobs(connection, {one.row_id: report for one, report in zip(found, reports)}),
+        assumptions=list(dict.fromkeys(sentence for one in assumed for sentence in one.assumptions)),
+        explanations=explanations,
+        carbon_source="; ".join(dict.fromkeys(one.carbon_source for one in assumed if one.carbon_source)) or None,
+        currency=next((one.currency for one in assumed if one.currency), None),
+    )
+
+
+def period_report(
+    connection: Connection,
+    site: Site,
+    query: JobQuery,
+    stored: Iterable[StoredReport],
+    advisor: Advisor,
+    visibility: Visibility = EVERYTHING,
+) -> Report:
+    """The same, for totals that count the query's period, and that can be split by month."""
+    span = query_span(query)
+    timed = StoredFootprints(connection, site).with_stretches(stored, edges_at(span, Months(site.settings.zone).end_s))
+    return replace(stored_report(connection, timed, advisor, visibility), span=span)
+
+
+def warn_if_behind(connection: Connection) -> None:
+    if waiting := jobs_waiting(connection):
+        log.warning(
+            "the figures of %s are missing or out of date until the watcher, or `import`, has caught up",
+            show.count(waiting, "job"),
+        )
+
+
+def without_steps(stored: StoredReport) -> StoredReport:
+    job = stored.report.job
+    return stored._replace(report=replace(stored.report, job=steps.without_steps(job))) if job.steps else stored
+
+
+def holder_sentences(
+    connection: Connection,
+    site: Site,
+    since_s: float | None = None,
+    until_s: float | None = None,
+    *,
+    only_with_idle: bool = False,
+) -> list[str]:
+    """What the jobs, the idle hardware and the system drew, over the whole days that this time touches."""
+    days = site.days(connection)
+    held = read_overview(
+        connection,
+        -OPEN_END_S if since_s is None else days.start_s(since_s),
+        OPEN_END_S if until_s is None else until_s,
+    )
+    knows_idle = "idle" in held.by_holder or "modelled idle" in held.by_holder
+    if held.first_day_s is None or held.last_day_s is None or (only_with_idle and not knows_idle):
+        return []
+    first, last = days.date(held.first_day_s), days.date(held.last_day_s)
+    parts = [f"{name} {show.energy(drawn.energy_j)}" for name, drawn in held.by_holder.items()]
+    sentences = [f"{f'On {first}' if first == last else f'From {first} to {last}'}: {', '.join(parts)}."]
+    if "modelled idle" in held.by_holder:
+        sentences.append("Where nodes were not sampled, all that no stored job held counts as idle.")
+    if not knows_idle:
+        sentences.append("Idle energy is unknown, because the nodes are. List them under [[hardware]] with `nodes`.")
+    return sentences
+
+
+def stored_batches(database: Database, settings: Settings, query: JobQuery) -> Iterator[Report]:
+    """All from one view of the database, however long the reader takes."""
+    with database.read() as connection:
+        warn_if_behind(connection)
+        advisor = stored_advisor(connection, settings)
+        for batch in report_batches(connection, with_known_subtrees(connection, settings, query)):
+            yield stored_report(connection, map(without_steps, batch), advisor)

@@ -1,0 +1,128 @@
+"""The settings, together with what the database knows of the site: its nodes, its grid and its days."""
+
+from collections.abc import Sequence
+from datetime import UTC, tzinfo
+
+from sqlalchemy import Connection
+
+from joulebook.analyzer.assumptions import Assumptions, on_cluster
+from joulebook.analyzer.attribution.recorded import merged_nodes
+from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
+from joulebook.analyzer.facility import Facilities, Facility
+from joulebook.analyzer.fleet import Fleet
+from joulebook.core.errors import SettingsError
+from joulebook.core.nodes import NodeInfo, nodes_in
+from joulebook.core.settings import Settings
+from joulebook.core.zones import Days, site_zone
+from joulebook.store import intensities, nodes
+from joulebook.store.rollups import ZONE_NOTE
+from joulebook.store.sql import read_note, write_note
+
+# No entry can have this name.
+_UNLISTED = "(other)"
+
+
+class Site:
+    """Keeps what is slow to build for as long as the database says that it still holds."""
+
+    def __init__(self, settings: Settings, whole: "Site | None" = None) -> None:
+        self.settings = settings
+        self.cluster = settings.cluster
+        self._whole = whole
+        self._parts: dict[str | None, Site] = {}
+        self._days: Days | None = None
+        self._days_are_kept = False
+        self._hardware: tuple[object, list[NodeInfo], Fleet] | None = None
+        self._intensity: tuple[object, Intensity, list[str]] | None = None
+
+    @property
+    def whole(self) -> "Site":
+        """The site that this cluster is a part of. Budgets, shares and the tree of power limits are the whole's."""
+        return self._whole or self
+
+    def of(self, cluster: str | None) -> "Site":
+        """As if that cluster were the only one. Those that no entry names share the top-level settings."""
+        whole = self.whole
+        if not whole.settings.clusters:
+            return whole
+        name = whole.settings.entry_name(cluster)
+        if name not in whole._parts:
+            whole._parts.setdefault(name, Site(whole.settings.for_cluster(name or _UNLISTED), whole))
+        return whole._parts[name]
+
+    def clusters(self) -> list["Site"]:
+        return [self.of(one.name) for one in self.settings.clusters] or [self]
+
+    def about(self, text: str) -> str:
+        return on_cluster(self.cluster, text)
+
+    def lock_name(self, work: str) -> str:
+        """One for each cluster, so that a manager that does not answer holds up no other."""
+        return work if self.cluster is None else f"{work}-{self.cluster}"
+
+    def facility(self, connection: Connection, assumptions: Assumptions) -> Facility:
+        return Facility(self.settings, self.intensity(connection, assumptions), assumptions)
+
+    def facilities(self, connection: Connection, assumptions: Assumptions) -> Facilities:
+        return Facilities(
+            self.whole.settings, assumptions, lambda own, noted: self.of(own.site.cluster).intensity(connection, noted)
+        )
+
+    def days(self, connection: Connection) -> Days:
+        """In the zone that the first day was stored in, so that no two stored days overlap."""
+        if self._days is None or not self._days_are_kept:
+            name = read_note(connection, ZONE_NOTE)
+            self._days_are_kept = name is not None
+            self._days = Days(site_zone(name or _zone_name(self.settings.zone)))
+        return self._days
+
+    def keep_days(self, connection: Connection) -> None:
+        """Called in every transaction that stores something by day."""
+        if not self._days_are_kept:
+            write_note(connection, ZONE_NOTE, _zone_name(self.days(connection).zone))
+
+    def hardware(self, connection: Connection) -> list[NodeInfo]:
+        self.fleet(connection)
+        return self._hardware[1] if self._hardware else []
+
+    def fleet_with(self, connection: Connection, sampled: Sequence[NodeInfo], *, unsaved: bool) -> Fleet:
+        """It knows at least these few nodes. While many are joining, reading all for each few would never end."""
+        if not unsaved and self._hardware and self._hardware[0] == nodes.hardware_version(connection):
+            return self._hardware[2]
+        listed = nodes.manager_nodes(connection, {node.name for node in sampled})
+        return Fleet(self.settings, nodes_in(self.cluster, merged_nodes(listed, sampled)), Assumptions())
+
+    def fleet(self, connection: Connection) -> Fleet:
+        version = nodes.hardware_version(connection)
+        if self._hardware is None or self._hardware[0] != version:
+            hardware = nodes_in(self.cluster, nodes.known_hardware(connection))
+            self._hardware = (version, hardware, Fleet(self.settings, hardware, Assumptions()))
+        return self._hardware[2]
+
+    def intensity(self, connection: Connection, assumptions: Assumptions) -> Intensity:
+        carbon = self.settings.carbon
+        file_s = (
+            None
+            if carbon.file is None or not (path := self.settings.path(carbon.file)).exists()
+            else path.stat().st_mtime
+        )
+        version = (intensities.version(connection), file_s)
+        if self._intensity is None or self._intensity[0] != version:
+            own = Assumptions()
+            stored = intensities.stored_points(connection, carbon) if carbon.provider else []
+            feed = intensities.stored_feed(connection, carbon)
+            intensity = load_intensity(self.settings, own, stored, feed.source if feed else "")
+            self._intensity = (version, intensity, own.sentences())
+        for sentence in self._intensity[2]:
+            assumptions.add(sentence)
+        return self._intensity[1]
+
+
+def _zone_name(zone: tzinfo) -> str:
+    """UTC, where the machine's zone has no name that another machine would know."""
+    name = getattr(zone, "key", None) or str(UTC)
+    try:
+        site_zone(name)
+    except SettingsError:
+        return str(UTC)
+    return name

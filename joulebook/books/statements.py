@@ -1,0 +1,193 @@
+"""Draws up a period's statement from the books, and closes it."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+
+from sqlalchemy import Connection
+
+from joulebook import __version__
+from joulebook.analyzer.footprint import add, clipped
+from joulebook.analyzer.statement import (
+    METERS,
+    NO_ACCOUNT,
+    SHARED,
+    Amount,
+    Comparison,
+    Issued,
+    Meter,
+    Statement,
+    StatementEntry,
+    differs,
+    summed,
+)
+from joulebook.books.footprints import Booked, StoredFootprints
+from joulebook.books.site import Site
+from joulebook.core import quantities as show
+from joulebook.core.errors import JoulebookError
+from joulebook.core.settings import Settings
+from joulebook.store import statements as stored
+from joulebook.store.database import Database
+from joulebook.store.sql import read_note
+
+logger = logging.getLogger(__name__)
+
+_METHOD = (
+    "Jobs pay for what they held and what they used. Idle is what nobody held, and system is work outside any job. "
+    "Where nodes were sampled, these three add up to the nodes' meters in every 15 minutes.",
+    "Energy is measured if it comes from a meter, even one that several jobs share. The rest is modelled from load "
+    "and hardware, or declared by the site. The measured share leaves out the overhead.",
+    "A job that crosses an edge of the period, or of a month, counts for the energy that it drew inside it.",
+    "CO₂e is location-based: each line's energy times the grid's intensity at the time. "
+    "It uses no certificates or offsets.",
+    "Embodied carbon is the jobs' share of making their hardware. It leaves out idle time and the declared loads, "
+    "and is not part of the total.",
+)
+_CATCHING_UP = "Some of these books are still being worked out, so the figures may change."
+
+
+def issue_statement(
+    database: Database, settings: Settings, since_s: int, until_s: int, now_s: float, *, close: bool = False
+) -> Issued:
+    with database.read() as connection:
+        closed = stored.read_closed(connection, since_s, until_s)
+        try:
+            current = _Drawing(connection, Site(settings), int(now_s)).statement(since_s, until_s)
+        except JoulebookError as error:
+            if closed is None:
+                raise
+            logger.warning("the closed statement cannot be compared with the books: %s", error)
+            return Issued(closed, True, compared=False)
+    if close and closed is None:
+        if until_s > now_s:
+            raise JoulebookError("the period has not ended, so it cannot be closed. Leave out --close for a draft.")
+        if all(entry.line in ("declared", "overhead") for entry in current.entries):
+            raise JoulebookError("the database holds nothing for this period, so it was not closed. Check the dates.")
+        if _CATCHING_UP in current.assumptions:
+            raise JoulebookError(
+                "the books of this period are still being worked out, so it was not closed. "
+                "Try again once the watcher, or `joulebook import`, has caught up."
+            )
+        closed = database.write(partial(stored.close, statement=current))
+    return Issued(current) if closed is None else Issued(closed, True, current if differs(closed, current) else None)
+
+
+class _Drawing:
+    def __init__(self, connection: Connection, site: Site, now_s: int) -> None:
+        self._connection, self._settings, self._now_s = connection, site.settings, now_s
+        self._stored = StoredFootprints(connection, site)
+        self._days, self._assumptions = self._stored.days, self._stored.assumptions
+        self._facilities = self._stored.facilities
+
+    def statement(self, since_s: int, until_s: int) -> Statement:
+        connection, settings = self._connection, self._settings
+        drawn = list(self._stored.booked(since_s, until_s, self._now_s))
+        entries = (entry for one in drawn for entry in _entries(one, f"{self._days.date(one.day_s):%Y-%m}"))
+        amounts = summed(entries, lambda entry: (entry.month, entry.account, entry.line, entry.load))
+        comparisons = [found for meter in METERS if (found := self._comparison(meter, since_s, until_s))]
+        assumed = stored.assumptions_of(connection, since_s, until_s)
+        currencies = list(dict.fromkeys(one.currency for one in assumed if one.currency))
+        if settings.cost.currency and (settings.statement.loads or not currencies):
+            currencies = list(dict.fromkeys([*currencies, settings.cost.currency]))
+        if len(currencies) > 1:
+            raise JoulebookError(
+                f"the period's costs are in {' and '.join(currencies)}, which cannot be added up. "
+                "Run `joulebook recompute --keep-charges` on it first."
+            )
+        sources = [one.carbon_source for one in assumed if one.carbon_source] or [
+            self._facilities.carbon_source() or "no source"
+        ]
+        return Statement(
+            since_s=since_s,
+            until_s=until_s,
+            made_s=self._now_s,
+            version=__version__,
+            zone=str(self._days.zone),
+            organisation=settings.statement.organisation,
+            cluster=settings.cluster_names() or settings.site.cluster,
+            currency=next(iter(currencies), None),
+            simulated=read_note(connection, "simulated"),
+            entries=[StatementEntry(*key, amount) for key, amount in amounts.items()],
+            comparisons=comparisons,
+            method=[
+                *_METHOD,
+                *_pue_sentence(drawn),
+                f"The grid's intensity is from {'; '.join(dict.fromkeys(sources))}.",
+            ],
+            assumptions=list(
+                dict.fromkeys(
+                    [
+                        *self._gaps(drawn, since_s, until_s),
+                        *self._assumptions.sentences(),
+                        *(sentence for one in assumed for sentence in one.assumptions),
+                    ]
+                )
+            ),
+        )
+
+    def _comparison(self, meter: Meter, since_s: int, until_s: int) -> Comparison | None:
+        readings = stored.read_readings(self._connection, meter, since_s, until_s)
+        if not readings:
+            return None
+        if readings[0].start_s < since_s or readings[-1].end_s > until_s:
+            self._assumptions.add("A meter's reading that crosses an edge of the period is split by time.")
+        spans = [(max(start_s, since_s), min(end_s, until_s)) for start_s, end_s in stored.covered_spans(readings)]
+        drawn = add(one.footprint for span in spans for one in self._stored.booked(*span, self._now_s))
+        return Comparison(
+            meter,
+            sum(end_s - start_s for start_s, end_s in spans) / (until_s - since_s),
+            sum(joules for _, _, joules in clipped(readings, (since_s, until_s))),
+            (drawn.facility_energy_j if meter == "facility" else drawn.energy_j) or 0,
+        )
+
+    def _gaps(self, drawn: list[Booked], since_s: int, until_s: int) -> Iterator[str]:
+        """What the totals lack."""
+        connection, first_day_s = self._connection, self._days.start_s(since_s)
+        if until_s > self._now_s:
+            yield f"The period has not ended. These are the figures up to {show.moment(self._now_s, self._days.zone)}."
+        if stored.is_being_worked_out(connection, first_day_s, until_s):
+            yield _CATCHING_UP
+        booked = [one for one in drawn if one.line != "declared"]
+        days_s = {day_s for day_s, start_s, _ in self._days.split(since_s, until_s) if start_s < self._now_s}
+        if empty_s := days_s - {one.day_s for one in booked}:
+            yield (
+                f"The database holds nothing for {show.count(len(empty_s), 'day')} of the period, the first being "
+                f"{self._days.date(min(empty_s))}. What the nodes drew then is unknown, and is not in the total."
+            )
+        if booked and not any(one.line in ("idle", "modelled idle") for one in booked):
+            yield "Idle energy is unknown, and is not in the total. List the nodes under [[hardware]] with `nodes`."
+        if any(one.line == "modelled idle" and one.footprint.energy_j for one in booked):
+            yield "Nodes that were not sampled are taken as switched on, and all that no job held counts as idle."
+        if unknown := stored.jobs_without_energy(connection, first_day_s, until_s):
+            yield f"The energy of {show.count(unknown, 'job')} is unknown, and is not in the total."
+        if running := stored.jobs_still_running(connection, until_s):
+            yield f"The figures of {show.count(running, 'job')} that had not ended yet may change."
+        priced = {one.footprint.cost is not None for one in drawn if one.footprint.energy_j}
+        if priced == {False}:
+            yield "There is no price, so the cost is unknown. Set price_per_kwh in [cost], and recompute."
+        elif len(priced) > 1:
+            yield "Some of the energy was booked without a price, so the cost is too low. Recompute the period."
+
+
+def _entries(booked: Booked, month: str) -> Iterator[StatementEntry]:
+    """A footprint's CO₂e and cost include the facility's overhead, which has a line of its own here."""
+    drawn = booked.footprint
+    energy_j, facility_j = drawn.energy_j or 0.0, drawn.facility_energy_j or 0.0
+    account = (booked.account or NO_ACCOUNT) if booked.line == "jobs" else SHARED
+
+    def paid(share: float) -> tuple[float | None, float | None]:
+        return drawn.co2e_g and drawn.co2e_g * share, drawn.cost and drawn.cost * share
+
+    # The PUE changes only at midnight, so one ratio divides the whole day's CO₂e and cost.
+    own = energy_j / facility_j if facility_j else 1.0
+    amount = Amount(energy_j, energy_j, max(energy_j - drawn.modelled_j, 0), *paid(own), drawn.embodied_co2e_g)
+    yield StatementEntry(month, account, booked.line, booked.load, amount)
+    yield StatementEntry(month, account, "overhead", None, Amount(facility_j - energy_j, 0, 0, *paid(1 - own)))
+
+
+def _pue_sentence(drawn: list[Booked]) -> list[str]:
+    whole = add(one.footprint for one in drawn)
+    it_j, facility_j = whole.energy_j, whole.facility_energy_j or 0
+    if not it_j:
+        return []
+    return [f"Facility overhead is cooling and power losses, from a PUE of {facility_j / it_j:.2f} over the period."]

@@ -1,0 +1,97 @@
+"""The arguments that several commands take: where the data is, an action, a power, a length of time."""
+
+import re
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from joulebook.core.settings import Settings
+from joulebook.core.units import DAY_S, HOUR_S
+
+if TYPE_CHECKING:
+    from joulebook.client.places import Places
+    from joulebook.store.database import Database
+
+
+def add_database_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: db under [store])")
+
+
+def add_watcher_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--watcher", metavar="URL", help="the watcher (default: url under [watcher])")
+    parser.add_argument("--token-file", metavar="FILE", help="holds your token (default: token_file under [watcher])")
+
+
+def places_of(arguments: Namespace, settings: Settings) -> "Places":
+    from joulebook.client.places import Places  # A collector that only records has no use for it.
+
+    given = {name: getattr(arguments, name) for name in ("files", "db", "watcher", "token_file") if name in arguments}
+    return Places(settings, **given, needs_database="watcher" not in arguments)
+
+
+def database_files(arguments: Namespace, settings: Settings) -> list[str]:
+    return places_of(arguments, settings).database_files()
+
+
+def open_database(arguments: Namespace, settings: Settings, *, create: bool = False) -> "Database":
+    return places_of(arguments, settings).open_database(create=create)
+
+
+class Actions:
+    """The flags that say where the data is may stand before the action or after it."""
+
+    def __init__(self, parser: ArgumentParser, *, with_watcher: bool) -> None:
+        self._with_watcher = with_watcher
+        self._add_places(parser)
+        self._actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    def add(self, name: str, summary: str, act: Callable[[Namespace, Settings], None]) -> ArgumentParser:
+        # A default here would overwrite what stood before the action.
+        places = ArgumentParser(add_help=False, argument_default=SUPPRESS)
+        places.add_argument("--config", metavar="FILE", help="the settings file")
+        self._add_places(places)
+        action = self._actions.add_parser(name, help=summary, description=summary, allow_abbrev=False, parents=[places])
+        action.set_defaults(act=act)
+        return action
+
+    def _add_places(self, parser: ArgumentParser) -> None:
+        add_database_argument(parser)
+        if self._with_watcher:
+            add_watcher_arguments(parser)
+
+
+_NUMBER = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+# mW is no megawatt.
+_WATTS_IN = {"": 1, "W": 1, "w": 1, "kW": 1e3, "kw": 1e3, "KW": 1e3, "MW": 1e6}
+_SECONDS_IN = {"s": 1, "m": 60, "min": 60, "h": HOUR_S, "d": DAY_S}
+_SPAN = _NUMBER + r"\s*(s|min|m|h|d)\s*"
+_MAX_SPAN_CHARACTERS = 40
+
+
+def typed_watts(text: str) -> float | None:
+    """As in 15000, 15kW or 1.2MW."""
+    found = re.fullmatch(_NUMBER + r"(e[0-9]{1,2})?\s*([A-Za-z]*)", text.strip())
+    if found is None or found[3] not in _WATTS_IN:
+        return None
+    return float(found[1] + (found[2] or "")) * _WATTS_IN[found[3]]
+
+
+def typed_span_s(text: str) -> float | None:
+    """As in 90m, 1h30m or 2d."""
+    if len(text) >= _MAX_SPAN_CHARACTERS or not re.fullmatch(f"(?:{_SPAN})+", text):
+        return None
+    return sum(float(amount) * _SECONDS_IN[unit] for amount, unit in re.findall(_SPAN, text))
+
+
+def seconds_between(low: float, high: float) -> Callable[[str], float]:
+    """A flag's type."""
+
+    def parse(text: str) -> float:
+        try:
+            if low <= (seconds := float(text)) <= high:
+                return seconds
+        except ValueError:
+            pass
+        raise ArgumentTypeError(f"{text!r} is not a number of seconds from {low:g} to {high:,.0f}")
+
+    return parse

@@ -1,0 +1,1 @@
+"""Files, tables, HTTP and secrets: how bytes get in and out."""

@@ -1,0 +1,89 @@
+"""A methods paragraph for a paper, made only of what holds for this report."""
+
+from joulebook import __version__
+from joulebook.analyzer.totals import Totals, crosses_period, time_span_s, total
+from joulebook.core import quantities as show
+from joulebook.core.results import Basis, Report
+from joulebook.core.settings import Settings
+from joulebook.core.units import J_PER_KWH
+
+_METHODS: dict[Basis, str] = {
+    "measured": "measured by meters on hardware that the jobs had to themselves",
+    "apportioned": "apportioned from meters on shared nodes (idle power by allocation, the rest by use)",
+    "modelled": "estimated with a power model from the resources that the jobs held and used",
+}
+
+
+def citation(report: Report, settings: Settings) -> str | None:
+    """None where no job drew a known amount of energy."""
+    totals = total(report.jobs, report.span)
+    if not totals.energy_j:
+        return None
+    sentences = [_work(report, totals, settings), _energy(totals), _carbon(report, totals, settings)]
+    if totals.embodied_co2e_g:
+        embodied = show.mass(totals.embodied_co2e_g)
+        sentences.append(f"The jobs' share of the hardware's manufacture adds an estimated {embodied} CO₂e.")
+    else:
+        sentences.append("Emissions from the hardware's manufacture are not included.")
+    if totals.basis_j["modelled"] and not any(own.hardware for own in _of_clusters(report, settings)):
+        sentences.append("The model used typical figures for the hardware, not the site's own.")
+    if running := sum(not entry.job.finished and bool(entry.job.elapsed_s) for entry in report.jobs):
+        sentences.append(f"The figures count the use so far of {show.count(running, 'unfinished job')}.")
+    if crossing := sum(crosses_period(entry, report.span) for entry in report.jobs):
+        sentences.append(
+            f"Of {show.count(crossing, 'job')} that also ran outside this period, only the part inside counts."
+        )
+    if unknown := totals.jobs_left_out.energy_j:
+        sentences.append(f"They leave out {show.count(unknown, 'job')} whose energy could not be estimated.")
+    if report.skipped:
+        sentences.append(f"{show.count(len(report.skipped), 'accounting record')} could not be read.")
+    return " ".join(filter(None, sentences))
+
+
+def _work(report: Report, totals: Totals, settings: Settings) -> str:
+    sentence = f"This work comprised {show.count(totals.jobs, 'job')}"
+    if totals.failed_jobs:
+        sentence += f" ({totals.failed_jobs:,} of which failed)"
+    clusters = {entry.job.cluster for entry in report.jobs}
+    if None not in clusters:
+        sentence += f" on the cluster{'s' if len(clusters) > 1 else ''} " + " and ".join(sorted(filter(None, clusters)))
+    if span_s := time_span_s(report.jobs, report.span):
+        sentence += f" during {show.days(span_s, settings.zone)}"
+    held = [
+        show.count(hours, unit)
+        for hours, unit in ((totals.cpu_hours, "CPU-hour"), (totals.gpu_hours, "GPU-hour"))
+        if hours
+    ]
+    return sentence + (f", with {' and '.join(held)} allocated." if held else ".")
+
+
+def _energy(totals: Totals) -> str:
+    used = sorted(((joules, basis) for basis, joules in totals.basis_j.items() if joules), reverse=True)
+    if len(used) == 1:
+        method = f", {_METHODS[used[0][1]]}"
+    else:
+        method = ": " + "; ".join(f"{show.share(joules, totals.energy_j)} {_METHODS[basis]}" for joules, basis in used)
+    return f"According to joulebook {__version__}, the compute nodes drew {show.energy(totals.energy_j)}{method}."
+
+
+def _carbon(report: Report, totals: Totals, settings: Settings) -> str | None:
+    if not totals.facility_energy_j or not totals.energy_j:
+        return None
+    first, *others = pues = {own.site.pue for own in _of_clusters(report, settings)}
+    kind = "an assumed" if None in pues else "a mean" if others or isinstance(first, tuple) else "a"
+    sentence = (
+        f"With {kind} power usage effectiveness (PUE) of {totals.facility_energy_j / totals.energy_j:.2f}, "
+        f"that is {show.energy(totals.facility_energy_j)}"
+    )
+    if totals.co2e_g is None:
+        return sentence + "."
+    intensity = totals.co2e_g / (totals.facility_energy_j / J_PER_KWH)
+    source = f", based on {report.carbon_source}" if report.carbon_source else ""
+    return (
+        f"{sentence} and {show.mass(totals.co2e_g)} CO₂e, "
+        f"at a mean carbon intensity of {show.number(round(intensity, 6))} g CO₂e/kWh{source}."
+    )
+
+
+def _of_clusters(report: Report, settings: Settings) -> list[Settings]:
+    return [settings.for_cluster(name) for name in {entry.job.cluster for entry in report.jobs} or [None]]

@@ -1,0 +1,168 @@
+"""The digest for administrators and coordinators. It is made of parts, to hold one user's jobs at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from heapq import nlargest
+
+from msgspec import Struct
+
+from joulebook.analyzer.footprint import Footprint, add
+from joulebook.analyzer.usage.adding import add_gauges
+from joulebook.core import quantities as show
+from joulebook.core.accounts import ClusterAccount
+from joulebook.core.jobs import Job
+from joulebook.core.results import JobReport, Report
+from joulebook.core.settings import Settings
+from joulebook.core.units import known_sum
+from joulebook.core.usage import GpuActivity
+from joulebook.reports.mail.fixes import active_families, best_fixes, period_problems, worthwhile_fixes
+from joulebook.reports.mail.periods import Period, footprint_in, period_before, ran_in
+from joulebook.reports.mail.records import Digest, Fix, PeriodProblem, clipped
+from joulebook.reports.mail.user_report import first_and_rest
+from joulebook.reports.table import Row, Table
+
+
+# GPUs that run hot. That is the site's to fix and not the user's, so it is no finding.
+class HotGpu(Struct, frozen=True):
+    """Its figures are over the jobs in which it reached the limit."""
+
+    cluster: str | None
+    node: str
+    uuid: str
+    model: str | None
+    hottest_c: float
+    job_ids: tuple[str, ...]
+
+
+def hot_gpus(jobs: Iterable[Job], limit_c: float) -> list[HotGpu]:
+    """The devices that reached the limit while one of these jobs held them, the hottest first."""
+    holds: dict[tuple[str | None, str, str], list[tuple[str, GpuActivity]]] = {}
+    for job in jobs:
+        for node, gpu in job.usage.devices() if job.usage else ():
+            if gpu.temperature_c and gpu.temperature_c.highest >= limit_c:
+                holds.setdefault((job.cluster, node, gpu.uuid), []).append((job.id, gpu))
+    found = []
+    for place, own in holds.items():
+        if heat := add_gauges(gpu.temperature_c for _, gpu in own):
+            job_ids = tuple(job_id for job_id, _ in own)
+            found.append(HotGpu(*place, own[0][1].model, heat.highest, job_ids))
+    return sorted(found, key=lambda gpu: (-gpu.hottest_c, gpu.node, gpu.uuid))
+
+
+_FIXES = 5
+_ROWS = 10
+
+
+class Part(Struct, frozen=True, kw_only=True):
+    """One user's jobs in one account."""
+
+    user: str | None
+    account: ClusterAccount
+    sums: Footprint
+    before: Footprint
+    fixes: list[Fix]
+    problems: list[PeriodProblem]
+    hot_gpus: list[HotGpu]
+
+
+def digest_parts(
+    user: str | None,
+    period: Period,
+    report: Report,
+    settings: Settings,
+    shared_names: Container[tuple[str | None, str | None]] = (),
+) -> list[Part]:
+    """`shared_names` are the clusters and job names under which the user has ever run in more than one account."""
+    by_account: dict[ClusterAccount, list[JobReport]] = defaultdict(list)
+    for entry in report.jobs:
+        by_account[entry.job.cluster, entry.job.account].append(entry)
+    # A family is sized on all its runs. One that spans accounts is left out, since a coordinator may not see them all.
+    every = active_families(report.jobs, period, settings)
+    active = [one for one in every if len({run.job.account for run in one.family.runs}) == 1]
+    active = [one for one in active if not _goes_by(one.family.latest, shared_names)]
+    parts = []
+    for account, jobs in by_account.items():
+        runs = ran_in(jobs, period)
+        own = [one for one in active if (one.family.latest.cluster, one.family.latest.account) == account]
+        parts.append(
+            Part(
+                user=user,
+                account=account,
+                sums=footprint_in(runs, period),
+                before=footprint_in(jobs, period_before(period, settings.zone)),
+                fixes=worthwhile_fixes(own, report, settings, _FIXES),
+                problems=period_problems(runs, report.explanations),
+                hot_gpus=hot_gpus((run.job for run in runs), settings.mail.hot_gpu_c),
+            )
+        )
+    return parts
+
+
+def _goes_by(job: Job, names: Container[tuple[str | None, str | None]]) -> bool:
+    return bool(job.name or job.script) and (job.cluster, job.name) in names
+
+
+def digest(
+    period: Period, parts: Sequence[Part], accounts: set[ClusterAccount] | None = None, remarks: Sequence[str] = ()
+) -> Digest:
+    """Of these accounts, or of the whole site."""
+    own = [part for part in parts if accounts is None or _is_among(part.account, accounts)]
+    active = [part for part in own if part.sums.jobs]
+    users = _ranked(active, lambda part: part.user)
+    sheets = [_problem_table(active), *([_hot_gpu_table(active)] if accounts is None else [])]
+    return Digest(
+        accounts=None if accounts is None else tuple(sorted({clipped(name or "") for _, name in accounts})),
+        period=period,
+        sums=add(part.sums for part in own),
+        before=add(part.before for part in own),
+        user_count=len({part.user for part in active} - {None}),
+        users=first_and_rest(users, _ROWS),
+        by_account=first_and_rest(_ranked(active, lambda part: part.account[1]), _ROWS),
+        fixes=tuple(best_fixes((fix for part in own for fix in part.fixes), _FIXES)),
+        sheets=tuple(sheet for sheet in sheets if sheet.rows),
+        remarks=tuple(remarks),
+    )
+
+
+def _is_among(account: ClusterAccount, accounts: set[ClusterAccount]) -> bool:
+    """A tree that names no cluster is the site's only one."""
+    return account in accounts or (None, account[1]) in accounts
+
+
+def _ranked(parts: Iterable[Part], name: Callable[[Part], str | None]) -> list[tuple[str, Footprint]]:
+    grouped: dict[str | None, list[Footprint]] = defaultdict(list)
+    for part in parts:
+        grouped[name(part)].append(part.sums)
+    named = [(clipped(key or "(unknown)"), add(sums)) for key, sums in grouped.items()]
+    return sorted(named, key=lambda pair: (-(pair[1].wasted_energy_j or 0), -(pair[1].energy_j or 0)))
+
+
+def _problem_table(parts: Iterable[Part]) -> Table:
+    by_rule: dict[str, list[tuple[str | None, PeriodProblem]]] = defaultdict(list)
+    for part in parts:
+        for problem in part.problems:
+            by_rule[problem.rule].append((part.user, problem))
+    stakes_j = {rule: known_sum(problem.at_stake_j for _, problem in own) for rule, own in by_rule.items()}
+    rows = []
+    for rule in nlargest(_ROWS, by_rule, key=lambda rule: stakes_j[rule] or 0):
+        own = by_rule[rule]
+        users, jobs = len({user for user, _ in own}), sum(problem.jobs for _, problem in own)
+        rows.append(Row((own[0][1].explanation.title, f"{users:,}", f"{jobs:,}", show.energy(stakes_j[rule])), rule))
+    explanation = "One job can have several problems, so the energies at stake do not add up."
+    return Table("Problems", ("Problem", "Users", "Jobs", "At stake"), tuple(rows), explanation)
+
+
+def _hot_gpu_table(parts: Iterable[Part]) -> Table:
+    devices: dict[tuple[str | None, str, str], list[HotGpu]] = defaultdict(list)
+    for part in parts:
+        for gpu in part.hot_gpus:
+            devices[gpu.cluster, gpu.node, gpu.uuid].append(gpu)
+    peaks = [
+        (max(own, key=lambda gpu: gpu.hottest_c), sum(len(gpu.job_ids) for gpu in own)) for own in devices.values()
+    ]
+    rows = tuple(
+        Row((clipped(gpu.node), clipped(gpu.model or "?"), f"{gpu.hottest_c:.0f} °C", f"{jobs:,}"), clipped(gpu.uuid))
+        for gpu, jobs in nlargest(_ROWS, peaks, key=lambda pair: pair[0].hottest_c)
+    )
+    explanation = f"{show.count(len(devices), 'GPU')} reached the limit. A hot GPU slows down: check its cooling."
+    return Table("GPUs that ran hot", ("Node", "Model", "Hottest", "Jobs"), rows, explanation, labels=2)

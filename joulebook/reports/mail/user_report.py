@@ -1,0 +1,247 @@
+"""One user's report on one period, with its three analyses."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import tzinfo
+from heapq import nlargest
+
+from msgspec import Struct
+
+from joulebook.analyzer.families import tally
+from joulebook.analyzer.footprint import Footprint, add
+from joulebook.analyzer.totals import fold_arrays
+from joulebook.core import quantities as show
+from joulebook.core.families import Tally
+from joulebook.core.results import JobReport, Report
+from joulebook.core.settings import Settings
+from joulebook.core.usage import SystemTime
+from joulebook.reports.mail.fixes import (
+    ActiveFamily,
+    active_families,
+    fixed_problems,
+    period_problems,
+    worthwhile_fixes,
+)
+from joulebook.reports.mail.periods import Period, footprint_in, period_before, short_date
+from joulebook.reports.mail.records import Analysis, UserReport, clipped, family_name, job_name
+from joulebook.reports.table import Row, Table
+from joulebook.reports.usage import usage_tables
+
+LATEST_ROWS = 6
+MAX_HISTORIES = 2
+_MAX_DETAIL_ROWS = 8
+
+
+class _Metric(Struct, frozen=True):
+    title: str
+    meaning: str
+    text: Callable[[Sequence[JobReport], Tally], str]  # of one job, or of an array's tasks
+    in_history: bool = False  # it needs the tally alone
+
+
+class _Subject(Struct, frozen=True):
+    key: str
+    title: str
+    concerns: Callable[[JobReport], object]
+    metrics: tuple[_Metric, ...]
+    tables: tuple[str, ...]  # of `usage_tables`
+
+
+def _time_used(runs: Sequence[JobReport], _: Tally) -> str:
+    shares = [(run.job.elapsed_s or 0) / run.job.time_limit_s for run in runs if run.job.time_limit_s]
+    return show.percent(max(shares, default=None))
+
+
+def _at_zero(runs: Sequence[JobReport], _: Tally) -> str:
+    gpus = [gpu for run in runs if run.job.usage for _, gpu in run.job.usage.devices()]
+    return show.share(sum(gpu.zero_ms for gpu in gpus), sum(gpu.watched_ms for gpu in gpus))
+
+
+def _system_time(run: JobReport) -> SystemTime | None:
+    cpu = run.job.usage.overall.cpu if run.job.usage else None
+    return cpu.system if cpu else None
+
+
+def _score(runs: Sequence[JobReport], _: Tally) -> str:
+    found = [system for run in runs if (system := _system_time(run))]
+    return show.share(sum(system.weight for system in found), sum(system.intervals for system in found))
+
+
+def _system_share(runs: Sequence[JobReport], _: Tally) -> str:
+    jobs = [run.job for run in runs if run.job.system_time_s is not None]
+    return show.share(sum(job.system_time_s or 0 for job in jobs), sum(job.cpu_time_s or 0 for job in jobs))
+
+
+_ENERGY = _Metric("Energy", "what the whole job drew", lambda _, total: show.energy(total.energy_j), True)
+_CPU = _Metric("CPU", "CPU time used, of that held", lambda _, total: show.percent(total.cpu_efficiency), True)
+_RESOURCES = (
+    _CPU,
+    _Metric("Memory", "the peak, of the request", lambda _, total: show.percent(total.memory_efficiency), True),
+    _Metric("Time", "the time run, of the limit", _time_used),
+    _ENERGY,
+)
+_GPUS = (
+    _Metric("GPU-h", "hours of GPU held", lambda _, total: show.number(total.gpu_hours), True),
+    _Metric(
+        "Use",
+        "mean utilisation of the GPUs, or their peak if unsampled",
+        lambda _, total: show.percent(total.gpu_utilization),
+        True,
+    ),
+    _Metric("At zero", "the share of samples in which a GPU did nothing", _at_zero),
+    _ENERGY,
+)
+_SYSTEM = (
+    _Metric("System", "the share of CPU time spent in the kernel, not in your code", _system_share),
+    _Metric("Score", "how often and how far that was high; from 100% it is a problem", _score),
+    _ENERGY,
+)
+_SUBJECTS = (
+    _Subject("resources", "Resource usage", lambda run: True, _RESOURCES, ("cores_in_use",)),
+    _Subject("gpus", "GPU usage", lambda run: run.job.gpus, _GPUS, ("gpu_use",)),
+    _Subject("system", "System time", _system_time, _SYSTEM, ("system_time",)),
+)
+
+
+def analysis_key(rule: str) -> str:
+    return "gpus" if rule.startswith("gpu-") else "system" if rule == "system-time" else "resources"
+
+
+def analyses(active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tuple[Analysis, ...]:
+    """Those that concern one of the period's jobs."""
+    runs = [run for one in active for run in one.runs]
+    problems = period_problems(runs, report.explanations)
+    found = []
+    for subject in _SUBJECTS:
+        if own := [run for run in runs if subject.concerns(run) or _stake_j(subject, run) is not None]:
+            found.append(
+                Analysis(
+                    key=subject.key,
+                    title=subject.title,
+                    metrics=tuple((metric.title, metric.meaning) for metric in subject.metrics),
+                    problems=tuple(problem for problem in problems if analysis_key(problem.rule) == subject.key),
+                    latest=_latest(subject, own, zone),
+                    closer_look=_closer_look(subject, own),
+                    histories=_histories(subject, active, report, zone),
+                )
+            )
+    return tuple(found)
+
+
+def _rules(subject: _Subject, total: Tally) -> tuple[str, ...]:
+    return tuple(rule for rule in total.rules if analysis_key(rule) == subject.key)
+
+
+def _stake_j(subject: _Subject, run: JobReport) -> float | None:
+    return max((one.at_stake_j or 0 for one in run.findings if analysis_key(one.rule) == subject.key), default=None)
+
+
+def _latest(subject: _Subject, runs: Sequence[JobReport], zone: tzinfo) -> Table:
+    shown = nlargest(LATEST_ROWS, fold_arrays(runs), key=lambda tasks: max(run.job.start_s or 0 for run in tasks))
+    rows = []
+    for tasks in shown:
+        job, total = tasks[0].job, tally(tasks)
+        job_id = job.array_id if len(tasks) > 1 and job.array_id else job.id
+        if len(tasks) > 1:
+            state = f"{len(tasks):,} tasks" + (f", {total.failed_runs:,} failed" if total.failed_runs else "")
+        else:
+            state = "" if job.state == "COMPLETED" else clipped(job.state or "").lower().replace("_", " ")
+        note = ", ".join(filter(None, (clipped(job_id), short_date(total.first_s, zone), state)))
+        cells = (job_name(job), *(metric.text(tasks, total) for metric in subject.metrics))
+        last = max(tasks, key=lambda run: run.job.start_s or 0).job
+        rows.append(Row(cells, note, _rules(subject, total), job_id, last.id, last.cluster))
+    title = "Latest jobs" if sum(map(len, shown)) == len(runs) else f"The latest of {len(runs):,} jobs"
+    return Table(title, ("Job", *(metric.title for metric in subject.metrics)), tuple(rows))
+
+
+def _closer_look(subject: _Subject, runs: Sequence[JobReport]) -> tuple[Table, ...]:
+    sampled = [run for run in runs if run.job.usage and _stake_j(subject, run)]
+    if not sampled:
+        return ()
+    worst = max(sampled, key=lambda run: _stake_j(subject, run) or 0)
+    tables = []
+    for table in (table for table in usage_tables(worst) if table.key in subject.tables):
+        # Further labels go under the first, which leaves a phone room for the figures.
+        columns = table.columns
+        first, *labels = (at for at, column in enumerate(columns) if not column.is_figure)
+        kept = [first, *(at for at, column in enumerate(columns) if column.is_figure and not column.optional)]
+        rows = []
+        for row in sorted(table.rows, key=lambda row: not row.rules)[:_MAX_DETAIL_ROWS]:
+            texts = list(map(clipped, row.cells))
+            rows.append(Row(tuple(texts[at] for at in kept), ", ".join(texts[at] for at in labels), row.rules))
+        more = f"{len(table.rows) - len(rows):,} more rows are left out." if table.rows[len(rows) :] else table.remark
+        tables.append(
+            Table(
+                f"{table.title}: {job_name(worst.job)}, job {clipped(worst.job.id)}",
+                tuple(columns[at].title for at in kept),
+                tuple(rows),
+                f"{table.explanation} {more or ''}".rstrip(),
+            )
+        )
+    return tuple(tables)
+
+
+def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tuple[Table, ...]:
+    metrics = [metric for metric in subject.metrics if metric.in_history]
+    stories = [
+        (one.family, own)
+        for one in active
+        if len(one.family.history) > 1
+        and (own := [problem for problem in one.family.problems if analysis_key(problem.rule) == subject.key])
+    ]
+    tables = []
+    for family, own in nlargest(MAX_HISTORIES, stories, key=lambda story: max(one.at_stake_j or 0 for one in story[1])):
+        sentences = [
+            f"{report.explanations[problem.rule].title}: "
+            + (
+                f"fixed since {short_date(problem.since_s, zone)}."
+                if problem.fixed
+                else f"{problem.runs:,} of {family.total.runs:,} runs."
+            )
+            for problem in own
+        ]
+        rows = tuple(
+            Row(
+                (short_date(stretch.first_s, zone), f"{stretch.runs:,}", *(one.text((), stretch) for one in metrics)),
+                rules=_rules(subject, stretch),
+            )
+            for stretch in family.history
+        )
+        headers = ("From", "Runs", *(metric.title for metric in metrics))
+        tables.append(Table(f"History of {family_name(family.latest)}", headers, rows, " ".join(sentences)))
+    return tuple(tables)
+
+
+TOP_FIXES = 3
+_LARGEST_NAMES = 5
+
+
+def user_report(user: str, period: Period, report: Report, settings: Settings, news: Sequence[str] = ()) -> UserReport:
+    """`report` has the user's advised jobs, back to `history_since_s`."""
+    jobs = [entry for entry in report.jobs if entry.job.user == user]
+    before = period_before(period, settings.zone)
+    active = active_families(jobs, period, settings)
+    by_name: dict[str, list[JobReport]] = defaultdict(list)
+    for one in active:
+        by_name[job_name(one.family.latest)] += one.runs
+    named = [(name, footprint_in(runs, period)) for name, runs in by_name.items()]
+    named.sort(key=lambda pair: -(pair[1].energy_j or 0))
+    return UserReport(
+        user=user,
+        period=period,
+        sums=footprint_in(jobs, period),
+        before=footprint_in(jobs, before),
+        fixes=tuple(worthwhile_fixes(active, report, settings, TOP_FIXES)),
+        # It takes a few clean runs to call a problem fixed, and the first may have been in the period before.
+        fixed=tuple(fixed_problems(active, report, before.since_s)[:TOP_FIXES]),
+        largest=first_and_rest(named, _LARGEST_NAMES),
+        analyses=analyses(active, report, settings.zone),
+        news=tuple(news),
+        carbon_source=report.carbon_source,
+    )
+
+
+def first_and_rest(named: Sequence[tuple[str, Footprint]], count: int) -> tuple[tuple[str, Footprint], ...]:
+    if len(named) <= count + 1:
+        return tuple(named)
+    return (*named[:count], (f"{len(named) - count:,} others", add(sums for _, sums in named[count:])))

@@ -1,0 +1,97 @@
+"""How every template is filled, so that users' text stays text."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from pathlib import Path
+
+from jinja2 import (
+    BaseLoader,
+    ChoiceLoader,
+    Environment,
+    FunctionLoader,
+    PackageLoader,
+    StrictUndefined,
+    select_autoescape,
+)
+from markupsafe import Markup
+
+from joulebook.core import quantities as show
+from joulebook.core.settings import Settings
+from joulebook.core.text import printable
+from joulebook.io.inputs import decode
+from joulebook.reports import charts
+from joulebook.reports.table import Column, Table, label
+
+log = logging.getLogger(__name__)
+
+_MAX_TEXT_CHARACTERS = 2000
+
+
+def environment(
+    *loaders: BaseLoader, site_folder: Path | None = None, finalize: Callable[[object], object] | None = None
+) -> Environment:
+    """A template is looked for in the site's folder first. All but those named *.txt are HTML."""
+    own = [FunctionLoader(partial(_site_template, site_folder))] if site_folder else []
+    made = Environment(
+        loader=ChoiceLoader([*own, *loaders]),
+        autoescape=select_autoescape(disabled_extensions=["txt"], default=True),
+        undefined=StrictUndefined,
+        finalize=finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    made.globals["show"] = show
+    made.filters["with_code"] = _with_code
+    return made
+
+
+def html_environment(**shared: object) -> Environment:
+    """For pages. Each template also gets `shared`."""
+    made = environment(PackageLoader("joulebook"), finalize=_as_short_text)
+    made.globals.update(shared, charts=charts, Part=charts.Part, Table=Table, Column=Column, label=label)
+    return made
+
+
+def letter(name: str, values: Mapping[str, object], settings: Settings) -> tuple[str, str]:
+    """The text and the HTML of a warning such as "alerts/cancelled"."""
+
+    def filled(folder: Path | None) -> tuple[str, str]:
+        text, html = (_letters(folder).get_template(f"{name}.{kind}").render(values) for kind in ("txt", "html"))
+        return text, html
+
+    if settings.mail.templates_dir:
+        try:
+            return filled(settings.path(settings.mail.templates_dir))
+        except Exception as error:  # A site's template can fail in any way, and the mail must still go.
+            log.warning("the site's template for %s was passed over: %s", name, printable(str(error)))
+    return filled(None)
+
+
+@cache
+def _letters(site_folder: Path | None) -> Environment:
+    return environment(PackageLoader("joulebook"), site_folder=site_folder, finalize=_as_text)
+
+
+def _site_template(folder: Path, name: str) -> tuple[str, str, Callable[[], bool]] | None:
+    path = folder / name
+    if not path.is_file():
+        return None
+    data = path.read_bytes()
+    return decode(data), str(path), lambda: path.is_file() and path.read_bytes() == data
+
+
+def _with_code(text: str) -> Markup:
+    """Sets what stands between backticks as code."""
+    parts = printable(text[:_MAX_TEXT_CHARACTERS]).split("`")
+    return Markup().join(Markup("<code>%s</code>") % part if at % 2 else part for at, part in enumerate(parts))
+
+
+def _as_text(value: object) -> object:
+    return printable(value) if type(value) is str else value
+
+
+def _as_short_text(value: object) -> object:
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return printable(value if len(value) <= _MAX_TEXT_CHARACTERS else value[:_MAX_TEXT_CHARACTERS] + "…")

@@ -1,1 +1,0 @@
-"""PostgreSQL, which any number of watchers share. Only this package imports psycopg."""

@@ -1,0 +1,73 @@
+"""Mails a warning, once, as a budget passes each threshold in a period."""
+
+import logging
+from functools import partial
+
+from sqlalchemy import Connection
+
+from joulebook.books.budgets import Standing
+from joulebook.books.site import Site
+from joulebook.budget.budgets import entry_of, reached
+from joulebook.core import quantities as show
+from joulebook.core.accounts import AccountTree
+from joulebook.core.budgets import BudgetState, holder_name
+from joulebook.core.settings import Settings
+from joulebook.core.text import printable
+from joulebook.reports.budgets import entry_row, shown_time
+from joulebook.reports.templating import letter
+from joulebook.store.budgets import note_warning, warnings_given
+from joulebook.store.database import Database
+from joulebook.watcher.mail import enqueue
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_budgets(database: Database, site: Site, now_s: float) -> int:
+    """Returns how many budgets it warned of. Of thresholds that were passed together, only the highest is told."""
+    settings, due = site.settings, []
+    with database.read() as connection:
+        standing, given = Standing(connection, site, now_s), warnings_given(connection, now_s)
+        for state in standing.in_force():
+            threshold = reached(state.used_share, settings.budgets.warn_at)
+            # A budget that was topped up and runs out again holds jobs again, so its people are told again.
+            name = repr((state.budget and tuple(state.budget.key), state.since_s))
+            name += repr(tuple(state.budget.limits)) if threshold == 1 and state.budget else ""
+            if threshold is not None and threshold > given.get(name, 0):
+                due.append((name, threshold, state, _readers(state, standing.tree, settings)))
+    if due:
+        database.write(partial(_send, due=due, settings=settings, now_s=now_s))
+    return len(due)
+
+
+def _send(
+    connection: Connection, due: list[tuple[str, float, BudgetState, list[str]]], settings: Settings, now_s: float
+) -> None:
+    for name, threshold, state, readers in due:
+        subject, text, html = warning_letter(state, settings, now_s)
+        log.warning("%s", subject)
+        note_warning(connection, name, threshold, state.until_s)
+        for reader in readers if settings.mail.is_set_up else ():
+            enqueue(connection, f"budget {name} {threshold} {reader}", reader, subject, text, html, now_s=now_s)
+
+
+def _readers(state: BudgetState, tree: AccountTree, settings: Settings) -> list[str]:
+    if state.user is not None:
+        return list(dict.fromkeys([state.user, *(settings.mail.administrators if state.state == "exhausted" else ())]))
+    return list(dict.fromkeys([*tree.coordinators_of(state.account or ""), *settings.mail.administrators]))
+
+
+def warning_letter(state: BudgetState, settings: Settings, now_s: float) -> tuple[str, str, str]:
+    holder, exhausted = holder_name(state.account, state.user, state.cluster), state.state == "exhausted"
+    used = "used up" if exhausted else f"{show.percent(min(state.used_share or 0, 0.99))} used"
+    row = entry_row(entry_of(state, now_s), settings.cost.currency, settings.zone)
+    values = {
+        "subject": (subject := printable(f"The energy budget of {holder} is {used}")),
+        "figures": [(title, cell) for title, cell in row.items() if cell and title not in ("State", "Runs out")],
+        "exhausted": exhausted,
+        "runs_out": row["Runs out"] if state.runs_out_s else None,
+        "action": settings.budgets.when_exhausted if settings.feedback.mode == "apply" else "warn",
+        "until": shown_time(state.until_s, settings.zone),
+        "renews": bool(state.budget and state.budget.renews and state.budget.until_s != state.until_s),
+        "can_reply": settings.mail.reply_to is not None,
+    }
+    return subject, *letter("budgets/warning", values, settings)

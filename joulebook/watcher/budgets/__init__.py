@@ -1,1 +1,0 @@
-"""Where budgets stand, changes to them, and warnings as they run low."""

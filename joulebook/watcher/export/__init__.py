@@ -1,1 +1,0 @@
-"""The stored jobs as flat tables."""

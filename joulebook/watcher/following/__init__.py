@@ -1,1 +1,0 @@
-"""Keeps the stored jobs, nodes and accounts up to the manager's."""

@@ -1,1 +1,0 @@
-"""One job's power and use over time, for its charts."""

@@ -1,1 +1,0 @@
-"""The nodes' power limits, which go out in the replies to their batches."""

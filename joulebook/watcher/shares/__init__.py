@@ -1,1 +1,0 @@
-"""Fair share, from the books."""

@@ -1,0 +1,234 @@
+"""The watcher's timed work: which tasks the settings call for, and how often each runs."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import cast
+
+from joulebook.books.books import Books
+from joulebook.books.clusters import cluster_books, cluster_managers, task_name
+from joulebook.books.fairshare import keep_usage
+from joulebook.budget.fairshare.usage import Assessor
+from joulebook.core.errors import SettingsError
+from joulebook.core.plugins import load_plugin
+from joulebook.managers.lookup import saved_tree
+from joulebook.managers.protocol import Manager, PowerStates
+from joulebook.store.events import expire_events
+from joulebook.store.power import save_powered_down
+from joulebook.store.tokens import expire_sessions
+from joulebook.watcher.alerts.cancelling import cancelling_levers
+from joulebook.watcher.alerts.raising import Alerter
+from joulebook.watcher.alerts.webhook import Webhook
+from joulebook.watcher.budget_warnings import warn_of_budgets
+from joulebook.watcher.carbon import fetcher
+from joulebook.watcher.feedback.round import Timed
+from joulebook.watcher.following import Follower
+from joulebook.watcher.mail.delivery import Postman
+from joulebook.watcher.mail.edition import Schedule
+from joulebook.watcher.mail.reports import renderer
+from joulebook.watcher.power.changes import announce
+from joulebook.watcher.power.meters import Meters
+from joulebook.watcher.power.signal import has_caps
+from joulebook.watcher.service import Task
+from joulebook.watcher.timeseries.archive import Archive
+from joulebook.watcher.timeseries.server import authorization
+from joulebook.watcher.timeseries.stream import Stream
+
+_EXPIRY_EVERY_S = 600
+
+
+def expiry_tasks(books: Books) -> list[Task]:
+    def expire(stopping: Callable[[], bool]) -> None:
+        now_s = time.time()
+        books.database.write(partial(expire_sessions, now_s=now_s))
+        while books.database.write(partial(expire_events, now_s=now_s)) and not stopping():
+            pass
+
+    return [Task("expiry", _EXPIRY_EVERY_S, expire)]
+
+
+_FEEDBACK_DUE_EVERY_S = 2
+
+
+def feedback_tasks(books: Books) -> list[Task]:
+    return [task for own, manager in cluster_managers(books) for task in _cluster_feedback_tasks(own, manager)]
+
+
+def _cluster_feedback_tasks(books: Books, manager: Manager | None) -> list[Task]:
+    settings = books.site.settings
+    table = settings.feedback
+    # A site that is followed through its REST API may have none of the manager's commands, and advice can do without.
+    has_levers = bool(manager and manager.abilities.levers) and (table.mode == "apply" or not settings.manager.rest_url)
+    if not (has_levers or table.priority_file or table.budget_file):
+        return []
+    return [
+        Task(
+            task_name("feedback", books),
+            min(table.every_s, settings.admission.every_s, _FEEDBACK_DUE_EVERY_S),
+            Timed(books, manager if has_levers else None).turn,
+        )
+    ]
+
+
+def carbon_tasks(books: Books) -> list[Task]:
+    found = {}
+    for own in dict.fromkeys([books, *cluster_books(books)]):
+        settings = own.site.settings
+        if settings.carbon.provider is None:
+            continue
+        try:
+            if settings.carbon.file is not None:
+                raise SettingsError("[carbon] has both file and provider, and only the file would count. Remove one.")
+            provider = load_plugin("carbon_providers", settings.carbon.provider)(settings)
+        except SettingsError as error:
+            raise SettingsError(own.site.about(str(error))) from None
+        feeds = (provider.feed, provider.forecast_feed if settings.carbon.forecasts else None)
+        if feeds not in found:
+            found[feeds] = Task(task_name("carbon", own), fetcher.EVERY_S, fetcher.Fetcher(own, provider).turn)
+    return list(found.values())
+
+
+_FOLLOWING_DUE_EVERY_S = 0.2
+
+
+def following_tasks(books: Books) -> list[Task]:
+    return [
+        Task(task_name("manager", own), _FOLLOWING_DUE_EVERY_S, Follower(own, manager.feed()).turn)
+        for own, manager in cluster_managers(books)
+        if manager
+    ]
+
+
+_BOOKS_EVERY_S = 2
+
+
+def books_tasks(books: Books) -> list[Task]:
+    return [Task("books", _BOOKS_EVERY_S, books.keep)]
+
+
+_FAIRSHARE_EVERY_S = 300
+
+
+def fairshare_tasks(books: Books) -> list[Task]:
+    # Wrong settings and a wrong tree are refused at the start.
+    Assessor(books.site.settings)
+    saved_tree(books.site.settings)
+    return [
+        Task(
+            "shares", _FAIRSHARE_EVERY_S, lambda stopping: keep_usage(books.database, books.site, time.time(), stopping)
+        )
+    ]
+
+
+_WEBHOOK_EVERY_S = 2
+
+
+def alert_tasks(books: Books) -> list[Task]:
+    settings = books.site.settings
+    table = settings.alerts
+    if not table.enabled:
+        return []
+    if table.cancels_anywhere and not settings.mail.is_set_up:
+        raise SettingsError(
+            "cancel under [alerts] needs mail, since no job is cancelled before its owner was warned. "
+            "Set smtp_host or sendmail under [mail]."
+        )
+    managers = cluster_managers(books) if table.cancels_anywhere else []
+    levers = {own.site.cluster: manager.levers() for own, manager in managers if manager}
+    if table.cancels_anywhere and settings.feedback.mode == "apply" and not levers:
+        raise SettingsError(
+            "cancel under [alerts] needs a manager that this machine can ask. Set kind under [manager]."
+        )
+    found = [Task("alerts", table.every_s, Alerter(books.database, settings, cancelling_levers(levers)).turn)]
+    if table.webhook_url:
+        found.append(Task("webhook", _WEBHOOK_EVERY_S, Webhook(books.database, settings).turn))
+    return found
+
+
+_DELIVERY_EVERY_S = 1
+_REPORTS_DUE_EVERY_S = 60
+
+
+def mail_tasks(books: Books) -> list[Task]:
+    settings, found = books.site.settings, []
+    if settings.mail.templates_dir:
+        renderer(settings).check()
+    if settings.mail.schedule != "never":
+        found.append(Task("reports", _REPORTS_DUE_EVERY_S, Schedule(books.database, settings).turn))
+    if settings.mail.is_set_up:
+        found.append(Task("mail", _DELIVERY_EVERY_S, Postman(books.database, settings).turn))
+    return found
+
+
+_STREAM_EVERY_S = 2
+_TRIM_EVERY_S = 5
+
+
+def timeseries_tasks(books: Books) -> list[Task]:
+    settings = books.site.settings
+    table = settings.timeseries
+    if table.url is None:
+        return []
+    if find_spec("influxdb_client") is None:
+        raise SettingsError("[timeseries] needs influxdb-client. Install joulebook with the extra [influx].")
+    if table.archive and 0 < settings.retention.samples_days <= table.local_days:
+        raise SettingsError(
+            "samples_days under [retention] must be more than local_days under [timeseries], since it is for how long "
+            "samples are read back. Set it to the server's -retentionPeriod."
+        )
+    if table.ca_file and not settings.path(table.ca_file).is_file():
+        raise SettingsError(f"ca_file under [timeseries] names {settings.path(table.ca_file)}, which is no file.")
+    authorization(settings)
+    stream = Stream(books)
+    found = [Task("timeseries", _STREAM_EVERY_S, stream.send), Task("timeseries queue", _TRIM_EVERY_S, stream.trim)]
+    if table.archive:
+        found.append(Task("timeseries archive", table.settle_s / 2, Archive(books).check))
+    return found
+
+
+def budget_tasks(books: Books) -> list[Task]:
+    every_s = books.site.settings.budgets.every_s
+    return [Task("budgets", every_s, lambda _: warn_of_budgets(books.database, books.site, time.time()))]
+
+
+_POWER_AT_MOST_EVERY_S = 0.5
+
+
+def power_tasks(books: Books) -> list[Task]:
+    settings = books.site.settings
+    every_s = max(settings.collector.interval_s, _POWER_AT_MOST_EVERY_S)
+    found = [Task("power", every_s, lambda _: announce(books.database, books.site, time.time()))]
+    if (meters := Meters(settings)).polled:
+        found.append(Task("power meters", every_s, partial(meters.read, books.database)))
+    for own, manager in cluster_managers(books):
+        if manager and hasattr(feed := manager.feed(), "powered_down"):
+            read = partial(note_powered_down, books, cast(PowerStates, feed))
+            found.append(Task(task_name("power states", own), own.site.settings.manager.poll_s, read))
+    return found
+
+
+def note_powered_down(books: Books, feed: PowerStates, _: Callable[[], bool] = bool) -> None:
+    now_s = time.time()
+    with books.database.read() as connection:
+        if not has_caps(connection, books.site, now_s):
+            return
+    books.database.write(partial(save_powered_down, cluster=feed.cluster(), names=feed.powered_down(), read_s=now_s))
+
+
+# The watcher's timed work. Each module here has a function `tasks(books)`, which lists what the settings call for.
+def all_tasks(books: Books) -> list[Task]:
+    """Raises SettingsError for wrong settings, before anything has been started."""
+    return [
+        *expiry_tasks(books),
+        *feedback_tasks(books),
+        *carbon_tasks(books),
+        *following_tasks(books),
+        *books_tasks(books),
+        *fairshare_tasks(books),
+        *alert_tasks(books),
+        *mail_tasks(books),
+        *timeseries_tasks(books),
+        *budget_tasks(books),
+        *power_tasks(books),
+    ]

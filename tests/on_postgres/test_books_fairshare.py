@@ -1,0 +1,1 @@
+from tests.books.test_fairshare import *  # noqa: F403

@@ -1,4 +1,0 @@
-from tests.watcher.test_budgets import *  # noqa: F403
-
-# It makes a database for each example, and needs no SQL that the others do not.
-del test_an_accounts_use_is_the_sum_of_its_childrens  # noqa: F821

@@ -1,1 +1,0 @@
-from tests.watcher.test_shares import *  # noqa: F403

@@ -20,6 +20,7 @@ from joulebook.books.export import arrow_table
 from joulebook.books.fairshare import keep_usage
 from joulebook.books.reports import stored_batches
 from joulebook.books.statements import issue_statement
+from joulebook.books.user_reports import build_report
 from joulebook.cli.terminal.report import write_table
 from joulebook.core.jobs import JobKey, JobQuery, Listing
 from joulebook.core.samples import PartReading
@@ -34,7 +35,6 @@ from joulebook.store.accounts import Visibility
 from joulebook.store.dashboard import footprints, read_overview
 from joulebook.store.database import Database
 from joulebook.store.pivot import Measure, PivotQuery, read_pivot
-from joulebook.watcher.mail.reports import build_report
 from tests.support import admission_site
 from tests.support.simulated_node import START_S, Work, audited, every, power, sampled
 from tests.support.small_site import TOML as SMALL_SITE

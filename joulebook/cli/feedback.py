@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 from msgspec.structs import asdict
 
+from joulebook.books.green_starts import savings
 from joulebook.books.site import Site
 from joulebook.cli.arguments import add_database_argument, database_files, open_database
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
@@ -24,7 +25,6 @@ from joulebook.core.zones import utc_text
 from joulebook.io.caller import author
 from joulebook.reports.table import Headers, Row, Table, label
 from joulebook.store.database import Database
-from joulebook.watcher.admission.savings import savings
 
 if TYPE_CHECKING:
     from joulebook.store.database import Database

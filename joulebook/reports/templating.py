@@ -1,7 +1,7 @@
 """How every template is filled, so that users' text stays text."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from jinja2 import (
     select_autoescape,
 )
 from markupsafe import Markup
+from msgspec import Struct
 
 from joulebook.core import quantities as show
 from joulebook.core.settings import Settings
@@ -26,6 +27,15 @@ from joulebook.reports.table import Column, Table, label
 log = logging.getLogger(__name__)
 
 _MAX_TEXT_CHARACTERS = 2000
+
+
+class Letter(Struct, frozen=True, omit_defaults=True):
+    """A mail's words. The outbox stores it in this form."""
+
+    subject: str
+    text: str
+    html: str | None = None
+    topic: str | None = None  # what its reader can unsubscribe from; None for mail that everyone must get
 
 
 def environment(
@@ -53,12 +63,13 @@ def html_environment(**shared: object) -> Environment:
     return made
 
 
-def letter(name: str, values: Mapping[str, object], settings: Settings) -> tuple[str, str]:
-    """The text and the HTML of a warning such as "alerts/cancelled"."""
+def letter(name: str, subject: str, settings: Settings, **values: object) -> Letter:
+    """A warning, from the templates of a name such as "alerts/cancelled"."""
+    values |= {"subject": subject, "can_reply": settings.mail.reply_to is not None}
 
-    def filled(folder: Path | None) -> tuple[str, str]:
+    def filled(folder: Path | None) -> Letter:
         text, html = (_letters(folder).get_template(f"{name}.{kind}").render(values) for kind in ("txt", "html"))
-        return text, html
+        return Letter(subject, text, html)
 
     if settings.mail.templates_dir:
         try:

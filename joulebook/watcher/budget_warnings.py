@@ -1,7 +1,6 @@
 """Mails a warning, once, as a budget passes each threshold in a period."""
 
 import logging
-from functools import partial
 
 from sqlalchemy import Connection
 
@@ -14,10 +13,10 @@ from joulebook.core.budgets import BudgetState, holder_name
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.reports.budgets import entry_row, shown_time
-from joulebook.reports.templating import letter
+from joulebook.reports.templating import Letter, letter
 from joulebook.store.budgets import note_warning, warnings_given
 from joulebook.store.database import Database
-from joulebook.watcher.mail import enqueue
+from joulebook.watcher.mail.outbox import enqueue
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +33,18 @@ def warn_of_budgets(database: Database, site: Site, now_s: float) -> int:
             name += repr(tuple(state.budget.limits)) if threshold == 1 and state.budget else ""
             if threshold is not None and threshold > given.get(name, 0):
                 due.append((name, threshold, state, _readers(state, standing.tree, settings)))
+
+    def send(connection: Connection) -> None:
+        for name, threshold, state, readers in due:
+            warning = warning_letter(state, settings, now_s)
+            log.warning("%s", warning.subject)
+            note_warning(connection, name, threshold, state.until_s)
+            for reader in readers if settings.mail.is_set_up else ():
+                enqueue(connection, f"budget {name} {threshold} {reader}", reader, warning, now_s)
+
     if due:
-        database.write(partial(_send, due=due, settings=settings, now_s=now_s))
+        database.write(send)
     return len(due)
-
-
-def _send(
-    connection: Connection, due: list[tuple[str, float, BudgetState, list[str]]], settings: Settings, now_s: float
-) -> None:
-    for name, threshold, state, readers in due:
-        subject, text, html = warning_letter(state, settings, now_s)
-        log.warning("%s", subject)
-        note_warning(connection, name, threshold, state.until_s)
-        for reader in readers if settings.mail.is_set_up else ():
-            enqueue(connection, f"budget {name} {threshold} {reader}", reader, subject, text, html, now_s=now_s)
 
 
 def _readers(state: BudgetState, tree: AccountTree, settings: Settings) -> list[str]:
@@ -56,18 +53,18 @@ def _readers(state: BudgetState, tree: AccountTree, settings: Settings) -> list[
     return list(dict.fromkeys([*tree.coordinators_of(state.account or ""), *settings.mail.administrators]))
 
 
-def warning_letter(state: BudgetState, settings: Settings, now_s: float) -> tuple[str, str, str]:
+def warning_letter(state: BudgetState, settings: Settings, now_s: float) -> Letter:
     holder, exhausted = holder_name(state.account, state.user, state.cluster), state.state == "exhausted"
     used = "used up" if exhausted else f"{show.percent(min(state.used_share or 0, 0.99))} used"
     row = entry_row(entry_of(state, now_s), settings.cost.currency, settings.zone)
-    values = {
-        "subject": (subject := printable(f"The energy budget of {holder} is {used}")),
-        "figures": [(title, cell) for title, cell in row.items() if cell and title not in ("State", "Runs out")],
-        "exhausted": exhausted,
-        "runs_out": row["Runs out"] if state.runs_out_s else None,
-        "action": settings.budgets.when_exhausted if settings.feedback.mode == "apply" else "warn",
-        "until": shown_time(state.until_s, settings.zone),
-        "renews": bool(state.budget and state.budget.renews and state.budget.until_s != state.until_s),
-        "can_reply": settings.mail.reply_to is not None,
-    }
-    return subject, *letter("budgets/warning", values, settings)
+    return letter(
+        "budgets/warning",
+        printable(f"The energy budget of {holder} is {used}"),
+        settings,
+        figures=[(title, cell) for title, cell in row.items() if cell and title not in ("State", "Runs out")],
+        exhausted=exhausted,
+        runs_out=row["Runs out"] if state.runs_out_s else None,
+        action=settings.budgets.when_exhausted if settings.feedback.mode == "apply" else "warn",
+        until=shown_time(state.until_s, settings.zone),
+        renews=bool(state.budget and state.budget.renews and state.budget.until_s != state.until_s),
+    )

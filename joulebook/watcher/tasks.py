@@ -14,6 +14,7 @@ from joulebook.core.errors import SettingsError
 from joulebook.core.plugins import load_plugin
 from joulebook.managers.lookup import saved_tree
 from joulebook.managers.protocol import Manager, PowerStates
+from joulebook.reports.mail.render import renderer
 from joulebook.store.events import expire_events
 from joulebook.store.power import save_powered_down
 from joulebook.store.tokens import expire_sessions
@@ -26,7 +27,6 @@ from joulebook.watcher.feedback.round import Timed
 from joulebook.watcher.following import Follower
 from joulebook.watcher.mail.delivery import Postman
 from joulebook.watcher.mail.edition import Schedule
-from joulebook.watcher.mail.reports import renderer
 from joulebook.watcher.power.changes import announce
 from joulebook.watcher.power.meters import Meters
 from joulebook.watcher.power.signal import has_caps

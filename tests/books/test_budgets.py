@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from pytest import approx
 
 from joulebook.books.budgets import budget_states
@@ -185,7 +185,7 @@ def test_nothing_waits_in_the_outbox_without_a_way_to_send(tmp_path):
 def test_a_warning_threatens_only_what_the_site_does(tmp_path, mode):
     with books_with(tmp_path, [busy(1, "2026-03-01", 24, "<b>")], f'[feedback]\nmode = "{mode}"\n') as books:
         (state,) = standing(books, "2026-03-02", budget("<b>", kwh=30))
-        subject, text, html = warning_letter(state, books.site.settings, at("2026-03-02"))
+        subject, text, html, _ = astuple(warning_letter(state, books.site.settings, at("2026-03-02")))
     assert subject == "The energy budget of account <b> is 80% used"
     assert "runs out on 2026-03-02" in text
     assert ("stay pending" in html) == (mode == "apply")
@@ -197,10 +197,10 @@ def test_a_site_words_its_own_warning_and_a_mistake_in_it_stops_no_mail(tmp_path
     own.write_text("Grüße: {{ subject }}", encoding="utf-16")
     with books_with(tmp_path, [busy(1, "2026-03-01", 24)], f'[mail]\ntemplates_dir = "{tmp_path}"\n') as books:
         (state,) = standing(books, "2026-03-02", budget(kwh=30))
-    subject, text, _ = warning_letter(state, books.site.settings, at("2026-03-02"))
-    assert text == f"Grüße: {subject}"
+    letter = warning_letter(state, books.site.settings, at("2026-03-02"))
+    assert letter.text == f"Grüße: {letter.subject}"
     own.write_text("{{ no_such_thing }}")
-    _, text, _ = warning_letter(state, books.site.settings, at("2026-03-02"))
+    text = warning_letter(state, books.site.settings, at("2026-03-02")).text
     assert "left alone" in text and "\\n" not in text and "no_such_thing" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """An action whose outcome the database could not note, or does not know."""
 
+import time
 from functools import partial
 
 import pytest
@@ -7,14 +8,15 @@ import pytest
 from joulebook.budget.priority import Wish
 from joulebook.core.feedback import Position
 from joulebook.core.settings import Settings, settings_from
+from joulebook.reports.templating import Letter
 from joulebook.store import alerts
 from joulebook.store.database import Database, DiskFullError
 from joulebook.store.journal import Action, add_entry
 from joulebook.watcher.alerts.webhook import Webhook
 from joulebook.watcher.feedback.moving import UNDER_WAY_S, Controls
-from joulebook.watcher.mail import enqueue
 from joulebook.watcher.mail.addresses import NoServiceError
 from joulebook.watcher.mail.delivery import Postman
+from joulebook.watcher.mail.outbox import enqueue
 from tests.faults.isolation import isolated, small_disk, use_up_the_log
 from tests.support.feedback import MemoryLever, MemoryLevers
 from tests.support.idle_jobs import webhook_server
@@ -33,7 +35,7 @@ def test_watchers_that_start_on_a_full_disk_send_nothing_until_there_is_room(tmp
     ):
         table = {"webhook_url": web.url, "webhook_secret_file": str(tmp_path / "secret")}
         settings = settings_from({"mail": smtp.table(), "alerts": table})
-        database.write(lambda connection: enqueue(connection, "key", "alice", "News", "Text", now_s=0))
+        database.write(lambda connection: enqueue(connection, "key", "alice", Letter("News", "Text"), 0))
         database.write(lambda connection: alerts.add_webhook_call(connection, b"{}", 0))
         disk.fill()
         use_up_the_log(database)
@@ -48,7 +50,7 @@ def test_watchers_that_start_on_a_full_disk_send_nothing_until_there_is_room(tmp
 
 def test_a_mail_that_found_no_server_is_not_in_doubt(postgres_url):
     with Database(postgres_url) as database, smtp_server() as server, smtp_server(login=("a", "b")) as refusing:
-        database.write(lambda connection: enqueue(connection, "key", "alice", "News", "Text"))
+        database.write(lambda connection: enqueue(connection, "key", "alice", Letter("News", "Text"), time.time()))
         with pytest.raises(NoServiceError):
             Postman(database, Settings(mail=refusing.mail())).turn()
         Postman(database, Settings(mail=server.mail())).turn()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -12,9 +13,10 @@ from sqlalchemy import text
 
 from joulebook.books.books import Books
 from joulebook.core.settings import load_settings
+from joulebook.reports.templating import Letter
 from joulebook.store import journal
 from joulebook.store.database import Database
-from joulebook.watcher.mail import enqueue
+from joulebook.watcher.mail.outbox import enqueue
 from tests.faults.isolation import is_isolated
 from tests.faults.manager import CountingManager, Hitch
 from tests.faults.nodes import check_audit, check_samples, wait_until_sent
@@ -73,7 +75,8 @@ class Site:
     def give_work(self):
         """Three jobs to rank and three mails to send."""
         readers = [f"reader{next(self._numbers):03}@example.org" for _ in range(3)]
-        self.database.write(lambda connection: [enqueue(connection, to, to, "News", "Text") for to in readers])
+        letter = Letter("News", "Text")
+        self.database.write(lambda connection: [enqueue(connection, to, to, letter, time.time()) for to in readers])
         self.readers += readers
         return self.manager.submit(3), readers
 

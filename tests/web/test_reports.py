@@ -6,13 +6,13 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
+from joulebook.books.user_reports import build_report
 from joulebook.core.accounts import Association
 from joulebook.core.settings import settings_from
 from joulebook.reports.mail.periods import Period, period_at
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.store.mail import keep_report
-from joulebook.watcher.mail.reports import build_report
 from joulebook.web.pages.reports import BUILT_IN_TIPS, MAX_TIPS_BYTES, tip_of_the_day
 from tests.support.browser import chromium, tab
 from tests.support.departments import MARKUP

@@ -15,10 +15,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.core.errors import SettingsError
+from joulebook.core.settings import Settings
 from joulebook.reports.mail import wording
 from joulebook.reports.mail.periods import period_name, period_noun, short_date
 from joulebook.reports.mail.records import Digest, UserReport, clipped
-from joulebook.reports.templating import environment
+from joulebook.reports.templating import Letter, environment
 
 MAX_MAIL_BYTES = 100_000
 _HEADER_BYTES = 6_000
@@ -37,12 +38,6 @@ class Links(Struct, frozen=True, kw_only=True):
         return f"{self.site}/jobs/{quote(job_id, safe='')}" + (f"?cluster={quote(cluster, safe='')}" if cluster else "")
 
 
-class Rendered(Struct, frozen=True):
-    subject: str
-    text: str
-    html: str
-
-
 class Renderer:
     """A file in `templates_dir` takes the place of the built-in one, which it can reach as `builtin/NAME`."""
 
@@ -55,10 +50,10 @@ class Renderer:
         self._environment.globals |= {"wording": wording, "zone": zone}
         self._environment.filters |= {"clipped": clipped, "date": partial(short_date, zone=zone), "fill": _filled}
 
-    def report(self, report: UserReport, links: Links) -> Rendered:
+    def report(self, report: UserReport, links: Links) -> Letter:
         return self._first_that_fits("report", _ever_shorter(report), links)
 
-    def digest(self, digest: Digest, links: Links) -> Rendered:
+    def digest(self, digest: Digest, links: Links) -> Letter:
         return self._first_that_fits("digest", iter((digest, replace(digest, fixes=(), sheets=()))), links)
 
     def page(self, name: str, **values: Any) -> str:
@@ -82,7 +77,7 @@ class Renderer:
             where = f"{getattr(error, 'filename', None) or f'{name} with the templates in {self._templates_dir}'}{line}"
             raise SettingsError(f"{where}: {error}. Correct the template, or remove it.") from None
 
-    def _first_that_fits(self, kind: str, versions: Iterator[UserReport | Digest], links: Links) -> Rendered:
+    def _first_that_fits(self, kind: str, versions: Iterator[UserReport | Digest], links: Links) -> Letter:
         for index, version in enumerate(versions):
             values: dict[str, object] = {kind: version, "links": links, "shortened": index > 0}
             values |= {
@@ -92,8 +87,15 @@ class Renderer:
             subject, text, html = (self.page(f"{kind}{end}", **values) for end in ("_subject.txt", ".txt", ".html"))
             html = "\n".join(filter(None, (line.strip() for line in html.split("\n"))))
             if _sent_bytes(text) + _sent_bytes(html) + _HEADER_BYTES < MAX_MAIL_BYTES:
-                return Rendered(" ".join(subject.split()), text, html)
+                return Letter(" ".join(subject.split()), text, html)
         raise SettingsError(f"even the shortest {kind} is over 100 kB. Shorten the templates in {self._templates_dir}.")
+
+
+def renderer(settings: Settings) -> Renderer:
+    folder = settings.mail.templates_dir
+    return Renderer(
+        settings.zone, None if settings.clusters else settings.site.cluster, settings.path(folder) if folder else None
+    )
 
 
 def _ever_shorter(report: UserReport) -> Iterator[UserReport]:

@@ -16,16 +16,20 @@ from joulebook.analyzer.alerts import (
     has_last_warning,
 )
 from joulebook.books.account_tree import known_subtree
+from joulebook.core.plugins import plugin_names
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S
+from joulebook.managers.lookup import manager_named
+from joulebook.managers.protocol import OwnerCommands
+from joulebook.reports.alerts import MAX_JOBS_SHOWN, describe, warning_letter
 from joulebook.store import alerts
 from joulebook.store.alerts import attempt_name
 from joulebook.store.database import Database
 from joulebook.store.jobs import jobs_by_row
 from joulebook.store.sql import in_groups
-from joulebook.watcher.alerts.cancelling import Canceller, Cancelling, Letters, describe
+from joulebook.watcher.alerts.cancelling import Canceller, Cancelling
 from joulebook.watcher.alerts.webhook import announce
-from joulebook.watcher.mail import enqueue
+from joulebook.watcher.mail.outbox import enqueue
 
 # Other writers, such as the collectors' batches, get their turn between transactions.
 _MAILS_AT_A_TIME = 50
@@ -44,8 +48,7 @@ class Alerter:
         self, database: Database, settings: Settings, levers: Cancelling | None, clock: Callable[[], float] = time.time
     ) -> None:
         self._database, self._settings, self._clock = database, settings, clock
-        self._letters = Letters(settings)
-        self._canceller = Canceller(database, settings, levers, self._letters, clock)
+        self._canceller = Canceller(database, settings, levers, clock)
         self._expire_at_s = 0.0
 
     def turn(self, stopping: Callable[[], bool] = bool) -> None:
@@ -99,8 +102,9 @@ class Alerter:
             if grace_s is None and (key := alerts.array_mail(connection, job)):
                 alerts.mark_mailed(connection, alert_ids, key, None, None)
             elif alerts.count_mails(connection, job.user, now_s - DAY_S) < self._settings.alerts.mails_per_user_per_day:
-                key, letter = f"alert/{alert_ids[0]}", self._letters.warning([one.idleness for one in own], grace_s)
-                enqueue(connection, key, job.user, *letter, now_s=now_s)
+                key, found = f"alert/{alert_ids[0]}", [one.idleness for one in own]
+                letter = warning_letter(found, grace_s, _commands(found, self._settings), self._settings)
+                enqueue(connection, key, job.user, letter, now_s)
                 alerts.mark_mailed(connection, alert_ids, key, int(now_s), grace_s)
 
     def _add_alert(self, connection: Connection, untold: _Untold, now_s: float) -> Alert:
@@ -120,3 +124,28 @@ class Alerter:
 
 def _urgency(own: Sequence[_Untold]) -> tuple[bool, float]:
     return own[0].idleness.kind == "gpu-idle", sum(one.idleness.idle for one in own)
+
+
+def _commands(found: Sequence[Idleness], settings: Settings) -> list[tuple[str, str]]:
+    first, job = found[0], found[0].job
+    if job.manager not in plugin_names("managers"):
+        return []
+    manager = manager_named(job.manager, settings)
+    # A job inside another is known only to the manager that runs there.
+    own = OwnerCommands() if job.parent else manager.abilities.owner_commands
+    words = {
+        "raw_id": job.raw_id or job.id,
+        "node": first.nodes[0],
+        "command": "nvidia-smi" if first.kind == "gpu-idle" else f"top -bn1 -u {job.user}",
+        "ids": " ".join(one.job.id for one in found[:MAX_JOBS_SHOWN]),
+        "array_id": job.array_id,
+    }
+    templates = {
+        "See what it is doing": own.look,
+        "If it is stuck or finished, end it": own.cancel,
+        "Or end the whole array, busy and waiting tasks too": own.cancel_array if job.array_id else None,
+    }
+    commands = [(purpose, template.format_map(words)) for purpose, template in templates.items() if template]
+    # A run that is under way has not shown all that it needs, so no flags are given for it.
+    commands.append(("Once it has ended, see what to ask for next time", f"joulebook report --job {job.id}"))
+    return commands

@@ -14,13 +14,14 @@ from joulebook.books.fairshare import current_shares
 from joulebook.books.site import Site
 from joulebook.budget.priority import Standings
 from joulebook.core.errors import JoulebookError
-from joulebook.core.feedback import JobPriority, PriorityFeed
+from joulebook.core.feedback import JobPriority, PriorityFeed, Waiting
+from joulebook.core.settings import Settings
 from joulebook.core.zones import utc_moment
 from joulebook.io.files import replacing
 from joulebook.store import journal
+from joulebook.store.admission import read_verdicts
 from joulebook.store.schema.jobs import NO_SUBMIT_MS
 from joulebook.store.sql import read_note
-from joulebook.watcher.admission.words import current_waits
 from joulebook.watcher.following import Place
 
 _FOLLOWED = "followed:"
@@ -61,6 +62,15 @@ def freshness(
         # Imported books have no age, and serve a feed. A cluster that was never followed is not acted against.
         return None, cluster is not None
     return as_of_s, abs(now_s - as_of_s) > site.settings.feedback.max_age_minutes * 60
+
+
+def current_waits(connection: Connection, cluster: str, settings: Settings, now_s: float) -> dict[str, Waiting]:
+    """By job id. None, if the last round is too long ago to go by."""
+    verdicts = read_verdicts(connection, cluster)
+    oldest_s = (
+        now_s - max(settings.feedback.every_s, settings.admission.every_s) - settings.feedback.max_age_minutes * 60
+    )
+    return verdicts.waiting if verdicts and verdicts.decided_s >= oldest_s else {}
 
 
 def job_priorities(connection: Connection, outlook: Outlook) -> list[JobPriority]:

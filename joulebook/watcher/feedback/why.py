@@ -6,18 +6,20 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from joulebook.books.green_starts import saving_remark
 from joulebook.books.site import Site
 from joulebook.core.errors import UsageError
-from joulebook.core.feedback import Delay, Why
+from joulebook.core.feedback import Delay, Why, asks_for_green, green_span_s
 from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import Job, WaitReason
+from joulebook.core.settings import Settings
+from joulebook.core.zones import utc_moment
 from joulebook.managers.lookup import manager_reason
 from joulebook.reports.priority import Situation, explain
 from joulebook.store import journal
 from joulebook.store.accounts import Visibility, visible
 from joulebook.store.schema.jobs import jobs
-from joulebook.watcher.admission.words import admission_delay, green_remark, saving_remark
-from joulebook.watcher.feedback.outlook import Outlook
+from joulebook.watcher.feedback.outlook import Outlook, current_waits
 
 _CLAIMED_ON_JOBS = ("site_factor", "priority", "hold")
 _TASKS = re.compile(r"([0-9]+)_(?:([0-9]{1,9})|\[.*)")
@@ -54,7 +56,7 @@ def why(connection: Connection, outlook: Outlook, job: Job, site: Site) -> Why:
     standings, start = outlook.standings, f"{job.cluster}/"
     own = f"{start}{job.account}/{job.user}"
     places = [own, f"{own}/{job.partition}", *(start + account for account in standings.lineage(job.account))]
-    is_held = any(not claim.by_hand for claim in journal.read_claims(connection, "job_limit", places).values())
+    is_held = _has_moved(connection, "job_limit", places)
     target = f"{start}{job.raw_id or job.id}"
     claims = {name: journal.read_claims(connection, name, [target]).get(target) for name in _CLAIMED_ON_JOBS}
     claim, hold = claims["site_factor"] or claims["priority"], claims["hold"]
@@ -65,7 +67,7 @@ def why(connection: Connection, outlook: Outlook, job: Job, site: Site) -> Why:
         is_ranked = not claim.by_hand
     else:  # A job at the foot of the range has no value of its own, and is behind those that do.
         is_ranked = not standing.site_factor and journal.has_ranked_jobs(connection, job.cluster or "")
-    delay = admission_delay(connection, job, site.settings, outlook.time_s)
+    delay = _admission_delay(connection, job, site.settings, outlook.time_s)
     manager, reason = manager_reason(job)
     situation = Situation(
         manager=manager,
@@ -77,8 +79,54 @@ def why(connection: Connection, outlook: Outlook, job: Job, site: Site) -> Why:
     )
     answer = explain(job, standing, site.settings, situation, stale=outlook.stale)
     if job.state == "PENDING":
-        return answer if delay and delay.cause == "carbon" else replace(answer, green=green_remark(job, site.settings))
+        return answer if delay and delay.cause == "carbon" else replace(answer, green=_green_remark(job, site.settings))
     return replace(answer, green=saving_remark(connection, site, job))
+
+
+def _admission_delay(connection: Connection, job: Job, settings: Settings, now_s: float) -> Delay | None:
+    cluster = job.cluster or ""
+    waits = current_waits(connection, cluster, settings, now_s)
+    waiting = waits.get(job.id)
+    if waiting is None and job.blocked and job.array_id:
+        # Holding some tasks of an array splits the range that the round saw.
+        waiting = next((one for job_id, one in waits.items() if job_id.startswith(f"{job.array_id}_[")), None)
+    if waiting is None:
+        return None
+    is_green = waiting.cause == "carbon"
+    places = [("hold", waiting.target), ("start_time", waiting.target)]
+    if not is_green:
+        places[1] = ("licence", f"{cluster}/{settings.admission.licence}")
+    is_claimed = any(_has_moved(connection, name, [target]) for name, target in places)
+    in_force = is_claimed or journal.is_gated(connection, cluster, waiting.target)
+    until = None if waiting.until_s is None else utc_moment(waiting.until_s)
+    if is_green:
+        remedy = "Nothing. To have it start as soon as it can, take green: out of its comment."
+        return Delay(cause="carbon", in_force=in_force, text=waiting.reason, until=until, remedy=remedy)
+    if waiting.cause == "budget":
+        remedy = "Ask for a top-up, or for less time. `joulebook budget show` has the figures."
+        return Delay(cause="budget", in_force=in_force, text=waiting.reason, until=None, remedy=remedy)
+    remedy = "It is let go by itself once it fits, so do not submit it again."
+    if until:
+        remedy += " Room is kept for it, and it may go sooner if running jobs end early."
+    elif waiting.cause == "oversize":
+        remedy = "Submit it with fewer CPUs or GPUs, or ask an administrator to raise the cap."
+    return Delay(cause="power", in_force=in_force, text=waiting.reason, until=until, remedy=remedy)
+
+
+def _green_remark(job: Job, settings: Settings) -> str | None:
+    """Why a pending job that asks for a green start has none."""
+    if not asks_for_green(job.comment):
+        return None
+    if not settings.admission.green:
+        return "Its comment asks for a green start, which this site has turned off."
+    if green_span_s(job.comment) is None:
+        return "Its comment has green: with no deadline of up to 30 days. Write it as green:90m, green:24h or green:2d."
+    if not job.time_limit_s:
+        return "It gets no green start, since without a time limit it might not end by its deadline."
+    return (
+        "It asks for a green start, and is not deferred: its start time has come, there is no fresh forecast, or "
+        "no later start before its deadline is cleaner."
+    )
 
 
 def _is_ours(
@@ -96,7 +144,12 @@ def _is_ours(
         return False
     first_task = re.sub(r"_\[([0-9]+).*", r"_\1", job.id)
     targets = [f"{job.cluster}/{name}" for name in {job.raw_id or job.id, first_task}]
-    return any(not claim.by_hand for claim in journal.read_claims(connection, reason.kind, targets).values())
+    return _has_moved(connection, reason.kind, targets)
+
+
+def _has_moved(connection: Connection, lever: str, targets: list[str]) -> bool:
+    """Whether any of them is still as joulebook set it."""
+    return any(not claim.by_hand for claim in journal.read_claims(connection, lever, targets).values())
 
 
 def _names(job_id: str) -> list[str]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Protocol
 from urllib.parse import quote
 
+import msgspec
 from msgspec import Struct
 
 from joulebook.core.errors import SettingsError
@@ -25,12 +26,13 @@ from joulebook.core.units import DAY_S
 from joulebook.io.backoff import backoff_s
 from joulebook.io.files import replacing
 from joulebook.io.secrets import read_secret
+from joulebook.reports.templating import Letter
 from joulebook.store import mail
 from joulebook.store.database import Database, StoreError
 from joulebook.store.mail import Waiting
 from joulebook.watcher.mail.addresses import Addresses, DeferredError, NoServiceError, RefusedError, run_program
 from joulebook.watcher.mail.edition import DIGESTS, Piece
-from joulebook.watcher.mail.outbox import compose, read_letter, sender, unsubscribe_url
+from joulebook.watcher.mail.outbox import compose, sender, unsubscribe_url
 
 # Hands a mail to an SMTP server or to sendmail. Each raises only the errors in `failures`.
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}
@@ -281,7 +283,7 @@ class Postman:
     def _send(self, waiting: Waiting, addresses: Addresses, transport: Transport) -> bool:
         """False if its reader has unsubscribed."""
         retry_days = self._settings.mail.retry_days
-        letter, url = read_letter(waiting.content), None
+        letter, url = msgspec.msgpack.decode(waiting.content, type=Letter), None
         # The first attempt at a period's mail is made however late, as after a long stop. Other mail is news.
         is_late = self._clock() - waiting.created_s > retry_days * DAY_S
         if is_late and (waiting.attempts or not letter.topic):

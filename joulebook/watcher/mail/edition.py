@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.books.reports import holder_sentences
 from joulebook.books.site import Site
+from joulebook.books.user_reports import advised_jobs, site_news, with_green_starts
 from joulebook.core import quantities as show
 from joulebook.core.accounts import AccountTree, ClusterAccount
 from joulebook.core.errors import JoulebookError
@@ -17,16 +19,16 @@ from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.reports.mail.digest import Part, digest, digest_parts
 from joulebook.reports.mail.periods import Period, last_due_period, period_at, period_before
-from joulebook.reports.mail.records import UserReport, clipped
-from joulebook.reports.mail.render import Links, Rendered
+from joulebook.reports.mail.records import Digest, UserReport, clipped
+from joulebook.reports.mail.render import Links, renderer
 from joulebook.reports.mail.user_report import user_report
+from joulebook.reports.templating import Letter
 from joulebook.store import mail
 from joulebook.store.accounts import account_tree
 from joulebook.store.database import Database
 from joulebook.store.families import names_in_several_accounts
 from joulebook.store.mail import Issued
-from joulebook.watcher.mail.outbox import Letter, enqueue, feedback_url, site_url, unsubscribe_url
-from joulebook.watcher.mail.reports import advised_jobs, renderer, site_news, with_green_starts
+from joulebook.watcher.mail.outbox import enqueue, feedback_url, site_url, unsubscribe_url
 
 log = logging.getLogger(__name__)
 
@@ -76,13 +78,11 @@ class Edition:
                 self.failures += 1
                 continue
             if report and report.sums.jobs:
-                links, is_wanted = self._links(report.user, REPORTS)
-                yield self._piece(REPORTS, report.user, self._renderer.report(report, links), links, is_wanted, report)
+                yield self._piece(report.user, report)
         for reader, accounts in readers.items():
             found = digest(period, parts, accounts, self._site_remarks() if accounts is None else ())
             if found.sums.jobs:
-                links, is_wanted = self._links(reader, DIGESTS)
-                yield self._piece(DIGESTS, reader, self._renderer.digest(found, links), links, is_wanted)
+                yield self._piece(reader, found)
 
     def _digest_readers(self, connection: Connection) -> dict[str, set[ClusterAccount] | None]:
         overseen = AccountTree(account_tree(connection)).overseen() if self._settings.mail.coordinators else {}
@@ -98,40 +98,31 @@ class Edition:
             remarks.append(f"Mail did not reach {show.count(len(failed), 'recipient')} ({names}). The log says why.")
         return remarks
 
-    def _links(self, recipient: str, topic: str) -> tuple[Links, bool]:
+    def _piece(self, reader: str, content: UserReport | Digest) -> Piece:
+        settings, report = self._settings, content if isinstance(content, UserReport) else None
+        topic = REPORTS if report else DIGESTS
         with self._database.read() as connection:
-            url = unsubscribe_url(connection, self._settings, recipient, topic)
-            is_wanted = not mail.is_unsubscribed(connection, recipient, topic)
-        return Links(site=site_url(self._settings), feedback=feedback_url(self._settings), unsubscribe=url), is_wanted
-
-    def _piece(
-        self, topic: str, reader: str, body: Rendered, links: Links, is_wanted: bool, report: UserReport | None = None
-    ) -> Piece:
+            url = unsubscribe_url(connection, settings, reader, topic)
+            is_wanted = not mail.is_unsubscribed(connection, reader, topic)
+        links = Links(site=site_url(settings), feedback=feedback_url(settings), unsubscribe=url)
+        letter = (
+            self._renderer.digest(content, links)
+            if isinstance(content, Digest)
+            else self._renderer.report(content, links)
+        )
         key = f"{topic}:{self._period.since_s}:{self._period.until_s}:{reader}"
-        return Piece(key, reader, Letter(body.subject, body.text, body.html, topic), links, is_wanted, report)
+        return Piece(key, reader, replace(letter, topic=topic), links, is_wanted, report)
 
 
 def post(database: Database, piece: Piece, now_s: float, *, send: bool = True) -> bool:
     """Keeps its report and puts it in the outbox, both or neither. Says whether it is new there."""
-    return database.write(partial(_post, piece=piece, now_s=now_s, send=send))
 
+    def save(connection: Connection) -> bool:
+        if piece.report:
+            mail.keep_report(connection, piece.report)
+        return send and piece.is_wanted and enqueue(connection, piece.key, piece.recipient, piece.letter, now_s)
 
-def _post(connection: Connection, piece: Piece, now_s: float, send: bool) -> bool:
-    if piece.report:
-        mail.keep_report(connection, piece.report)
-    if not send or not piece.is_wanted:
-        return False
-    letter = piece.letter
-    return enqueue(
-        connection,
-        piece.key,
-        piece.recipient,
-        letter.subject,
-        letter.text,
-        letter.html,
-        topic=letter.topic,
-        now_s=now_s,
-    )
+    return database.write(save)
 
 
 class Schedule:

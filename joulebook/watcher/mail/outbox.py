@@ -1,7 +1,6 @@
 """Turns a letter into a mail with its links, and puts it in the outbox."""
 
 import hmac
-import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from datetime import datetime
 from email import policy
@@ -13,44 +12,21 @@ from hashlib import sha256
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Struct
 from sqlalchemy import Connection
 
 from joulebook.core.settings import Settings
 from joulebook.core.settings.mail import is_link, split_mailbox
 from joulebook.core.text import printable
+from joulebook.reports.templating import Letter
 from joulebook.store import mail
-from joulebook.store.mail import read_link_secret
 
 
-class Letter(Struct, frozen=True, omit_defaults=True):
-    subject: str
-    text: str
-    html: str | None = None
-    topic: str | None = None  # what its reader can unsubscribe from; None for mail that everyone must get
-
-
-def enqueue(
-    connection: Connection,
-    key: str,
-    user_or_address: str,
-    subject: str,
-    text: str,
-    html: str | None = None,
-    *,
-    topic: str | None = None,
-    now_s: float | None = None,
-) -> bool:
+def enqueue(connection: Connection, key: str, user_or_address: str, letter: Letter, now_s: float) -> bool:
     """Part of the caller's transaction. A key names one mail to one recipient for ever: False if it was used before.
 
     Call it only if `settings.mail.is_set_up`, or the mail waits with no one to deliver it.
     """
-    content = msgspec.msgpack.encode(Letter(subject, text, html, topic))
-    return mail.add_mail(connection, key, user_or_address, content, int(time.time() if now_s is None else now_s))
-
-
-def read_letter(content: bytes) -> Letter:
-    return msgspec.msgpack.decode(content, type=Letter)
+    return mail.add_mail(connection, key, user_or_address, msgspec.msgpack.encode(letter), int(now_s))
 
 
 _MAX_SUBJECT_CHARACTERS = 200
@@ -139,5 +115,5 @@ def _to_help_desk(settings: Settings, subject: str) -> str:
 
 
 def _token(connection: Connection, claim: bytes) -> str:
-    signature = hmac.digest(read_link_secret(connection), claim, "sha256")[:_SIGNATURE_BYTES]
+    signature = hmac.digest(mail.read_link_secret(connection), claim, "sha256")[:_SIGNATURE_BYTES]
     return urlsafe_b64encode(signature + claim).decode().rstrip("=")

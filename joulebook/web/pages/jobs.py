@@ -7,6 +7,7 @@ from fastapi import Depends, Query, Request, Response
 from joulebook.analyzer.gains import add_gains
 from joulebook.analyzer.totals import total
 from joulebook.books.clusters import books_of
+from joulebook.books.green_starts import saving_remark
 from joulebook.books.reports import stored_advisor, stored_report
 from joulebook.core import quantities as show
 from joulebook.core.job_ids import kept_ids
@@ -17,7 +18,6 @@ from joulebook.reports.summary import BASIS_MEANINGS, Figure, figures
 from joulebook.reports.usage import usage_tables
 from joulebook.store.job_pages import latest_reports
 from joulebook.store.summaries import StoredReport
-from joulebook.watcher.admission.words import saving_remark
 from joulebook.watcher.feedback.why import why
 from joulebook.web.access import visibility
 from joulebook.web.bodies import RefusalError

@@ -9,12 +9,12 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from msgspec.structs import asdict
 
 from joulebook.books.clusters import books_of, cluster_books
+from joulebook.books.green_starts import savings
 from joulebook.core.feedback import DEFERRALS_PATH, PRIORITY_PATH, PriorityFeed, Savings, Why
 from joulebook.core.jobs import Job
 from joulebook.core.units import DAY_S
 from joulebook.store.accounts import visible
 from joulebook.store.schema.jobs import jobs
-from joulebook.watcher.admission.savings import savings
 from joulebook.watcher.feedback.outlook import priority_feed
 from joulebook.watcher.feedback.why import find_job, why
 from joulebook.web.access import FACTOR_READERS, Caller, factor_visibility, visibility

@@ -7,12 +7,12 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Response
 from sqlalchemy import Connection
 
+from joulebook.books.user_reports import build_report
 from joulebook.core.settings import Settings
 from joulebook.reports.mail.periods import Period, period_at, period_name
 from joulebook.reports.mail.records import UserReport
 from joulebook.store.dashboard import days_with_jobs
 from joulebook.store.mail import kept_periods, kept_report, kept_users, users_between
-from joulebook.watcher.mail.reports import build_report
 from joulebook.web.access import Caller, visibility
 from joulebook.web.bodies import RefusalError, answers, json_response
 from joulebook.web.context import JobReader, TheContext

@@ -7,9 +7,9 @@ from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
 from joulebook.books.books import Books
+from joulebook.reports.mail.render import renderer
 from joulebook.store import mail
 from joulebook.watcher.mail.outbox import UNSUBSCRIBE_PATH, read_token
-from joulebook.watcher.mail.reports import renderer
 from joulebook.web.context import TheBooks
 
 router = APIRouter(include_in_schema=False)

@@ -15,7 +15,7 @@ from joulebook.reports.mail.digest import digest, digest_parts
 from joulebook.reports.mail.periods import Period, last_due_period, period_before, period_name
 from joulebook.reports.mail.render import MAX_MAIL_BYTES, Links, Renderer
 from joulebook.reports.mail.user_report import user_report
-from joulebook.watcher.mail.outbox import Letter, compose
+from joulebook.watcher.mail.outbox import compose
 from tests.support import usage
 from tests.support.mail_site import WEEK, job, settings_with, usual_jobs
 from tests.support.reports import KWH, at
@@ -161,9 +161,7 @@ def test_ten_thousand_odd_jobs_make_a_whole_mail_under_100_kb():
     ]
     report = report_on(jobs, news=["🧪" * 2000])
     mail = Renderer(UTC).report(report, LINKS)
-    sent = compose(
-        SETTINGS, "key", 0, "alice@example.org", Letter(mail.subject, mail.text, mail.html), LINKS.unsubscribe
-    )
+    sent = compose(SETTINGS, "key", 0, "alice@example.org", mail, LINKS.unsubscribe)
     assert len(sent) < MAX_MAIL_BYTES
     assert max(map(len, sent.splitlines())) < 998
     assert len(report.fixes) == 3 and "10,000 jobs" in mail.html and "Remedy." in mail.html

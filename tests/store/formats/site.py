@@ -10,6 +10,7 @@ from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
 from joulebook.books.fairshare import keep_usage
 from joulebook.books.statements import issue_statement
+from joulebook.books.user_reports import build_report
 from joulebook.core.accounts import Association
 from joulebook.core.budgets import Amounts, Budget
 from joulebook.core.feedback import Claim, Deferral, Verdicts
@@ -40,7 +41,6 @@ from joulebook.store.accounts import EVERYTHING
 from joulebook.store.jobs import jobs_by_row
 from joulebook.store.nesting import parent_rows
 from joulebook.store.samples import decode_chunk, encode_chunk
-from joulebook.watcher.mail.reports import build_report
 from tests.support import small_site
 from tests.support.simulated_node import NODE, START_S
 from tests.support.small_site import ENERGIES_J, SETTINGS

@@ -10,11 +10,12 @@ from joulebook.books.books import Books
 from joulebook.core.errors import SettingsError
 from joulebook.core.settings import Settings, settings_from
 from joulebook.core.settings.mail import Mail
+from joulebook.reports.templating import Letter
 from joulebook.store import mail
 from joulebook.store.database import Database
-from joulebook.watcher.mail import enqueue
 from joulebook.watcher.mail.addresses import Addresses, DeferredError, NoServiceError, RefusedError, read_address_file
 from joulebook.watcher.mail.delivery import FIRST_RETRY_S, Postman
+from joulebook.watcher.mail.outbox import enqueue
 from joulebook.watcher.tasks import mail_tasks
 from tests.support.redfish import self_signed
 from tests.support.smtp import smtp_server
@@ -35,7 +36,7 @@ def server():
 
 
 def put(database, user, subject="Hello", **more):
-    return database.write(lambda c: enqueue(c, f"test:{user}", user, subject, "Text\n.\nMore", now_s=NOW_S, **more))
+    return database.write(lambda c: enqueue(c, f"test:{user}", user, Letter(subject, "Text\n.\nMore", **more), NOW_S))
 
 
 def deliver(database, settings, later_s=0):
@@ -60,7 +61,7 @@ def test_a_key_is_sent_once(database, server):
 
 def test_a_mail_is_undone_with_its_transaction(database, server):
     with pytest.raises(ZeroDivisionError):
-        database.write(lambda connection: enqueue(connection, "key", "alice", "Hello", "Text") / 0)
+        database.write(lambda connection: enqueue(connection, "key", "alice", Letter("Hello", "Text"), NOW_S) / 0)
     Postman(database, Settings(mail=server.mail())).turn()
     assert server.received == []
 

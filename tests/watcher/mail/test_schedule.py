@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from joulebook.books.user_reports import build_report
 from joulebook.core.accounts import Association
 from joulebook.core.settings.mail import Mail
 from joulebook.reports.mail.periods import Period, last_whole_period
@@ -14,7 +15,6 @@ from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.watcher.mail.delivery import Postman
 from joulebook.watcher.mail.edition import Schedule
-from joulebook.watcher.mail.reports import build_report
 from tests.support.mail_site import DAY_S, SITE_TOML, WEEK, job, settings_with, store_jobs, usual_jobs
 from tests.support.smtp import smtp_server
 from tests.support.waiting import wait_for

@@ -6,10 +6,13 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.analyzer.footprint import emitted_g
 from joulebook.books.site import Site
-from joulebook.core.feedback import Deferral, Saving, Savings
+from joulebook.core import quantities as show
+from joulebook.core.feedback import LONGEST_GREEN_S, Deferral, Saving, Savings
+from joulebook.core.jobs import Job
 from joulebook.core.results import JobReport
+from joulebook.core.units import known_sum
 from joulebook.core.zones import utc_moment
-from joulebook.store.admission import deferred_jobs
+from joulebook.store.admission import deferred_jobs, ended_within, same_job
 from joulebook.store.jobs import jobs_by_row
 from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.sql import in_groups
@@ -37,8 +40,24 @@ def savings(
             for row_id, deferral in group
             if row_id in reports
         ]
-    known = [one.saving_g for one in found if one.saving_g is not None]
-    return Savings(found, sum(known) if known else None)
+    return Savings(found, known_sum(one.saving_g for one in found))
+
+
+def saving_remark(connection: Connection, site: Site, job: Job) -> str | None:
+    """None for a job that was not deferred."""
+    return next(map(_of_saving, savings(connection, site, *same_job(job)).deferrals), None)
+
+
+def period_remark(connection: Connection, site: Site, user: str, since_s: float, until_s: float) -> str | None:
+    """For a user's mail, on their deferred jobs that ended in that time."""
+    found = savings(connection, site, *ended_within(user, since_s, until_s), since_s=since_s - 2 * LONGEST_GREEN_S)
+    if not (ran := [one for one in found.deferrals if one.start is not None]):
+        return None
+    waited = f"{show.count(len(ran), 'job')} waited for a cleaner grid."
+    if found.saving_g is None:
+        return f"{waited} What that saved is not known, for want of the grid's figures for those hours."
+    unknown = sum(one.saving_g is None for one in ran)
+    return f"{waited} {_saved(found.saving_g)}" + (f" That leaves out {unknown:,} with no figures." if unknown else "")
 
 
 def _saving(deferral: Deferral, report: JobReport, intensity: Intensity) -> Saving:
@@ -66,3 +85,18 @@ def _saving_g(deferral: Deferral, report: JobReport, intensity: Intensity) -> fl
     at_once, has_gap = intensity.over(deferral.decided_s, deferral.decided_s + job.end_s - job.start_s)
     as_it_ran, has_own_gap = intensity.over(job.start_s, job.end_s)
     return None if has_gap or has_own_gap else emitted_g(facility_j, at_once - as_it_ran)
+
+
+def _saved(saving_g: float) -> str:
+    verb = "saved" if saving_g >= 0 else "cost"
+    return f"That {verb} {show.mass(abs(saving_g))} of CO₂e, modelled against starting at once."
+
+
+def _of_saving(saving: Saving) -> str:
+    if saving.start is None:
+        return "It was given a green start, and did not run."
+    later = show.duration((saving.start - saving.deferred).total_seconds())
+    delay = f"It was given a green start, and began {later} later."
+    if saving.saving_g is None:
+        return f"{delay} What that saved is known once it has ended and the grid's figures for those hours are in."
+    return f"{delay} {_saved(saving.saving_g)} It emitted {show.mass(saving.co2e_g)}."

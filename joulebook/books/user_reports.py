@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 
 from joulebook.analyzer.footprint import edges_at
 from joulebook.books.footprints import StoredFootprints
+from joulebook.books.green_starts import period_remark
 from joulebook.books.reports import stored_advisor, stored_report
 from joulebook.books.site import Site
 from joulebook.core.results import Report
@@ -15,10 +16,8 @@ from joulebook.core.settings import Settings
 from joulebook.io.inputs import decode, head
 from joulebook.reports.mail.periods import Period, history_since_s, period_before
 from joulebook.reports.mail.records import UserReport, clipped
-from joulebook.reports.mail.render import Renderer
 from joulebook.reports.mail.user_report import user_report
 from joulebook.store import mail
-from joulebook.watcher.admission.words import period_remark
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +43,6 @@ def advised_jobs(connection: Connection, site: Site, user: str | None, period: P
     edges = edges_at((period_before(period, settings.zone).since_s, period.since_s, period.until_s))
     timed = StoredFootprints(connection, site).with_stretches(stored, edges)
     return stored_report(connection, timed, stored_advisor(connection, settings))
-
-
-def renderer(settings: Settings) -> Renderer:
-    folder = settings.mail.templates_dir
-    return Renderer(
-        settings.zone, None if settings.clusters else settings.site.cluster, settings.path(folder) if folder else None
-    )
 
 
 def site_news(settings: Settings) -> list[str]:

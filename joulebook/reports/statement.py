@@ -5,12 +5,14 @@ the sums that hold it, from those of its row to those of its column. A flow can 
 rounded up or down, which statisticians call controlled rounding.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from datetime import datetime, time
+from functools import cache
 from heapq import heappop, heappush
 from itertools import count, pairwise
-from math import ceil, floor
+from math import ceil, floor, fsum
+from operator import sub
 from typing import Any, TextIO
 
 from msgspec.structs import replace
@@ -34,66 +36,87 @@ from joulebook.core.zones import site_zone, utc_text
 from joulebook.reports.table import Column, Headers, Row, Table
 from joulebook.reports.templating import html_environment
 
-# The sums that hold a cell, each with a name of its own: its row,
-# its part of that row, its column, and its group of columns.
-Cell = tuple[Hashable, Hashable, Hashable, Hashable]
-_Arc = tuple[Hashable, Hashable]
-_Path = tuple[tuple[_Arc, int], ...]  # each arc, and its new flow
-
-_ONE = 10**6  # Counted in millionths, so that sums are exact.
+_ONE = 10**6  # Flows are counted in millionths, so that sums are exact.
 _START, _END = object(), object()
 
+# The sums that hold a cell, each with a name of its own: its row,
+# its part of that row, its column, and its group of columns.
+_Cell = tuple[Hashable, Hashable, Hashable, Hashable]
+_Errors = dict[tuple[Hashable, Hashable], int]  # what a rounding added to each arc
+_Path = tuple[tuple[int, int], ...]  # each arc, and its new flow
+_Lead = tuple[int, int, int, _Path]  # a cost, a tie-breaker, a node and the path to it
 
-def round_table(values: Mapping[Cell, float], errors: Mapping[Cell, float]) -> dict[Cell, int]:
-    """`errors` are those of an earlier rounding, which this one repeats where it can.
 
-    With none, the grand total goes to the nearest whole number.
-    """
-    exact, aims = _flows(values), _flows(errors)
-    aims.update(exact)
-    if not errors:
-        exact[_END, _START] = round(exact[_END, _START], -6)
-    whole = {arc: min(max(round(aims[arc], -6), at // _ONE * _ONE), -(-at // _ONE) * _ONE) for arc, at in exact.items()}
-    surplus: Counter[Hashable] = Counter()
-    ways: dict[Hashable, list[tuple[Hashable, _Arc, int]]] = defaultdict(list)
-    for arc, flow in whole.items():
-        for node, other, step in ((*arc, _ONE), (*arc[::-1], -_ONE)):
-            surplus[node] -= step * flow // _ONE
-            ways[node].append((other, arc, step))
+class _Network:
+    """A table's sums as nodes. Nodes and arcs are numbered, since looking them up by name takes most of the time."""
 
-    def pass_on(start: Hashable, sign: int) -> None:
-        """Moves one to or from an open node, over the arcs that mind least being rounded the other way."""
-        order, seen = count(), set()
-        queue: list[tuple[int, int, Hashable, _Path]] = []
-        cost, node, path = 0, start, _Path()
-        while node not in open_nodes:
-            for other, arc, step in () if node in seen else ways[node]:
-                flow = whole[arc] + sign * step
-                if other not in seen and abs(flow - exact[arc]) < _ONE:
+    def __init__(self, cells: Iterable[_Cell]) -> None:
+        self._arcs: dict[tuple[Hashable, Hashable], int] = defaultdict(count().__next__)
+        self._routes = [[self._arcs[arc] for arc in pairwise((_START, *cell, _END, _START))] for cell in cells]
+        nodes: dict[Hashable, int] = defaultdict(count().__next__)
+        self._ends = [(nodes[tail], nodes[head]) for tail, head in self._arcs]
+        self._ways: list[list[tuple[int, int, int]]] = [[] for _ in nodes]
+        for arc, (tail, head) in enumerate(self._ends):
+            self._ways[tail].append((head, arc, _ONE))
+            self._ways[head].append((tail, arc, -_ONE))
+
+    def rounded(self, values: Iterable[float], earlier: _Errors) -> tuple[list[int], _Errors]:
+        """The cells as whole numbers. The errors of an `earlier` rounding are repeated where they can be.
+
+        With none, the grand total goes to the nearest whole number.
+        """
+        exact = [0] * len(self._arcs)
+        for route, value in zip(self._routes, values):
+            millionths = round(value * _ONE)
+            for arc in route:
+                exact[arc] += millionths
+        aims = [at + earlier.get(arc, 0) for arc, at in zip(self._arcs, exact)] if earlier else exact
+        bounds = [(at - at % _ONE, at + -at % _ONE) for at in exact]
+        whole = [min(max(round(aim, -6), low), high) for aim, (low, high) in zip(aims, bounds)]
+        if not earlier:
+            total = self._arcs[_END, _START]
+            bounds[total] = whole[total], whole[total]
+        self._balance(whole, bounds, aims)
+        return [whole[route[2]] // _ONE for route in self._routes], dict(zip(self._arcs, map(sub, whole, exact)))
+
+    def _balance(self, whole: list[int], bounds: list[tuple[int, int]], aims: list[int]) -> None:
+        """Rounds some arcs the other way, until as much leaves each node as enters it."""
+        ways, order = self._ways, count()
+        surplus, is_open = [0] * len(ways), [True] * len(ways)
+        for (tail, head), flow in zip(self._ends, whole):
+            surplus[tail] -= flow
+            surplus[head] += flow
+
+        def onward(sign: int, cost: int, node: int, path: _Path) -> Iterator[_Lead]:
+            """An arc costs as much as it minds being rounded the other way."""
+            for other, arc, step in ways[node]:
+                if (flow := whole[arc] + sign * step) in bounds[arc]:
                     miss = abs(flow - aims[arc])
                     more = max(miss - _ONE // 2, 0) if miss < _ONE else 100 * _ONE
-                    heappush(queue, (cost + more, next(order), other, (*path, (arc, flow))))
-            seen.add(node)
-            cost, _, node, path = heappop(queue)
-        whole.update(path)
-        surplus[start] -= sign * _ONE
-        surplus[node] += sign * _ONE
+                    yield cost + more, next(order), other, (*path, (arc, flow))
 
-    # The rows are balanced first, so that most of their surpluses cancel out in the few columns.
-    open_nodes = set(ways)
-    for node in sorted(ways, key=lambda node: len(ways[node])):
-        open_nodes.remove(node)
-        while surplus[node]:
-            pass_on(node, 1 if surplus[node] > 0 else -1)
-    return {cell: whole[cell[1:3]] // _ONE for cell in values}
+        def pass_on(start: int, sign: int) -> None:
+            """Moves its surplus to or from open nodes, one at a time and by the cheapest path."""
+            first = sorted(onward(sign, 0, start, ()))  # Only once, since a column has an arc for each row.
+            while surplus[start]:
+                queue, seen = first.copy(), {start}
+                cost, _, node, path = heappop(queue)
+                while not is_open[node]:
+                    for lead in () if node in seen else onward(sign, cost, node, path):
+                        heappush(queue, lead)
+                    seen.add(node)
+                    cost, _, node, path = heappop(queue)
+                for arc, flow in path:
+                    whole[arc] = flow
+                first = [lead for lead in first if lead[-1][0] is not path[0]]
+                surplus[start] -= sign * _ONE
+                surplus[node] += sign * _ONE
 
-
-def _flows(values: Mapping[Cell, float]) -> Counter[_Arc]:
-    flows: Counter[_Arc] = Counter()
-    for cell, value in values.items():
-        for arc in pairwise((_START, *cell, _END, _START)):
-            flows[arc] += round(value * _ONE)
-    return flows
+        # The rows are balanced first, so that most of their surpluses cancel out in the few columns.
+        for node in sorted(range(len(ways)), key=lambda node: len(ways[node])):
+            is_open[node] = False
+            if surplus[node]:
+                pass_on(node, 1 if surplus[node] > 0 else -1)
 
 
 _TITLES: dict[Line, str] = {
@@ -116,15 +139,13 @@ _METER_TITLES = {"facility": "Facility meter", "it": "IT meter"}
 _NOT_APPLICABLE = "–"
 _ZERO = Amount(0, 0, 0, 0, 0)
 
-_Errors = dict[str, dict[Cell, float]]  # by the name of an amount's field
-
 
 class Printed:
     """The figures, rounded so that every table adds up as it is printed, each within one last digit of its value."""
 
     def __init__(self, issued: Issued, by: By) -> None:
-        total = issued.statement.total
-        self._decimals = 1 if total and total.energy_j >= 100 * J_PER_KWH else 3
+        total_j = fsum(entry.amount.energy_j for entry in issued.statement.entries)
+        self._decimals = 1 if total_j >= 100 * J_PER_KWH else 3
         self._issued, self._by = issued, by
         digit = 10.0**-self._decimals
         self._steps = {"energy_j": J_PER_KWH * digit, "cost": 0.01}
@@ -250,20 +271,17 @@ class Printed:
         remark = f"What the books give on {moment(restated.made_s, restated)}, and the change from the closed figures."
         return Table("Restatement", columns, tuple(rows), remark=remark, has_total=True)
 
-    def _rounded(self, statement: Statement, earlier: _Errors) -> tuple[Statement, _Errors]:
-        """With one entry for each row and line, and what the rounding added to each."""
+    def _rounded(self, statement: Statement, earlier: dict[str, _Errors]) -> tuple[Statement, dict[str, _Errors]]:
+        """With one entry for each row and line, and what the rounding added to each of an amount's fields."""
         amounts = summed(statement.entries, lambda entry: (getattr(entry, self._by), entry.line, entry.load))
-        cells: dict[tuple[str, Line, str | None], Cell] = {
-            (row, line, load): (("row", row), ("part", row, _COLUMN_OF[line]), ("line", line, load), _COLUMN_OF[line])
-            for row, line, load in amounts
-        }
         errors = {}
+        # Most fields are known in the same cells.
+        network_of = cache(lambda keys: _Network(_cell(*key) for key in keys))
         for name, step in self._steps.items():
-            known = {key: value for key, one in amounts.items() if (value := getattr(one, name)) is not None}
-            values = {cells[key]: value / step for key, value in known.items()}
-            whole = round_table(values, earlier.get(name, {}))
-            errors[name] = {cell: whole[cell] - value for cell, value in values.items()}
-            amounts |= {key: replace(amounts[key], **{name: whole[cells[key]] * step}) for key in known}
+            known = {key: value / step for key, one in amounts.items() if (value := getattr(one, name)) is not None}
+            if known:
+                whole, errors[name] = network_of(tuple(known)).rounded(known.values(), earlier.get(name, {}))
+                amounts |= {key: replace(amounts[key], **{name: steps * step}) for key, steps in zip(known, whole)}
         entries = [StatementEntry(row, row, line, load, amount) for (row, line, load), amount in amounts.items()]
         return replace(statement, entries=entries), errors
 
@@ -275,6 +293,10 @@ class Printed:
 
     def _kg(self, grams: float | None, sign: str = "") -> str:
         return _fixed(grams and grams / 1000, self._decimals, sign)
+
+
+def _cell(row: str, line: Line, load: str | None) -> _Cell:
+    return ("row", row), ("part", row, _COLUMN_OF[line]), ("line", line, load), _COLUMN_OF[line]
 
 
 def period_text(statement: Statement) -> str:
@@ -297,7 +319,7 @@ def _with_total(statement: Statement) -> dict[str, Amount]:
     """Its lines by their titles, and last their total."""
     lines = by_line(statement.entries).items()
     titled = {f"{_TITLES[line]}: {load}" if load else _TITLES[line]: amount for (line, load), amount in lines}
-    return titled | {"Total": statement.total or _ZERO}
+    return titled | {"Total": add(titled.values()) if titled else _ZERO}
 
 
 def _share(amount: Amount) -> str:

@@ -88,7 +88,7 @@ def _history(arguments: Namespace, settings: Settings) -> None:
 def _write(document: object, records: list[Any], row: Callable[[Any], dict[str, str]], arguments: Namespace) -> None:
     if output_format(arguments) != "table":
         write_rows(msgspec.to_builtins(records), arguments, document=msgspec.to_builtins(document))
-    elif records:
+    else:
         with open_output(arguments) as stream:
             Screen(stream).records([line for record in records for line in _lines(row(record))], _AMOUNTS)
 

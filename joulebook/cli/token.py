@@ -105,7 +105,7 @@ def _list(arguments: Namespace, settings: Settings) -> None:
         ]
     if output_format(arguments) != "table":
         write_rows(rows, arguments, document={"tokens": rows})
-    elif rows:
+    else:
         shown = [{name.capitalize(): str(value or "-") for name, value in row.items()} for row in rows]
         with open_output(arguments) as stream:
             Screen(stream).records(shown)

@@ -25,6 +25,16 @@ def shown(run, action="show"):
     return json.loads(done.stdout)["budgets" if action == "show" else "changes"]
 
 
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("words", ["budget show", "budget history", "token list"])
+def test_an_empty_table_replaces_an_earlier_one(words, run, tmp_path):
+    (tmp_path / "jobs.txt").write_text(LISTING)
+    run("import", "jobs.txt")
+    (tmp_path / "table.txt").write_text("yesterday's rows")
+    assert run(*words.split(), "-o", "table.txt").returncode == 0
+    assert (tmp_path / "table.txt").read_text() == ""
+
+
 @pytest.mark.slow
 def test_a_budget_is_set_topped_up_and_deleted_and_each_change_is_recorded(run, tmp_path):
     (tmp_path / "jobs.txt").write_text(LISTING)

@@ -12,13 +12,14 @@ from itertools import product
 
 from benchmarks.measure import print_table
 from joulebook.analyzer.carbon.intensity import Intensity
+from joulebook.core.power import CapChange
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_S
 from joulebook.scheduler.core import chain_named, decide
 from joulebook.scheduler.replay.bench import day_before
 from joulebook.scheduler.simulation.engine import simulate
 from joulebook.scheduler.simulation.records import Expected, NodeGroup, Request, Scenario, TraceJob
-from joulebook.scheduler.snapshot import CapChange, Forecast, Level, Member, Pending, Running, Snapshot
+from joulebook.scheduler.snapshot import Forecast, Level, Member, Pending, Running, Snapshot
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 256)
 NODES, CPUS, IDLE_WATTS, WATTS_PER_CPU = 64, 32, 150, 10

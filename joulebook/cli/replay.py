@@ -46,7 +46,7 @@ from joulebook.reports.replay import SCHEDULE_COLUMNS, document, policy_fields, 
 from joulebook.scheduler.core import chain_named
 from joulebook.scheduler.replay.cluster import History
 from joulebook.scheduler.replay.comparison import Comparison, Question, compare
-from joulebook.scheduler.replay.swf import FIELDS, Trace, is_swf, read_swf
+from joulebook.scheduler.replay.swf import FIELDS, is_swf, read_swf
 
 _MAX_UNREADABLE = 10
 
@@ -118,7 +118,7 @@ def from_files(
     arguments: Namespace, settings: Settings, query: JobQuery, assumptions: Assumptions, progress: Progress
 ) -> tuple[History, Intensity]:
     intensity = load_intensity(settings, assumptions)
-    traces: list[Trace] = []
+    traces: list[History] = []
     listings: list[Source] = []
     recordings: list[Source] = []
     with ExitStack() as streams:
@@ -151,9 +151,9 @@ def from_files(
         [row for part in parts for row in part.skipped],
         [note for part in parts for note in part.notes],
     )
-    largest = max(traces, key=lambda trace: trace.cpus or 0, default=None)
+    largest = max(traces, key=lambda trace: trace.cpus or 0, default=History(listing))
     nodes = cluster_of_listing(listing, settings) if listings else []
-    return History(listing, nodes, largest.cpus if largest else None, largest.nodes if largest else None), intensity
+    return replace(largest, listing=listing, nodes=nodes), intensity
 
 
 def from_database(

@@ -8,6 +8,13 @@ from msgspec import Struct
 
 SITE = "site"  # the name of the tree's root
 
+# One that draws this much of its limit is taken to be held back by it, and may want anything up to its most.
+_HELD_BACK = 0.95
+# Left above the draw of one that is not held back. It exceeds 1 / _HELD_BACK, or the new limit would seem to bite.
+ROOM = 1.08
+# A limit is not raised by less than this, so that noise in the readings does not keep it moving.
+_LEAST_RAISE = 1.02
+
 LevelKind = Literal["site", "group", "node"]  # A group is a rack, a partition or any other set of nodes.
 State = Literal["uncapped", "ok", "near", "over"]
 CapSource = Literal["fixed", "calendar", "temporary"]
@@ -29,20 +36,11 @@ class TemporaryCap(Struct, frozen=True, kw_only=True):
 class Cap(Struct, frozen=True, gc=False):
     watts: float
     source: CapSource
-    temporary_id: int | None = None
 
 
 class CapChange(Struct, frozen=True, gc=False):
     at_s: float
-    cap: Cap | None  # from then on
-
-
-class DomainPower(Struct, frozen=True, gc=False):
-    """All of a node's CPUs, all its memory, or all its GPUs."""
-
-    watts: float | None = None  # None where no meter reads it
-    idle_watts: float | None = None
-    worst_watts: float | None = None
+    cap_watts: float | None  # from then on; None lifts the cap
 
 
 class NodePower(Struct, frozen=True, gc=False, kw_only=True):
@@ -55,10 +53,8 @@ class NodePower(Struct, frozen=True, gc=False, kw_only=True):
     source: NodeSource = "metered"
     modelled_watts: float = 0.0  # the part of `watts` that no meter read
     sampled_s: float | None = None  # by the watcher's clock; None for a node that is silent or off
-    cpu: DomainPower = DomainPower()
-    memory: DomainPower = DomainPower()
-    gpu: DomainPower = DomainPower()
-    gpu_watts: tuple[tuple[str, float], ...] = ()  # by UUID
+    cpu_watts: float | None = None  # of all its CPUs; None where no meter reads them
+    gpu_watts: float | None = None
     job_ids: tuple[str, ...] = ()  # in its last sample, as the collector names them
 
 
@@ -104,14 +100,6 @@ class Signal(Struct, frozen=True, kw_only=True):
         return self.levels[0]
 
 
-# One that draws this much of its limit is taken to be held back by it, and may want anything up to its most.
-HELD_BACK = 0.95
-# Left above the draw of one that is not held back. It exceeds 1 / HELD_BACK, or the new limit would seem to bite.
-ROOM = 1.08
-# A limit is not raised by less than this, so that noise in the readings does not keep it moving.
-LEAST_RAISE = 1.02
-
-
 class Consumer(Struct, frozen=True, gc=False, kw_only=True):
     """A node, one of its devices, or in a replay a job."""
 
@@ -133,7 +121,7 @@ def drawn_watts(one: Consumer) -> float:
 def wish_watts(one: Consumer) -> float:
     if one.wish_watts is not None:
         return min(one.wish_watts, one.max_watts)
-    if one.watts is None or (one.limit_watts is not None and one.watts >= HELD_BACK * one.limit_watts):
+    if one.watts is None or (one.limit_watts is not None and one.watts >= _HELD_BACK * one.limit_watts):
         return one.max_watts
     return min(one.watts * ROOM, one.max_watts)
 
@@ -175,6 +163,6 @@ def lower(
 
 def settled_watts(one: Consumer, given_watts: float) -> float:
     watts = min(max(math.floor(given_watts + 1e-6), one.min_watts), one.max_watts)
-    if one.limit_watts is not None and one.min_watts <= one.limit_watts < watts < LEAST_RAISE * one.limit_watts:
+    if one.limit_watts is not None and one.min_watts <= one.limit_watts < watts < _LEAST_RAISE * one.limit_watts:
         return one.limit_watts
     return watts

@@ -1,6 +1,6 @@
 """The cap in force at a time, how it is going to change, and how a level stands against it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta, tzinfo
 from typing import get_args
 
@@ -17,8 +17,7 @@ def cap_at(level: Limited, zone: tzinfo, at_s: float, temporary: Sequence[Tempor
     `level` is `settings.power` or one of its `levels`, and `temporary` holds that level's alone.
     """
     if in_force := [cap for cap in temporary if cap.since_s <= at_s < cap.until_s]:
-        last = max(in_force, key=lambda cap: (cap.since_s, cap.id))
-        return Cap(last.watts, "temporary", last.id)
+        return Cap(max(in_force, key=lambda cap: (cap.since_s, cap.id)).watts, "temporary")
     spans = _spans(level.calendar, zone, at_s, at_s)
     if watts := [watts for since_s, until_s, watts in spans if since_s <= at_s < until_s]:
         return Cap(min(watts), "calendar")
@@ -34,14 +33,15 @@ def cap_changes(
     changes, last = [], cap_at(level, zone, since_s, temporary)
     for at_s in sorted(edges_s):
         if since_s < at_s <= until_s and (cap := cap_at(level, zone, at_s, temporary)) != last:
-            changes.append(CapChange(at_s, last := cap))
+            changes.append(CapChange(at_s, cap.watts if cap else None))
+            last = cap
     return changes
 
 
-def lowest_cap_watts(now: Cap | None, coming: Sequence[CapChange], until_s: float) -> float | None:
+def lowest_cap_watts(now_watts: float | None, coming: Iterable[CapChange], until_s: float) -> float | None:
     """What a job that runs from now until then has to fit under."""
-    caps = [now, *(change.cap for change in coming if change.at_s < until_s)]
-    return min((cap.watts for cap in caps if cap is not None), default=None)
+    caps = [now_watts, *(change.cap_watts for change in coming if change.at_s < until_s)]
+    return min((watts for watts in caps if watts is not None), default=None)
 
 
 def state_after(before: State | None, watts: float, cap_watts: float | None, settings: Power) -> State:

@@ -9,10 +9,8 @@ from msgspec import Struct
 
 from joulebook.core.power import ROOM, Consumer, drawn_watts, lower, settled_watts, wish_watts
 
-__all__ = ["Cap", "Consumer", "Limit", "Sharing", "share"]
-
 # Limits end once everyone's wish fits this far under the cap.
-RELEASE = 0.97
+_RELEASE = 0.97
 
 
 class Cap(Struct, frozen=True, kw_only=True):
@@ -73,7 +71,7 @@ def _causes(
     for cap in levels:
         has_own_limits = any(name in limited and name not in causes for name in cap.members)
         if _total_watts(cap, drawn) > cap.cap_watts or (
-            has_own_limits and _total_watts(cap, freed) > RELEASE * cap.cap_watts
+            has_own_limits and _total_watts(cap, freed) > _RELEASE * cap.cap_watts
         ):
             before = {name: freed[name] for name in cap.members}
             lower(cap.members, cap.cap_watts - cap.other_watts, consumers, least, freed)

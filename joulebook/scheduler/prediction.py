@@ -5,10 +5,11 @@ Power is learnt as a load: the share that a job drew of the span between its har
 """
 
 from bisect import bisect_left, insort
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable
+from itertools import product
 from math import ceil
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -18,12 +19,13 @@ from joulebook.core.families import family_key
 from joulebook.core.jobs import Job
 from joulebook.core.results import JobReport
 
-DEFAULT_QUANTILE = 0.95
+_DEFAULT_QUANTILE = 0.95
 RUNS_KEPT = 64  # of each family and each user in a partition: habits change
-MIN_RUNS = 3
+_MIN_RUNS = 3
+_ROUNDING = 1 + 1e-9
 
 Source = Literal["family", "user", "hardware"]
-SOURCES: tuple[Source, ...] = ("family", "user", "hardware")
+Quantity = Literal["watts", "run_s"]
 
 
 class PowerSpan(NamedTuple):
@@ -92,18 +94,16 @@ class _Histories:
     """One quantity, by family and by user and partition."""
 
     def __init__(self) -> None:
-        self._recent: dict[Hashable, _Recent] = {}
+        self._recent: dict[Hashable, _Recent] = defaultdict(_Recent)
 
     def add(self, job: Job, value: float) -> None:
         for _, key in _keys(job):
-            if key not in self._recent:
-                self._recent[key] = _Recent()
             self._recent[key].add(value)
 
     def nearest(self, job: Job) -> tuple[Source, _Recent | None]:
         for source, key in _keys(job):
             recent = self._recent.get(key)
-            if recent and len(recent.ranked) >= MIN_RUNS:
+            if recent and len(recent.ranked) >= _MIN_RUNS:
                 return source, recent
         return "hardware", None
 
@@ -117,7 +117,7 @@ def _keys(job: Job) -> list[tuple[Source, Hashable]]:
 class Predictor:
     """Teach it jobs in the order in which they ended. It reads only what is known of a job at submission."""
 
-    def __init__(self, fleet: Fleet, quantile: float = DEFAULT_QUANTILE) -> None:
+    def __init__(self, fleet: Fleet, quantile: float = _DEFAULT_QUANTILE) -> None:
         self._fleet = fleet
         self._quantile = quantile
         self._loads = _Histories()
@@ -161,10 +161,6 @@ class Predictor:
         )
 
 
-Quantity = Literal["watts", "run_s"]
-_ROUNDING = 1 + 1e-9
-
-
 class PredictionError(Struct, frozen=True, kw_only=True):
     quantity: Quantity
     source: Source | Literal["all"]
@@ -185,9 +181,7 @@ class _Sums(Struct, gc=False):
 
 class ErrorTally:
     def __init__(self) -> None:
-        quantities: tuple[Quantity, ...] = ("watts", "run_s")
-        sources: tuple[Source | Literal["all"], ...] = (*SOURCES, "all")
-        self._sums = {(quantity, source): _Sums() for quantity in quantities for source in sources}
+        self._sums = {key: _Sums() for key in product(get_args(Quantity), (*get_args(Source), "all"))}
 
     def add(self, predicted: Prediction, watts: float | None, run_s: float) -> None:
         if watts is not None:

@@ -9,6 +9,9 @@ from msgspec import Struct
 
 from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.analyzer.carbon.series import Point
+from joulebook.core.power import CapChange
+
+Member = tuple[str, str | None]  # a user and an account
 
 
 class Forecast:
@@ -42,9 +45,6 @@ class Forecast:
     def slots_s(self, after_s: float, until_s: float) -> list[float]:
         """When the slots between these times begin."""
         return self._times_s[bisect_right(self._times_s, after_s) : bisect_left(self._times_s, until_s)]
-
-
-Member = tuple[str, str | None]  # a user and an account
 
 
 class Pending(Struct, frozen=True, gc=False, kw_only=True):
@@ -95,11 +95,6 @@ class Pool(Struct, frozen=True, gc=False, kw_only=True):
     # Against the hardware that jobs' times and watts are given for.
     speed: float = 1.0
     power_factor: float = 1.0
-
-
-class CapChange(Struct, frozen=True, gc=False):
-    at_s: float
-    cap_watts: float | None  # None lifts the cap
 
 
 class Level(Struct, frozen=True, gc=False, kw_only=True):

@@ -21,7 +21,7 @@ def power(**table):
 
 def changes(level, since, until, temporary=()):
     found = cap_changes(level, BERLIN, at(since), at(until), temporary)
-    return [(datetime.fromtimestamp(c.at_s, BERLIN).strftime("%d %H:%M%z"), c.cap and c.cap.watts) for c in found]
+    return [(datetime.fromtimestamp(c.at_s, BERLIN).strftime("%d %H:%M%z"), c.cap_watts) for c in found]
 
 
 def test_a_window_keeps_to_the_sites_clock_when_summer_time_begins():
@@ -60,8 +60,8 @@ def test_the_temporary_cap_that_began_last_counts_and_the_one_before_returns():
     planned = TemporaryCap(id=1, level="site", watts=50, since_s=200, until_s=300)
     raised = TemporaryCap(id=2, level="site", watts=150, since_s=100, until_s=400)
     coming = cap_changes(level, BERLIN, 0, 1000, [planned, raised])
-    assert [(one.at_s, one.cap.watts) for one in coming] == [(100, 150), (200, 50), (300, 150), (400, 100)]
-    assert [lowest_cap_watts(Cap(100, "fixed"), coming, until_s) for until_s in (200, 201)] == [100, 50]
+    assert [(one.at_s, one.cap_watts) for one in coming] == [(100, 150), (200, 50), (300, 150), (400, 100)]
+    assert [lowest_cap_watts(100, coming, until_s) for until_s in (200, 201)] == [100, 50]
 
 
 def test_a_state_is_left_only_well_below_where_it_was_entered():

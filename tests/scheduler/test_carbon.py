@@ -4,8 +4,9 @@ from math import inf
 import pytest
 
 from joulebook.analyzer.carbon.intensity import Intensity
+from joulebook.core.power import CapChange
 from joulebook.scheduler.replay.bench import day_before, foresight
-from joulebook.scheduler.snapshot import CapChange, Forecast, Level
+from joulebook.scheduler.snapshot import Forecast, Level
 from tests.support.scheduling import HOUR, chain, decided, nodes, pending, pool, simulated, started, traced, waits
 
 HOURLY = [400, 400, 300, 400, 100, 100, 400, 50, 400, 400]

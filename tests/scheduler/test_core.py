@@ -5,10 +5,11 @@ from math import inf
 import pytest
 
 from joulebook.core.errors import SettingsError
+from joulebook.core.power import CapChange
 from joulebook.core.settings.scheduler import Scheduler
 from joulebook.scheduler.core import decide
 from joulebook.scheduler.profile import Profile
-from joulebook.scheduler.snapshot import CapChange, Level, Running, Snapshot
+from joulebook.scheduler.snapshot import Level, Running, Snapshot
 from tests.support.scheduling import HOUR, chain, decided, pending, pool, started, waits
 
 HALF_BUSY = {"pools": [pool(4, 8)], "running": [Running(id="r", cpus=4, watts=0, end_s=HOUR)]}

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from joulebook.scheduler.device_limits import Cap, Consumer, share
+from joulebook.core.power import Consumer
+from joulebook.scheduler.device_limits import Cap, share
 
 
 def node(name, watts, limit=None, job=None):

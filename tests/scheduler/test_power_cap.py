@@ -2,8 +2,9 @@ from math import inf
 
 import pytest
 
-from joulebook.scheduler.simulation.records import DeviceModel
-from joulebook.scheduler.snapshot import CapChange, Level, Running
+from joulebook.core.power import CapChange
+from joulebook.core.settings.scheduler import Devices
+from joulebook.scheduler.snapshot import Level, Running
 from tests.support.scheduling import (
     HOUR,
     PerCpu,
@@ -103,16 +104,17 @@ def test_under_a_cap_below_idle_power_every_job_still_runs():
 
 
 def test_a_job_that_draws_more_than_predicted_is_limited_after_the_delay_and_slowed():
-    jobs, devices = [traced("a", 0, 8, 100, watts=400)], DeviceModel(floor=0.1)
+    jobs, devices = [traced("a", 0, 8, 100, watts=400)], Devices(floor=0.1)
     result = simulated("power-cap", jobs, [nodes(8)], PerCpu(10), cap_watts=900, devices=devices)
     # A quarter of its power gives half its speed, for the 80 s of work that are left.
     assert [(step.at_s, step.watts) for step in result.power] == [(0, 1200), (20, 900), (180, 800)]
     assert (result.metrics.seconds_over_cap, result.metrics.jobs_limited, result.metrics.slowed_s) == (20, 1, 80)
     assert result.schedule[0].watts == pytest.approx((400 * 20 + 100 * 160) / 180)
-    assert simulated("power-cap", jobs, [nodes(8)], cap_watts=900, devices=None).metrics.seconds_over_cap == 100
+    unlimited = simulated("power-cap", jobs, [nodes(8)], cap_watts=900, devices=Devices(limited=False))
+    assert unlimited.metrics.seconds_over_cap == 100
 
 
 def test_a_limit_is_lifted_with_the_cap():
-    jobs, devices = [traced("a", 0, 8, 100, watts=400)], DeviceModel(floor=0.1)
+    jobs, devices = [traced("a", 0, 8, 100, watts=400)], Devices(floor=0.1)
     result = simulated("power-cap", jobs, [nodes(8)], cap_watts=900, cap_changes=[CapChange(60, None)], devices=devices)
     assert [(step.at_s, step.watts) for step in result.power] == [(0, 1200), (20, 900), (60, 1200), (120, 800)]

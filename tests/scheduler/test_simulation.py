@@ -4,9 +4,9 @@ import pytest
 
 from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.core.errors import InputError, JoulebookError
+from joulebook.core.power import CapChange
 from joulebook.core.settings.scheduler import Scheduler
 from joulebook.scheduler.replay.bench import day_before
-from joulebook.scheduler.snapshot import CapChange
 from tests.support.scheduling import (
     HOUR,
     PerCpu,

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.power import Cap, Consumer, DomainPower, Level, NodePower, Signal, wish_watts
+from joulebook.core.power import Cap, Consumer, Level, NodePower, Signal, wish_watts
 from joulebook.core.samples import BlockBuilder, MeterReading, Sample
 from joulebook.core.wire.power import Offer
 from joulebook.store.database import Database
@@ -57,7 +57,7 @@ def test_two_watchers_share_one_cap_and_advice_undoes_it(tmp_path):
 
 def signal_of(at_s, gpu_watts, node_watts, meter_watts=None, silent_watts=0):
     known = {"idle_watts": 100, "worst_watts": 1200}
-    nodes = {"a": NodePower(name="a", watts=node_watts, gpu=DomainPower(gpu_watts), **known)}
+    nodes = {"a": NodePower(name="a", watts=node_watts, gpu_watts=gpu_watts, **known)}
     nodes["b"] = NodePower(name="b", watts=silent_watts, source="silent", **known)
     total = node_watts + silent_watts
     measured = {"watts": total} if meter_watts is None else {"watts": meter_watts, "source": "meter", "age_s": 0}

@@ -9,8 +9,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from joulebook.core.power import Consumer
 from joulebook.scheduler.decisions import Limit
-from joulebook.scheduler.device_limits import Cap, Consumer, share
+from joulebook.scheduler.device_limits import Cap, share
 from joulebook.scheduler.options import shapes
 from joulebook.scheduler.policies.protocol import Pending, Plan, Policy, Running, Snapshot
 from joulebook.scheduler.profile import SLACK, Profile, earliest_in
@@ -18,12 +19,65 @@ from joulebook.scheduler.snapshot import Level
 
 # Stands for no cap in sums, where infinity would not do.
 _NO_CAP_WATTS = 1e10
+# Every job takes one seat, and one that runs alone takes them all.
+_SEATS = 1e9
 
 # Jobs of one kind share their mapping of levels, which the snapshot keeps alive.
 _Kind = tuple[int, tuple[str, ...]]
 
 
-class Rooms:
+class PowerCap(Policy, frozen=True, kw_only=True):
+    """The policy that starts a job only if its predicted power fits under every cap."""
+
+    margin: Annotated[float, Meta(ge=0, lt=1)] = 0  # The share of each cap that is left free.
+    # Whether a job that exceeds a cap by itself waits for a higher one or runs alone. Left out, it waits live and runs
+    # alone in a replay.
+    oversize: Literal["wait", "alone"] | None = None
+    limit_devices: bool = True  # Whether a replay slows running jobs down when a cap is exceeded even so.
+
+    def constrain(self, plan: Plan) -> None:
+        levels = [level for level in plan.snapshot.levels if level.cap_watts is not None or level.changes]
+        if not levels or not plan.queue:
+            return
+        rooms = _Rooms(plan.now_s, levels, self.margin)
+        exceeded = rooms.exceeded_by
+        alone = None
+        if (self.oversize or ("wait" if plan.snapshot.live else "alone")) == "wait":
+            _hold_oversize(plan, rooms)
+        elif _may_exceed(plan, rooms):
+            plan.runs_alone = alone = lambda job: exceeded(job) is not None
+            seats = _SEATS - len(plan.snapshot.running)
+            plan.add_resource("alone", "", seats, lambda job: _SEATS if exceeded(job) else 1, lambda job: 1)
+        running = _running_by_level(plan.snapshot, levels)
+        for level in levels:
+            _add_level(plan, rooms, level, running[level.name], alone)
+
+    def adjust(self, plan: Plan) -> None:
+        levels = plan.snapshot.levels
+        if not self.limit_devices or not any(_is_over(level) or level.withheld_watts for level in levels):
+            return
+        jobs = [job for job in plan.snapshot.running if job.floor_watts is not None]
+        caps = []
+        for level in levels:
+            if level.cap_watts is not None:
+                below = {job.id: job.watts for job in jobs if level.part_of(job)}
+                other_watts = level.watts + level.withheld_watts - sum(below.values())
+                caps.append(Cap(name=level.name, cap_watts=level.cap_watts, members=[*below], other_watts=other_watts))
+        consumers = (
+            Consumer(name=job.id, watts=job.watts, min_watts=job.floor_watts or 0, max_watts=job.watts) for job in jobs
+        )
+        limits = share(consumers, caps).limits
+        for job in jobs:
+            limit = limits.get(job.id)
+            if limit is not None and limit.watts < job.watts:
+                if limit.watts != job.limit_watts:
+                    reason = f"Without limits, {limit.cap} would be over its cap."
+                    plan.decisions.limits.append(Limit(job=job.id, watts=limit.watts, reason=reason))
+            elif job.limit_watts is not None:
+                plan.decisions.limits.append(Limit(job=job.id, watts=None, reason="Its full power fits again."))
+
+
+class _Rooms:
     def __init__(self, now_s: float, levels: Sequence[Level], margin: float) -> None:
         self._now_s = now_s
         self._margin = margin
@@ -73,63 +127,8 @@ class Rooms:
         return earliest_in(self._empty[level.name].openings(job.watts * level.part_of(job)), job.limit_s) == inf
 
 
-# Every job takes one seat, and one that runs alone takes them all.
-_SEATS = 1e9
-
-
-class PowerCap(Policy, frozen=True, kw_only=True):
-    """The policy that starts a job only if its predicted power fits under every cap."""
-
-    margin: Annotated[float, Meta(ge=0, lt=1)] = 0  # The share of each cap that is left free.
-    # Whether a job that exceeds a cap by itself waits for a higher one or runs alone. Left out, it waits live and runs
-    # alone in a replay.
-    oversize: Literal["wait", "alone"] | None = None
-    limit_devices: bool = True  # Whether a replay slows running jobs down when a cap is exceeded even so.
-
-    def constrain(self, plan: Plan) -> None:
-        levels = [level for level in plan.snapshot.levels if level.cap_watts is not None or level.changes]
-        if not levels or not plan.queue:
-            return
-        rooms = Rooms(plan.now_s, levels, self.margin)
-        exceeded = rooms.exceeded_by
-        alone = None
-        if (self.oversize or ("wait" if plan.snapshot.live else "alone")) == "wait":
-            _hold_oversize(plan, rooms)
-        elif _may_exceed(plan, rooms):
-            plan.runs_alone = alone = lambda job: exceeded(job) is not None
-            seats = _SEATS - len(plan.snapshot.running)
-            plan.add_resource("alone", "", seats, lambda job: _SEATS if exceeded(job) else 1, lambda job: 1)
-        running = _running_by_level(plan.snapshot, levels)
-        for level in levels:
-            _add_level(plan, rooms, level, running[level.name], alone)
-
-    def adjust(self, plan: Plan) -> None:
-        levels = plan.snapshot.levels
-        if not self.limit_devices or not any(_is_over(level) or level.withheld_watts for level in levels):
-            return
-        jobs = [job for job in plan.snapshot.running if job.floor_watts is not None]
-        caps = []
-        for level in levels:
-            if level.cap_watts is not None:
-                below = {job.id: job.watts for job in jobs if level.part_of(job)}
-                other_watts = level.watts + level.withheld_watts - sum(below.values())
-                caps.append(Cap(name=level.name, cap_watts=level.cap_watts, members=[*below], other_watts=other_watts))
-        consumers = (
-            Consumer(name=job.id, watts=job.watts, min_watts=job.floor_watts or 0, max_watts=job.watts) for job in jobs
-        )
-        limits = share(consumers, caps).limits
-        for job in jobs:
-            limit = limits.get(job.id)
-            if limit is not None and limit.watts < job.watts:
-                if limit.watts != job.limit_watts:
-                    reason = f"Without limits, {limit.cap} would be over its cap."
-                    plan.decisions.limits.append(Limit(job=job.id, watts=limit.watts, reason=reason))
-            elif job.limit_watts is not None:
-                plan.decisions.limits.append(Limit(job=job.id, watts=None, reason="Its full power fits again."))
-
-
 def _add_level(
-    plan: Plan, rooms: Rooms, level: Level, running: Collection[Running], alone: Callable[[Pending], bool] | None
+    plan: Plan, rooms: _Rooms, level: Level, running: Collection[Running], alone: Callable[[Pending], bool] | None
 ) -> None:
     def demand(job: Pending) -> float | None:
         part = level.part_of(job)
@@ -150,12 +149,12 @@ def _add_level(
         plan.power = profile
 
 
-def _may_exceed(plan: Plan, rooms: Rooms) -> bool:
+def _may_exceed(plan: Plan, rooms: _Rooms) -> bool:
     watts = rooms.tightest_watts / max([1.0, *(pool.power_factor for pool in plan.snapshot.pools)])
     return bool([job for job in plan.queue if job.watts > watts or job.node_range])
 
 
-def _hold_oversize(plan: Plan, rooms: Rooms) -> None:
+def _hold_oversize(plan: Plan, rooms: _Rooms) -> None:
     for job in plan.queue:
         if (level := rooms.exceeded_by(job)) and all(map(rooms.exceeded_by, shapes(plan, job))):
             reason = (

@@ -8,21 +8,11 @@ else: no clock, no file, and no memory of an earlier decision.
 
 from msgspec import Struct
 
+from joulebook.core.power import CapChange
 from joulebook.scheduler.decisions import Decisions, Limit, Priority, Start, Switch, Wait
 from joulebook.scheduler.plan import Plan
 from joulebook.scheduler.profile import Profile, Resource
-from joulebook.scheduler.snapshot import (
-    Allowance,
-    CapChange,
-    Forecast,
-    Level,
-    Node,
-    Nodes,
-    Pending,
-    Pool,
-    Running,
-    Snapshot,
-)
+from joulebook.scheduler.snapshot import Allowance, Forecast, Level, Node, Nodes, Pending, Pool, Running, Snapshot
 
 __all__ = [
     "Allowance",

@@ -19,37 +19,10 @@ from joulebook.scheduler.core import Chain
 from joulebook.scheduler.prediction import PredictionError
 from joulebook.scheduler.replay.workload import Learner, Workload
 from joulebook.scheduler.simulation.engine import simulate
-from joulebook.scheduler.simulation.records import DeviceModel, Result, Scenario
-from joulebook.scheduler.snapshot import CapChange, Forecast
+from joulebook.scheduler.simulation.records import Result, Scenario
+from joulebook.scheduler.snapshot import Forecast
 
 _DAYS_AHEAD = 7
-
-
-def day_before(points: Iterable[Point]) -> Callable[[float], Forecast | None]:
-    """The 24 hours up to the present slot, repeated. It holds nothing that was not known at the time."""
-    ordered = sorted(points, key=lambda point: point[0])
-    times_s = [at_s for at_s, _ in ordered]
-
-    @lru_cache(maxsize=1)
-    def from_slot(known: int) -> Forecast:
-        day = ordered[bisect_right(times_s, times_s[known - 1] - DAY_S) : known]
-        return Forecast(
-            lambda: [(at_s + days * DAY_S, value) for days in range(_DAYS_AHEAD + 1) for at_s, value in day]
-        )
-
-    def at(now_s: float) -> Forecast | None:
-        known = bisect_right(times_s, now_s)
-        return from_slot(known) if known and now_s - times_s[known - 1] < DAY_S else None
-
-    return at
-
-
-def foresight(points: Iterable[Point]) -> Callable[[float], Forecast | None]:
-    """The truth itself, which no real forecast reaches."""
-    forecast = Forecast(points)
-    return lambda now_s: forecast
-
-
 # The queue may take a while to drain after the last submission.
 _CALENDAR_BEYOND_S = 366 * DAY_S
 
@@ -72,26 +45,23 @@ class Bench:
         settings: Settings,
         intensity: Intensity,
         assumptions: Assumptions,
-        progress: Callable[[str], None] = lambda doing: None,
+        progress: Callable[[str], None],
     ) -> None:
         self.workload = workload
         self.settings = settings
         self.first_s, self.last_s = (workload.jobs[at].request.submit_s for at in (0, -1))
         self._progress = progress
         self._points = intensity.points()
-        power, devices = settings.power, settings.replay.devices
-        cap = cap_at(power, settings.zone, self.first_s)
-        changes = cap_changes(power, settings.zone, self.first_s, self.last_s + _CALENDAR_BEYOND_S)
-        model = DeviceModel(speed_exponent=devices.speed_exponent, floor=devices.floor, delay_s=devices.delay_s)
+        cap = cap_at(settings.power, settings.zone, self.first_s)
         self.scenario = Scenario(
             jobs=workload.jobs,
             cluster=workload.cluster.groups,
             intensity=intensity,
             cap_watts=cap.watts if cap else None,
-            cap_changes=[CapChange(change.at_s, change.cap.watts if change.cap else None) for change in changes],
+            cap_changes=cap_changes(settings.power, settings.zone, self.first_s, self.last_s + _CALENDAR_BEYOND_S),
             forecast=day_before(self._points) if self._points else None,
             pue=Facility(settings, intensity, assumptions).pue_at(self.last_s),
-            devices=model if devices.limited else None,
+            devices=settings.replay.devices,
             fairshare=settings.fairshare,
         )
 
@@ -118,3 +88,28 @@ class Bench:
         idle_j = self.workload.cluster.idle_watts * (until_s - run.end_s)
         idle_g = emitted_g(idle_j * self.scenario.pue, self.scenario.intensity.over(run.end_s, until_s)[0])
         return metrics.energy_j + idle_j, metrics.co2e_g + idle_g
+
+
+def day_before(points: Iterable[Point]) -> Callable[[float], Forecast | None]:
+    """The 24 hours up to the present slot, repeated. It holds nothing that was not known at the time."""
+    ordered = sorted(points, key=lambda point: point[0])
+    times_s = [at_s for at_s, _ in ordered]
+
+    @lru_cache(maxsize=1)
+    def from_slot(known: int) -> Forecast:
+        day = ordered[bisect_right(times_s, times_s[known - 1] - DAY_S) : known]
+        return Forecast(
+            lambda: [(at_s + days * DAY_S, value) for days in range(_DAYS_AHEAD + 1) for at_s, value in day]
+        )
+
+    def at(now_s: float) -> Forecast | None:
+        known = bisect_right(times_s, now_s)
+        return from_slot(known) if known and now_s - times_s[known - 1] < DAY_S else None
+
+    return at
+
+
+def foresight(points: Iterable[Point]) -> Callable[[float], Forecast | None]:
+    """The truth itself, which no real forecast reaches."""
+    forecast = Forecast(points)
+    return lambda now_s: forecast

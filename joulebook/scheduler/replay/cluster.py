@@ -127,7 +127,7 @@ def _unnamed_cluster(history: History, jobs: Sequence[Job], settings: Settings, 
     model = fleet.model(None)
     count = settings.replay.nodes
     if count is None:
-        count = ceil((history.cpus or _peak_cpus(jobs)) / model.cpus)
+        count = ceil((history.cpus or _peak([(job, job.cpus or 0) for job in jobs]) or 1) / model.cpus)
         evidence = "the trace's MaxProcs" if history.cpus else "the most CPUs that the jobs held at once"
         assumptions.add(f"There are just enough nodes for {evidence}. {_NAME_THEM}")
     if count > MAX_HOSTS:
@@ -163,10 +163,6 @@ def _sizes_seen(jobs: Sequence[Job]) -> dict[str, int]:
         for name in names:
             spans.setdefault(name, []).append((job, (job.cpus or 0) / len(names)))
     return {name: size for name, own in spans.items() if (size := _peak(own))}
-
-
-def _peak_cpus(jobs: Sequence[Job]) -> int:
-    return _peak([(job, job.cpus or 0) for job in jobs]) or 1
 
 
 def _peak(held: list[tuple[Job, float]]) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import BinaryIO, NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.core.errors import InputError
@@ -13,9 +12,10 @@ from joulebook.core.jobs import Job, Listing, Skipped
 from joulebook.io.cells import is_blank, parse_number, uses_decimal_comma
 from joulebook.io.inputs import decode, head, text_lines
 from joulebook.io.tables import is_workbook, split_quoted, workbook_sheets
+from joulebook.scheduler.replay.cluster import History
 
 FIELDS = 18
-LARGEST_VALUE = 1e10  # Later than the year 2200 in seconds, and more CPUs than any machine has.
+_LARGEST_VALUE = 1e10  # Later than the year 2200 in seconds, and more CPUs than any machine has.
 
 _ROWS_LOOKED_AT = 300
 _NUMBER = re.compile(r"[-+−]?\d[\d.,\s'’]*(?:[eE][-+]?\d+)?")
@@ -51,12 +51,6 @@ class _Fields(NamedTuple):
     think_time_s: float
 
 
-class Trace(Struct, frozen=True):
-    listing: Listing
-    cpus: int | None  # MaxProcs
-    nodes: int | None  # MaxNodes
-
-
 def is_swf(stream: BinaryIO, name: str) -> bool:
     """By its header, or by a row of 18 numbers. It reads nothing but a workbook, whose stream must be seekable."""
     start = head(stream)
@@ -73,7 +67,7 @@ def is_swf(stream: BinaryIO, name: str) -> bool:
     )
 
 
-def read_swf(stream: BinaryIO, name: str) -> Trace:
+def read_swf(stream: BinaryIO, name: str) -> History:
     header: dict[str, int] = {}
     skipped: list[Skipped] = []
     jobs: list[Job] = []
@@ -94,7 +88,8 @@ def read_swf(stream: BinaryIO, name: str) -> Trace:
         raise InputError(f"{name} holds no job that can be read. Line {skipped[0].line}: {skipped[0].reason}.")
     if "unixstarttime" not in header:
         notes.append(_NO_START.format(name))
-    return Trace(Listing(jobs, skipped, notes), header.get("maxprocs") or None, header.get("maxnodes") or None)
+    listing = Listing(jobs, skipped, notes)
+    return History(listing, cpus=header.get("maxprocs") or None, node_count=header.get("maxnodes") or None)
 
 
 def _rows(stream: BinaryIO, name: str) -> Iterator[_Row]:
@@ -155,8 +150,8 @@ def _parsed(line: int, cells: list[str], comma: bool | None, name: str, skipped:
         if len(cells) < FIELDS or (len(cells) > FIELDS and _NUMBER.fullmatch(cells[FIELDS])):
             raise ValueError(f"it has {len(cells)} fields, and SWF has {FIELDS}")
         fields = _Fields._make(_values(cells[:FIELDS], comma))
-        if not all(abs(value) < LARGEST_VALUE for value in (*fields[:6], *fields[7:9], *fields[10:16])):
-            raise ValueError(f"a value is not below {LARGEST_VALUE:g}, the limit. Times must be in seconds")
+        if not all(abs(value) < _LARGEST_VALUE for value in (*fields[:6], *fields[7:9], *fields[10:16])):
+            raise ValueError(f"a value is not below {_LARGEST_VALUE:g}, the limit. Times must be in seconds")
         if fields.status not in _STATUSES or fields.cpus % 1 or fields.number < 0:
             raise ValueError("its job number, CPUs or status cannot be right. The fields must be in SWF's order")
     except ValueError as error:

@@ -23,7 +23,7 @@ from joulebook.scheduler.prediction import ErrorTally, PowerSpan, Prediction, Pr
 from joulebook.scheduler.replay.cluster import Cluster, History, build_cluster
 from joulebook.scheduler.simulation.records import Expected, Request, TraceJob
 
-UNKNOWN_RUN_S = HOUR_S
+_UNKNOWN_RUN_S = HOUR_S
 
 _FULL_USE = "Where CPU or GPU use is unknown, as in job {}, it is full."
 _GPUS = "GPUs add their watts but are not placed, so a job never waits for one."
@@ -73,11 +73,10 @@ class Learner:
         self._open: dict[str, Prediction] = {}
 
     def predict(self, request: Request) -> Expected:
-        key = request.family or ""
-        predicted = self._open[key] = self._predictor.predict(*self._recorded[key])
+        predicted = self._open[request.id] = self._predictor.predict(*self._recorded[request.id])
         return Expected(
             watts=predicted.upper_watts,
-            run_s=predicted.run_s or UNKNOWN_RUN_S,
+            run_s=predicted.run_s or _UNKNOWN_RUN_S,
             upper_run_s=predicted.upper_run_s or inf,
         )
 
@@ -178,8 +177,6 @@ def _request(key: str, job: Job, cpus: int, submit_s: float, settings: Settings)
         limit_s=job.time_limit_s or None,
         user=job.user or "",
         account=job.account,
-        family=key,  # The simulation renumbers the jobs, and this leads the predictor back to the record.
-        gpus=job.gpus or 0,
         nodes=job.nodes or 1,
         deadline_s=None if window_s is None else submit_s + window_s,
     )

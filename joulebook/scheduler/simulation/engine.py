@@ -7,7 +7,6 @@ from math import ceil, fsum, inf, isfinite
 from operator import attrgetter
 from statistics import fmean
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.analyzer.footprint import emitted_g
@@ -15,12 +14,14 @@ from joulebook.budget.fairshare.factors import Classic, FairTree, Tree
 from joulebook.budget.fairshare.usage import Decay, Usage
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.settings.feedback import FairShare
+from joulebook.scheduler.caps import lowest_cap_watts
 from joulebook.scheduler.core import Chain, decide
 from joulebook.scheduler.decisions import Decisions, Start
 from joulebook.scheduler.options import scaling
 from joulebook.scheduler.simulation.cluster import Cluster, joined
 from joulebook.scheduler.simulation.jobs import Run, Runs, Waiting
 from joulebook.scheduler.simulation.records import (
+    Expected,
     Metrics,
     Placed,
     PowerStep,
@@ -32,106 +33,11 @@ from joulebook.scheduler.simulation.records import (
 )
 from joulebook.scheduler.snapshot import Level, Member, Snapshot
 
-# Fair-share factors from the jobs that have ended so far in a simulation. Every account and user has one share.
-_REFRESH_S = 300
-
-
-class Factors:
-    def __init__(self, table: FairShare) -> None:
-        self._algorithm = Classic if table.algorithm == "classic" else FairTree
-        self._decay = Decay(table.half_life_days)
-        self._usage: dict[Member, Usage] = {}
-        self._factors: dict[Member, float] = {}
-        self._as_of_s = -inf
-        self._stale = False
-
-    def charge(self, member: Member, usage_j: float, now_s: float) -> None:
-        if usage_j or member not in self._usage:
-            before = self._usage.get(member, Usage(now_s, 0, 0, 0))
-            self._usage[member] = self._decay.add(before, Usage(now_s, usage_j, 0, 0))
-            self._stale = True
-
-    def at(self, now_s: float) -> Mapping[Member, float]:
-        if self._stale and now_s >= self._as_of_s + _REFRESH_S:
-            tree = Tree((), {member: self._decay.at(usage, now_s).total_j for member, usage in self._usage.items()})
-            ranking = self._algorithm(tree)
-            self._factors = {member: ranking.factor(leaf) for member, leaf in tree.leaves.items()}
-            self._as_of_s, self._stale = now_s, False
-        return self._factors
-
-
+_REFRESH_S = 300  # of the fair-share factors
 # A shorter job counts as this long in a slowdown, or a few of a second each would make the whole mean.
 SLOWDOWN_BOUND_S = 10
 # Rounding in sums of watts is not power over the cap.
 _OVER_WATTS = 1e-3
-
-
-class Tally(Struct):
-    """What the schedule and the power do not show."""
-
-    jobs_over_cap_alone: int = 0
-    alone_from_s: set[float] = set()  # the power steps in which such a job was the only one
-    jobs_limited: int = 0
-    forecast_saving_g: float = 0.0
-    node_suspends: int = 0
-
-
-def is_over(watts: float, cap_watts: float | None) -> bool:
-    return cap_watts is not None and watts > cap_watts + _OVER_WATTS
-
-
-def measure(
-    policy: str, scenario: Scenario, schedule: Sequence[Placed], power: Sequence[PowerStep], tally: Tally
-) -> Metrics:
-    steps = [(step, after.at_s - step.at_s) for step, after in pairwise(power)]
-    over = [(step.at_s in tally.alone_from_s, span_s) for step, span_s in steps if is_over(step.watts, step.cap_watts)]
-    waits_s = sorted(job.start_s - job.submit_s for job in schedule)
-    slowdowns = sorted(
-        max((job.end_s - job.submit_s) / max(job.end_s - job.start_s - job.slowed_s, SLOWDOWN_BOUND_S), 1)
-        for job in schedule
-    )
-    span_s = power[-1].at_s - power[0].at_s
-    cpu_s = span_s * sum(len(group.names) * group.cpus for group in scenario.cluster)
-    over_time = scenario.intensity.over
-    deferred = [job for job in schedule if job.deferred_until_s is not None]
-    return Metrics(
-        policy=policy,
-        jobs=len(schedule),
-        energy_j=fsum(step.watts * held_s for step, held_s in steps),
-        co2e_g=fsum(
-            emitted_g(step.watts * held_s * scenario.pue, over_time(step.at_s, step.at_s + held_s)[0])
-            for step, held_s in steps
-        ),
-        peak_watts=max(step.watts for step in power),
-        seconds_over_cap=fsum(held_s for alone, held_s in over if not alone),
-        mean_wait_s=fmean(waits_s),
-        mean_bounded_slowdown=fmean(slowdowns),
-        utilization=fsum(step.busy_cpus * held_s for step, held_s in steps) / cpu_s if cpu_s else 0.0,
-        span_s=span_s,
-        median_wait_s=_quantile(waits_s, 0.5),
-        p95_wait_s=_quantile(waits_s, 0.95),
-        p99_wait_s=_quantile(waits_s, 0.99),
-        max_wait_s=waits_s[-1],
-        p95_bounded_slowdown=_quantile(slowdowns, 0.95),
-        p99_bounded_slowdown=_quantile(slowdowns, 0.99),
-        max_bounded_slowdown=slowdowns[-1],
-        jobs_over_cap_alone=tally.jobs_over_cap_alone,
-        seconds_over_cap_alone=fsum(held_s for alone, held_s in over if alone),
-        jobs_limited=tally.jobs_limited,
-        slowed_s=fsum(job.slowed_s for job in schedule),
-        jobs_deferred=len(deferred),
-        forecast_saving_g=tally.forecast_saving_g,
-        deadlines_missed=sum(job.deadline_s is not None and job.end_s > job.deadline_s for job in deferred),
-        node_suspends=tally.node_suspends,
-        node_off_s=fsum(step.nodes_off * held_s for step, held_s in steps),
-    )
-
-
-def _quantile(ordered: Sequence[float], part: float) -> float:
-    """By nearest rank, so it is a value that some job had."""
-    return ordered[ceil(round(part * len(ordered), 6)) - 1]
-
-
 _SUBMITTED = attrgetter("submit_s")
 _CAP_CHANGES_IN_VIEW = 32
 # After this many rounds in a row with jobs waiting, none running and none to come, the policies are taken to be stuck.
@@ -157,17 +63,16 @@ class _Simulation:
         self._jobs = ordered
         self._coming = deque(self._checked(job, place) for place, job in enumerate(ordered))
         self._ranks = chain.takes("order")
-        self._waiting = Waiting(predictor, chain.table.depth, by_user=self._ranks)
+        self._waiting = Waiting(self._predict, chain.table.depth, by_user=self._ranks)
         self._runs = Runs(scenario.devices)
-        self._factors = Factors(scenario.fairshare)
+        self._factors = _Factors(scenario.fairshare)
         self._cap_watts = scenario.cap_watts
         self._cap_changes = deque(sorted(scenario.cap_changes, key=lambda change: change.at_s))
         self._again_s = inf
         self._deferred_until_s: dict[str, float] = {}
-        self._oversize: set[str] = set()
         self._schedule: dict[int, Placed] = {}
         self._power: list[PowerStep] = []
-        self._tally = Tally()
+        self._forecast_saving_g = 0.0
 
     def run(self) -> Result:
         until_s = -inf if self._scenario.until_s is None else self._scenario.until_s
@@ -188,9 +93,7 @@ class _Simulation:
                 raise self._stuck()
             self._now_s = next_s
         schedule = [self._schedule[place] for place in range(len(self._jobs))]
-        self._tally.node_suspends = self._cluster.suspends
-        metrics = measure(self._chain.name, self._scenario, schedule, self._power, self._tally)
-        return Result(metrics=metrics, schedule=schedule, power=self._power)
+        return Result(metrics=self._metrics(schedule), schedule=schedule, power=self._power)
 
     def _checked(self, job: TraceJob, place: int) -> Request:
         """The request as the policies see it, with only the partitions that can hold it."""
@@ -209,6 +112,9 @@ class _Simulation:
         if len(pools) == 1 and all(pool.group.speed == pool.group.power_factor == 1 for pool in pools.values()):
             partitions = ()
         return replace(request, id=str(place), partitions=partitions)
+
+    def _predict(self, request: Request) -> Expected:
+        return self._predictor.predict(self._jobs[int(request.id)].request)
 
     def _next_event_s(self) -> float:
         return_s = self._waiting.next_return_s
@@ -246,7 +152,7 @@ class _Simulation:
         return came or surprised or (changed and again_s <= self._now_s)
 
     def _is_over_cap(self) -> bool:
-        return is_over(self._cluster.idle_watts - self._cluster.saved_watts + self._runs.watts, self._cap_watts)
+        return _is_over(self._cluster.idle_watts - self._cluster.saved_watts + self._runs.watts, self._cap_watts)
 
     def _snapshot(self) -> Snapshot:
         now_s, cluster, waiting, scenario = self._now_s, self._cluster, self._waiting, self._scenario
@@ -286,7 +192,7 @@ class _Simulation:
             if wait.until_s is not None and now_s < wait.until_s < inf and wait.job in self._waiting.in_view:
                 self._waiting.defer(wait.job, wait.until_s, int(wait.job))
                 self._deferred_until_s[wait.job] = wait.until_s
-                self._tally.forecast_saving_g += wait.saving_g or 0
+                self._forecast_saving_g += wait.saving_g or 0
         for limit in decisions.limits:
             self._runs.limit(limit, now_s)
         return bool(decisions.starts) or any(switched)
@@ -316,19 +222,13 @@ class _Simulation:
         )
         first, last = holding[0][0].group.partition, holding[-1][0].group.partition
         self._runs.add(run, (first,) if first == last else ())
-        if start.alone and is_over(cluster.idle_watts + watts, self._least_cap_watts(run.end_s)):
-            self._oversize.add(start.job)
-            self._tally.jobs_over_cap_alone += 1
-
-    def _least_cap_watts(self, until_s: float) -> float:
-        changes = islice(self._cap_changes, _CAP_CHANGES_IN_VIEW)
-        caps = (self._cap_watts, *(change.cap_watts for change in changes if change.at_s < until_s))
-        return min(inf if cap is None else cap for cap in caps)
+        if start.alone:
+            cap_watts = lowest_cap_watts(self._cap_watts, islice(self._cap_changes, _CAP_CHANGES_IN_VIEW), run.end_s)
+            run.oversize = _is_over(cluster.idle_watts + watts, cap_watts)
 
     def _end(self, run: Run) -> None:
         request, start, held_s = run.job.request, run.start, run.end_s - run.start_s
         self._cluster.give_back(run.holding, self._now_s)
-        self._oversize.discard(start.job)
         watts = run.watts - run.saved_j / held_s if run.saved_j else run.watts
         self._schedule[int(start.job)] = Placed(
             id=request.id,
@@ -337,15 +237,14 @@ class _Simulation:
             end_s=run.end_s,
             cpus=start.cpus,
             watts=watts,
-            predicted_watts=start.watts,
             cores=tuple(joined([cores for _, cores in run.holding])),
             partition=start.partition,
-            alone=start.alone,
+            oversize=run.oversize,
+            limited=run.limited,
             slowed_s=max(held_s - run.run_s, 0) if run.limited else 0.0,
             deferred_until_s=self._deferred_until_s.pop(start.job, None),
             deadline_s=request.deadline_s,
         )
-        self._tally.jobs_limited += run.limited
         idle_watts = self._cluster.idle_watts * start.cpus / self._cluster.cpus
         usage_j = (watts + idle_watts) * held_s + run.job.malus_j
         self._factors.charge((request.user, request.account), usage_j, self._now_s)
@@ -355,13 +254,55 @@ class _Simulation:
         now_s, cluster, runs = self._now_s, self._cluster, self._runs
         if self._power and self._power[-1].at_s == now_s:
             self._power.pop()
-            self._tally.alone_from_s.discard(now_s)
         watts = cluster.idle_watts - cluster.saved_watts + runs.drawn_watts
+        alone = len(runs.by_id) == 1 and any(run.oversize for run in runs.by_id.values())
         self._power.append(
-            PowerStep(now_s, watts, self._cap_watts, cluster.busy_cpus, len(self._waiting), len(cluster.off))
+            PowerStep(now_s, watts, self._cap_watts, cluster.busy_cpus, len(self._waiting), len(cluster.off), alone)
         )
-        if self._oversize and len(runs.by_id) == 1:
-            self._tally.alone_from_s.add(now_s)
+
+    def _metrics(self, schedule: Sequence[Placed]) -> Metrics:
+        power, pue, intensity = self._power, self._scenario.pue, self._scenario.intensity
+        steps = [(step, after.at_s - step.at_s) for step, after in pairwise(power)]
+        over = [(step.alone, span_s) for step, span_s in steps if _is_over(step.watts, step.cap_watts)]
+        waits_s = sorted(job.start_s - job.submit_s for job in schedule)
+        slowdowns = sorted(
+            max((job.end_s - job.submit_s) / max(job.end_s - job.start_s - job.slowed_s, SLOWDOWN_BOUND_S), 1)
+            for job in schedule
+        )
+        span_s = power[-1].at_s - power[0].at_s
+        cpu_s = span_s * self._cluster.cpus
+        deferred = [job for job in schedule if job.deferred_until_s is not None]
+        return Metrics(
+            policy=self._chain.name,
+            jobs=len(schedule),
+            energy_j=fsum(step.watts * held_s for step, held_s in steps),
+            co2e_g=fsum(
+                emitted_g(step.watts * held_s * pue, intensity.over(step.at_s, step.at_s + held_s)[0])
+                for step, held_s in steps
+            ),
+            peak_watts=max(step.watts for step in power),
+            seconds_over_cap=fsum(held_s for alone, held_s in over if not alone),
+            mean_wait_s=fmean(waits_s),
+            mean_bounded_slowdown=fmean(slowdowns),
+            utilization=fsum(step.busy_cpus * held_s for step, held_s in steps) / cpu_s if cpu_s else 0.0,
+            span_s=span_s,
+            median_wait_s=_quantile(waits_s, 0.5),
+            p95_wait_s=_quantile(waits_s, 0.95),
+            p99_wait_s=_quantile(waits_s, 0.99),
+            max_wait_s=waits_s[-1],
+            p95_bounded_slowdown=_quantile(slowdowns, 0.95),
+            p99_bounded_slowdown=_quantile(slowdowns, 0.99),
+            max_bounded_slowdown=slowdowns[-1],
+            jobs_over_cap_alone=sum(job.oversize for job in schedule),
+            seconds_over_cap_alone=fsum(held_s for alone, held_s in over if alone),
+            jobs_limited=sum(job.limited for job in schedule),
+            slowed_s=fsum(job.slowed_s for job in schedule),
+            jobs_deferred=len(deferred),
+            forecast_saving_g=self._forecast_saving_g,
+            deadlines_missed=sum(job.deadline_s is not None and job.end_s > job.deadline_s for job in deferred),
+            node_suspends=self._cluster.suspends,
+            node_off_s=fsum(step.nodes_off * held_s for step, held_s in steps),
+        )
 
     def _stuck(self) -> JoulebookError:
         job_id = next(iter(self._waiting.in_view or self._waiting.deferred))
@@ -371,3 +312,38 @@ class _Simulation:
             f"under {self._chain.name}, job {self._jobs[int(job_id)].request.id} never starts.{reason} "
             "Change the policy's settings, or leave the job out."
         )
+
+
+class _Factors:
+    """Of fair share, from the jobs that have ended so far. Every account and user has one share."""
+
+    def __init__(self, table: FairShare) -> None:
+        self._algorithm = Classic if table.algorithm == "classic" else FairTree
+        self._decay = Decay(table.half_life_days)
+        self._usage: dict[Member, Usage] = {}
+        self._factors: dict[Member, float] = {}
+        self._as_of_s = -inf
+        self._stale = False
+
+    def charge(self, member: Member, usage_j: float, now_s: float) -> None:
+        if usage_j or member not in self._usage:
+            before = self._usage.get(member, Usage(now_s, 0, 0, 0))
+            self._usage[member] = self._decay.add(before, Usage(now_s, usage_j, 0, 0))
+            self._stale = True
+
+    def at(self, now_s: float) -> Mapping[Member, float]:
+        if self._stale and now_s >= self._as_of_s + _REFRESH_S:
+            tree = Tree((), {member: self._decay.at(usage, now_s).total_j for member, usage in self._usage.items()})
+            ranking = self._algorithm(tree)
+            self._factors = {member: ranking.factor(leaf) for member, leaf in tree.leaves.items()}
+            self._as_of_s, self._stale = now_s, False
+        return self._factors
+
+
+def _is_over(watts: float, cap_watts: float | None) -> bool:
+    return cap_watts is not None and watts > cap_watts + _OVER_WATTS
+
+
+def _quantile(ordered: Sequence[float], part: float) -> float:
+    """By nearest rank, so it is a value that some job had."""
+    return ordered[ceil(round(part * len(ordered), 6)) - 1]

@@ -1,20 +1,24 @@
 """The simulated jobs: those that wait, and those that run at full power or under a limit."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from joulebook.core.settings.scheduler import Devices
 from joulebook.scheduler.decisions import Limit, Start
 from joulebook.scheduler.simulation.cluster import Holding
-from joulebook.scheduler.simulation.records import DeviceModel, Predictor, Request, TraceJob
+from joulebook.scheduler.simulation.records import Expected, Request, TraceJob
 from joulebook.scheduler.snapshot import Member, Pending, Running
 
 # Keeps the end of a job finite where devices could be limited to nothing.
 _LEAST_SPEED = 0.01
+# Where a policy reorders the queue, this many of each user's jobs are in view wherever they stand.
+_JOBS_PER_USER = 8
 
 
 class Run(Struct, gc=False, kw_only=True):
@@ -30,11 +34,12 @@ class Run(Struct, gc=False, kw_only=True):
     saved_j: float = 0.0  # against drawing `watts` all along
     speed: float = 1.0
     limited: bool = False
+    oversize: bool = False
     tightens_s: float | None = None
 
 
 class Runs:
-    def __init__(self, devices: DeviceModel | None) -> None:
+    def __init__(self, devices: Devices) -> None:
         self._devices = devices
         self.by_id: dict[str, Run] = {}
         self.views: dict[str, Running] = {}
@@ -67,7 +72,7 @@ class Runs:
             watts=run.watts,
             end_s=run.start_s + start.limit_s,
             partitions=partitions,
-            floor_watts=run.watts * self._devices.floor if self._devices and not start.alone else None,
+            floor_watts=run.watts * self._devices.floor if self._devices.limited and not start.alone else None,
             alone=start.alone,
         )
         self.watts += run.watts
@@ -76,7 +81,7 @@ class Runs:
     def limit(self, limit: Limit, now_s: float) -> None:
         """A lower limit takes hold after the devices' delay, and a higher one at once."""
         view = self.views.get(limit.job)
-        if self._devices is None or view is None or view.floor_watts is None:
+        if view is None or view.floor_watts is None:
             return
         run = self._limited[limit.job] = self.by_id[limit.job]
         watts = None if limit.watts is None or limit.watts >= run.watts else max(limit.watts, view.floor_watts)
@@ -108,7 +113,7 @@ class Runs:
         run.tightens_s = None
         if watts == run.watts:
             del self._limited[run.start.job]
-        if watts == run.drawn_watts or self._devices is None:
+        if watts == run.drawn_watts:
             return
         speed = max((watts / run.watts) ** self._devices.speed_exponent, _LEAST_SPEED)
         run.saved_j += (run.watts - run.drawn_watts) * (now_s - run.since_s)
@@ -128,16 +133,13 @@ class Runs:
             heappop(self._ends)
 
 
-# The simulated queue. The policies see its front, so a decision costs the same however long it grows.
-# Where a policy reorders the queue, this many of each user's jobs are in view wherever they stand.
-JOBS_PER_USER = 8
-
-
 class Waiting:
-    def __init__(self, predictor: Predictor, depth: int, *, by_user: bool) -> None:
-        self._predictor = predictor
+    """The queue. The policies see its front, so a decision costs the same however long it grows."""
+
+    def __init__(self, predict: Callable[[Request], Expected], depth: int, *, by_user: bool) -> None:
+        self._predict = predict
         self._depth = depth
-        self._per_user = JOBS_PER_USER if by_user else 0
+        self._per_user = _JOBS_PER_USER if by_user else 0
         self.in_view: dict[str, Pending] = {}
         self.deferred: dict[str, Pending] = {}
         self.unplanned: list[str] = []  # in view, with a deadline, and not yet seen by a decision
@@ -198,23 +200,9 @@ class Waiting:
 
     def _show_next_of(self, member: Member) -> None:
         request = self._behind.pop(self._behind_by_user[member].popleft().id)
-        estimate = self._predictor.predict(request)
-        self._show(
-            Pending(
-                id=request.id,
-                submit_s=request.submit_s,
-                cpus=request.cpus,
-                watts=estimate.watts,
-                limit_s=max(request.limit_s or estimate.upper_run_s or estimate.run_s, 1),
-                run_s=estimate.run_s,
-                user=request.user,
-                account=request.account,
-                partitions=request.partitions,
-                nodes=request.nodes,
-                node_range=request.node_range,
-                deadline_s=request.deadline_s,
-            )
-        )
+        expected, known = self._predict(request), asdict(request)
+        known["limit_s"] = max(request.limit_s or expected.upper_run_s or expected.run_s, 1)
+        self._show(Pending(**known, watts=expected.watts, run_s=expected.run_s))
         if request.deadline_s is not None:
             self.unplanned.append(request.id)
 

@@ -6,12 +6,14 @@ from typing import Protocol
 from msgspec import Struct
 
 from joulebook.analyzer.carbon.intensity import Intensity
+from joulebook.core.power import CapChange
 from joulebook.core.settings.feedback import FairShare
-from joulebook.scheduler.snapshot import CapChange, Forecast
+from joulebook.core.settings.scheduler import Devices
+from joulebook.scheduler.snapshot import Forecast
 
 
 class Request(Struct, frozen=True, gc=False, kw_only=True):
-    """What is known of a job when it is submitted."""
+    """What is known of a job when it is submitted. `Pending` has the same fields, and the predictions."""
 
     id: str
     submit_s: float
@@ -19,8 +21,6 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
     limit_s: float | None = None
     user: str = ""
     account: str | None = None
-    family: str | None = None  # for the predictor
-    gpus: float = 0  # for the predictor; they are not placed
     partitions: tuple[str, ...] = ()  # if the cluster has none of them, the job may span any free cores
     nodes: int = 1
     node_range: tuple[int, int] | None = None
@@ -64,23 +64,15 @@ class NodeGroup(Struct, frozen=True, kw_only=True):
     power_factor: float = 1.0
 
 
-class DeviceModel(Struct, frozen=True, kw_only=True):
-    """A job held to a part p of its watts runs at p ** speed_exponent of its speed."""
-
-    speed_exponent: float = 0.5
-    floor: float = 0.3  # the least p that devices allow
-    delay_s: float = 20.0  # until a lower limit takes hold
-
-
 class Scenario(Struct, frozen=True, kw_only=True):
     jobs: Sequence[TraceJob]  # in any order; none may be larger than the cluster
     cluster: Sequence[NodeGroup]
     intensity: Intensity  # what the grid really did
     cap_watts: float | None = None  # on the whole cluster, idle power included
     cap_changes: Sequence[CapChange] = ()
-    forecast: Callable[[float], Forecast | None] | None = None  # as known at a time; see forecasts.py
+    forecast: Callable[[float], Forecast | None] | None = None  # as known at a time
     pue: float = 1.0
-    devices: DeviceModel | None = DeviceModel()  # None if they cannot be limited
+    devices: Devices = Devices()
     fairshare: FairShare = FairShare()
     until_s: float | None = None  # count energy at least until then, to compare policies over the same span
 
@@ -94,10 +86,10 @@ class Placed(Struct, frozen=True, gc=False, kw_only=True):
     end_s: float
     cpus: int
     watts: float  # the mean over its run
-    predicted_watts: float
     cores: tuple[tuple[int, int], ...]  # ranges, each with its end left out
     partition: str | None = None
-    alone: bool = False  # started alone, because it was predicted to exceed the cap by itself
+    oversize: bool = False  # It exceeded the cap by itself, and ran alone.
+    limited: bool = False
     slowed_s: float = 0.0  # that limits added to its run
     deferred_until_s: float | None = None
     deadline_s: float | None = None
@@ -112,6 +104,7 @@ class PowerStep(Struct, frozen=True, gc=False):
     busy_cpus: int
     waiting_jobs: int
     nodes_off: int
+    alone: bool  # An oversize job is the only one.
 
 
 class Metrics(Struct, frozen=True, kw_only=True):

@@ -17,12 +17,12 @@ from joulebook.books.site import Site
 from joulebook.core import power
 from joulebook.core.feedback import green_span_s
 from joulebook.core.jobs import Job
-from joulebook.core.power import Signal
+from joulebook.core.power import CapChange, Signal
 from joulebook.core.settings.scheduler import Admission
 from joulebook.core.units import HOUR_S, J_PER_KWH
 from joulebook.scheduler.caps import lowest_cap_watts
 from joulebook.scheduler.prediction import Prediction, Predictor
-from joulebook.scheduler.snapshot import Allowance, CapChange, Forecast, Level, Pending, Running
+from joulebook.scheduler.snapshot import Allowance, Forecast, Level, Pending, Running
 from joulebook.store.admission import last_ended_rows
 from joulebook.store.intensities import stored_forecast
 from joulebook.store.sql import in_groups
@@ -106,7 +106,7 @@ def _least(amounts: Iterable[tuple[float | None, float | None]], factor: float) 
 
 def binding_levels(signal: Signal) -> list[power.Level]:
     """Those that jobs could take over a cap. The manager picks a job's nodes, so one node's cap admits nothing."""
-    lowest = ((level, lowest_cap_watts(level.cap, level.coming, inf)) for level in signal.levels)
+    lowest = ((level, lowest_cap_watts(level.cap_watts, level.coming, inf)) for level in signal.levels)
     return [
         level for level, cap_watts in lowest if level.kind != "node" and _if_reachable(level, cap_watts) is not None
     ]
@@ -276,10 +276,7 @@ def _level(level: power.Level, watts: float, promised_watts: float) -> Level:
         watts=watts,
         idle_watts=min(level.idle_watts, watts),
         promised_watts=promised_watts,
-        changes=tuple(
-            CapChange(change.at_s, _if_reachable(level, change.cap.watts if change.cap else None))
-            for change in level.coming
-        ),
+        changes=tuple(CapChange(change.at_s, _if_reachable(level, change.cap_watts)) for change in level.coming),
     )
 
 

@@ -14,14 +14,14 @@ from sqlalchemy import Connection
 from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.power import Level, NodePower, Signal
+from joulebook.core.power import Consumer, Level, NodePower, Signal
 from joulebook.core.settings.collector import MAX_INTERVAL_S
 from joulebook.core.text import printable
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.wire import Instruction
 from joulebook.core.wire.power import LIMIT_KIND, Offer
 from joulebook.io.backoff import Seldom
-from joulebook.scheduler.device_limits import Cap, Consumer, share
+from joulebook.scheduler.device_limits import Cap, share
 from joulebook.store import journal
 from joulebook.store.power import Decision, Grant, node_key, read_decision, read_offers, save_decision
 from joulebook.watcher.power.signal import has_caps, power_signal
@@ -91,7 +91,7 @@ def _covered_watts(node: NodePower, offer: Offer) -> float:
     """The part of the node's power that its limit governs."""
     if "node" in offer.domains:
         return node.watts
-    parts = [part.watts for domain, part in (("cpu", node.cpu), ("gpu", node.gpu)) if domain in offer.domains]
+    parts = [watts for domain, watts in (("cpu", node.cpu_watts), ("gpu", node.gpu_watts)) if domain in offer.domains]
     return min(node.watts, offer.wish_watts if None in parts else sum(filter(None, parts)))
 
 

@@ -15,7 +15,7 @@ from joulebook.analyzer.attribution.meters import Energies, read_meters
 from joulebook.analyzer.attribution.timeline import Timeline, Trace
 from joulebook.analyzer.node_model import TYPICAL_GPU_USE, NodeModel, watts_at
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.power import DomainPower, NodePower
+from joulebook.core.power import NodePower
 from joulebook.core.samples import GPU, HOLD, JOB, METER, NODE, Block, Series
 from joulebook.store.power import Arrival, arrived_blocks, recent_arrivals
 from joulebook.store.samples import NodeKey
@@ -210,12 +210,12 @@ class NodeKind:
     def __init__(self, model: NodeModel) -> None:
         self._model = model
         self._expected = expected = Expected(model, (), Assumptions())
-        self._domains = {}
+        self._baselines_watts = {}
         for domain in ("cpu", "memory"):
             idle_watts = expected.component_baseline_watts(domain)
             if idle_watts is None:
                 idle_watts = expected.assumed_baseline_watts(domain)
-            self._domains[domain] = DomainPower(None, idle_watts, expected.component_curve_watts(domain)[-1])
+            self._baselines_watts[domain] = idle_watts
 
     def silent(self, info: NodeInfo, last: Reading | None) -> NodePower:
         """No less than it was last seen to draw, whatever the settings say."""
@@ -232,9 +232,6 @@ class NodeKind:
             worst_watts=worst_watts,
             source="silent",
             modelled_watts=worst_watts,
-            cpu=self._domains["cpu"],
-            memory=self._domains["memory"],
-            gpu=DomainPower(None, gpus * model.gpu_idle_watts, gpus * model.gpu_max_watts),
         )
 
     def off(self, info: NodeInfo) -> NodePower:
@@ -252,7 +249,6 @@ class NodeKind:
             metered_watts += gpu_watts or 0
             modelled_watts += self._unread_gpus(reading, gpus)
         watts = metered_watts + modelled_watts
-        cpu, memory = self._domains["cpu"], self._domains["memory"]
         return NodePower(
             name=info.name,
             cluster=info.cluster,
@@ -263,10 +259,8 @@ class NodeKind:
             source="modelled" if not metered_watts else "partly-modelled" if modelled_watts else "metered",
             modelled_watts=modelled_watts,
             sampled_s=reading.sampled_s,
-            cpu=DomainPower(reading.cpu, cpu.idle_watts, cpu.worst_watts),
-            memory=DomainPower(reading.memory, memory.idle_watts, memory.worst_watts),
-            gpu=DomainPower(gpu_watts, gpus * model.gpu_idle_watts, gpus * model.gpu_max_watts),
-            gpu_watts=reading.gpus,
+            cpu_watts=reading.cpu,
+            gpu_watts=gpu_watts,
             job_ids=reading.job_ids,
         )
 
@@ -276,7 +270,7 @@ class NodeKind:
     def _rest_of_host(self, reading: Reading) -> float:
         read = (("cpu", reading.cpu), ("memory", reading.memory))
         covered = [domain for domain, watts in read if watts is not None or reading.gpus_include_cpu]
-        baseline_watts = self._model.idle_watts - sum(self._domains[domain].idle_watts or 0 for domain in covered)
+        baseline_watts = self._model.idle_watts - sum(self._baselines_watts[domain] for domain in covered)
         load = 1.0 if reading.busy_cpus is None else reading.busy_cpus / self._model.cores
         return watts_at(self._expected.other_curve_watts(max(baseline_watts, 0), covered), load)
 

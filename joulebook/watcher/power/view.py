@@ -40,7 +40,7 @@ def power_view(
 
 def level_entry(level: Level) -> LevelEntry:
     is_known = bool(level.nodes) or level.age_s is not None
-    change = next((one for one in level.coming if (one.cap and one.cap.watts) != level.cap_watts), None)
+    change = next((one for one in level.coming if one.cap_watts != level.cap_watts), None)
     return LevelEntry(
         name=level.name,
         kind=level.kind,
@@ -51,7 +51,7 @@ def level_entry(level: Level) -> LevelEntry:
         age_s=_rounded(level.age_s),
         state=level.state,
         cap_source=level.cap.source if level.cap else None,
-        next_cap=NextCap(utc_moment(change.at_s), change.cap.watts if change.cap else None) if change else None,
+        next_cap=NextCap(utc_moment(change.at_s), change.cap_watts) if change else None,
         source=level.source,
         meter_silent=level.meter_silent,
         modelled_watts=round(level.modelled_watts, 1),

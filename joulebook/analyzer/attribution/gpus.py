@@ -14,7 +14,7 @@ from joulebook.analyzer.attribution.timeline import Timeline
 from joulebook.analyzer.node_model import TYPICAL_GPU_USE
 from joulebook.core.samples import GPU
 
-Utilization = Sequence[float | None]
+Utilizations = Sequence[float | None]
 
 
 class Device(Struct, gc=False):
@@ -22,7 +22,7 @@ class Device(Struct, gc=False):
 
     count: int
     metered_mj: Energies | None
-    utilization: Utilization
+    utilization: Utilizations
     holders: list[JobColumns]
     holds: list[DeviceHold]
     uuid: str | None = None
@@ -67,7 +67,7 @@ class Device(Struct, gc=False):
         return Claim(hold.share, use, [1.0 if busy is None else busy for busy in busy_shares] if known else None)
 
 
-def gpu_utilizations(timeline: Timeline) -> dict[str, Utilization]:
+def gpu_utilizations(timeline: Timeline) -> dict[str, Utilizations]:
     """Each device's utilisation over each interval, as the sample at its end gives it."""
     samples = len(timeline.times_ms)
     return {
@@ -82,7 +82,7 @@ def gpu_utilizations(timeline: Timeline) -> dict[str, Utilization]:
 def devices_within(
     slot: Slot,
     metered: Metered,
-    utilizations: dict[str, Utilization],
+    utilizations: dict[str, Utilizations],
     holdings: list[JobColumns],
     installed: int | None,
 ) -> list[Device]:

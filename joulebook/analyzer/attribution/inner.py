@@ -1,6 +1,7 @@
 """Charges an inner job that the node sees by itself to its container, and divides a job's charge among its parts."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from msgspec.structs import astuple, replace
 
@@ -8,9 +9,10 @@ from joulebook.analyzer.attribution.columns import apportion, column_sum, dot, p
 from joulebook.analyzer.attribution.holdings import DeviceHold, JobColumns
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
-from joulebook.analyzer.attribution.timeline import Trace
+from joulebook.core.grouping import grouped
 from joulebook.core.jobs import JobKey
 from joulebook.core.parts import WORKERS, PartUse
+from joulebook.core.samples import PART
 
 
 def fold_inner(
@@ -33,11 +35,8 @@ def fold_inner(
         there = column_sum([host.present for host in hosts], len(slot))
         inside = [min(host / own, 1.0) if own else 1.0 for host, own in zip(there, inner.present)]
         for host in hosts:
-            _take_over(
-                host,
-                inner,
-                [part * own / whole if whole else 0.0 for part, own, whole in zip(inside, host.present, there)],
-            )
+            shares = [part * own / whole if whole else 0.0 for part, own, whole in zip(inside, host.present, there)]
+            _take_over(host, inner, shares)
         if min(inside) < 1:  # It has outlived its container, which goes on paying for it.
             outside.append(_scaled(inner, stay.charged_to, [1 - part for part in inside]))
     return kept + outside, parts
@@ -73,10 +72,10 @@ def _scaled(holding: JobColumns, key: JobKey, shares: Sequence[float]) -> JobCol
     )
 
 
-def sampled_parts(traces: Iterable[Trace], sighting: Sighting, slot: Slot) -> list[PartUse]:
+def sampled_parts(sighting: Sighting, slot: Slot) -> list[PartUse]:
     """Each value in such a series belongs to the interval that ends at its sample."""
     parts = []
-    for trace in traces:
+    for trace in sighting.timeline.traces_of(PART, sighting.trace):
         first, stop = max(trace.first, sighting.first, 1), min(trace.stop, sighting.last + 1)
         # The brief form of a block has the CPU time alone.
         if slot.touches(first - 1, stop - 1) and trace.column("held_cpu_ms"):
@@ -127,12 +126,9 @@ def _charged(parts: list[PartUse], whole: PartUse, gpu_holding_mj: int) -> list[
 
 def add_parts(parts: Iterable[PartUse]) -> tuple[PartUse, ...]:
     """Each part once."""
-    by_id: dict[tuple[str, bool], list[PartUse]] = {}
-    for part in parts:
-        by_id.setdefault((part.id, part.is_listed), []).append(part)
     return tuple(
         own[0] if len(own) == 1 else PartUse(*key, *map(sum, zip(*(astuple(part)[2:] for part in own))))
-        for key, own in by_id.items()
+        for key, own in grouped(parts, attrgetter("id", "is_listed")).items()
     )
 
 

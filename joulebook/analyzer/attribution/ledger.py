@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from operator import attrgetter
 
 from joulebook.analyzer.attribution.calibration import Loads, LoadTable, add_tables
 from joulebook.analyzer.attribution.columns import column_sum, complete, dot, product
@@ -9,16 +10,18 @@ from joulebook.analyzer.attribution.counters import counted
 from joulebook.analyzer.attribution.draws import Charges, Part, reconcile
 from joulebook.analyzer.attribution.expected import IDLE_SHARES, Expected
 from joulebook.analyzer.attribution.gpus import Device, devices_within, gpu_utilizations
-from joulebook.analyzer.attribution.holdings import Holdings, JobColumns, threads_per_core
-from joulebook.analyzer.attribution.inner import charged_parts, fold_inner
+from joulebook.analyzer.attribution.holdings import JobColumns, holdings_within, threads_per_core
+from joulebook.analyzer.attribution.inner import charged_parts, fold_inner, sampled_parts
 from joulebook.analyzer.attribution.meters import Energies, Metered, metered_total_mj, read_meters
 from joulebook.analyzer.attribution.presence import Stay, find_presence
 from joulebook.analyzer.attribution.sharing import Claim, Sharing
 from joulebook.analyzer.attribution.slots import Slot, cut_into_slots
 from joulebook.analyzer.attribution.timeline import Timeline
-from joulebook.analyzer.attribution.uses import Uses, add_steps, add_uses, share_among_steps
+from joulebook.analyzer.attribution.uses import add_uses, job_use, share_among_steps, step_uses
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.node_model import NodeModel, watts_at
+from joulebook.analyzer.usage.measuring import Activities
+from joulebook.core.grouping import grouped
 from joulebook.core.jobs import JobKey
 from joulebook.core.ledger import IDLE, SYSTEM, Entry, SlotBook, Use
 from joulebook.core.parts import PartUse
@@ -27,7 +30,138 @@ from joulebook.core.samples import GPU, NODE, Block
 from joulebook.core.usage import IDLE_CORES
 
 
-class Parts:
+class NodeLedger:
+    """The books of the slots that a node's blocks cover. They depend on nothing but what is passed in."""
+
+    def __init__(self, blocks: Iterable[Block], stays: list[Stay], fleet: Fleet, first_sample: int = 0) -> None:
+        """The samples before `first_sample` only help to read those after it."""
+        blocks = list(blocks)
+        self.timeline = timeline = Timeline(blocks)
+        self.slots = cut_into_slots(timeline, first_sample)
+        self._fleet = fleet.of(timeline.node.cluster)
+        self._partition = next((stay.job.partition for stay in stays if stay.job.partition), None)
+        self._gpu_type = next((trace.labels.get("model") for trace in timeline.traces(GPU)), None)
+        if not self.slots:
+            return
+        self._metered = read_meters(timeline)
+        self._utilizations = gpu_utilizations(timeline)
+        busy = next((trace.between("busy_ms", 0, len(timeline.times_ms)) for trace in timeline.traces(NODE)), None)
+        self._busy_ms = busy and counted(busy, 0, timeline)
+        self._presence = find_presence(timeline, stays)
+        self._activities = Activities(timeline, blocks)
+
+    def model(self, slot: Slot) -> NodeModel:
+        node = self.timeline.node
+        return self._fleet.model(node.name, self._partition, slot.start_ms / 1000, self._gpu_type)
+
+    def metered_mj(self, slot: Slot) -> int:
+        return metered_total_mj(self._metered.within(slot), self.model(slot).entry.meter_includes_gpus)
+
+    def load_table(self, slot: Slot) -> LoadTable:
+        """What the slot's readings teach about the node."""
+        table: LoadTable = {}
+        if self._busy_ms is None:
+            return table
+        metered, model = self._metered.within(slot), self.model(slot)
+        busy_ms = slot.amounts(self._busy_ms, 0, None)
+        shares = [busy and busy / (model.cores * ms) for busy, ms in zip(busy_ms, slot.durations_ms)]
+        loads = Loads([1.0 if share and share > 1 else share for share in shares], slot.durations_ms)
+        node_mj = metered.node
+        if node_mj and model.entry.meter_includes_gpus and (model.gpus or metered.gpu_columns()):
+            gpus_mj = metered.gpu_columns() or [[None] * len(slot)]
+            node_mj = [None if None in (mj, *gpus) else max(mj - sum(gpus), 0) for mj, *gpus in zip(node_mj, *gpus_mj)]
+        for meter, energy_mj in (("node", node_mj), ("cpu", metered.cpu), ("memory", metered.memory)):
+            if energy_mj:
+                table[meter] = loads.observe(energy_mj)
+        gpus = [
+            {"gpu": Loads(slot.levels(self._utilizations[uuid], 0, None), slot.durations_ms).observe(energy_mj)}
+            for uuid, energy_mj in metered.gpus.items()
+            if uuid in self._utilizations
+        ]
+        return table | add_tables(gpus)
+
+    def book(self, slot: Slot, tables: Sequence[LoadTable]) -> SlotBook:
+        """`tables` are what has been learned, the node's own first."""
+        model, metered = self.model(slot), self._metered.within(slot)
+        busy_ms = self._busy_ms and slot.amounts(self._busy_ms, 0, None)
+        threads = threads_per_core(self.timeline.node, model)
+        holdings, inner = fold_inner(holdings_within(slot, *self._presence, model, threads, busy_ms), slot, threads)
+        devices = devices_within(slot, metered, self._utilizations, holdings, _gpus_told_apart(model, metered))
+        jobs_ms = column_sum([holding.cpu_ms for holding in holdings], len(slot))
+        system_ms = _outside_jobs_ms(busy_ms, jobs_ms)
+
+        expected = Expected(model, tables, self._fleet.assumptions)
+        parts = _Parts(expected, slot, [jobs_ms, system_ms], self._powered(slot, holdings))
+        components, other = parts.of_host(metered)
+        gpu_parts = [parts.of_gpu(device) for device in devices]
+        draws, modelled_mj = reconcile(metered.node, components + gpu_parts, other, slot.durations_ms)
+
+        cores = Sharing([_core_claim(holding, model, slot) for holding in holdings], system_ms)
+        sharings = {id(part): (device.sharing(), device.holders) for part, device in zip(gpu_parts, devices)}
+        if metered.memory is not None:
+            claims = [Claim(holding.memory_share, holding.cpu_ms, holding.memory_used) for holding in holdings]
+            sharings[id(components[0])] = (Sharing(claims, system_ms), holdings)
+        charges = Charges(slot)
+        for draw in draws:
+            charges.add(draw, *sharings.get(id(draw.part), (cores, holdings)))
+
+        read = [column for column in (metered.node, *metered.host_columns(), *metered.gpu_columns()) if column]
+        unmetered_ms = 0
+        if all(None in column for column in read):
+            unmetered_ms = sum(ms for ms, *mjs in zip(slot.durations_ms, *read) if mjs.count(None) == len(mjs))
+        return SlotBook(
+            cluster=self.timeline.node.cluster,
+            node=self.timeline.node.name,
+            slot_s=slot.start_ms // 1000,
+            covered_ms=sum(slot.durations_ms),
+            interpolated_ms=sum(ms for ms, bridged in zip(slot.durations_ms, metered.interpolated or ()) if bridged),
+            unmetered_ms=unmetered_ms,
+            metered_mj=metered_total_mj(metered, model.entry.meter_includes_gpus),
+            modelled_mj=modelled_mj,
+            entries=self._entries(slot, holdings, devices, charges, inner, threads, system_ms if busy_ms else None),
+        )
+
+    def _powered(self, slot: Slot, holdings: list[JobColumns]) -> Sequence[float] | None:
+        """The part of each piece for which the node was on: it is taken to be off from its last sample to its boot."""
+        timeline = self.timeline
+        reboots = [(at, uptime_ms) for at, uptime_ms in timeline.reboots.items() if slot.touches(at, at + 1)]
+        if not reboots:
+            return None
+        powered = [1.0] * len(slot)
+        for interval, uptime_ms in reboots:
+            off = slot.overlap(timeline.times_ms[interval], timeline.times_ms[interval + 1] - uptime_ms)
+            powered = [max(part - off_part, 0.0) for part, off_part in zip(powered, off)]
+        return list(map(max, zip(powered, *(holding.present for holding in holdings))))
+
+    def _entries(
+        self,
+        slot: Slot,
+        holdings: list[JobColumns],
+        devices: list[Device],
+        charges: Charges,
+        inner: dict[JobKey, list[PartUse]],
+        threads: int,
+        outside_ms: Sequence[float] | None,
+    ) -> tuple[Entry, ...]:
+        entries = []
+        for key, own in grouped(holdings, attrgetter("key")).items():
+            charge = charges.by_holder[key]
+            sightings = dict.fromkeys(holding.sighting for holding in own if holding.sighting)
+            steps = step_uses(sightings, slot, self._activities)
+            energy_mj = charge.energy_mj
+            for_holding_mj = min(round(charges.for_holding_mj[key]), energy_mj)
+            use = add_uses([job_use(holding, slot, devices, self._activities) for holding in own])
+            if outside_ms and (use.cpu_ms or 0) < IDLE_CORES * use.covered_ms:
+                use.outside_cpu_ms = round(sum(dot(holding.present, outside_ms) for holding in own))
+            if parts := [*inner.get(key, ()), *(part for seen in sightings for part in sampled_parts(seen, slot))]:
+                held_cpu_ms = round(sum(dot(holding.cores, slot.durations_ms) for holding in own) * threads)
+                use.parts = _divided(parts, key, use, held_cpu_ms, charges)
+            entries.append(Entry(key, charge, use, share_among_steps(steps, energy_mj, for_holding_mj)))
+        unheld = [Entry(holder, charges.by_holder[holder]) for holder in (IDLE, SYSTEM) if holder in charges.by_holder]
+        return (*entries, *unheld)
+
+
+class _Parts:
     def __init__(
         self, expected: Expected, slot: Slot, busy_ms: list[Sequence[float]], powered: Sequence[float] | None
     ) -> None:
@@ -97,140 +231,6 @@ class Parts:
         if node_mj is None:
             return None
         return max(sum(node_mj) - sum(sum(filter(None, column)) for column in inside), 0) / sum(self._slot.durations_ms)
-
-
-class NodeLedger:
-    """The books of the slots that a node's blocks cover. They depend on nothing but what is passed in."""
-
-    def __init__(self, blocks: Iterable[Block], stays: list[Stay], fleet: Fleet, first_sample: int = 0) -> None:
-        """The samples before `first_sample` only help to read those after it."""
-        blocks = list(blocks)
-        self.timeline = timeline = Timeline(blocks)
-        self.slots = cut_into_slots(timeline, first_sample)
-        self._fleet = fleet.of(timeline.node.cluster)
-        self._partition = next((stay.job.partition for stay in stays if stay.job.partition), None)
-        self._gpu_type = next((trace.labels.get("model") for trace in timeline.traces(GPU)), None)
-        if not self.slots:
-            return
-        self._metered = read_meters(timeline)
-        self._utilizations = gpu_utilizations(timeline)
-        busy = next((trace.between("busy_ms", 0, len(timeline.times_ms)) for trace in timeline.traces(NODE)), None)
-        self._busy_ms = busy and counted(busy, 0, timeline)
-        self._holdings = Holdings(timeline, *find_presence(timeline, stays))
-        self._uses = Uses(timeline, self._holdings, blocks)
-
-    def model(self, slot: Slot) -> NodeModel:
-        node = self.timeline.node
-        return self._fleet.model(node.name, self._partition, slot.start_ms / 1000, self._gpu_type)
-
-    def metered_mj(self, slot: Slot) -> int:
-        return metered_total_mj(self._metered.within(slot), self.model(slot).entry.meter_includes_gpus)
-
-    def load_table(self, slot: Slot) -> LoadTable:
-        """What the slot's readings teach about the node."""
-        table: LoadTable = {}
-        if self._busy_ms is None:
-            return table
-        metered, model = self._metered.within(slot), self.model(slot)
-        busy_ms = slot.amounts(self._busy_ms, 0, None)
-        shares = [busy and busy / (model.cores * ms) for busy, ms in zip(busy_ms, slot.durations_ms)]
-        loads = Loads([1.0 if share and share > 1 else share for share in shares], slot.durations_ms)
-        node_mj = metered.node
-        if node_mj and model.entry.meter_includes_gpus and (model.gpus or metered.gpu_columns()):
-            gpus_mj = metered.gpu_columns() or [[None] * len(slot)]
-            node_mj = [None if None in (mj, *gpus) else max(mj - sum(gpus), 0) for mj, *gpus in zip(node_mj, *gpus_mj)]
-        for meter, energy_mj in (("node", node_mj), ("cpu", metered.cpu), ("memory", metered.memory)):
-            if energy_mj:
-                table[meter] = loads.observe(energy_mj)
-        gpus = [
-            {"gpu": Loads(slot.levels(self._utilizations[uuid], 0, None), slot.durations_ms).observe(energy_mj)}
-            for uuid, energy_mj in metered.gpus.items()
-            if uuid in self._utilizations
-        ]
-        return table | add_tables(gpus)
-
-    def book(self, slot: Slot, tables: Sequence[LoadTable]) -> SlotBook:
-        """`tables` are what has been learned, the node's own first."""
-        model, metered = self.model(slot), self._metered.within(slot)
-        busy_ms = self._busy_ms and slot.amounts(self._busy_ms, 0, None)
-        threads = threads_per_core(self.timeline.node, model)
-        holdings, inner = fold_inner(self._holdings.within(slot, model, busy_ms), slot, threads)
-        devices = devices_within(slot, metered, self._utilizations, holdings, _gpus_told_apart(model, metered))
-        jobs_ms = column_sum([holding.cpu_ms for holding in holdings], len(slot))
-        system_ms = _outside_jobs_ms(busy_ms, jobs_ms)
-
-        expected = Expected(model, tables, self._fleet.assumptions)
-        parts = Parts(expected, slot, [jobs_ms, system_ms], self._powered(slot, holdings))
-        components, other = parts.of_host(metered)
-        gpu_parts = [parts.of_gpu(device) for device in devices]
-        draws, modelled_mj = reconcile(metered.node, components + gpu_parts, other, slot.durations_ms)
-
-        cores = Sharing([_core_claim(holding, model, slot) for holding in holdings], system_ms)
-        sharings = {id(part): (device.sharing(), device.holders) for part, device in zip(gpu_parts, devices)}
-        if metered.memory is not None:
-            claims = [Claim(holding.memory_share, holding.cpu_ms, holding.memory_used) for holding in holdings]
-            sharings[id(components[0])] = (Sharing(claims, system_ms), holdings)
-        charges = Charges(slot)
-        for draw in draws:
-            charges.add(draw, *sharings.get(id(draw.part), (cores, holdings)))
-
-        read = [column for column in (metered.node, *metered.host_columns(), *metered.gpu_columns()) if column]
-        unmetered_ms = 0
-        if all(None in column for column in read):
-            unmetered_ms = sum(ms for ms, *mjs in zip(slot.durations_ms, *read) if mjs.count(None) == len(mjs))
-        return SlotBook(
-            cluster=self.timeline.node.cluster,
-            node=self.timeline.node.name,
-            slot_s=slot.start_ms // 1000,
-            covered_ms=sum(slot.durations_ms),
-            interpolated_ms=sum(ms for ms, bridged in zip(slot.durations_ms, metered.interpolated or ()) if bridged),
-            unmetered_ms=unmetered_ms,
-            metered_mj=metered_total_mj(metered, model.entry.meter_includes_gpus),
-            modelled_mj=modelled_mj,
-            entries=self._entries(slot, holdings, devices, charges, inner, threads, system_ms if busy_ms else None),
-        )
-
-    def _powered(self, slot: Slot, holdings: list[JobColumns]) -> Sequence[float] | None:
-        """The part of each piece for which the node was on: it is taken to be off from its last sample to its boot."""
-        timeline = self.timeline
-        reboots = [(at, uptime_ms) for at, uptime_ms in timeline.reboots.items() if slot.touches(at, at + 1)]
-        if not reboots:
-            return None
-        powered = [1.0] * len(slot)
-        for interval, uptime_ms in reboots:
-            off = slot.overlap(timeline.times_ms[interval], timeline.times_ms[interval + 1] - uptime_ms)
-            powered = [max(part - off_part, 0.0) for part, off_part in zip(powered, off)]
-        return list(map(max, zip(powered, *(holding.present for holding in holdings))))
-
-    def _entries(
-        self,
-        slot: Slot,
-        holdings: list[JobColumns],
-        devices: list[Device],
-        charges: Charges,
-        inner: dict[JobKey, list[PartUse]],
-        threads: int,
-        outside_ms: Sequence[float] | None,
-    ) -> tuple[Entry, ...]:
-        by_job: dict[JobKey, list[JobColumns]] = {}
-        for holding in holdings:
-            by_job.setdefault(holding.key, []).append(holding)
-        entries = []
-        for key, own in by_job.items():
-            charge = charges.by_holder[key]
-            sightings = {id(holding.sighting): holding.sighting for holding in own if holding.sighting}
-            steps = add_steps(self._uses.steps(list(sightings.values()), slot))
-            energy_mj = charge.energy_mj
-            for_holding_mj = min(round(charges.for_holding_mj[key]), energy_mj)
-            use = add_uses([self._uses.of(holding, slot, devices) for holding in own])
-            if outside_ms and (use.cpu_ms or 0) < IDLE_CORES * use.covered_ms:
-                use.outside_cpu_ms = round(sum(dot(holding.present, outside_ms) for holding in own))
-            if parts := [*inner.get(key, ()), *self._uses.parts(sightings.values(), slot)]:
-                held_cpu_ms = round(sum(dot(holding.cores, slot.durations_ms) for holding in own) * threads)
-                use.parts = _divided(parts, key, use, held_cpu_ms, charges)
-            entries.append(Entry(key, charge, use, share_among_steps(steps, energy_mj, for_holding_mj)))
-        unheld = [Entry(holder, charges.by_holder[holder]) for holder in (IDLE, SYSTEM) if holder in charges.by_holder]
-        return (*entries, *unheld)
 
 
 def _divided(parts: list[PartUse], key: JobKey, use: Use, held_cpu_ms: int, charges: Charges) -> tuple[PartUse, ...]:

@@ -8,12 +8,17 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from joulebook.analyzer.attribution.columns import complete
+from joulebook.analyzer.attribution.columns import carried, complete
+from joulebook.analyzer.attribution.counters import counted
 from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS, SHORT_GAP_MS, Timeline, Trace, known_pairs
 from joulebook.analyzer.breakdown import Nesting
 from joulebook.analyzer.fleet import node_names
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.jobs import Job, JobKey, Period, period_span_s
-from joulebook.core.samples import JOB
+from joulebook.core.samples import HOLD, JOB
+
+# How far a node's clock may be from the manager's before their records are taken to be of different jobs.
+CLOCK_SLACK_MS = 300_000
 
 
 class Stay(Struct, frozen=True, gc=False):
@@ -35,7 +40,7 @@ def stays_by_node(jobs: Iterable[Job], wanted: Container[str]) -> dict[str, list
     jobs = list(jobs)
     nesting = Nesting(jobs)
     for job in jobs:
-        outer = nesting.outermost(job).key if job.parent and nesting.is_inner(job) else None
+        outer = nesting.outermost(job).key if nesting.is_inner(job) else None
         if outer and not job.raw_id:  # Its processes are among the outer job's.
             continue
         for period in job.held_periods():
@@ -59,21 +64,37 @@ def _stay(job: Job, period: Period, nodes: int, charged_to: JobKey | None) -> St
     return Stay(job, start_s * 1000, end_s * 1000, running_share, nodes, cpus, memory_bytes, gpus, charged_to)
 
 
-# How far a node's clock may be from the manager's before their records are taken to be of different jobs.
-CLOCK_SLACK_MS = 300_000
-
-
-class Sighting(Struct, gc=False):
+class Sighting(Struct, gc=False, eq=False):
     """A job as it was seen at the samples from `first` to `last`."""
 
     key: JobKey
+    timeline: Timeline
     trace: Trace
     first: int
     last: int
     stay: Stay | None
+    _growths: dict[str, list[int] | None] = {}
+    _levels: dict[str, list[int] | None] = {}
 
     def column(self, name: str) -> list[int | None] | None:
         return self.trace.between(name, self.first, self.last + 1)
+
+    def growth(self, name: str) -> list[int] | None:
+        """A counter's growth over each interval."""
+        if name not in self._growths:
+            counts = self.column(name)
+            self._growths[name] = [ms or 0 for ms in counted(counts, self.first, self.timeline)] if counts else None
+        return self._growths[name]
+
+    def level(self, name: str) -> list[int] | None:
+        """A gauge at each sample."""
+        if name not in self._levels:
+            self._levels[name] = carried(self.column(name))
+        return self._levels[name]
+
+    def hold_traces(self) -> list[Trace]:
+        holds = self.timeline.traces_of(HOLD, self.trace)
+        return [trace for trace in holds if trace.first <= self.last and trace.stop > self.first]
 
 
 class Unseen(Struct, gc=False):
@@ -90,22 +111,16 @@ class Unseen(Struct, gc=False):
 
 
 def find_presence(timeline: Timeline, stays: list[Stay]) -> tuple[list[Sighting], list[Unseen]]:
-    by_name: dict[str | None, list[Stay]] = {}
-    for stay in stays:
-        for name in (stay.job.raw_id or stay.job.id, stay.job.sluid):
-            by_name.setdefault(name, []).append(stay)
-
+    by_name = gathered((name, stay) for stay in stays for name in (stay.job.raw_id or stay.job.id, stay.job.sluid))
     sightings: dict[JobKey, list[Sighting]] = {}
     for trace in timeline.traces(JOB):
         candidates = by_name.get(trace.name[0], [])
         for first, last in _runs(trace, timeline, candidates):
             match = _closest(candidates, timeline.times_ms[first], timeline.times_ms[last])
             key = match.job.key if match else JobKey(timeline.node.cluster, trace.name[0], None)
-            sightings.setdefault(key, []).append(Sighting(key, trace, first, last, match))
+            sightings.setdefault(key, []).append(Sighting(key, timeline, trace, first, last, match))
 
-    own_stays: dict[JobKey, list[Stay]] = {}
-    for stay in stays:
-        own_stays.setdefault(stay.job.key, []).append(stay)
+    own_stays = grouped(stays, lambda stay: stay.job.key)
     unseen = [_never_seen(stay) for stay in stays if stay.job.key not in sightings and stay.end_ms > stay.start_ms]
     for key, seen in sightings.items():
         own = sorted(own_stays.get(key, []), key=lambda stay: stay.start_ms)
@@ -154,11 +169,11 @@ def _closest(candidates: list[Stay], first_ms: int, last_ms: int) -> Stay | None
 
 
 def _never_seen(stay: Stay) -> Unseen:
-    cpu_ms = _mean_cores(stay, stay.end_ms - stay.start_ms)
+    cpu_ms = _mean_cpu_ms(stay, stay.end_ms - stay.start_ms)
     return Unseen(stay.job.key, stay.start_ms, stay.end_ms, cpu_ms, False, stay, None, 0)
 
 
-def _mean_cores(stay: Stay, over_ms: float) -> float | None:
+def _mean_cpu_ms(stay: Stay, over_ms: float) -> float | None:
     job = stay.job
     if job.cpu_time_s is None or not job.elapsed_s:
         return None
@@ -175,7 +190,7 @@ def _before(sighting: Sighting, timeline: Timeline, stays: list[Stay]) -> list[U
         spans = [(stay, stay.start_ms, min(stay.end_ms, seen_ms)) for stay in stays if stay.start_ms < seen_ms]
         if not stays[-1].job.finished:
             spans[-1] = (spans[-1][0], spans[-1][1], seen_ms)
-        return _unseen_spans(sighting, first, spans, cpu_ms, counted=True)
+        return _unseen_spans(sighting, first, spans, cpu_ms, is_counted=True)
     if not interval_ms or interval_ms > MAX_SPAN_MS:
         return []
     cpus = (sighting.column("cpus") or [None])[0] or 1
@@ -200,21 +215,21 @@ def _after(sighting: Sighting, timeline: Timeline, stays: list[Stay]) -> list[Un
         if not spans and left_ms:
             # The manager rounds the end down to a second.
             spans = [(final, seen_ms, seen_ms + min(left_ms / (final.cpus or 1), interval_ms, 1000))]
-        return _unseen_spans(sighting, last, spans, left_ms, counted=False)
+        return _unseen_spans(sighting, last, spans, left_ms, is_counted=False)
     # The manager has no figure for this node alone, so the job is taken to have gone on as it was.
     length_ms = sum(end_ms - start_ms for _, start_ms, end_ms in spans)
-    cpu_ms = _mean_cores(final, length_ms)
+    cpu_ms = _mean_cpu_ms(final, length_ms)
     if len(counts) > 1 and counts[-1] is not None and counts[-2] is not None:
         cpu_ms = (counts[-1] - counts[-2]) / timeline.durations_ms[last - 1] * length_ms
-    return _unseen_spans(sighting, last, spans, cpu_ms, counted=False)
+    return _unseen_spans(sighting, last, spans, cpu_ms, is_counted=False)
 
 
 def _unseen_spans(
-    sighting: Sighting, at: int, spans: list[tuple[Stay, float, float]], cpu_ms: float | None, *, counted: bool
+    sighting: Sighting, at: int, spans: list[tuple[Stay, float, float]], cpu_ms: float | None, *, is_counted: bool
 ) -> list[Unseen]:
     spans = [span for span in spans if span[2] > span[1]]
     length_ms = sum(end_ms - start_ms for _, start_ms, end_ms in spans)
     return [
-        Unseen(sighting.key, start, end, cpu_ms and cpu_ms * (end - start) / length_ms, counted, stay, sighting, at)
+        Unseen(sighting.key, start, end, cpu_ms and cpu_ms * (end - start) / length_ms, is_counted, stay, sighting, at)
         for stay, start, end in spans
     ]

@@ -17,7 +17,7 @@ class Claim(Struct, gc=False):
     used_share: Sequence[float] | None  # of its allocation
 
 
-class Shares(Struct, gc=False):
+class Portions(Struct, gc=False):
     claims_mj: list[int]
     for_holding_mj: list[float]  # the part of each claim that it paid by allocation
     wasted_mj: list[int | None]
@@ -41,7 +41,7 @@ class Sharing:
         self._system_use = system_use
         self._total_use = column_sum([system_use, *(claim.use for claim in claims)], pieces)
 
-    def share(self, energy_mj: Sequence[float], baseline_mj: Sequence[float], total_mj: int) -> Shares:
+    def share(self, energy_mj: Sequence[float], baseline_mj: Sequence[float], total_mj: int) -> Portions:
         """`total_mj` is divided as `energy_mj` would be, so that the parts are whole and add up."""
         base_mj = list(map(min, energy_mj, baseline_mj))
         rest_mj = list(map(sub, energy_mj, base_mj))
@@ -58,7 +58,7 @@ class Sharing:
             _wasted_mj(base_mj, allocation, claim.used_share, mj)
             for claim, allocation, mj in zip(self._claims, self._allocations, claims_mj)
         ]
-        return Shares(claims_mj, for_holding_mj, wasted_mj, system_mj, idle_mj)
+        return Portions(claims_mj, for_holding_mj, wasted_mj, system_mj, idle_mj)
 
 
 def _wasted_mj(

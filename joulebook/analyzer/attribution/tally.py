@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Literal
+from operator import attrgetter
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from joulebook.analyzer.attribution.draws import add_charges
 from joulebook.analyzer.attribution.inner import largest_parts
 from joulebook.analyzer.attribution.uses import add_steps, add_uses
 from joulebook.analyzer.usage.adding import job_usage
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.hostlist import fold_hosts
 from joulebook.core.jobs import PAGE_CACHE_NOTE, Job, JobKey, Step, period_span_s
 from joulebook.core.ledger import Charge, Entry, StepUse, Use
@@ -25,6 +27,8 @@ ROUNDING_S = 2.0
 REPRESENTATIVE_SHARE = 0.9
 MAX_TASKS = 100  # of an inner manager, in a job's record
 _RANK_CORES = 0.5  # Less than this, outside all jobs, is the node's own daemons.
+# The fields of an Energy that may be unknown, each with its name in a Charge.
+_PARTS_OF_ENERGY = {f"{part}_j": f"{part}_mj" for part in (*DOMAINS, "wasted", "wasted_gpu")}
 
 
 class NodeTally(Struct, gc=False, array_like=True):
@@ -51,16 +55,16 @@ class Tally:
 
     def __init__(self, parts: Iterable[tuple[str, NodeTally]]) -> None:
         """Each part comes with its node's name. A node may have several, in any order."""
-        by_node: dict[str, list[NodeTally]] = {}
+        by_node = gathered(parts)
         slots: dict[int, tuple[int, int, int]] = {}
-        for node, part in parts:
-            by_node.setdefault(node, []).append(part)
+        for part in chain.from_iterable(by_node.values()):
             for first_ms, last_ms, energy_mj in part.profile:
                 before = slots.get(first_ms // SLOT_MS, (first_ms, last_ms, 0))
                 slots[first_ms // SLOT_MS] = (min(first_ms, before[0]), max(last_ms, before[1]), energy_mj + before[2])
         self.charge = add_charges(part.charge for own in by_node.values() for part in own)
         self.uses = {node: add_uses([part.use for part in own]) for node, own in sorted(by_node.items())}
-        self.steps = {node: add_steps(step for part in by_node[node] for step in part.steps) for node in self.uses}
+        on_nodes = (add_steps(step for part in by_node[node] for step in part.steps) for node in self.uses)
+        self.steps = grouped(chain.from_iterable(on_nodes), attrgetter("id"))  # with one part for each node
         self.profile = sorted(slots.values())
 
 
@@ -128,13 +132,12 @@ def _may_have_hidden_ranks(job: Job, use: Use) -> bool:
 def tallied_energy(job: Job, tally: Tally, estimate: Energy | None) -> Energy:
     """The charges, and the estimate from accounting for whatever part of the job they do not cover."""
     charge = tally.charge
-    domains_j = {domain: _joules(getattr(charge, domain + "_mj")) for domain in DOMAINS}
+    parts_j: dict[str, Any] = {name: _joules(getattr(charge, in_mj)) for name, in_mj in _PARTS_OF_ENERGY.items()}
     bases_j: dict[Basis, float] = {
         "modelled": charge.modelled_mj / 1000,
         "apportioned": (charge.energy_mj - charge.modelled_mj - charge.measured_mj) / 1000,
         "measured": charge.measured_mj / 1000,
     }
-    wasted_j, wasted_gpu_j = _joules(charge.wasted_mj), _joules(charge.wasted_gpu_mj)
     total_j = charge.energy_mj / 1000
     profile = [(first_ms / 1000, last_ms / 1000, mj / 1000) for first_ms, last_ms, mj in tally.profile]
 
@@ -143,25 +146,14 @@ def tallied_energy(job: Job, tally: Tally, estimate: Energy | None) -> Energy:
         added_j = estimate.total_j * missing
         total_j += added_j
         bases_j[estimate.basis] += added_j
-        estimated = (estimate.cpu_j, estimate.memory_j, estimate.gpu_j, estimate.other_j)
-        for domain, joules in zip(DOMAINS, estimated):
-            domains_j[domain] = known_sum([domains_j[domain], joules and joules * missing])
-        wasted_j = known_sum([wasted_j, estimate.wasted_j and estimate.wasted_j * missing])
-        wasted_gpu_j = known_sum([wasted_gpu_j, estimate.wasted_gpu_j and estimate.wasted_gpu_j * missing])
+        for name, charged_j in parts_j.items():
+            estimated_j = getattr(estimate, name)
+            parts_j[name] = known_sum([charged_j, estimated_j and estimated_j * missing])
         spans = [span for period in job.held_periods() if (span := period_span_s(job, period))]
         profile += [(spans[0][0], spans[-1][1], added_j)] if spans else []
-    is_use_known = job.cpu_time_s is not None and not job.unseen_nodes
-    return Energy(
-        total_j=total_j,
-        basis=weakest_basis(bases_j),
-        cpu_j=domains_j["cpu"],
-        memory_j=domains_j["memory"],
-        gpu_j=domains_j["gpu"],
-        other_j=domains_j["other"],
-        wasted_j=wasted_j if is_use_known else None,
-        wasted_gpu_j=wasted_gpu_j if is_use_known else None,
-        profile=tuple(sorted(profile)),
-    )
+    if job.cpu_time_s is None or job.unseen_nodes:  # Its use is unknown.
+        parts_j["wasted_j"] = parts_j["wasted_gpu_j"] = None
+    return Energy(total_j=total_j, basis=weakest_basis(bases_j), profile=tuple(sorted(profile)), **parts_j)
 
 
 def uncovered_share(job: Job, tally: Tally) -> float:
@@ -174,9 +166,6 @@ def _with_sampled_use(job: Job, tally: Tally, *, whole: bool) -> Job:
     peak_bytes = whole_sum(_peak_memory_bytes(use) for use in uses) if len(uses) >= (job.nodes or 1) else None
     gpu_held_ms = sum(use.gpu_held_ms for use in uses)
     system_ms = whole_sum(use.system_ms for use in uses)
-    on_nodes: dict[str, list[StepUse]] = {}
-    for step in chain.from_iterable(tally.steps.values()):
-        on_nodes.setdefault(step.id, []).append(step)
     nodes = [
         NodeUsage(node, use.cpus, use.memory_limit_bytes, _peak_memory_bytes(use), use.activity)
         for node, use in tally.uses.items()
@@ -185,8 +174,8 @@ def _with_sampled_use(job: Job, tally: Tally, *, whole: bool) -> Job:
     job = replace(
         job,
         programs=merged_programs(job.programs, tuple(program for use in uses for program in use.programs)),
-        steps=_steps(job, on_nodes),
-        usage=job_usage(nodes, on_nodes),
+        steps=_steps(job, tally.steps),
+        usage=job_usage(nodes, tally.steps),
         parts=largest_parts((part for use in uses for part in use.parts), MAX_TASKS),
     )
     if not whole:
@@ -234,10 +223,8 @@ def _steps(job: Job, on_nodes: dict[str, list[StepUse]]) -> tuple[Step, ...]:
     for step_id, parts in sorted(on_nodes.items(), key=lambda item: min(part.first_ms for part in item[1])):
         start_s, end_s = min(part.first_ms for part in parts) / 1000, max(part.last_ms for part in parts) / 1000
         known = steps.get(step_id) or Step(step_id, start_s=start_s, end_s=end_s, elapsed_s=round(end_s - start_s, 3))
-        cpu_ms, peak_bytes = (
-            whole_sum(part.cpu_ms for part in parts),
-            whole_sum(part.peak_memory_bytes for part in parts),
-        )
+        cpu_ms = whole_sum(part.cpu_ms for part in parts)
+        peak_bytes = whole_sum(part.peak_memory_bytes for part in parts)
         steps[step_id] = replace(
             known,
             cpus=known.cpus or whole_sum(part.cpus for part in parts),

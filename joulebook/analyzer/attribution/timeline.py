@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from joulebook.analyzer.attribution.columns import differences
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.samples import Block, Series, merged_programs
 
 # Past this, nothing is said about the time between two samples: it is left to the manager's accounting.
@@ -78,6 +79,7 @@ class Timeline:
         self.reboots: dict[int, int] = {}  # interval -> the uptime at its end
         self._parts: dict[str, dict[tuple[str, ...], list[tuple[Series, Sequence[int]]]]] = {}
         self._traces: dict[str, list[Trace]] = {}
+        self._by_job: dict[str, dict[str, list[Trace]]] = {}
         boots = _by_boot(blocks)
         for boot in boots:
             self._add_boot(boot)
@@ -87,6 +89,12 @@ class Timeline:
         if kind not in self._traces:
             self._traces[kind] = [Trace(name, parts) for name, parts in sorted(self._parts.get(kind, {}).items())]
         return self._traces[kind]
+
+    def traces_of(self, kind: str, job: Trace) -> list[Trace]:
+        """Those of one job's steps, parts or holds."""
+        if kind not in self._by_job:
+            self._by_job[kind] = grouped(self.traces(kind), lambda trace: trace.name[0])
+        return self._by_job[kind].get(job.name[0], [])
 
     def unbroken(self, first: int, last: int) -> bool:
         """Whether a counter read at these two samples can be taken to have counted all the time between them."""
@@ -131,10 +139,7 @@ def known_pairs(values: Sequence[int | None]) -> Iterator[tuple[tuple[int, int],
 
 
 def _by_boot(blocks: Iterable[Block]) -> list[list[Block]]:
-    boots: dict[str, list[Block]] = {}
-    for block in blocks:
-        if block.times_ms:
-            boots.setdefault(block.boot_id, []).append(block)
+    boots = gathered((block.boot_id, block) for block in blocks if block.times_ms)
     for boot in boots.values():
         boot.sort(key=lambda block: (block.uptimes_ms[0], block.uptimes_ms[-1]))
     # A clock is likeliest to be wrong just after a boot.

@@ -10,16 +10,16 @@ from msgspec.structs import astuple, replace
 from joulebook.analyzer.attribution.columns import apportion, dot
 from joulebook.analyzer.attribution.counters import counted
 from joulebook.analyzer.attribution.gpus import Device
-from joulebook.analyzer.attribution.holdings import Holdings, JobColumns
-from joulebook.analyzer.attribution.inner import add_parts, sampled_parts
+from joulebook.analyzer.attribution.holdings import JobColumns
+from joulebook.analyzer.attribution.inner import add_parts
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
-from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Timeline, Trace
+from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Trace
 from joulebook.analyzer.usage.adding import add_activities, add_cpu_activities
 from joulebook.analyzer.usage.measuring import Activities
+from joulebook.core.grouping import grouped
 from joulebook.core.ledger import StepUse, Use
-from joulebook.core.parts import PartUse
-from joulebook.core.samples import PART, STEP, Block, merged_programs
+from joulebook.core.samples import STEP, merged_programs
 from joulebook.core.units import highest
 
 # Over less than this, the kernel's ticks make the number of cores in use a matter of chance.
@@ -39,119 +39,102 @@ _COMBINE: dict[str, Callable[[Any], Any]] = {
 }
 
 
-class Uses:
-    def __init__(self, timeline: Timeline, holdings: Holdings, blocks: Iterable[Block] = ()) -> None:
-        """`blocks` are the timeline's, for the site's own metrics."""
-        self._activities = Activities(timeline, holdings, blocks)
-        self._timeline = timeline
-        self._holdings = holdings
-        self._steps: dict[str, list[Trace]] = {}
-        for trace in timeline.traces(STEP):
-            self._steps.setdefault(trace.name[0], []).append(trace)
-        self._parts: dict[str, list[Trace]] = {}
-        for trace in timeline.traces(PART):
-            self._parts.setdefault(trace.name[0], []).append(trace)
+def job_use(holding: JobColumns, slot: Slot, devices: list[Device], activities: Activities) -> Use:
+    durations_ms = slot.durations_ms
+    covered_ms = round(dot(holding.present, durations_ms))
+    starts_ms = list(compress(slot.starts_ms, holding.present))
+    last_ms = starts_ms[-1] + list(compress(durations_ms, holding.present))[-1]
+    source = holding.source
+    if isinstance(source, Sighting):
+        use = Use(min(starts_ms), last_ms, covered_ms)
+        _add_sampled(use, source, holding, slot)
+        use.activity = activities.of_job(source, holding, slot, devices)
+    else:
+        use = Use(max(starts_ms[0], round(source.start_ms)), min(last_ms, round(source.end_ms)), covered_ms)
+        # The moments around a job's first and last sample are as good as watched.
+        watched = source.sighting is not None and source.end_ms - source.start_ms <= SHORT_GAP_MS
+        use.sampled_ms = covered_ms if watched or holding.seen_within else 0
+        if source.sighting is not None and source.counted:
+            _add_gauges(use, source.sighting, [source.at - source.sighting.first])
+    use.frozen_ms = covered_ms - round(dot(holding.running, durations_ms))
+    if holding.use_known or (isinstance(source, Sighting) and source.column("cpu_ms")):
+        use.cpu_ms = round(sum(holding.cpu_ms))
+    _add_gpus(use, holding, devices, durations_ms)
+    return use
 
-    def of(self, holding: JobColumns, slot: Slot, devices: list[Device]) -> Use:
-        durations_ms = slot.durations_ms
-        covered_ms = round(dot(holding.present, durations_ms))
-        starts_ms = list(compress(slot.starts_ms, holding.present))
-        last_ms = starts_ms[-1] + list(compress(durations_ms, holding.present))[-1]
-        source = holding.source
-        if isinstance(source, Sighting):
-            use = Use(min(starts_ms), last_ms, covered_ms)
-            self._add_sampled(use, source, holding, slot)
-            use.activity = self._activities.of_job(source, holding, slot, devices)
-        else:
-            use = Use(max(starts_ms[0], round(source.start_ms)), min(last_ms, round(source.end_ms)), covered_ms)
-            # The moments around a job's first and last sample are as good as watched.
-            watched = source.sighting is not None and source.end_ms - source.start_ms <= SHORT_GAP_MS
-            use.sampled_ms = covered_ms if watched or holding.seen_within else 0
-            if source.sighting is not None and source.counted:
-                self._add_gauges(use, source.sighting, [source.at - source.sighting.first])
-        use.frozen_ms = covered_ms - round(dot(holding.running, durations_ms))
-        if holding.use_known or (isinstance(source, Sighting) and source.column("cpu_ms")):
-            use.cpu_ms = round(sum(holding.cpu_ms))
-        _add_gpus(use, holding, devices, durations_ms)
-        return use
 
-    def steps(self, sightings: Sequence[Sighting], slot: Slot) -> list[StepUse]:
-        return [
-            step
-            for sighting in sightings
-            for trace in self._steps.get(sighting.trace.name[0], [])
-            if (step := self._step(trace, sighting, slot))
-        ]
+def step_uses(sightings: Iterable[Sighting], slot: Slot, activities: Activities) -> list[StepUse]:
+    """Each step once."""
+    return add_steps(
+        step
+        for sighting in sightings
+        for trace in sighting.timeline.traces_of(STEP, sighting.trace)
+        if (step := _step(trace, sighting, slot, activities))
+    )
 
-    def parts(self, sightings: Iterable[Sighting], slot: Slot) -> list[PartUse]:
-        return [
-            part
-            for sighting in (sightings if self._parts else ())
-            for part in sampled_parts(self._parts.get(sighting.trace.name[0], ()), sighting, slot)
-        ]
 
-    def _add_sampled(self, use: Use, sighting: Sighting, holding: JobColumns, slot: Slot) -> None:
-        durations_ms = slot.durations_ms
-        use.sampled_ms = use.covered_ms
-        intervals_ms = slot.levels(self._timeline.durations_ms, 0, 0)
-        if max(intervals_ms) > SHORT_GAP_MS:
-            watched_ms = [ms if whole_ms <= SHORT_GAP_MS else 0 for ms, whole_ms in zip(durations_ms, intervals_ms)]
-            use.sampled_ms = round(dot(holding.present, watched_ms))
-        if system_ms := self._holdings.growth(sighting, "system_ms"):
-            use.system_ms = sum(slot.amounts(system_ms, sighting.first, 0))
-        if self._holdings.growth(sighting, "cpu_ms"):
-            rates = [cpu / ms for cpu, ms in zip(holding.cpu_ms, durations_ms) if ms >= MIN_RATE_MS]
-            use.peak_cores = max(rates, default=None)
-        ends = [at for at in slot.levels(range(1, sighting.last - sighting.first + 1), sighting.first, 0) if at]
-        self._add_gauges(use, sighting, [ends[0] - 1, *ends])
+def _add_sampled(use: Use, sighting: Sighting, holding: JobColumns, slot: Slot) -> None:
+    durations_ms = slot.durations_ms
+    use.sampled_ms = use.covered_ms
+    intervals_ms = slot.levels(sighting.timeline.durations_ms, 0, 0)
+    if max(intervals_ms) > SHORT_GAP_MS:
+        watched_ms = [ms if whole_ms <= SHORT_GAP_MS else 0 for ms, whole_ms in zip(durations_ms, intervals_ms)]
+        use.sampled_ms = round(dot(holding.present, watched_ms))
+    if system_ms := sighting.growth("system_ms"):
+        use.system_ms = sum(slot.amounts(system_ms, sighting.first, 0))
+    if sighting.growth("cpu_ms"):
+        rates = [cpu / ms for cpu, ms in zip(holding.cpu_ms, durations_ms) if ms >= MIN_RATE_MS]
+        use.peak_cores = max(rates, default=None)
+    ends = [at for at in slot.levels(range(1, sighting.last - sighting.first + 1), sighting.first, 0) if at]
+    _add_gauges(use, sighting, [ends[0] - 1, *ends])
 
-    def _add_gauges(self, use: Use, sighting: Sighting, samples: list[int]) -> None:
-        """`samples` count from the sighting's first."""
-        first, stop = min(samples), max(samples) + 1
 
-        def values(name: str) -> list[int] | None:
-            level = self._holdings.level(sighting, name)
-            return level and level[first:stop]
+def _add_gauges(use: Use, sighting: Sighting, samples: list[int]) -> None:
+    """`samples` count from the sighting's first."""
+    first, stop = min(samples), max(samples) + 1
 
-        def peak(name: str) -> int | None:
-            level = values(name)
-            return max(level) if level else None
+    def values(name: str) -> list[int] | None:
+        level = sighting.level(name)
+        return level and level[first:stop]
 
-        resident, shared = values("resident_bytes"), values("shared_bytes")
-        use.peak_resident_bytes = (
-            max(map(sum, zip(resident, shared))) if resident and shared else peak("resident_bytes")
-        )
-        use.peak_cache_bytes, use.kernel_peak_bytes = peak("cache_bytes"), peak("peak_bytes")
-        use.cpus, use.memory_limit_bytes, use.gpus = peak("cpus"), peak("memory_limit_bytes"), peak("gpus")
-        use.cpu_counter_ms = peak("cpu_ms")
-        use.still_there = sighting.first + stop == len(self._timeline.times_ms)
-        use.user = sighting.trace.labels.get("user")
-        use.programs = sighting.trace.programs()
-        use.peak_gpu_memory_bytes = highest(
-            highest(trace.between("memory_used_bytes", sighting.first + first, sighting.first + stop))
-            for trace in self._holdings.hold_traces(sighting)
-        )
+    def peak(name: str) -> int | None:
+        level = values(name)
+        return max(level) if level else None
 
-    def _step(self, trace: Trace, sighting: Sighting, slot: Slot) -> StepUse | None:
-        # The interval before a step's first sample is its own too.
-        first, stop = max(trace.first, sighting.first, 1) - 1, min(trace.stop, sighting.last + 1) - 1
-        if not slot.touches(first, stop):
-            return None
-        inside = slot.levels([True] * (stop - first), first, False)
-        starts_ms = list(compress(slot.starts_ms, inside))
-        last_ms = starts_ms[-1] + list(compress(slot.durations_ms, inside))[-1]
-        cpu_ms = None
-        if counts := trace.between("cpu_ms", first, stop + 1):
-            if first < max(trace.first, sighting.first):
-                counts = [0, *counts[1:]]
-            cpu_ms = sum(filter(None, slot.amounts(counted(counts, first, self._timeline), first, None)))
+    resident, shared = values("resident_bytes"), values("shared_bytes")
+    use.peak_resident_bytes = max(map(sum, zip(resident, shared))) if resident and shared else peak("resident_bytes")
+    use.peak_cache_bytes, use.kernel_peak_bytes = peak("cache_bytes"), peak("peak_bytes")
+    use.cpus, use.memory_limit_bytes, use.gpus = peak("cpus"), peak("memory_limit_bytes"), peak("gpus")
+    use.cpu_counter_ms = peak("cpu_ms")
+    use.still_there = sighting.first + stop == len(sighting.timeline.times_ms)
+    use.user = sighting.trace.labels.get("user")
+    use.programs = sighting.trace.programs()
+    use.peak_gpu_memory_bytes = highest(
+        highest(trace.between("memory_used_bytes", sighting.first + first, sighting.first + stop))
+        for trace in sighting.hold_traces()
+    )
 
-        def peak(name: str) -> int | None:
-            values = trace.between(name, first + 1, stop + 1)
-            return highest(values and slot.levels(values, first, None))
 
-        cpu = self._activities.of_step(trace, sighting, slot) if cpu_ms else None
-        return StepUse(trace.name[1], starts_ms[0], last_ms, cpu_ms, peak("cpus"), peak("resident_bytes"), 0, cpu)
+def _step(trace: Trace, sighting: Sighting, slot: Slot, activities: Activities) -> StepUse | None:
+    # The interval before a step's first sample is its own too.
+    first, stop = max(trace.first, sighting.first, 1) - 1, min(trace.stop, sighting.last + 1) - 1
+    if not slot.touches(first, stop):
+        return None
+    inside = slot.levels([True] * (stop - first), first, False)
+    starts_ms = list(compress(slot.starts_ms, inside))
+    last_ms = starts_ms[-1] + list(compress(slot.durations_ms, inside))[-1]
+    cpu_ms = None
+    if counts := trace.between("cpu_ms", first, stop + 1):
+        if first < max(trace.first, sighting.first):
+            counts = [0, *counts[1:]]
+        cpu_ms = sum(filter(None, slot.amounts(counted(counts, first, sighting.timeline), first, None)))
+
+    def peak(name: str) -> int | None:
+        values = trace.between(name, first + 1, stop + 1)
+        return highest(values and slot.levels(values, first, None))
+
+    cpu = activities.of_step(trace, sighting, slot) if cpu_ms else None
+    return StepUse(trace.name[1], starts_ms[0], last_ms, cpu_ms, peak("cpus"), peak("resident_bytes"), 0, cpu)
 
 
 def _add_gpus(use: Use, holding: JobColumns, devices: list[Device], durations_ms: Sequence[int]) -> None:
@@ -196,12 +179,9 @@ def add_uses(uses: Sequence[Use]) -> Use:
 
 def add_steps(steps: Iterable[StepUse]) -> list[StepUse]:
     """Each step once, with its stretches on one node added up."""
-    by_id: dict[str, list[StepUse]] = {}
-    for step in steps:
-        by_id.setdefault(step.id, []).append(step)
     return [
         own[0] if len(own) == 1 else StepUse(*map(_combine, StepUse.__struct_fields__, zip(*map(astuple, own))))
-        for own in by_id.values()
+        for own in grouped(steps, attrgetter("id")).values()
     ]
 
 

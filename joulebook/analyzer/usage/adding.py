@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
-from typing import TypeVar
 
 from msgspec.structs import astuple, replace
 
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS
+from joulebook.core.grouping import gathered
 from joulebook.core.ledger import StepUse
 from joulebook.core.units import highest, known_sum
 from joulebook.core.usage import (
@@ -24,19 +24,18 @@ from joulebook.core.usage import (
     SystemTime,
 )
 
-# Adds up the records of `core.usage`. Parts of one node come in order of time.
 # A site can define any number of metrics, and each is stored with every charge.
 MAX_METRICS = 32
-
-Part = TypeVar("Part")
+MAX_NODES = 16
+MAX_STEPS = 16
 
 
 def add_activities(parts: Sequence[Activity], *, one_node: bool = True) -> Activity:
     if len(parts) == 1 and one_node:
         return parts[0]
     events = [part.events for part in parts if part.events]
-    gpus = _by_name((gpu.uuid, gpu) for part in parts for gpu in part.gpus) if one_node else []
-    metrics = _by_name(metric for part in parts for metric in part.metrics)[:MAX_METRICS]
+    gpus = sorted(gathered((gpu.uuid, gpu) for part in parts for gpu in part.gpus).items()) if one_node else []
+    metrics = sorted(gathered(metric for part in parts for metric in part.metrics).items())[:MAX_METRICS]
     return Activity(
         add_cpu_activities([part.cpu for part in parts]),
         _join_runs(part.one_core_runs for part in parts) if one_node else None,
@@ -116,17 +115,6 @@ def _joined(before: Runs, after: Runs) -> Runs:
         across_ms if touching and after.throughout else after.trailing_ms,
         touching and before.throughout and after.throughout,
     )
-
-
-def _by_name(named: Iterable[tuple[str, Part]]) -> list[tuple[str, list[Part]]]:
-    groups: dict[str, list[Part]] = {}
-    for name, part in named:
-        groups.setdefault(name, []).append(part)
-    return sorted(groups.items())
-
-
-MAX_NODES = 16
-MAX_STEPS = 16
 
 
 def job_usage(nodes: Sequence[NodeUsage], steps: Mapping[str, Iterable[StepUse]]) -> JobUsage | None:

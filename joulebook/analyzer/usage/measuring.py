@@ -1,7 +1,7 @@
 """Measures a job's activity on a node in one slot.
 
 An interval counts whole, in the slot where it begins, and a sample in the slot where it was taken. So the slots of a
-job add up to the same figures however its samples were batched.
+job add up to the same figures however its samples were batched. A weight of 0 marks a gap or a suspension.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from operator import itemgetter, mul, not_
 
 from joulebook.analyzer.attribution.columns import complete, differences
 from joulebook.analyzer.attribution.gpus import Device
-from joulebook.analyzer.attribution.holdings import Holdings, JobColumns
+from joulebook.analyzer.attribution.holdings import JobColumns
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Timeline, Trace
@@ -19,7 +19,6 @@ from joulebook.core.samples import GPU, Block
 from joulebook.core.units import SLOT_MS, highest
 from joulebook.core.usage import Activity, CpuActivity, Events, Gauge, GpuActivity, Histogram, Runs, SystemTime
 
-# Turns columns into the records of `core.usage`. A weight of 0 marks a gap or a suspension.
 # An interval with less of a core than this in system time is in no bin.
 MIN_SYSTEM_CORES = 0.05
 # Nor is one with less than this. The stub of an interval at a job's start or end would otherwise outweigh hundreds.
@@ -28,88 +27,13 @@ MIN_SYSTEM_MS = 50
 MAX_SYSTEM_RATIO = 100
 
 
-def histogram(counts: Sequence[int], weights_ms: Sequence[int]) -> Histogram:
-    if counts.count(counts[0]) == len(counts):
-        return ((counts[0], total_ms),) if (total_ms := sum(weights_ms)) else ()
-    times_ms = dict.fromkeys(sorted(set(counts)), 0)
-    for count, weight_ms in zip(counts, weights_ms):
-        times_ms[count] += weight_ms
-    return tuple([pair for pair in times_ms.items() if pair[1]])
-
-
-def runs(holds: Sequence[bool], weights_ms: Sequence[int], first_ms: int, last_ms: int) -> Runs:
-    if 0 in weights_ms:
-        holds = [held and weight_ms > 0 for held, weight_ms in zip(holds, weights_ms)]
-    if not any(holds):
-        return Runs(first_ms, last_ms)
-    if all(holds):
-        return unbroken_run(sum(weights_ms), first_ms, last_ms)
-    lengths_ms = [sum(map(itemgetter(1), own)) for held, own in groupby(zip(holds, weights_ms), itemgetter(0)) if held]
-    return Runs(first_ms, last_ms, lengths_ms[0] * holds[0], max(lengths_ms), lengths_ms[-1] * holds[-1])
-
-
-def unbroken_run(length_ms: int, first_ms: int, last_ms: int) -> Runs:
-    return Runs(first_ms, last_ms, length_ms, length_ms, length_ms, True)
-
-
-def cores_in_use(cpu_ms: Sequence[int], weights_ms: Sequence[int]) -> list[int]:
-    """In each interval, to the nearest whole core."""
-    if 0 not in weights_ms:
-        # Most jobs are steady, and then the extremes settle it.
-        shortest_ms, longest_ms = min(weights_ms), max(weights_ms)
-        fewest = (min(cpu_ms) + longest_ms // 2) // longest_ms
-        if fewest == (max(cpu_ms) + shortest_ms // 2) // shortest_ms:
-            return [fewest] * len(cpu_ms)
-    return [ms and (used + ms // 2) // ms for used, ms in zip(cpu_ms, weights_ms)]
-
-
-def cpu_activity(
-    cpu_ms: Sequence[int], cores: Sequence[int], weights_ms: Sequence[int], system: SystemTime | None
-) -> CpuActivity | None:
-    times_ms = histogram(cores, weights_ms)
-    if not times_ms:
-        return None
-    return CpuActivity(sum(map(itemgetter(1), times_ms)), sum(compress(cpu_ms, weights_ms)), times_ms, system)
-
-
-def system_time(system_ms: Sequence[int], cpu_ms: Sequence[int], weights_ms: Sequence[int]) -> SystemTime | None:
-    """`cpu_ms` is user and system time together."""
-    intervals = len(weights_ms) - weights_ms.count(0)
-    if not intervals:
-        return None
-    if max(system_ms) < max(MIN_SYSTEM_CORES * min(weights_ms), MIN_SYSTEM_MS):
-        return SystemTime(intervals)
-    tenth = third = two_thirds = whole = 0
-    top_weight = 0.0
-    for system, cpu, weight_ms in zip(system_ms, cpu_ms, weights_ms):
-        user = cpu - system
-        if 10 * system <= user or not weight_ms or system < max(MIN_SYSTEM_CORES * weight_ms, MIN_SYSTEM_MS):
-            continue
-        if 3 * system <= user:
-            tenth += 1
-        elif 3 * system <= 2 * user:
-            third += 1
-        elif system <= user:
-            two_thirds += 1
-        else:
-            whole += 1
-            top_weight += 3 * system / max(user, system / MAX_SYSTEM_RATIO)
-    return SystemTime(intervals, (tenth, third, two_thirds, whole), round(top_weight, 3))
-
-
-def gauge_of(values: Sequence[float | None] | None) -> Gauge | None:
-    known = [value for value in values or () if value is not None]
-    return Gauge(len(known), sum(known), min(known), max(known)) if known else None
-
-
 LOW_PERCENT = 12.5
 
 
 class Activities:
-    def __init__(self, timeline: Timeline, holdings: Holdings, blocks: Iterable[Block]) -> None:
+    def __init__(self, timeline: Timeline, blocks: Iterable[Block]) -> None:
         """`blocks` are the timeline's, for the site's own metrics."""
         self._timeline = timeline
-        self._holdings = holdings
         self._gpus = {trace.name[0]: trace for trace in timeline.traces(GPU)}
         self._metrics: dict[str, dict[int, float | None]] = {}
         for block in blocks:
@@ -153,16 +77,6 @@ class Activities:
             self._spans[slot.start_ms] = spans
         return spans
 
-    def _weights_ms(self, sighting: Sighting, durations_ms: list[int], *samples: int) -> list[int]:
-        """The durations, with 0 for a gap, and wherever the job was suspended in the columns from these samples."""
-        if max(durations_ms) > SHORT_GAP_MS:
-            durations_ms = [ms if ms <= SHORT_GAP_MS else 0 for ms in durations_ms]
-        frozen = self._holdings.level(sighting, "frozen")
-        if frozen and any(frozen):
-            for sample in samples:
-                durations_ms = [0 if now else ms for ms, now in zip(durations_ms, frozen[sample - sighting.first :])]
-        return durations_ms
-
     def _activity(
         self,
         sighting: Sighting,
@@ -183,21 +97,21 @@ class Activities:
         return Activity(cpu, one_core_runs, events, gpus_in_use, gpus, metrics)
 
     def _cpu(self, sighting: Sighting, first: int, stop: int) -> tuple[CpuActivity | None, Runs | None]:
-        growth = self._holdings.growth(sighting, "cpu_ms")
+        growth = sighting.growth("cpu_ms")
         if not growth:
             return None, None
         own = slice(first - sighting.first, stop - sighting.first)
         cpu_ms = growth[own]
-        weights_ms = self._weights_ms(sighting, self._timeline.durations_ms[first:stop], first, first + 1)
-        system_ms = self._holdings.growth(sighting, "system_ms")
+        weights_ms = _weights_ms(sighting, self._timeline.durations_ms[first:stop], first, first + 1)
+        system_ms = sighting.growth("system_ms")
         system = system_time(system_ms[own], cpu_ms, weights_ms) if system_ms else None
         cores = cores_in_use(cpu_ms, weights_ms)
-        cpu = cpu_activity(cpu_ms, cores, weights_ms, system)
+        cpu = _cpu_activity(cpu_ms, cores, weights_ms, system)
         times_ms = self._timeline.times_ms[first], self._timeline.times_ms[stop]
         if cpu is None or cpu.cores[0][0] > 1:
             return cpu, Runs(*times_ms)
         if cpu.cores[-1][0] <= 1 and 0 not in weights_ms:
-            return cpu, unbroken_run(cpu.watched_ms, *times_ms)
+            return cpu, _unbroken_run(cpu.watched_ms, *times_ms)
         return cpu, runs([count <= 1 for count in cores], weights_ms, *times_ms)
 
     def _step(self, trace: Trace, sighting: Sighting, first: int, stop: int) -> CpuActivity | None:
@@ -205,9 +119,9 @@ class Activities:
         # A step that did nothing, as "extern" mostly does, is not worth storing.
         if not counts or counts[0] == counts[-1] or min(cpu_ms := differences(counts)) < 0:
             return None
-        weights_ms = self._weights_ms(sighting, self._timeline.durations_ms[first:stop], first, first + 1)
+        weights_ms = _weights_ms(sighting, self._timeline.durations_ms[first:stop], first, first + 1)
         system = _step_system_time(trace.between("system_ms", first, stop + 1), counts, weights_ms)
-        return cpu_activity(cpu_ms, cores_in_use(cpu_ms, weights_ms), weights_ms, system)
+        return _cpu_activity(cpu_ms, cores_in_use(cpu_ms, weights_ms), weights_ms, system)
 
     def _devices(
         self, sighting: Sighting, holding: JobColumns, slot: Slot, devices: list[Device], first: int, stop: int
@@ -215,11 +129,11 @@ class Activities:
         """Over the samples from `first` up to `stop`."""
         durations_ms = self._timeline.durations_ms
         since_ms = durations_ms[first - 1 : stop - 1] if first else durations_ms[:1] + durations_ms[: stop - 1]
-        weights_ms = self._weights_ms(sighting, since_ms, first)
+        weights_ms = _weights_ms(sighting, since_ms, first)
         times_ms = self._timeline.times_ms[first:stop]
         energies_mj = {device.uuid: device.metered_mj for device in devices}
         gpus, columns = [], []
-        for hold in self._holdings.hold_traces(sighting):
+        for hold in sighting.hold_traces():
             uuid = hold.name[1]
             share = max(holding.devices[uuid].share)
             device = self._gpus.get(uuid)
@@ -240,8 +154,8 @@ class Activities:
                     *_utilization(percents, weights_ms, times_ms),
                     peak_bytes,
                     next(filter(None, column("memory_total_bytes") or ()), None),
-                    gauge_of(column("clock_mhz")),
-                    gauge_of(column("temperature_c")),
+                    _gauge_of(column("clock_mhz")),
+                    _gauge_of(column("temperature_c")),
                     *_metered(energies_mj.get(uuid), holding.present, slot.durations_ms),
                 )
             )
@@ -252,8 +166,93 @@ class Activities:
         return tuple(
             (name, gauge)
             for name in sorted(self._metrics)[:MAX_METRICS]
-            if (gauge := gauge_of(list(map(self._metrics[name].get, times_ms))))
+            if (gauge := _gauge_of(list(map(self._metrics[name].get, times_ms))))
         )
+
+
+def histogram(counts: Sequence[int], weights_ms: Sequence[int]) -> Histogram:
+    if counts.count(counts[0]) == len(counts):
+        return ((counts[0], total_ms),) if (total_ms := sum(weights_ms)) else ()
+    times_ms = dict.fromkeys(sorted(set(counts)), 0)
+    for count, weight_ms in zip(counts, weights_ms):
+        times_ms[count] += weight_ms
+    return tuple([pair for pair in times_ms.items() if pair[1]])
+
+
+def runs(holds: Sequence[bool], weights_ms: Sequence[int], first_ms: int, last_ms: int) -> Runs:
+    if 0 in weights_ms:
+        holds = [held and weight_ms > 0 for held, weight_ms in zip(holds, weights_ms)]
+    if not any(holds):
+        return Runs(first_ms, last_ms)
+    if all(holds):
+        return _unbroken_run(sum(weights_ms), first_ms, last_ms)
+    lengths_ms = [sum(map(itemgetter(1), own)) for held, own in groupby(zip(holds, weights_ms), itemgetter(0)) if held]
+    return Runs(first_ms, last_ms, lengths_ms[0] * holds[0], max(lengths_ms), lengths_ms[-1] * holds[-1])
+
+
+def _unbroken_run(length_ms: int, first_ms: int, last_ms: int) -> Runs:
+    return Runs(first_ms, last_ms, length_ms, length_ms, length_ms, True)
+
+
+def cores_in_use(cpu_ms: Sequence[int], weights_ms: Sequence[int]) -> list[int]:
+    """In each interval, to the nearest whole core."""
+    if 0 not in weights_ms:
+        # Most jobs are steady, and then the extremes settle it.
+        shortest_ms, longest_ms = min(weights_ms), max(weights_ms)
+        fewest = (min(cpu_ms) + longest_ms // 2) // longest_ms
+        if fewest == (max(cpu_ms) + shortest_ms // 2) // shortest_ms:
+            return [fewest] * len(cpu_ms)
+    return [ms and (used + ms // 2) // ms for used, ms in zip(cpu_ms, weights_ms)]
+
+
+def _cpu_activity(
+    cpu_ms: Sequence[int], cores: Sequence[int], weights_ms: Sequence[int], system: SystemTime | None
+) -> CpuActivity | None:
+    times_ms = histogram(cores, weights_ms)
+    if not times_ms:
+        return None
+    return CpuActivity(sum(map(itemgetter(1), times_ms)), sum(compress(cpu_ms, weights_ms)), times_ms, system)
+
+
+def system_time(system_ms: Sequence[int], cpu_ms: Sequence[int], weights_ms: Sequence[int]) -> SystemTime | None:
+    """`cpu_ms` is user and system time together."""
+    intervals = len(weights_ms) - weights_ms.count(0)
+    if not intervals:
+        return None
+    if max(system_ms) < max(MIN_SYSTEM_CORES * min(weights_ms), MIN_SYSTEM_MS):
+        return SystemTime(intervals)
+    tenth = third = two_thirds = whole = 0
+    top_weight = 0.0
+    for system, cpu, weight_ms in zip(system_ms, cpu_ms, weights_ms):
+        user = cpu - system
+        if 10 * system <= user or not weight_ms or system < max(MIN_SYSTEM_CORES * weight_ms, MIN_SYSTEM_MS):
+            continue
+        if 3 * system <= user:
+            tenth += 1
+        elif 3 * system <= 2 * user:
+            third += 1
+        elif system <= user:
+            two_thirds += 1
+        else:
+            whole += 1
+            top_weight += 3 * system / max(user, system / MAX_SYSTEM_RATIO)
+    return SystemTime(intervals, (tenth, third, two_thirds, whole), round(top_weight, 3))
+
+
+def _gauge_of(values: Sequence[float | None] | None) -> Gauge | None:
+    known = [value for value in values or () if value is not None]
+    return Gauge(len(known), sum(known), min(known), max(known)) if known else None
+
+
+def _weights_ms(sighting: Sighting, durations_ms: list[int], *samples: int) -> list[int]:
+    """The durations, with 0 for a gap, and wherever the job was suspended in the columns from these samples."""
+    if max(durations_ms) > SHORT_GAP_MS:
+        durations_ms = [ms if ms <= SHORT_GAP_MS else 0 for ms in durations_ms]
+    frozen = sighting.level("frozen")
+    if frozen and any(frozen):
+        for sample in samples:
+            durations_ms = [0 if now else ms for ms, now in zip(durations_ms, frozen[sample - sighting.first :])]
+    return durations_ms
 
 
 def _events(trace: Trace, first: int, last: int) -> Events | None:

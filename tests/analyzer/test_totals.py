@@ -3,12 +3,16 @@ from zoneinfo import ZoneInfo
 
 from hypothesis import given
 from hypothesis import strategies as st
-from pytest import approx
+from pytest import approx, mark
 
+from joulebook.analyzer.facility import Facilities
 from joulebook.analyzer.footprint import energy_spreads
+from joulebook.analyzer.job_days import split_by_day
 from joulebook.analyzer.totals import group, total
 from joulebook.core.jobs import Job, Period
 from joulebook.core.results import Energy
+from joulebook.core.zones import Days
+from tests.support.estimates import NODE, fleet_of, job, report_of, settings_of
 from tests.support.reports import KWH, at, entry
 
 
@@ -71,6 +75,25 @@ def test_a_month_in_suspension_pays_nothing():
     assert kwh_by([entry(kwh=2, periods=periods)], "month") == {"2026-01": 1, "2026-03": 1}
 
 
+@mark.parametrize("given_energy", [None, Energy(total_j=0.54 * KWH, basis="measured")], ids=["model", "total"])
+def test_a_resized_job_without_samples_is_spread_by_its_cpu_seconds(given_energy):
+    # At 13.125 W a busy CPU, or given as one total: an hour on 32 CPUs in March, then two hours on 8 in April.
+    edge_s = at("2026-04-01T00:00Z")
+    wide = Period(edge_s - 3600, edge_s, 3600, "n01", 1, 32, None, 0)
+    narrow = Period(edge_s, edge_s + 7200, 7200, "n01", 1, 8, None, 0)
+    resized = job(8, None, start_s=wide.start_s, elapsed_s=10_800, periods=(wide, narrow), cpu_time_s=48 * 3600)
+    (report,) = report_of([resized], NODE, energies=given_energy and [given_energy]).jobs
+    march_kwh, april_kwh = (0.36, 0.18) if given_energy else (0.42, 0.21)
+
+    assert kwh_by([report], "month") == approx({"2026-03": march_kwh, "2026-04": april_kwh})
+    assert total([report], (edge_s, edge_s + 3600)).energy_j / KWH == approx(april_kwh / 2)
+    fleet = fleet_of(NODE)
+    facility = Facilities(settings_of(NODE), fleet.assumptions).of(None)
+    days = split_by_day(report, Days(UTC), fleet, facility, unsampled_share=1.0, modelled_j=0)
+    assert [day.energy_mj / 1000 / KWH for day in days] == approx([march_kwh, april_kwh])
+    assert [day.cpu_hours for day in days] == [32, 16]
+
+
 @given(st.lists(st.floats(0.01, 20_000), min_size=1, max_size=5))
 def test_months_add_up_to_the_total(lengths_h):
     jobs = [entry(hours=hours) for hours in lengths_h]
@@ -78,5 +101,5 @@ def test_months_add_up_to_the_total(lengths_h):
 
 
 def test_a_running_job_that_was_suspended_has_drawn_its_energy_up_to_its_listing():
-    job = Job(id="1", state="RUNNING", start_s=1000, elapsed_s=600, suspended_s=300, cpus=1)
-    assert energy_spreads(job, Energy(total_j=50, basis="modelled")) == [(1000, 1900, 50)]
+    running = Job(id="1", state="RUNNING", start_s=1000, elapsed_s=600, suspended_s=300, cpus=1)
+    assert energy_spreads(running, Energy(total_j=50, basis="modelled")) == [(1000, 1900, 50)]

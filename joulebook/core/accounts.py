@@ -6,9 +6,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+FAIRSHARE_PATH = "/api/v1/fairshare"
+
 ROOT_ACCOUNT = "root"  # covers every job, with or without a tree
+# For someone who is not in the tree and has run nothing.
+NEUTRAL_FACTOR = 0.5
 
 ClusterAccount = tuple[str | None, str | None]
+TreeSource = Literal["file", "stored", "manager", "jobs"]
 
 
 class Association(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -41,7 +46,7 @@ class AccountTree:
         self._accounts = [one for one in self.associations if one.user is None]
         self._listed = {(one.cluster, one.account) for one in self._accounts}
         self._clusters = {cluster for cluster, _ in self._listed}
-        self._children: dict[tuple[str | None, str | None], set[str]] = defaultdict(set)
+        self._children: dict[ClusterAccount, set[str]] = defaultdict(set)
         for one in self._accounts:
             self._children[one.cluster, one.parent].add(one.account)
 
@@ -83,15 +88,6 @@ class AccountTree:
         return found
 
 
-# Fair share: each user's factor in each account, and what lies behind it. Joules are decayed, and before PUE.
-FAIRSHARE_PATH = "/api/v1/fairshare"
-
-# For someone who is not in the tree and has run nothing.
-NEUTRAL_FACTOR = 0.5
-
-TreeSource = Literal["file", "stored", "manager", "jobs"]
-
-
 class MalusJob(Struct, frozen=True, gc=False, kw_only=True):
     id: str
     name: str | None
@@ -103,6 +99,7 @@ class MalusJob(Struct, frozen=True, gc=False, kw_only=True):
 
 
 class Share(Struct, frozen=True, gc=False):
+    # Joules are decayed, and before PUE.
     user: str
     account: str | None  # None for jobs that name none
     usage_j: float  # energy_j + malus_j - bonus_j

@@ -9,7 +9,6 @@ from typing import Any, TypedDict, get_args
 
 import msgspec
 import zstandard
-from msgspec.structs import replace
 
 from joulebook.core.errors import InputError, LimitError
 from joulebook.core.nodes import NodeInfo
@@ -171,8 +170,7 @@ def _mapped(block: Block, change: Callable[[Any], Any]) -> Block:
         )
         for one in block.series
     ]
-    plain = Block(block.node, block.boot_id, [], [], series, block.metrics)
-    return replace(plain, times_ms=change(block.times_ms), uptimes_ms=change(block.uptimes_ms))
+    return Block(block.node, block.boot_id, change(block.times_ms), change(block.uptimes_ms), series, block.metrics)
 
 
 def _differences(column: _Numbers) -> _Numbers:

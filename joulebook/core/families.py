@@ -23,8 +23,6 @@ def family_key(job: Job) -> FamilyKey:
 
 
 NameKey = tuple[str | None, str | None, str | None]
-
-
 # Equal for all the runs that can be of one family.
 name_key: Callable[[Job], NameKey] = attrgetter("cluster", "user", "name")
 

@@ -10,6 +10,7 @@ from joulebook.core.jobs import WaitReason
 from joulebook.core.units import DAY_S, HOUR_S
 
 PRIORITY_PATH = "/api/v1/priority"
+DEFERRALS_PATH = "/api/v1/deferrals"
 
 LeverName = Literal[
     "job_limit",  # of an association: NO_JOBS keeps its jobs pending
@@ -31,6 +32,11 @@ NO_JOBS = "0"  # the job limit that keeps jobs pending
 HELD = "held"
 HELD_AT_SUBMISSION = "held at submission"  # by joulebook's script in the manager
 DRAINED = "drained"
+
+LONGEST_GREEN_S = 30 * DAY_S
+_GREEN = re.compile(r"(?<![^\s,;])green:([^\s,;]*)", re.IGNORECASE)
+_SPAN = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)([mhd])", re.IGNORECASE | re.ASCII)
+_UNITS_S = {"m": 60, "h": HOUR_S, "d": DAY_S}
 
 
 class Position(Struct, frozen=True, gc=False):
@@ -112,26 +118,6 @@ class Why(Struct, frozen=True, kw_only=True):
     green: str | None = None  # why it has no green start, or what its green start saved
 
 
-DEFERRALS_PATH = "/api/v1/deferrals"
-LONGEST_GREEN_S = 30 * DAY_S
-
-_GREEN = re.compile(r"(?<![^\s,;])green:([^\s,;]*)", re.IGNORECASE)
-_SPAN = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)([mhd])", re.IGNORECASE | re.ASCII)
-_UNITS_S = {"m": 60, "h": HOUR_S, "d": DAY_S}
-
-
-def asks_for_green(comment: str | None) -> bool:
-    return bool(comment and _GREEN.search(comment))
-
-
-def green_span_s(comment: str | None) -> float | None:
-    """How long after its submission the job has to have ended. None unless the comment says so, as in green:24h."""
-    asked = _GREEN.search(comment or "")
-    found = asked and _SPAN.fullmatch(asked[1])
-    span_s = float(found[1]) * _UNITS_S[found[2].lower()] if found else 0
-    return span_s if 0 < span_s <= LONGEST_GREEN_S else None
-
-
 class Waiting(Struct, frozen=True, gc=False, array_like=True):
     """Why the scheduler's core would not let a job start."""
 
@@ -180,3 +166,15 @@ class Saving(Struct, frozen=True, gc=False, kw_only=True):
 class Savings(Struct, frozen=True):
     deferrals: list[Saving]
     saving_g: float | None  # of those that have one
+
+
+def asks_for_green(comment: str | None) -> bool:
+    return bool(comment and _GREEN.search(comment))
+
+
+def green_span_s(comment: str | None) -> float | None:
+    """How long after its submission the job has to have ended. None unless the comment says so, as in green:24h."""
+    asked = _GREEN.search(comment or "")
+    found = asked and _SPAN.fullmatch(asked[1])
+    span_s = float(found[1]) * _UNITS_S[found[2].lower()] if found else 0
+    return span_s if 0 < span_s <= LONGEST_GREEN_S else None

@@ -1,9 +1,17 @@
-"""Job ids as people type them and as they are kept, with the forms of Flux's RFC 19."""
+"""Job ids as people type them, and as they are kept: Flux's, in any form of its RFC 19, become decimal strings."""
 
 import re
 from collections.abc import Iterable
 
 F58_DIGITS = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
+# An inner job's id is its allocation's, this, and its own: every instance counts its ids from its own start.
+INSIDE = "."
+# Flux's ids pass this within 4 ms of an instance's start. Below it, "fit" is a name and not an id in F58.
+_LEAST_FLUX_ID = 2**26
+
+_F58 = re.compile(f"[ƒf]([{F58_DIGITS}]{{1,11}})")
+_HEX = re.compile(r"0x([0-9a-fA-F]{1,16})|([0-9a-f]{4}(?:\.[0-9a-f]{4}){3})")
+_DECIMAL = re.compile("[0-9]{1,20}")
 
 
 def from_f58(digits: str) -> int:
@@ -12,15 +20,6 @@ def from_f58(digits: str) -> int:
     for digit in digits:
         number = number * len(F58_DIGITS) + F58_DIGITS.index(digit)
     return number
-
-
-# Flux's job ids, in the forms of its RFC 19 that people type. They are kept as decimal strings.
-# An inner job's id is its allocation's, this, and its own: every instance counts its ids from its own start.
-INSIDE = "."
-
-_F58 = re.compile(f"[ƒf]([{F58_DIGITS}]{{1,11}})")
-_HEX = re.compile(r"0x([0-9a-fA-F]{1,16})|([0-9a-f]{4}(?:\.[0-9a-f]{4}){3})")
-_DECIMAL = re.compile("[0-9]{1,20}")
 
 
 def decimal_id(text: str) -> str | None:
@@ -42,10 +41,6 @@ def decimal_path(text: str) -> str | None:
         return whole
     parts = [decimal_id(part) for part in re.split("[./]", text.removeprefix("/"))]
     return INSIDE.join(filter(None, parts)) if all(parts) else None
-
-
-# Flux's ids pass this within 4 ms of an instance's start. Below it, "fit" is a name and not an id in F58.
-_LEAST_FLUX_ID = 2**26
 
 
 def kept_ids(typed: Iterable[str]) -> tuple[str, ...]:

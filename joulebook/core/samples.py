@@ -17,6 +17,21 @@ from joulebook.core.nodes import NodeInfo
 # "node" is a meter on the whole machine.
 MeterDomain = Literal["node", "cpu", "memory", "gpu"]
 
+MAX_COUNT = 2**63 - 1
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+Column = list[Count | None]
+
+# The kinds of series, and what names one.
+NODE = "node"  # ("",): the column busy_ms
+METER = "meter"  # (sensor, name)
+GPU = "gpu"  # (uuid,)
+JOB = "job"  # (job id,)
+STEP = "step"  # (job id, step id)
+PART = "part"  # (job id, part id)
+HOLD = "hold"  # (job id, uuid)
+
+MAX_PROGRAMS = 16
+
 
 class MeterReading(Struct, frozen=True, gc=False, kw_only=True):
     """An energy counter or a power reading.
@@ -116,24 +131,8 @@ class Sample(Struct, frozen=True, gc=False, kw_only=True):
     metrics: tuple[tuple[str, float], ...] = ()  # the site's own, by name
 
 
-MAX_COUNT = 2**63 - 1
-Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
-Column = list[Count | None]
-
-# The kinds of series, and what names one.
-NODE = "node"  # ("",): the column busy_ms
-METER = "meter"  # (sensor, name)
-GPU = "gpu"  # (uuid,)
-JOB = "job"  # (job id,)
-STEP = "step"  # (job id, step id)
-PART = "part"  # (job id, part id)
-HOLD = "hold"  # (job id, uuid)
-
-MAX_PROGRAMS = 16
-
-
 class Series(Struct, array_like=True, gc=False):
-    """One meter, device, job or step. Its columns have the names of the fields in `samples`."""
+    """One meter, device, job or step. Its columns have the names of the readings' fields."""
 
     kind: str
     name: tuple[str, ...]

@@ -9,10 +9,21 @@ from pathlib import Path
 
 from joulebook.core.errors import SettingsError, UsageError
 
-# Reads passwords and tokens from files. No message holds any part of one.
 log = logging.getLogger(__name__)
 
 MAX_SECRET_BYTES = 16 * 1024
+
+# Near misses count too, or a mistyped URL would become a file's name, with the password in it.
+_MEANT = re.compile(r"\s*postgres(ql)?(\+\w+)?:|(.*\s)?(password|dbname|host)=", re.IGNORECASE)
+_URL = re.compile(
+    r"postgres(?:ql)?(?:\+psycopg)?://(?P<rest>(?:(?P<user>[^:@/?]*)(?::[^@/?]*)?@)?"
+    r"(?P<place>(?>(?:(?:\[[^]@/]*\]|[^:@/?,[]*)(?::\d*)?,?)*)(?:/[^@?]*)?)(?:\?[^@]*)?)",
+    re.IGNORECASE,
+)
+FORM = (
+    "A database's URL looks like postgresql://USER@HOST:PORT/NAME. In a password, write @ / ? % & and a space as "
+    "%40 %2F %3F %25 %26 and %20, or better, name a file that holds it with password_file under [store]."
+)
 
 
 def read_secret(path: str | Path, *, may_be_open: bool = False) -> str:
@@ -41,19 +52,6 @@ def read_secret(path: str | Path, *, may_be_open: bool = False) -> str:
 @cache
 def _warn_once(path: str) -> None:
     log.warning("Every user can read the secret in %s. Close it with: chmod o-r %s", path, path)
-
-
-# Near misses count too, or a mistyped URL would become a file's name, with the password in it.
-_MEANT = re.compile(r"\s*postgres(ql)?(\+\w+)?:|(.*\s)?(password|dbname|host)=", re.IGNORECASE)
-_URL = re.compile(
-    r"postgres(?:ql)?(?:\+psycopg)?://(?P<rest>(?:(?P<user>[^:@/?]*)(?::[^@/?]*)?@)?"
-    r"(?P<place>(?>(?:(?:\[[^]@/]*\]|[^:@/?,[]*)(?::\d*)?,?)*)(?:/[^@?]*)?)(?:\?[^@]*)?)",
-    re.IGNORECASE,
-)
-FORM = (
-    "A database's URL looks like postgresql://USER@HOST:PORT/NAME. In a password, write @ / ? % & and a space as "
-    "%40 %2F %3F %25 %26 and %20, or better, name a file that holds it with password_file under [store]."
-)
 
 
 def is_postgresql(location: str) -> bool:

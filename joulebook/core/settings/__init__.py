@@ -11,23 +11,19 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from joulebook.core.errors import SettingsError, UsageError
-from joulebook.core.settings.clusters import (
-    CLUSTER_NAME,
-    Cluster,
-    ManagerSettings,
-    check_clusters,
-    not_a_name,
-    overlaid,
-)
+from joulebook.core.settings.clusters import CLUSTER_NAME, Cluster, ManagerSettings, check_clusters, not_a_name
 from joulebook.core.settings.collector import Collector, Distribute, PowerLimits
 from joulebook.core.settings.feedback import Budgets, FairShare, Feedback
 from joulebook.core.settings.mail import Alerts, Mail
 from joulebook.core.settings.power import Power
 from joulebook.core.settings.scheduler import Admission, Replay, Scheduler
 from joulebook.core.settings.site import Carbon, Cost, Hardware, Site, Statement
-from joulebook.core.settings.tables import read_table
+from joulebook.core.settings.tables import overlaid, read_table
 from joulebook.core.settings.watcher import Retention, Store, TimeSeries, Watcher, Web
 from joulebook.core.zones import site_zone
+
+FILE_NAME = "config.toml"
+MAX_FILE_BYTES = 4 * 2**20
 
 
 class Tables(Struct, frozen=True, kw_only=True):
@@ -126,10 +122,6 @@ class Settings(Tables, frozen=True, kw_only=True):
 
     def cluster_names(self) -> str:
         return ", ".join(one.name for one in self.clusters)
-
-
-FILE_NAME = "config.toml"
-MAX_FILE_BYTES = 4 * 2**20
 
 
 def load_settings(file: str | Path | None = None) -> Settings:

@@ -4,16 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from os.path import normpath
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from joulebook.core.errors import SettingsError
 from joulebook.core.settings.feedback import Feedback, SiteFactor
 from joulebook.core.settings.scheduler import Admission
 from joulebook.core.settings.site import Carbon, DatedPrice, DatedPue, Hardware, Pue
-from joulebook.core.settings.tables import NonNegative
+from joulebook.core.settings.tables import NonNegative, overlaid
+
+CLUSTER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 
 class ManagerSettings(Struct, frozen=True, kw_only=True):
@@ -42,12 +43,6 @@ class ManagerSettings(Struct, frozen=True, kw_only=True):
             raise ValueError("rest_url must look like https://HOST:PORT or unix:/PATH/TO/SOCKET")
         if any(not name or "=" in name or "\0" in name + value for name, value in self.environment.items()):
             raise ValueError('environment must look like { SLURM_CONF = "/etc/slurm/north.conf" }')
-
-
-# [[clusters]]: what each of several clusters has of its own. For the rest, the top-level tables hold.
-CLUSTER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
-
-Table = TypeVar("Table", bound=Struct)
 
 
 class ClusterCost(Struct, frozen=True, kw_only=True):
@@ -98,12 +93,6 @@ class Cluster(Struct, frozen=True, kw_only=True):
 
 def not_a_name(text: str) -> str:
     return f"{text[:80]!r} is not a cluster's name: up to 64 letters, digits, '_', '.' and '-'"
-
-
-def overlaid(table: Table, own: Struct) -> Table:
-    """The table with the keys that a cluster sets. It is made anew, so that its own checks run."""
-    given = {key: value for key, value in msgspec.structs.asdict(own).items() if value is not None}
-    return type(table)(**msgspec.structs.asdict(table) | given)
 
 
 def check_clusters(clusters: Sequence[Cluster], here: str | None, feedback: Feedback, admission: Admission) -> None:

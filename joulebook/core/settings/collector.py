@@ -10,6 +10,11 @@ MIN_INTERVAL_S = 0.01
 MAX_INTERVAL_S = 120.0
 MAX_BATCH_S = 900.0
 DEFAULT_BATCH_S = 60.0
+SAVED_FILE = "limits.json"  # in the spool's folder
+
+_Seconds = Annotated[float, Meta(ge=0.1, le=DAY_S)]
+Kind = Literal["rapl", "nvml", "dcmi"]
+Watts = Annotated[float, Meta(ge=1, le=65535)]  # DCMI has 16 bits for them
 
 
 class Collector(Struct, frozen=True, kw_only=True):
@@ -48,9 +53,6 @@ def listen_address(text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-_Seconds = Annotated[float, Meta(ge=0.1, le=DAY_S)]
-
-
 class Distribute(Struct, frozen=True, kw_only=True):
     """How `joulebook distribute` samples a Slurm cluster through short jobs, which it calls visits."""
 
@@ -68,13 +70,6 @@ class Distribute(Struct, frozen=True, kw_only=True):
     # What starts joulebook on a node, such as `["/opt/joulebook/bin/joulebook"]`. Left out, it is this Python.
     command: tuple[str, ...] = ()
     sbatch_flags: tuple[str, ...] = ()  # Flags that are added to each submission.
-
-
-# [limits]: which of its devices a node lets the watcher limit. It is read by that node's collector.
-Kind = Literal["rapl", "nvml", "dcmi"]
-Watts = Annotated[float, Meta(ge=1, le=65535)]  # DCMI has 16 bits for them
-
-SAVED_FILE = "limits.json"  # in the spool's folder
 
 
 class PowerLimits(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from joulebook.core.settings.tables import NonNegative, Positive
 
 SiteFactor = Annotated[int, Meta(ge=-2147483645, le=2147483645)]  # Slurm's own limits
+Malus = Annotated[float, Meta(ge=0, le=1000)]
 
 
 class Feedback(Struct, frozen=True, kw_only=True):
@@ -58,9 +59,6 @@ class Budgets(Struct, frozen=True, kw_only=True):
     warn_at: tuple[Annotated[float, Meta(gt=0, lt=1)], ...] = (0.8,)
     pace_days: Annotated[int, Meta(ge=1, le=366)] = 14  # The recent past whose pace says when a budget will run out.
     every_s: Annotated[float, Meta(ge=0.1, le=86400)] = 300  # How often the watcher looks for warnings to send.
-
-
-Malus = Annotated[float, Meta(ge=0, le=1000)]
 
 
 class Forced(Struct, frozen=True, kw_only=True):

@@ -4,11 +4,15 @@ import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict, replace
 
-from joulebook.core.settings.tables import NonNegative, Positive, PositiveInt
+from joulebook.core.settings.tables import NonNegative, Positive, PositiveInt, overlaid
 
 Weekday = Literal["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
+AlertKind = Literal["gpu-idle", "one-core"]
+
+Minutes = Annotated[float, Meta(gt=0, le=10**6)]
+MinutesOrNever = Annotated[float, Meta(ge=0, le=10**6)]  # 0 turns it off
+SeveralCores = Annotated[int, Meta(ge=2, le=10**6)]
 
 _DOMAIN = r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*"
 # Narrower than RFC 5322: no part of it means anything to sendmail, to an old relay or in an encoded header.
@@ -100,13 +104,6 @@ def split_mailbox(text: str) -> tuple[str, str] | None:
     return (name.strip().strip('"'), address) if is_address(address) and name.isprintable() else None
 
 
-AlertKind = Literal["gpu-idle", "one-core"]
-
-Minutes = Annotated[float, Meta(gt=0, le=10**6)]
-MinutesOrNever = Annotated[float, Meta(ge=0, le=10**6)]  # 0 turns it off
-SeveralCores = Annotated[int, Meta(ge=2, le=10**6)]
-
-
 class PartitionAlerts(Struct, frozen=True, kw_only=True):
     """What differs from `[alerts]` in some partitions. The first entry that names a job's partition counts."""
 
@@ -164,8 +161,4 @@ class Alerts(Struct, frozen=True, kw_only=True):
 
     def in_partition(self, partition: str | None) -> "Alerts":
         """With the changes of the first entry that names it."""
-        for entry in self.partitions:
-            if partition in entry.names:
-                changes = {key: value for key, value in asdict(entry).items() if key != "names" and value is not None}
-                return replace(self, **changes)
-        return self
+        return next((overlaid(self, entry) for entry in self.partitions if partition in entry.names), self)

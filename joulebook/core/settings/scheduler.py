@@ -10,6 +10,8 @@ from joulebook.core.settings.tables import NonNegative, Positive, Ratio
 
 Objective = Literal["energy", "co2e", "wait", "fairness"]
 Weight = Annotated[float, Meta(ge=0, le=1e9)]
+Minutes = Annotated[float, Meta(ge=0, le=10**5)]
+_Seconds = Annotated[int, Meta(ge=1, le=10**7)]
 
 
 class Weights(Struct, frozen=True, kw_only=True):
@@ -58,9 +60,6 @@ class Scheduler(Struct, frozen=True, kw_only=True):
     choice: Choice = Choice()
 
 
-Minutes = Annotated[float, Meta(ge=0, le=10**5)]
-
-
 class Admission(Struct, frozen=True, kw_only=True):
     """When jobs may start, given the power caps and the carbon forecast. It acts only where feedback is applied."""
 
@@ -96,11 +95,6 @@ class Admission(Struct, frozen=True, kw_only=True):
             raise ValueError("submit_file must name a file, or be left out")
 
 
-MAX_GREEN_HOURS = 24 * 365
-
-_Seconds = Annotated[int, Meta(ge=1, le=10**7)]
-
-
 class Devices(Struct, frozen=True, kw_only=True):
     """How a replay models power limits on devices."""
 
@@ -126,7 +120,7 @@ class Replay(Struct, frozen=True, kw_only=True):
     # How many nodes there are, where `[[hardware]]` names none. Left out, the manager or the trace says.
     nodes: Annotated[int, Meta(ge=1, le=MAX_HOSTS)] | None = None
     # As `--green`: a job with no deadline of its own is to end this long after its submission.
-    green_hours: Annotated[float, Meta(gt=0, le=MAX_GREEN_HOURS)] | None = None
+    green_hours: Annotated[float, Meta(gt=0, le=24 * 365)] | None = None
     green_share: Ratio = 1.0  # The share of those jobs, picked by their id, that get that deadline.
     quantile: Annotated[float, Meta(ge=0.5, le=1)] = 0.95  # The quantile of a job's predicted power that has to fit.
     devices: Devices = Devices()

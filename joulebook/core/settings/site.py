@@ -76,7 +76,6 @@ class Cost(Struct, frozen=True, kw_only=True):
     currency: str | None = None  # The label beside each cost, such as "EUR". Nothing is converted.
 
 
-# [[hardware]]: what the nodes are and what they draw. The first entry that matches counts.
 class Hardware(Struct, frozen=True, kw_only=True):
     """What the nodes are and what they draw. A node takes the first entry whose `nodes`, `partitions`, `since` and
     `until` all match. What the entry leaves out comes from the manager or the machine itself, then from what the node's

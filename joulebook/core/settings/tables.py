@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from joulebook.core.errors import InputError, SettingsError
 
@@ -34,6 +35,12 @@ def read_table(raw: Mapping[str, Any], kind: type[Table], where: str = "") -> Ta
         raise SettingsError(f"{key}: {problem}" if key else problem) from None
     except InputError as error:
         raise SettingsError(str(error)) from None
+
+
+def overlaid(table: Table, own: Struct) -> Table:
+    """The table with those of its keys that `own` sets. It is made anew, so that its own checks run."""
+    keys = asdict(table)
+    return type(table)(**keys | {key: value for key, value in asdict(own).items() if key in keys and value is not None})
 
 
 def _check_keys(raw: Any, annotation: Any, where: str) -> None:

@@ -10,6 +10,9 @@ from msgspec import Meta, Struct
 from joulebook.core.settings.collector import listen_address
 from joulebook.core.settings.tables import Positive, PositiveInt
 
+KeptDays = Annotated[float, Meta(ge=0, le=100_000)]
+_URL = re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?")
+
 
 class Watcher(Struct, frozen=True, kw_only=True):
     """How `joulebook serve` listens, and how collectors and commands reach it."""
@@ -36,9 +39,6 @@ class Watcher(Struct, frozen=True, kw_only=True):
         listen_address(self.listen)
         if self.tls_key_file is not None and self.tls_cert_file is None:
             raise ValueError("tls_key_file needs tls_cert_file beside it")
-
-
-_URL = re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?")
 
 
 class Web(Struct, frozen=True, kw_only=True):
@@ -70,9 +70,6 @@ class Web(Struct, frozen=True, kw_only=True):
                 ip_network(address)
             except ValueError:
                 raise ValueError(f"proxy_addresses: {address!r} is not like 127.0.0.1 or 10.0.0.0/24") from None
-
-
-KeptDays = Annotated[float, Meta(ge=0, le=100_000)]
 
 
 class Store(Struct, frozen=True, kw_only=True):

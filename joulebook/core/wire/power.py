@@ -15,8 +15,13 @@ POWER_PATH = "/api/v1/power"
 CAPS_PATH = f"{POWER_PATH}/caps"
 READINGS_PATH = f"{POWER_PATH}/readings"
 
+OFFER_HEADER = "joulebook-limits"
+MAX_OFFER_BYTES = 2000
+LIMIT_KIND = "power-limit"
+
 LevelName = Annotated[str, Meta(min_length=1, max_length=600)]
 TimeText = Annotated[str, Meta(max_length=64, description="ISO 8601, in the site's zone unless it has an offset.")]
+NodeWatts = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class CapTerms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -96,13 +101,6 @@ class PowerView(Struct, frozen=True, kw_only=True):
     levels: list[LevelEntry]  # each followed by those below it
     caps: list[CapEntry]  # the temporary ones, in force or to come
     nodes: list[NodeEntry] | None = None
-
-
-OFFER_HEADER = "joulebook-limits"
-MAX_OFFER_BYTES = 2000
-LIMIT_KIND = "power-limit"
-
-NodeWatts = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Offer(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):

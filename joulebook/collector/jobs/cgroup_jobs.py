@@ -9,73 +9,26 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from joulebook.collector.jobs.cgroups import (
-    Counters,
-    Descriptors,
-    JobFolder,
-    Place,
-    Traffic,
-    cgroup_root,
-    is_kernel_folder,
-    subfolders,
-)
+from joulebook.collector.jobs.cgroups import Counters, Descriptors, JobFolder, Place, is_kernel_folder, subfolders
 from joulebook.collector.jobs.conventions import Convention, read_title, step_folders
-from joulebook.collector.jobs.gpus import Claims, GpuHolder
-from joulebook.collector.jobs.hyperqueue import HyperQueueTasks, uptime_ms
-from joulebook.collector.jobs.processes import StepProcesses, added_traffic, user_name
+from joulebook.collector.jobs.hyperqueue import uptime_ms
+from joulebook.collector.jobs.processes import JobProcesses, StepProcesses
 from joulebook.collector.machine import read_bytes
 from joulebook.collector.sensors.protocol import GpuDevice
-from joulebook.core.samples import JobReading, StepReading, Usage, merged_programs
+from joulebook.core.samples import JobReading, StepReading, Usage
 
-
-class Layout(Struct, frozen=True, kw_only=True):
-    """For `doctor`."""
-
-    found: bool
-    description: str  # what was found, or why nothing was
-    remedy: str | None = None
+_SURVEY_EVERY_ROUNDS = 6
+_SEARCH_EVERY_ROUNDS = 30
+_YOUNG_ROUNDS = 3
+_MAX_DEPTH = 8
+_LEAF_LINKS = 2  # A folder has two links, and one more for each folder in it.
 
 
 def find_tops(conventions: Sequence[Convention]) -> tuple[Convention, list[Place]]:
     """The first manager that has cgroups here, with those."""
     return next(((one, tops) for one in conventions if (tops := one.tops())), (conventions[0], []))
-
-
-def describe_layout(sys_root: Path, conventions: Sequence[Convention]) -> Layout:
-    root = cgroup_root(sys_root)
-    manager, tops = find_tops(conventions)
-    if not tops:
-        walk = "Jobs are found by walking /proc, which costs more and misses short-lived processes that are orphaned"
-        walk = walk if manager.founder else "No job can be seen"
-        if not subfolders(str(root)):
-            remedy = "Mount the cgroup file system, or name the host's /sys with --sys-root."
-            return Layout(found=False, description=f"There are no cgroups in {root}. {walk}.", remedy=remedy)
-        who = f"{manager.title} has no" if len(conventions) == 1 else "No workload manager has a"
-        remedy = f"{manager.remedy} The cgroups may appear only with the first job."
-        return Layout(found=False, description=f"{who} cgroup in {root}. {walk}.", remedy=remedy)
-    versions = " and ".join(sorted({f"v{top.version}" for top in tops}))
-    host = " on a hybrid host" if (root / "unified").is_dir() else ""
-    jobs = len({folder.name for top in tops for folder in manager.job_folders(top)})
-    where = ", ".join(top.main for top in tops)
-    description = (
-        f"{manager.title} has cgroups, {versions}{host}, in {where}: {jobs} job{'' if jobs == 1 else 's'} now."
-    )
-    if closed := [top.main for top in tops if not os.access(top.main, os.R_OK | os.X_OK)]:
-        return Layout(found=False, description=f"{closed[0]} cannot be read.", remedy="Run the collector as root.")
-    if not all(top.counts_cpu for top in tops):
-        description += " They count no CPU time, so that comes from /proc."
-        return Layout(found=True, description=description, remedy=manager.remedy)
-    return Layout(found=True, description=description)
-
-
-SURVEY_EVERY_ROUNDS = 6
-_SEARCH_EVERY_ROUNDS = 30
-_YOUNG_ROUNDS = 3
-_MAX_DEPTH = 8
-_LEAF_LINKS = 2  # A folder has two links, and one more for each folder in it.
 
 
 class CgroupJobs:
@@ -143,7 +96,6 @@ class CgroupJobs:
 class _Step:
     def __init__(self, step_id: str, place: Place, proc_root: str, descriptors: Descriptors | None) -> None:
         self.processes = StepProcesses(proc_root, descriptors, is_extern=step_id == "extern")
-        self.pids: list[int] = []
         self.was_surveyed = False  # in the latest round
         self._id = step_id
         self._place = place
@@ -173,12 +125,11 @@ class _Step:
                 id=self._id, usage=Usage(cpu_ms=cpu_ms), cpus=self._cpus, programs=self.processes.programs
             )
         # A program is often started just after its step, so the first turns are not skipped.
-        has_rested = self._age - self._surveyed_age > SURVEY_EVERY_ROUNDS or self._age <= 2 * SURVEY_EVERY_ROUNDS
+        has_rested = self._age - self._surveyed_age > _SURVEY_EVERY_ROUNDS or self._age <= 2 * _SURVEY_EVERY_ROUNDS
         self.was_surveyed = is_young or wants_pids or (is_due and has_run and has_rested)
         if self.was_surveyed:
             self._surveyed_age, self._surveyed_cpu_ms = self._age, cpu_ms
-            self.pids = list(_all_pids(self._place.main, is_live=self._is_live))
-            self.processes.survey(self.pids)
+            self.processes.survey(list(_all_pids(self._place.main, is_live=self._is_live)))
         usage = self._counters.usage(self.processes.traffic, self.frozen())
         return StepReading(id=self._id, usage=usage, cpus=self._cpus, programs=self.processes.programs)
 
@@ -198,7 +149,6 @@ class _Job:
         self.top = folder.top
         self._name = folder.name
         self._id = None if folder.is_sluid else folder.name
-        self._uid = folder.uid
         self._place = folder.top.below(folder.path)
         self._turn = turn
         self._proc_root = proc_root
@@ -206,19 +156,11 @@ class _Job:
         self._is_live = descriptors is not None
         self._counters = Counters(self._place, descriptors)
         self._loose = StepProcesses(proc_root)
-        self._loose_pids: list[int] = []
         self._steps: dict[str, _Step] = {}
-        self._holder = GpuHolder()
-        self._since_ms = since_ms
-        self._tasks: HyperQueueTasks | None = None
+        self._processes = JobProcesses(proc_root, since_ms, folder.uid)
         self._age = 0
         self._links = 0
         self._steps_changed = True
-        self._pids: set[int] = set()
-        self._claims: Claims | None = None
-        self._programs: tuple[str, ...] = ()
-        self._ended_traffic: Traffic = (None, None)
-        self._traffic: Traffic = (None, None)
         self._cpus: int | None = None
         self._memory_limit_bytes: int | None = None
 
@@ -227,7 +169,7 @@ class _Job:
         self._links = links
 
     def read(self, round_number: int, gpus: Sequence[GpuDevice], *, wants_pids: bool) -> JobReading | None:
-        is_due = self._age < _YOUNG_ROUNDS or (round_number + self._turn) % SURVEY_EVERY_ROUNDS == 0
+        is_due = self._age < _YOUNG_ROUNDS or (round_number + self._turn) % _SURVEY_EVERY_ROUNDS == 0
         self._age += 1
         if is_due or not self._is_live:
             self._counters.open_missing()
@@ -239,26 +181,15 @@ class _Job:
         if self._steps_changed:  # One has ended, and another may have taken its place.
             self._list_steps()
             steps = self._read_steps(is_due, wants_pids)
-        usage = self._counters.usage(self._traffic, self._frozen())
+        usage = self._counters.usage(self._processes.traffic, self._frozen())
         if usage.cpu_ms is None and not os.path.isdir(self._place.main):
             return None
         if self._id is None:
             self._id = self._find_id()
             if self._id is None:
                 return None
-        gpu_count, holds = self._holder.holds(self._id, self._pids, self._claims, gpus)
-        return JobReading(
-            id=self._id,
-            usage=usage,
-            user=None if self._uid is None else user_name(self._uid),
-            cpus=self._cpus or (self._claims.cpus if self._claims else None),
-            memory_limit_bytes=self._memory_limit_bytes,
-            gpus=gpu_count,
-            holds=holds,
-            steps=steps,
-            parts=() if self._tasks is None else self._tasks.read(_all_pids(self._place.main, is_live=self._is_live)),
-            programs=self._programs,
-        )
+        pids = _all_pids(self._place.main, is_live=self._is_live)
+        return self._processes.reading(self._id, usage, steps, gpus, pids, self._cpus, self._memory_limit_bytes)
 
     def close(self) -> None:
         self._counters.close()
@@ -280,7 +211,7 @@ class _Job:
         for step_id in self._steps.keys() - folders.keys():
             ended = self._steps.pop(step_id)
             ended.close()
-            self._ended_traffic = added_traffic([self._ended_traffic, ended.processes.traffic])
+            self._processes.end(ended.processes)
         for step_id, name in folders.items():
             if step_id not in self._steps:
                 self._steps[step_id] = _Step(step_id, self._place.below(name), self._proc_root, self._descriptors)
@@ -289,11 +220,10 @@ class _Job:
         readings = []
         has_surveyed = False
         # Slurm puts every process in a step, and the other managers have none.
-        if (is_due or wants_pids) and (not self._steps or self._loose_pids or self._age <= _YOUNG_ROUNDS):
+        if (is_due or wants_pids) and (not self._steps or self._loose.pids or self._age <= _YOUNG_ROUNDS):
             has_surveyed = True
             main = self._place.main
-            self._loose_pids = _own_pids(main) if self._steps else list(_all_pids(main, is_live=self._is_live))
-            self._loose.survey(self._loose_pids)
+            self._loose.survey(_own_pids(main) if self._steps else list(_all_pids(main, is_live=self._is_live)))
         for step in self._steps.values():
             if reading := step.read(is_due, wants_pids):
                 readings.append(reading)
@@ -301,21 +231,8 @@ class _Job:
             else:
                 self._steps_changed = True
         if has_surveyed:
-            self._gather()
+            self._processes.gather([self._loose, *(step.processes for step in self._steps.values())])
         return tuple(readings)
-
-    def _gather(self) -> None:
-        groups = [self._loose, *(step.processes for step in self._steps.values())]
-        self._pids = set(self._loose_pids).union(*(step.pids for step in self._steps.values()))
-        self._programs = merged_programs((), tuple(name for group in groups for name in group.programs))
-        self._traffic = added_traffic([self._ended_traffic, *(group.traffic for group in groups)])
-        for group in groups:
-            if group.has_hyperqueue and self._tasks is None:
-                self._tasks = HyperQueueTasks(self._proc_root, self._since_ms)
-            if group.claims:
-                self._claims = group.claims.merged(self._claims)
-            if not self._uid and group.uid is not None:
-                self._uid = group.uid
 
     def _find_id(self) -> str | None:
         """A SLUID does not hold the job's id, but the title of each step's daemon does."""

@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from joulebook.collector.jobs.process_stat import Traffic
 from joulebook.collector.machine import TICKS_PER_S, count_cpus, read_bytes
 from joulebook.core.samples import Usage
 
@@ -18,6 +19,21 @@ _V1_CONTROLLERS = {
     "memory": ("memory",),
     "cpuset": ("cpuset",),
 }
+_V1_FILES = (
+    ("cpuacct", "cpuacct.usage"),
+    ("freezer", "freezer.state"),
+    ("cpuacct", "cpuacct.stat"),
+    ("memory", "memory.stat"),
+    ("memory", "memory.max_usage_in_bytes"),
+)
+_V2_FILES = ("cpu.stat", "cgroup.events", "memory.stat", "memory.peak", "io.stat", "io.pressure")
+_CPU, _STATE = 0, 1  # their places in both lists
+_V2_MEMORY: tuple[bytes, ...] = (b"anon ", b"shmem ", b"file ", b"pgfault ", b"pgmajfault ")
+_V1_MEMORY = (b"rss ", b"shmem ", b"cache ", b"pgfault ", b"pgmajfault ")
+# The plain names leave out the cgroups below, which is where the processes are.
+_V1_TOTALS = tuple(b"total_" + name for name in _V1_MEMORY)
+_FILE_BYTES = 8192
+_NO_LIMIT_BYTES = 2**60  # v1 writes "no limit" as a number near 2**63
 
 
 class Place(Struct, frozen=True):
@@ -107,25 +123,6 @@ def is_kernel_folder(path: str) -> bool:
         return False
 
 
-_V1_FILES = (
-    ("cpuacct", "cpuacct.usage"),
-    ("freezer", "freezer.state"),
-    ("cpuacct", "cpuacct.stat"),
-    ("memory", "memory.stat"),
-    ("memory", "memory.max_usage_in_bytes"),
-)
-_V2_FILES = ("cpu.stat", "cgroup.events", "memory.stat", "memory.peak", "io.stat", "io.pressure")
-_CPU, _STATE = 0, 1  # their places in both lists
-_V2_MEMORY = (b"anon ", b"shmem ", b"file ", b"pgfault ", b"pgmajfault ")
-_V1_MEMORY = (b"rss ", b"shmem ", b"cache ", b"pgfault ", b"pgmajfault ")
-# The plain names leave out the cgroups below, which is where the processes are.
-_V1_TOTALS = tuple(b"total_" + name for name in _V1_MEMORY)
-_FILE_BYTES = 8192
-_NO_LIMIT_BYTES = 2**60  # v1 writes "no limit" as a number near 2**63
-
-Traffic = tuple[int | None, int | None]  # bytes read and written
-
-
 class Counters:
     def __init__(self, place: Place, descriptors: Descriptors | None) -> None:
         """Without `descriptors`, each file is opened anew in every round."""
@@ -156,16 +153,46 @@ class Counters:
     def usage(self, traffic: Traffic, frozen: int | None) -> Usage:
         """`traffic` stands in where the cgroup counts no I/O."""
         texts = [self._read(index) for index in range(len(self._sources)) if index != _STATE]
-        return (_usage_v2 if self._place.version == 2 else _usage_v1)(texts, traffic, frozen)
+        if self._place.version == 2:
+            cpu, memory, peak, io, pressure = texts
+            cpu_ms = _milli(_field(cpu, b"usage_usec "))
+            user_ms, system_ms = _milli(_field(cpu, b"user_usec ")), _milli(_field(cpu, b"system_usec "))
+            io_wait_ms = _milli(_number(pressure.partition(b"\n")[0].partition(b"total=")[2]))
+            names = _V2_MEMORY
+            if io:
+                traffic = _of_all_devices(io, b"rbytes="), _of_all_devices(io, b"wbytes=")
+        else:
+            cpu, split, memory, peak = texts
+            cpu_ms, io_wait_ms = _milli(_milli(_number(cpu))), None
+            user_ms, system_ms = _ticks_as_ms(_field(split, b"user ")), _ticks_as_ms(_field(split, b"system "))
+            totals = memory.find(b"total_")
+            memory, names = (memory[totals:], _V1_TOTALS) if totals >= 0 else (memory, _V1_MEMORY)
+        # The kernel counts shared memory within the page cache, and major faults within all faults.
+        resident, shared, cache, faults, major_faults = [_field(memory, name) for name in names]
+        return Usage(
+            cpu_ms=cpu_ms,
+            user_ms=user_ms,
+            system_ms=system_ms,
+            io_wait_ms=io_wait_ms,
+            resident_bytes=resident,
+            shared_bytes=shared,
+            cache_bytes=max(0, cache - shared) if cache and shared else cache,
+            peak_bytes=_number(peak),
+            read_bytes=traffic[0],
+            write_bytes=traffic[1],
+            minor_faults=max(0, faults - major_faults) if faults and major_faults else faults,
+            major_faults=major_faults,
+            frozen=frozen,
+        )
 
     def cpu_ms(self) -> int | None:
         text = self._read(_CPU)
-        return _milli(field(text, b"usage_usec ") if self._place.version == 2 else _milli(_number(text)))
+        return _milli(_field(text, b"usage_usec ") if self._place.version == 2 else _milli(_number(text)))
 
     def frozen(self) -> int | None:
         state = self._read(_STATE)
         if self._place.version == 2:
-            return field(state, b"frozen ")
+            return _field(state, b"frozen ")
         return int(not state.startswith(b"THAWED")) if state else None
 
     def cpus(self) -> int | None:
@@ -198,76 +225,7 @@ class Counters:
             return self._read(index)
 
 
-def _usage_v1(texts: list[bytes], traffic: Traffic, frozen: int | None) -> Usage:
-    cpu, split, memory, peak = texts
-    user, system = field(split, b"user "), field(split, b"system ")
-    totals = memory.find(b"total_")
-    return _usage(
-        _milli(_milli(_number(cpu))),
-        None if user is None else user * 1000 // TICKS_PER_S,
-        None if system is None else system * 1000 // TICKS_PER_S,
-        None,
-        _fields(memory[totals:], _V1_TOTALS) if totals >= 0 else _fields(memory, _V1_MEMORY),
-        _number(peak),
-        traffic,
-        frozen,
-    )
-
-
-def _fields(text: bytes, names: tuple[bytes, ...]) -> list[int | None]:
-    return [field(text, name) for name in names]
-
-
-def _usage_v2(texts: list[bytes], traffic: Traffic, frozen: int | None) -> Usage:
-    cpu, memory, peak, io, pressure = texts
-    if io:
-        words = io.split()
-        read, written = (
-            sum(_number(word[7:]) or 0 for word in words if word.startswith(key)) for key in (b"rbytes=", b"wbytes=")
-        )
-        traffic = read, written
-    return _usage(
-        _milli(field(cpu, b"usage_usec ")),
-        _milli(field(cpu, b"user_usec ")),
-        _milli(field(cpu, b"system_usec ")),
-        _milli(_number(pressure.partition(b"\n")[0].partition(b"total=")[2])),
-        _fields(memory, _V2_MEMORY),
-        _number(peak),
-        traffic,
-        frozen,
-    )
-
-
-def _usage(
-    cpu_ms: int | None,
-    user_ms: int | None,
-    system_ms: int | None,
-    io_wait_ms: int | None,
-    memory: list[int | None],
-    peak_bytes: int | None,
-    traffic: Traffic,
-    frozen: int | None,
-) -> Usage:
-    # The kernel counts shared memory within the page cache, and major faults within all faults.
-    resident, shared, cache, faults, major_faults = memory
-    return Usage(
-        cpu_ms=cpu_ms,
-        user_ms=user_ms,
-        system_ms=system_ms,
-        io_wait_ms=io_wait_ms,
-        resident_bytes=resident,
-        shared_bytes=shared,
-        cache_bytes=max(0, cache - shared) if cache and shared else cache,
-        peak_bytes=peak_bytes,
-        read_bytes=traffic[0],
-        write_bytes=traffic[1],
-        minor_faults=max(0, faults - major_faults) if faults and major_faults else faults,
-        major_faults=major_faults,
-        frozen=frozen,
-    )
-
-
-def field(text: bytes, name: bytes) -> int | None:
+def _field(text: bytes, name: bytes) -> int | None:
     """The number on the line that begins with `name`."""
     start = text.find(name)
     while start > 0 and text[start - 1] != 10:  # Only part of a longer name.
@@ -291,3 +249,11 @@ def _number(text: bytes) -> int | None:
 
 def _milli(micro: int | None) -> int | None:
     return None if micro is None else micro // 1000
+
+
+def _ticks_as_ms(ticks: int | None) -> int | None:
+    return None if ticks is None else ticks * 1000 // TICKS_PER_S
+
+
+def _of_all_devices(io_stat: bytes, key: bytes) -> int:
+    return sum(_number(word[len(key) :]) or 0 for word in io_stat.split() if word.startswith(key))

@@ -10,7 +10,8 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from joulebook.collector.jobs.cgroups import JobFolder, Place, subfolders, v1_places, v2_places
-from joulebook.collector.jobs.processes import STEP_DAEMON, read_name, read_uid
+from joulebook.collector.jobs.process_stat import read_name, read_uid
+from joulebook.collector.jobs.processes import STEP_DAEMON
 from joulebook.collector.machine import host_name, read_bytes
 from joulebook.core.job_ids import F58_DIGITS, from_f58
 from joulebook.core.settings import Settings

@@ -6,12 +6,12 @@ numbers in a few named variables are taken from it.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from joulebook.collector.jobs.process_stat import read_stat
-from joulebook.collector.machine import TICKS_PER_S, read_bytes
+from joulebook.collector.jobs.process_stat import ProcessStat, read_environment, read_stat
+from joulebook.collector.machine import read_bytes
 from joulebook.core.parts import HQ_JOB_PREFIX, TASK_SEPARATOR, UNNAMED_TASKS, WORKERS
 from joulebook.core.samples import PartReading
 
@@ -24,7 +24,6 @@ TASKS_PER_AGE = 100
 # How old a task has to be to get a name. Each hundred needs more, so that short ones leave room for long ones.
 NAMING_AGES_MS = (0, 10_000, 60_000, 600_000, 3_600_000)
 
-_ENVIRONMENT_BYTES = 2**20
 # Between its fork and its exec a task has the worker's environment, so a young process is asked again.
 _STARTING_MS = 60_000
 _IDS = re.compile(rb"\0HQ_(JOB_ID|TASK_ID)=([0-9]{1,10})(?=\0)")
@@ -32,20 +31,6 @@ _REQUESTS = re.compile(rb"\0HQ_RESOURCE_REQUEST_(cpus|gpus_nvidia|gpus_amd)=([0-
 _GRANTED = re.compile(rb"\0HQ_RESOURCE_VALUES_(cpus|gpus_nvidia|gpus_amd)=([^\0]+)")
 # A job that was submitted from within a task inherits its variables.
 _STARTERS = ("slurmstepd", "flux-shell")
-
-
-class _Process(Struct, frozen=True, gc=False):
-    pid: int
-    parent: int
-    name: str
-    leads_session: bool
-    started_ms: int
-    own_ms: int
-    children_ms: int  # of those that it has waited for
-
-    @property
-    def key(self) -> tuple[int, int]:
-        return self.pid, self.started_ms
 
 
 class _Amounts(Struct, gc=False):
@@ -105,8 +90,8 @@ class HyperQueueTasks:
         """What each part has held and used since the last call."""
         now_ms = uptime_ms(self._proc_root)
         # Parents mostly come first, so a task that ends meanwhile is not counted in its worker too.
-        processes = {pid: found for pid in sorted(pids) if (found := _read_process(self._proc_root, pid))}
-        children: dict[int, list[_Process]] = defaultdict(list)
+        processes = {pid: found for pid in sorted(pids) if (found := read_stat(self._proc_root, pid))}
+        children: dict[int, list[ProcessStat]] = defaultdict(list)
         for process in processes.values():
             children[process.parent].append(process)
         before, self._workers = self._workers, {}
@@ -124,7 +109,7 @@ class HyperQueueTasks:
                 if task is None:
                     pending.append(child)
                 else:
-                    running[child.key] = task, sum(one.own_ms + one.children_ms for one in _tree(child, children))
+                    running[child.key] = task, _tree_cpu_ms(child, children)
             if known or running or self._is_idle_worker(process):
                 worker = self._workers[process.key] = known or self._new_worker(process, running, now_ms)
                 alive_ms.append((worker.looked_ms, now_ms))
@@ -141,9 +126,8 @@ class HyperQueueTasks:
             for name, own in amounts.items()
         )
 
-    def _new_task(self, process: _Process, others: set[tuple[int, int]], now_ms: int) -> _Task | None:
-        path = f"{self._proc_root}/{process.pid}/environ"
-        environment = b"" if process.key in others else b"\0" + (read_bytes(path, _ENVIRONMENT_BYTES) or b"")
+    def _new_task(self, process: ProcessStat, others: set[tuple[int, int]], now_ms: int) -> _Task | None:
+        environment = b"" if process.key in others else read_environment(self._proc_root, process.pid)
         ids = dict(_IDS.findall(environment))
         if len(ids) < 2:
             if now_ms - process.started_ms > _STARTING_MS:
@@ -159,12 +143,14 @@ class HyperQueueTasks:
         job = job if job in self._named_jobs else UNNAMED_TASKS
         return _Task(job, ids[b"TASK_ID"].decode(), cpus, sum(sizes.values()), process.started_ms, _Amounts())
 
-    def _is_idle_worker(self, process: _Process) -> bool:
+    def _is_idle_worker(self, process: ProcessStat) -> bool:
         return process.name == WORKER_PROGRAM and b"\0worker\0start\0" in (
             read_bytes(f"{self._proc_root}/{process.pid}/cmdline", 4096) or b""
         )
 
-    def _new_worker(self, process: _Process, running: dict[tuple[int, int], tuple[_Task, int]], now_ms: int) -> _Worker:
+    def _new_worker(
+        self, process: ProcessStat, running: dict[tuple[int, int], tuple[_Task, int]], now_ms: int
+    ) -> _Worker:
         if process.started_ms >= self._since_ms:
             return _Worker(process.started_ms, 0, {})
         for task, cpu_ms in running.values():
@@ -218,15 +204,8 @@ class HyperQueueTasks:
             self._amounts[task.job].add(amounts)
 
 
-def _tree(root: _Process, children: dict[int, list[_Process]]) -> Iterator[_Process]:
-    pending = [root]
-    while pending:
-        yield (process := pending.pop())
-        pending += children.get(process.pid, ())
-
-
-def _read_process(proc_root: str, pid: int) -> _Process | None:
-    if (stat := read_stat(proc_root, pid)) is None:
-        return None
-    ticks = (stat.started_ticks, *map(sum, zip(stat.user_ticks, stat.system_ticks)))
-    return _Process(pid, stat.parent, stat.name, stat.leads_session, *(one * 1000 // TICKS_PER_S for one in ticks))
+def _tree_cpu_ms(root: ProcessStat, children: dict[int, list[ProcessStat]]) -> int:
+    tree = [root]
+    for process in tree:  # It grows as it is gone through.
+        tree += children.get(process.pid, ())
+    return round(sum(process.counts.cpu_ms for process in tree))

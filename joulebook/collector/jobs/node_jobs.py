@@ -1,10 +1,13 @@
 """The jobs on this node: from cgroups where those count CPU time, else from the processes."""
 
+import os
 from collections.abc import Sequence
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from joulebook.collector.jobs.cgroup_jobs import CgroupJobs, Layout, describe_layout
+from joulebook.collector.jobs.cgroup_jobs import CgroupJobs, find_tops
+from joulebook.collector.jobs.cgroups import cgroup_root, subfolders
 from joulebook.collector.jobs.conventions import conventions
 from joulebook.collector.jobs.process_jobs import ProcessJobs
 from joulebook.collector.sensors.protocol import GpuDevice
@@ -33,9 +36,40 @@ class NodeJobs:
         self._cgroups.close()
 
 
+class Layout(Struct, frozen=True, kw_only=True):
+    """For `doctor`."""
+
+    found: bool
+    description: str  # what was found, or why nothing was
+    remedy: str | None = None
+
+
 def job_layout(settings: Settings) -> Layout:
     """Which cgroup layout this node has, or why it has none and what to do."""
-    return describe_layout(settings.path(settings.collector.sys_root), conventions(settings))
+    root, managers = cgroup_root(settings.path(settings.collector.sys_root)), conventions(settings)
+    manager, tops = find_tops(managers)
+    if not tops:
+        walk = "Jobs are found by walking /proc, which costs more and misses short-lived processes that are orphaned"
+        walk = walk if manager.founder else "No job can be seen"
+        if not subfolders(str(root)):
+            remedy = "Mount the cgroup file system, or name the host's /sys with --sys-root."
+            return Layout(found=False, description=f"There are no cgroups in {root}. {walk}.", remedy=remedy)
+        who = f"{manager.title} has no" if len(managers) == 1 else "No workload manager has a"
+        remedy = f"{manager.remedy} The cgroups may appear only with the first job."
+        return Layout(found=False, description=f"{who} cgroup in {root}. {walk}.", remedy=remedy)
+    versions = " and ".join(sorted({f"v{top.version}" for top in tops}))
+    host = " on a hybrid host" if (root / "unified").is_dir() else ""
+    jobs = len({folder.name for top in tops for folder in manager.job_folders(top)})
+    where = ", ".join(top.main for top in tops)
+    description = (
+        f"{manager.title} has cgroups, {versions}{host}, in {where}: {jobs} job{'' if jobs == 1 else 's'} now."
+    )
+    if closed := [top.main for top in tops if not os.access(top.main, os.R_OK | os.X_OK)]:
+        return Layout(found=False, description=f"{closed[0]} cannot be read.", remedy="Run the collector as root.")
+    if not all(top.counts_cpu for top in tops):
+        description += " They count no CPU time, so that comes from /proc."
+        return Layout(found=True, description=description, remedy=manager.remedy)
+    return Layout(found=True, description=description)
 
 
 def _completed(job: JobReading, walked: JobReading) -> JobReading:

@@ -2,23 +2,20 @@
 
 import os
 import pwd
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache, partial
 
-from joulebook.collector.jobs.cgroups import Descriptors, Traffic
-from joulebook.collector.jobs.gpus import Claims, claims_in
-from joulebook.collector.jobs.hyperqueue import TASK_MARK, WORKER_PROGRAM
+from joulebook.collector.jobs.cgroups import Descriptors
+from joulebook.collector.jobs.gpus import Claims, GpuHolder, claims_in
+from joulebook.collector.jobs.hyperqueue import TASK_MARK, WORKER_PROGRAM, HyperQueueTasks
+from joulebook.collector.jobs.process_stat import Traffic, read_environment, read_name, read_uid, traffic_in
 from joulebook.collector.machine import read_bytes
-from joulebook.core.samples import merged_programs
+from joulebook.collector.sensors.protocol import GpuDevice
+from joulebook.core.samples import JobReading, StepReading, Usage, merged_programs
 from joulebook.core.text import printable
 
 STEP_DAEMON = "slurmstepd"
 
-_UID = re.compile(rb"^Uid:\s+(\d+)", re.MULTILINE)
-_READ_BYTES = re.compile(rb"\nread_bytes: (\d+)")
-_WRITTEN_BYTES = re.compile(rb"\nwrite_bytes: (\d+)")
-_ENVIRONMENT_BYTES = 2**20
 _ENVIRONMENTS_PER_STEP = 8
 # A process can turn into another program at any time, so each survey asks a few old ones again.
 _NAMES_RECHECKED = 2
@@ -28,6 +25,7 @@ class StepProcesses:
     """Follows the processes of one step from survey to survey."""
 
     def __init__(self, proc_root: str, descriptors: Descriptors | None = None, *, is_extern: bool = False) -> None:
+        self.pids: Collection[int] = ()
         self.programs: tuple[str, ...] = ()
         self.traffic: Traffic = (None, None)
         self.claims: Claims | None = None
@@ -42,6 +40,7 @@ class StepProcesses:
         self._io_files: dict[int, int | str] = {}
 
     def survey(self, pids: Collection[int]) -> None:
+        self.pids = pids
         self._read_names(pids)
         own = [pid for pid, name in self._names.items() if name != STEP_DAEMON]
         if self._is_extern:  # Slurm's own placeholder sleeps there. Logins that it adopts are the user's.
@@ -54,8 +53,7 @@ class StepProcesses:
                 break
             if pid not in self._asked:
                 self._asked.add(pid)
-                if environment := read_bytes(f"{self._proc_root}/{pid}/environ", _ENVIRONMENT_BYTES):
-                    environment = b"\0" + environment
+                if environment := read_environment(self._proc_root, pid):
                     self.claims = claims_in(partial(_variable, environment)).merged(self.claims)
                     self.has_hyperqueue |= TASK_MARK in environment  # A worker in Python has another name.
                 if not self.uid and (uid := read_uid(self._proc_root, pid)) is not None:
@@ -87,29 +85,74 @@ class StepProcesses:
                 self._io_files[pid] = source
         self.close()
         self._io_files = kept
-        text = b"\n".join([b"", *texts])
-        if counts := _READ_BYTES.findall(text):
-            read, written = sum(map(int, counts)), sum(map(int, _WRITTEN_BYTES.findall(text)))
-            self.traffic = max(read, self.traffic[0] or 0), max(written, self.traffic[1] or 0)
+        read, written = traffic_in(b"\n".join([b"", *texts]))
+        if read is not None:
+            self.traffic = max(read, self.traffic[0] or 0), max(written or 0, self.traffic[1] or 0)
 
     def close(self) -> None:
         while self._descriptors and self._io_files:
             self._descriptors.release(self._io_files.popitem()[1])
 
 
-def added_traffic(parts: Iterable[Traffic]) -> Traffic:
+class JobProcesses:
+    """What the processes of a job's steps tell of the whole job."""
+
+    def __init__(self, proc_root: str, since_ms: int, uid: int | None = None) -> None:
+        self.traffic: Traffic = (None, None)
+        self._ended_traffic: Traffic = (None, None)
+        self._uid = uid
+        self._pids: set[int] = set()
+        self._programs: tuple[str, ...] = ()
+        self._claims: Claims | None = None
+        self._holder = GpuHolder()
+        self._new_tasks = partial(HyperQueueTasks, proc_root, since_ms)
+        self._tasks: HyperQueueTasks | None = None
+
+    def end(self, step: StepProcesses) -> None:
+        self._ended_traffic = _added_traffic([self._ended_traffic, step.traffic])
+
+    def gather(self, steps: Sequence[StepProcesses], daemons: Iterable[int] = ()) -> None:
+        """Takes in the latest surveys of all the steps that have not ended."""
+        self._pids = set(daemons).union(*(step.pids for step in steps))
+        self._programs = merged_programs((), tuple(name for step in steps for name in step.programs))
+        self.traffic = _added_traffic([self._ended_traffic, *(step.traffic for step in steps)])
+        for step in steps:
+            if step.has_hyperqueue and self._tasks is None:
+                self._tasks = self._new_tasks()
+            if step.claims:
+                self._claims = step.claims.merged(self._claims)
+            if not self._uid and step.uid is not None:
+                self._uid = step.uid
+
+    def reading(
+        self,
+        job_id: str,
+        usage: Usage,
+        steps: tuple[StepReading, ...],
+        gpus: Sequence[GpuDevice],
+        pids_now: Iterable[int] | None = None,
+        cpus: int | None = None,
+        memory_limit_bytes: int | None = None,
+    ) -> JobReading:
+        """`pids_now` is for a job whose surveys may be some rounds old. It is gone through only for HyperQueue."""
+        gpu_count, holds = self._holder.holds(job_id, self._pids, self._claims, gpus)
+        return JobReading(
+            id=job_id,
+            usage=usage,
+            user=None if self._uid is None else user_name(self._uid),
+            cpus=cpus or (self._claims.cpus if self._claims else None),
+            memory_limit_bytes=memory_limit_bytes,
+            gpus=gpu_count,
+            holds=holds,
+            steps=steps,
+            parts=() if self._tasks is None else self._tasks.read(pids_now or self._pids),
+            programs=self._programs,
+        )
+
+
+def _added_traffic(parts: Iterable[Traffic]) -> Traffic:
     known = [part for part in parts if part[0] is not None]
     return (sum(part[0] or 0 for part in known), sum(part[1] or 0 for part in known)) if known else (None, None)
-
-
-def read_uid(proc_root: str, pid: int) -> int | None:
-    """The real user, which a set-uid program does not change."""
-    if found := _UID.search(read_bytes(f"{proc_root}/{pid}/status", 1024) or b""):
-        return int(found[1])
-    try:
-        return os.stat(f"{proc_root}/{pid}").st_uid
-    except OSError:
-        return None
 
 
 @lru_cache(maxsize=1024)
@@ -118,13 +161,6 @@ def user_name(uid: int) -> str:
         return printable(pwd.getpwuid(uid).pw_name)
     except (KeyError, OverflowError):
         return str(uid)
-
-
-def read_name(proc_root: str, pid: int) -> str:
-    name = read_bytes(f"{proc_root}/{pid}/comm", 64)
-    if name is None:
-        name = (read_bytes(f"{proc_root}/{pid}/stat", 96) or b"").partition(b"(")[2].rpartition(b")")[0]
-    return printable(name.removesuffix(b"\n").decode(errors="replace"))
 
 
 def _variable(environment: bytes, name: str) -> str:

@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from joulebook.collector.jobs.gpus import Claims, claims_in
 from joulebook.collector.jobs.processes import user_name
@@ -24,9 +24,9 @@ class Allocation(Struct, frozen=True, kw_only=True):
 
     id: str
     raw_id: str
-    user: str
     cpus: int
-    is_reserved: bool  # False where nobody set the CPUs aside for it
+    user: str = field(default_factory=lambda: user_name(os.getuid()))
+    is_reserved: bool = True  # False where nobody set the CPUs aside for it
     manager: str = "none"
     cluster: str | None = None
     account: str | None = None
@@ -67,10 +67,8 @@ def _in_flux(environment: Mapping[str, str], declared_cpus: int | None) -> Alloc
     return Allocation(
         id=job_id,
         raw_id=job_id,
-        user=user_name(os.getuid()),
         # The tasks on a node share its cores, unless they are bound one by one.
         cpus=declared_cpus or (_usable_cpus() if ranks <= (nodes or 1) else 1),
-        is_reserved=True,
         manager="flux",
         job_nodes=nodes or 1,
         ranks=ranks,
@@ -91,9 +89,7 @@ def _in_oar(environment: Mapping[str, str], declared_cpus: int | None) -> Alloca
     return Allocation(
         id=str(job_id),
         raw_id=str(job_id),
-        user=user_name(os.getuid()),
         cpus=declared_cpus or (1 if ranks > 1 else _usable_cpus() if is_confined else hosts.count(node or "")),
-        is_reserved=True,
         manager="oar",
         account=_text(environment, "OAR_PROJECT_NAME"),
         name=_text(environment, "OAR_JOB_NAME"),
@@ -112,7 +108,6 @@ def _in_slurm_or_none(environment: Mapping[str, str], declared_cpus: int | None,
         return Allocation(
             id=str(pid),
             raw_id=str(pid),
-            user=user_name(os.getuid()),
             cpus=declared_cpus or (1 if ranks > 1 else _usable_cpus()),
             is_reserved=declared_cpus is not None,
             job_nodes=job_nodes,
@@ -125,9 +120,7 @@ def _in_slurm_or_none(environment: Mapping[str, str], declared_cpus: int | None,
     return Allocation(
         id=f"{array_id}_{task}" if array_id and task else job_id,
         raw_id=job_id,
-        user=user_name(os.getuid()),
         cpus=declared_cpus or (node_cpus if is_alone else _number(environment, "SLURM_CPUS_PER_TASK") or 1),
-        is_reserved=True,
         manager="slurm",
         cluster=_text(environment, "SLURM_CLUSTER_NAME"),
         account=_text(environment, "SLURM_JOB_ACCOUNT"),

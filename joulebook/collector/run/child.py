@@ -19,6 +19,10 @@ from joulebook.collector.machine import read_bytes
 from joulebook.core.errors import JoulebookError
 
 _PR_SET_CHILD_SUBREAPER = 36
+_STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+_FROM_THE_TERMINAL = _STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
+# Slurm and systemd signal the processes of a job one after the other.
+_BROADCAST_TAKES_S = 0.05
 
 
 class CannotExecuteError(JoulebookError):
@@ -132,12 +136,6 @@ def _execute(words: Sequence[str], environment: dict[bytes, bytes]) -> NoReturn:
             raise
         # As execvp(3) does for a script with no #! line.
         os.execve("/bin/sh", ["sh", shutil.which(words[0]) or words[0], *words[1:]], environment)
-
-
-_STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
-_FROM_THE_TERMINAL = _STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
-# Slurm and systemd signal the processes of a job one after the other.
-_BROADCAST_TAKES_S = 0.05
 
 
 class Witness:

@@ -21,9 +21,18 @@ from joulebook.core.units import MIB
 
 _BLOCK_SAMPLES = 300
 _LENGTH_BYTES = 4
+# A short command needs close samples, and a long one would only pile them up.
+_EARLY_INTERVAL_S = 1.0
+_EARLY_FOR_S = 600.0
+# Between the first two samples, so that a brief command's programs and memory are seen.
+_FIRST_LOOKS_S = (0.02, 0.08, 0.3)
+_CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_OVERUSE = 1.25
+# Those that someone without root can expect to read.
+_USERS_SENSORS = ("rapl", "nvml")
 
 
-class Spool:
+class _KeptSamples:
     """Encoded blocks, which move to a file with no name once they pass a mebibyte. Nothing is left behind."""
 
     def __init__(self, sampler: Sampler) -> None:
@@ -52,13 +61,6 @@ class Spool:
             self._file.write(len(encoded).to_bytes(_LENGTH_BYTES) + encoded)
 
 
-# A short command needs close samples, and a long one would only pile them up.
-_EARLY_INTERVAL_S = 1.0
-_EARLY_FOR_S = 600.0
-# Between the first two samples, so that a brief command's programs and memory are seen.
-_FIRST_LOOKS_S = (0.02, 0.08, 0.3)
-
-
 class Watch:
     def __init__(self, child: Child, allocation: Allocation, settings: Settings, *, is_interval_fixed: bool) -> None:
         """Opens the sensors and takes the first sample. The command has not started."""
@@ -72,9 +74,9 @@ class Watch:
         self._witness = Witness()
         self.tree = CommandTree(child.pid, allocation, lambda: self._witness.pid)
         self.sampler = Sampler(settings, self.tree)
-        self.spool = Spool(self.sampler)
+        self.samples = _KeptSamples(self.sampler)
         self.first = self.last = self.sampler.sample()
-        self.spool.add(self.first)
+        self.samples.add(self.first)
 
     def run(self) -> int:
         """Starts the command and gives its wait status. Raises only if it cannot be started."""
@@ -118,7 +120,7 @@ class Watch:
             self.sampler.close()
 
     def _keep(self, sample: Sample) -> None:
-        self.spool.add(sample)
+        self.samples.add(sample)
         self.last = sample
 
     def _sample_until_ended(self) -> None:
@@ -139,12 +141,6 @@ class Watch:
 
     def _ends_by(self, moment_s: float) -> bool:
         return self._ended.wait(max(moment_s - time.monotonic(), 0))
-
-
-_CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_OVERUSE = 1.25
-# Those that someone without root can expect to read.
-_USERS_SENSORS = ("rapl", "nvml")
 
 
 def job_record(words: Sequence[str], allocation: Allocation, watch: Watch, status: int, launcher: str | None) -> Job:
@@ -182,8 +178,8 @@ def job_record(words: Sequence[str], allocation: Allocation, watch: Watch, statu
         return job
     return replace(
         job,
-        cpu_time_s=round(tree.counters.user_s + tree.counters.system_s, 3),
-        system_time_s=round(tree.counters.system_s, 3),
+        cpu_time_s=round(tree.counts.cpu_ms) / 1000,
+        system_time_s=round(tree.counts.system_ms) / 1000,
         peak_memory_bytes=tree.peak_memory_bytes or None,
         peak_memory_source="kernel",
     )
@@ -191,7 +187,7 @@ def job_record(words: Sequence[str], allocation: Allocation, watch: Watch, statu
 
 def blocks(watch: Watch, launcher: str | None) -> Iterator[Block]:
     """The samples. A launcher's own use says nothing of its tasks', so it is left out."""
-    for block in watch.spool.blocks():
+    for block in watch.samples.blocks():
         for series in block.series:
             if launcher is not None and series.kind == JOB:
                 for name in Usage.__struct_fields__:
@@ -219,7 +215,7 @@ def _notes(allocation: Allocation, watch: Watch, launcher: str | None) -> Iterat
             f"No job reserves CPUs here, so the command is taken to hold all {allocation.cpus} that it may run on. "
             "On a shared machine, give its part with --cpus."
         )
-    if (watch.tree.counters.user_s + watch.tree.counters.system_s) > _OVERUSE * allocation.cpus * _elapsed_s(watch):
+    if watch.tree.counts.cpu_ms / 1000 > _OVERUSE * allocation.cpus * _elapsed_s(watch):
         yield f"The command used more CPUs than the {allocation.cpus} that it is taken to hold. Raise --cpus."
     for state in watch.sampler.sensor_states():
         if state.name in _USERS_SENSORS and not state.working and state.remedy:

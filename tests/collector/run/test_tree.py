@@ -28,9 +28,9 @@ def child():
 def test_psutil_stands_in_where_there_is_no_proc(child, monkeypatch, has_proc):
     if not has_proc:
         monkeypatch.setattr(os.path, "exists", lambda path: not str(path).startswith("/proc") and os.access(path, 0))
-    (found,) = [process for process in tree.descendants([])[0] if process.pid == child.pid]
-    assert found.counters.user_s + found.counters.system_s == pytest.approx(0.2, abs=0.04)
-    assert found.resident_bytes > MIB
+    ((process, memory),) = [found for found in tree.descendants([])[0] if found[0].pid == child.pid]
+    assert process.counts.cpu_ms == pytest.approx(200, abs=40)
+    assert memory.resident_bytes > MIB
 
 
 def test_it_holds_its_jobs_gpus_and_those_it_uses_but_not_a_neighbours(child):

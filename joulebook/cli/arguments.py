@@ -1,8 +1,9 @@
-"""The arguments that several commands take: where the data is, an action, a power, a length of time."""
+"""The arguments that several commands take: where the data is, an action, a power, a length of time, a number."""
 
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from math import inf
 from typing import TYPE_CHECKING
 
 from joulebook.core.settings import Settings
@@ -12,6 +13,13 @@ if TYPE_CHECKING:
     from joulebook.client.places import Places
     from joulebook.store.database import Database
 
+_NUMBER = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+# mW is no megawatt.
+_WATTS_IN = {"": 1, "W": 1, "w": 1, "kW": 1e3, "kw": 1e3, "KW": 1e3, "MW": 1e6}
+_SECONDS_IN = {"s": 1, "m": 60, "min": 60, "h": HOUR_S, "d": DAY_S}
+_SPAN = _NUMBER + r"\s*(s|min|m|h|d)\s*"
+_MAX_SPAN_CHARACTERS = 40
+
 
 def add_database_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: db under [store])")
@@ -20,6 +28,11 @@ def add_database_argument(parser: ArgumentParser) -> None:
 def add_watcher_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--watcher", metavar="URL", help="the watcher (default: url under [watcher])")
     parser.add_argument("--token-file", metavar="FILE", help="holds your token (default: token_file under [watcher])")
+
+
+def add_source_arguments(parser: ArgumentParser) -> None:
+    add_database_argument(parser)
+    add_watcher_arguments(parser)
 
 
 def places_of(arguments: Namespace, settings: Settings) -> "Places":
@@ -40,9 +53,9 @@ def open_database(arguments: Namespace, settings: Settings, *, create: bool = Fa
 class Actions:
     """The flags that say where the data is may stand before the action or after it."""
 
-    def __init__(self, parser: ArgumentParser, *, with_watcher: bool) -> None:
-        self._with_watcher = with_watcher
-        self._add_places(parser)
+    def __init__(self, parser: ArgumentParser, add_places: Callable[[ArgumentParser], None]) -> None:
+        self._add_places = add_places
+        add_places(parser)
         self._actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     def add(self, name: str, summary: str, act: Callable[[Namespace, Settings], None]) -> ArgumentParser:
@@ -51,21 +64,8 @@ class Actions:
         places.add_argument("--config", metavar="FILE", help="the settings file")
         self._add_places(places)
         action = self._actions.add_parser(name, help=summary, description=summary, allow_abbrev=False, parents=[places])
-        action.set_defaults(act=act)
+        action.set_defaults(run=act)
         return action
-
-    def _add_places(self, parser: ArgumentParser) -> None:
-        add_database_argument(parser)
-        if self._with_watcher:
-            add_watcher_arguments(parser)
-
-
-_NUMBER = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
-# mW is no megawatt.
-_WATTS_IN = {"": 1, "W": 1, "w": 1, "kW": 1e3, "kw": 1e3, "KW": 1e3, "MW": 1e6}
-_SECONDS_IN = {"s": 1, "m": 60, "min": 60, "h": HOUR_S, "d": DAY_S}
-_SPAN = _NUMBER + r"\s*(s|min|m|h|d)\s*"
-_MAX_SPAN_CHARACTERS = 40
 
 
 def typed_watts(text: str) -> float | None:
@@ -93,5 +93,16 @@ def seconds_between(low: float, high: float) -> Callable[[str], float]:
         except ValueError:
             pass
         raise ArgumentTypeError(f"{text!r} is not a number of seconds from {low:g} to {high:,.0f}")
+
+    return parse
+
+
+def whole_number(what: str, low: int = 0, high: float = inf) -> Callable[[str], int]:
+    """A flag's type."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise ArgumentTypeError(f"{text!r} is not {what}" + (f" from {low} to {high:,}" if high < inf else ""))
+        return int(text)
 
     return parse

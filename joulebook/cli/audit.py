@@ -9,7 +9,7 @@ from joulebook.analyzer.attribution.recorded import Recorded
 from joulebook.analyzer.audit import Audit
 from joulebook.analyzer.fleet import Fleet
 from joulebook.cli.arguments import add_database_argument, database_files, open_database, places_of
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
 from joulebook.client.files import read_files
@@ -90,11 +90,8 @@ def _write(audit: Audit, arguments: Namespace) -> None:
         "interpolated_s": audit.interpolated_ms / 1000,
         "unmetered_s": audit.unmetered_ms / 1000,
     }
-    if output_format(arguments) == "table":
-        rows = [{"figure": name, "value": _shown(value)} for name, value in figures.items()]
-        write_rows(rows, arguments)
-    else:
-        write_rows([figures], arguments, document=figures)
+    shown = [{"figure": name, "value": _shown(value)} for name, value in figures.items()]
+    write_rows([figures], arguments, document=figures, draw=lambda screen: screen.records(shown))
 
 
 def _shown(value: float) -> str:

@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_database_argument(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     if arguments.file == "-":
         raise UsageError("a backup is checked on disk, so it cannot go to standard output. Name a file.")
     require_server_libraries()
@@ -27,4 +27,3 @@ def run(arguments: Namespace, settings: Settings) -> int:
     with Progress("Copying and checking"):
         path = back_up(places_of(arguments, settings).database_location(), target)
     print(printable(f"Copied {path} to {target} ({size(target.stat().st_size)}), and checked the copy."))
-    return 0

@@ -1,29 +1,25 @@
 """`joulebook budget`: shows and changes budgets, in a database or through a watcher."""
 
-import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-import msgspec
+from msgspec import to_builtins
 
-from joulebook.cli.arguments import Actions, database_files, places_of
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
-from joulebook.cli.terminal.screen import Screen
+from joulebook.cli.arguments import Actions, add_source_arguments, database_files, places_of
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.progress import say, warn
 from joulebook.core.budgets import MONTHS, Amounts, Budget, check_budget, holder_name, kept_reason, parse_edge
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.settings import Settings
-from joulebook.core.text import printable
 from joulebook.reports.budgets import change_row, entry_row, shown_amounts, shown_period
-
-log = logging.getLogger(__name__)
 
 _AMOUNTS = ("Limit", "Was", "Used", "Committed", "Left")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    actions = Actions(parser, with_watcher=True)
+    actions = Actions(parser, add_source_arguments)
 
     def action(name: str, summary: str, act: Callable[[Namespace, Settings], None]) -> ArgumentParser:
         one = actions.add(name, summary, act)
@@ -60,20 +56,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_output_arguments(action("history", "every change, with who made it and why", _history), ROW_FORMATS)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
-    arguments.act(arguments, settings)
-    return 0
-
-
 def _show(arguments: Namespace, settings: Settings) -> None:
     check_output(arguments, database_files(arguments, settings))
     at_s = _time_s(arguments.at, settings)
     with places_of(arguments, settings).open_client() as client:
         listing = client.budgets(arguments.account, arguments.user, at_s)
     _write(listing, listing.budgets, lambda entry: entry_row(entry, listing.currency, settings.zone), arguments)
-    notes = ["budgets count facility energy, after PUE. `report` gives Energy before it.", *listing.notes]
-    for note in notes if listing.budgets else ["no budget applies. `joulebook budget set` makes one."]:
-        log.info("%s", printable(note))
+    if listing.budgets:
+        say("budgets count facility energy, after PUE. `report` gives Energy before it.", *listing.notes)
+    else:
+        say("no budget applies. `joulebook budget set` makes one.")
 
 
 def _history(arguments: Namespace, settings: Settings) -> None:
@@ -82,15 +74,12 @@ def _history(arguments: Namespace, settings: Settings) -> None:
         history = client.budget_history(arguments.account, arguments.user)
     _write(history, history.changes, lambda one: change_row(one, settings.cost.currency, settings.zone), arguments)
     if not history.changes:
-        log.info("no change is recorded")
+        say("no change is recorded")
 
 
 def _write(document: object, records: list[Any], row: Callable[[Any], dict[str, str]], arguments: Namespace) -> None:
-    if output_format(arguments) != "table":
-        write_rows(msgspec.to_builtins(records), arguments, document=msgspec.to_builtins(document))
-    else:
-        with open_output(arguments) as stream:
-            Screen(stream).records([line for record in records for line in _lines(row(record))], _AMOUNTS)
+    lines = [line for record in records for line in _lines(row(record))]
+    write_rows(to_builtins(records), arguments, document=document, draw=lambda screen: screen.records(lines, _AMOUNTS))
 
 
 def _lines(row: dict[str, str]) -> Iterator[dict[str, str]]:
@@ -115,7 +104,7 @@ def _set(arguments: Namespace, settings: Settings) -> None:
     limits = " and ".join(shown_amounts(budget.limits, settings.cost.currency))
     each = f" a {budget.renews}" if budget.renews else ""
     period = shown_period(budget.since_s, budget.until_s, settings.zone)
-    log.info("%s has %s%s, %s", holder_name(budget.account, budget.user, budget.cluster), limits, each, period)
+    say(f"{holder_name(budget.account, budget.user, budget.cluster)} has {limits}{each}, {period}")
 
 
 def _load(arguments: Namespace, settings: Settings) -> None:
@@ -125,13 +114,12 @@ def _load(arguments: Namespace, settings: Settings) -> None:
     reason = kept_reason(arguments.reason)
     wanted = [(budget, own or reason) for budget, own in read_budget_file(arguments.file, settings.zone, day_first)]
     _save(wanted, arguments, settings)
-    log.info("budgets set: %d", len(wanted))
+    say(f"budgets set: {len(wanted)}")
 
 
 def _save(wanted: list[tuple[Budget, str | None]], arguments: Namespace, settings: Settings) -> None:
     with places_of(arguments, settings).open_client(create=True) as client:
-        for note in client.save_budgets(wanted).notes:
-            log.warning("%s", printable(note))
+        warn(*client.save_budgets(wanted).notes)
 
 
 def _delete(arguments: Namespace, settings: Settings) -> None:
@@ -143,7 +131,7 @@ def _delete(arguments: Namespace, settings: Settings) -> None:
     with places_of(arguments, settings).open_client() as client:
         if not client.delete_budget((arguments.account, arguments.user), arguments.cluster, (since_s, until_s), reason):
             raise JoulebookError(f"{holder} has no such budget. `joulebook budget show` lists them.")
-    log.info("the budget of %s is deleted", printable(holder))
+    say(f"the budget of {holder} is deleted")
 
 
 def _time_s(text: str | None, settings: Settings) -> int | None:

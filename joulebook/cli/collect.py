@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from joulebook.cli.arguments import add_watcher_arguments, places_of, seconds_between
 from joulebook.collector.jobs.node_jobs import NodeJobs
@@ -79,11 +79,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--restore-limits", action="store_true", help="put back the devices' own power limits, and exit")
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     settings = _with_flags(settings.in_cluster(arguments.cluster).for_cluster(None), arguments)
     options = settings.collector
     if arguments.restore_limits:
-        return _restore_limits(settings)
+        _restore_limits(settings)
+        return
     # Someone who makes a recording does not mean the site's watcher, whose token they may not have.
     sends = arguments.watcher or (settings.watcher.url and not arguments.output)
     if not sends and not arguments.output and options.prometheus_listen is None:
@@ -122,7 +123,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
                 listener(sample)
 
         collect(sampler, schedule, stop, destinations, publish)
-    return 0
 
 
 def _with_flags(settings: Settings, arguments: Namespace) -> Settings:
@@ -135,9 +135,10 @@ def _with_flags(settings: Settings, arguments: Namespace) -> Settings:
         "prometheus_listen": arguments.prometheus,
         "spool": arguments.spool,
     }
-    known = {name: getattr(settings.collector, name) for name in Collector.__struct_fields__}
     try:
-        options = Collector(**known | {name: value for name, value in flags.items() if value is not None})
+        options = Collector(
+            **asdict(settings.collector) | {name: value for name, value in flags.items() if value is not None}
+        )
     except ValueError as error:
         raise UsageError(str(error)) from None
     for name, root in (("sys", options.sys_root), ("proc", options.proc_root)):
@@ -171,10 +172,9 @@ def _start_sending(
     from joulebook.collector.sender import Sender
     from joulebook.collector.spool import Spool
 
-    options = settings.collector
     client = places_of(arguments, settings).connect_to_watcher(_SEND_TIMEOUT_S, MIB, sends_samples=True)
     folder = _spool_folder(settings, node)
-    spool = stack.enter_context(closing(Spool(folder, int(options.spool_mib * MIB))))
+    spool = stack.enter_context(closing(Spool(folder, int(settings.collector.spool_mib * MIB))))
     log.info("sending to %s through the spool %s, which holds %d batches", client.server, folder, len(spool))
     if not settings.limits.allow and not (folder / SAVED_FILE).exists():
         return stack.enter_context(closing(Sender(spool, client))), None
@@ -186,7 +186,7 @@ def _start_sending(
     return sender, limits
 
 
-def _restore_limits(settings: Settings) -> int:
+def _restore_limits(settings: Settings) -> None:
     from joulebook.collector.power_limits.node import NodeLimits
     from joulebook.collector.spool import Spool
 
@@ -194,28 +194,24 @@ def _restore_limits(settings: Settings) -> int:
     folder = _spool_folder(settings, node)
     if not (folder / SAVED_FILE).exists():
         log.info("there is nothing to put back: %s holds no saved limits", folder)
-        return 0
+        return
     nothing_allowed = replace(settings, limits=replace(settings.limits, allow=(), fallback_watts=None))
     with closing(Spool(folder, int(settings.collector.spool_mib * MIB))):  # Its lock shows that no collector runs.
         NodeLimits(nothing_allowed, node, folder / SAVED_FILE).close()
     if (folder / SAVED_FILE).exists():
         raise JoulebookError(f"some limits are not back, and stay in {folder / SAVED_FILE}. Try again.")
-    return 0
 
 
 def _spool_folder(settings: Settings, node: str) -> Path:
-    return settings.path(settings.collector.spool) if settings.collector.spool else _default_spool(node)
+    """The default is named for the node, since a home folder is often shared by all."""
+    named = settings.collector.spool
+    return settings.path(named) if named else state_folder() / f"spool-{quote(node, safe='')[:200]}"
 
 
 def _share_one_heap() -> None:
     """glibc gives each thread a heap of its own, which costs memory and gains nothing under Python's lock."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
-
-
-def _default_spool(node: str) -> Path:
-    """Named for the node, since a home folder is often shared by all."""
-    return state_folder() / f"spool-{quote(node, safe='')[:200]}"
 
 
 def _job_id(text: str) -> str:

@@ -16,11 +16,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "For bash: joulebook completion bash > ~/.local/share/bash-completion/completions/joulebook"
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     parser = build_parser(COMMANDS)
     _mark_paths(parser)
     print(shtab.complete(parser, shell=arguments.shell))
-    return 0
 
 
 def _mark_paths(parser: ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from joulebook.cli.arguments import whole_number
 from joulebook.cli.main import main
 from joulebook.cli.terminal.screen import Screen
 from joulebook.client.places import require_server_libraries
@@ -52,8 +53,9 @@ min_elapsed_s = 1
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    days = whole_number("a number of days", 0, 366)
     parser.add_argument(
-        "--days", type=_days, metavar="N", help="of the simulated cluster (default: 21); 0 leaves it out"
+        "--days", type=days, metavar="N", help="of the simulated cluster (default: 21); 0 leaves it out"
     )
 
 
@@ -66,12 +68,12 @@ def run(arguments: Namespace, settings: Settings) -> int:
         folder = Path(name)
         config = folder / "config.toml"
         config.write_text(_SETTINGS)
-        _say("Real workloads on this machine", heading=True)
+        _heading("Real workloads on this machine")
         with _watcher(config) as (url, pid):
             _say(f"A watcher listens on {url}, with its database in a temporary folder.")
             _measure(load_settings(config), folder, url, pid)
             for command, heading in (("report", "What they drew"), ("audit", "Do the charges add up?")):
-                _say(f"{heading}  (joulebook {command})", heading=True)
+                _heading(f"{heading}  (joulebook {command})")
                 status |= main([command, "--config", str(config)])
         if arguments.days != 0:
             status |= _show_the_cluster(folder / "cluster", arguments.days)
@@ -85,7 +87,7 @@ def _report_on_the_example() -> int:
     if folder is None:
         _say("The example listing comes with the source, and is not here.")
         return 0
-    _say("A simulated cluster's accounting  (joulebook report examples/jobs.txt)", heading=True)
+    _heading("A simulated cluster's accounting  (joulebook report examples/jobs.txt)")
     return main(["report", str(folder / "jobs.txt"), "--config", str(folder / "config.toml"), "--limit", "5"])
 
 
@@ -108,7 +110,7 @@ def _show_the_cluster(folder: Path, days: int | None) -> int:
     from joulebook.store.database import Database
 
     days = days or DAYS
-    _say(f"A simulated cluster, over {show.count(days, 'day')}", heading=True)
+    _heading(f"A simulated cluster, over {show.count(days, 'day')}")
     _say("Its users, jobs and meters are invented. Its samples go to a real watcher, which may take half a minute.")
     folder.mkdir()
     cluster = SimulatedCluster(time.time(), days)
@@ -117,12 +119,12 @@ def _show_the_cluster(folder: Path, days: int | None) -> int:
     with _watcher(config) as (url, _), Database(settings.path(settings.store.db or "")) as database:
         feeder = Feeder(cluster, Books(database, settings), url, _collectors_token_file(database, folder))
         _say(f"The watcher took {show.count(feeder.feed_the_past(), 'sample')}.")
-        _say("Its accounts  (joulebook report --by account)", heading=True)
+        _heading("Its accounts  (joulebook report --by account)")
         status = main(["report", "--by", "account", *flags])
         if not sys.stdout.isatty():
             _say("In a terminal, the demo goes on to serve the dashboard.")
             return status
-        _say("The dashboard  (joulebook login)", heading=True)
+        _heading("The dashboard  (joulebook login)")
         login = ["login", "--admin", *flags]
         with suppress(KeyboardInterrupt):
             feeder.feed_the_present()
@@ -145,12 +147,6 @@ def _collectors_token_file(database: "Database", folder: Path) -> Path:
     path.touch(mode=0o600)
     path.write_text(database.write(partial(create_token, role="collector", now_s=time.time())))
     return path
-
-
-def _days(text: str) -> int:
-    if not text.isdecimal() or len(text) > 3 or int(text) > 366:
-        raise ArgumentTypeError(f"{text!r} is not a number of days from 0 to 366")
-    return int(text)
 
 
 def _collect(settings: Settings, spool_folder: Path, client: WatcherClient, watcher_pid: int) -> list[Job]:
@@ -213,9 +209,9 @@ def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
-def _say(text: str, *, heading: bool = False) -> None:
-    screen = Screen(sys.stdout)
-    if heading:
-        screen.blank()
-    screen.paragraph(f"== {text}" if heading else text, style="bold" if heading else "")
-    sys.stdout.flush()
+def _say(text: str) -> None:
+    Screen(sys.stdout).paragraph(text)
+
+
+def _heading(title: str) -> None:
+    Screen(sys.stdout).heading(f"== {title}")

@@ -17,7 +17,11 @@ from msgspec.structs import asdict, replace
 
 from joulebook.analyzer.analysis import analyse
 from joulebook.analyzer.assumptions import on_cluster
-from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.cli.arguments import (
+    add_source_arguments,
+    database_files,
+    places_of,
+)
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.terminal.screen import Screen
 from joulebook.client.places import Places
@@ -29,6 +33,7 @@ from joulebook.collector.sampler import Sampler
 from joulebook.collector.sensor_thread import SensorState
 from joulebook.collector.sensors.protocol import GpuDevice, Readings
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.hostlist import fold_hosts
 from joulebook.core.jobs import Listing
 from joulebook.core.nodes import NodeInfo
@@ -44,8 +49,22 @@ from joulebook.io.remote import WatcherError
 from joulebook.managers.lookup import local_manager, manager_named, manager_names
 from joulebook.managers.protocol import Abilities, Manager
 
-SENSOR_WAIT_S = 2.0
+_SENSOR_WAIT_S = 2.0
 MANAGER_WAIT_S = 4.0
+_DEVICE_WAIT_S = 15.0
+_MAX_CLOCKS_NAMED = 10
+_STYLES = {"ok": "green", "missing": "yellow", "error": "red"}
+_HEADINGS = {
+    "settings": "This machine",
+    "sensor": "Sensors",
+    "cgroups": "Jobs",
+    "limits": "Power limits",
+    "cluster": "The cluster",
+}
+_PREAMBLE = """\
+# One entry for each kind of node. A manager knows no watts: fill in idle_watts and
+# max_watts from a meter, or cpu_tdp_watts from the CPU's data sheet.
+"""
 
 Result = TypeVar("Result")
 
@@ -63,17 +82,72 @@ class _NoJobs:
         return ()
 
 
-def all_checks(settings: Settings) -> list[Check]:
+def add_arguments(parser: ArgumentParser) -> None:
+    add_output_arguments(parser, ROW_FORMATS)
+    add_source_arguments(parser)
+    parser.add_argument("--cluster", metavar="NAME", help="only this one of the [[clusters]] (default: all)")
+    parser.add_argument("--sys-root", metavar="DIR", type=os.path.abspath, help="read this in place of /sys")
+    parser.add_argument("--proc-root", metavar="DIR", type=os.path.abspath, help="read this in place of /proc")
+    parser.add_argument(
+        "--draft-hardware", action="store_true", help="print [[hardware]] settings for the manager's nodes instead"
+    )
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    check_output(arguments, [str(settings.file or ""), *database_files(arguments, settings)])
+    if arguments.cluster is not None:
+        settings = settings.in_cluster(arguments.cluster).for_cluster(None)
+    places = places_of(arguments, settings)
+    source = places.source()
+    if arguments.draft_hardware:
+        _write_draft(arguments, settings)
+        return 0
+    if kinds := sorted({own.manager.kind for own in settings.each_cluster()} - {"auto", "none"}):
+        check_plugin_names("managers", kinds)
+    logging.getLogger(sensor_thread.__name__).setLevel(logging.ERROR)  # Its warnings are what the result says.
+    checks = _machine_checks(_with_roots(settings, arguments))
+    if source:
+        checks += _node_checks(source, places, arguments.cluster)
+    rows = [asdict(check) for check in checks]
+    write_rows(rows, arguments, document={"checks": rows}, draw=partial(_write_table, checks))
+    return int(any(check.status == "error" for check in checks))
+
+
+def _with_roots(settings: Settings, arguments: Namespace) -> Settings:
+    roots = {name: root for name in ("sys_root", "proc_root") if (root := getattr(arguments, name))}
+    for name, root in roots.items():
+        if not os.path.isdir(root):
+            raise UsageError(f"--{name.replace('_', '-')} {root} is not a folder")
+    return replace(settings, collector=replace(settings.collector, **roots))
+
+
+def _write_table(checks: Sequence[Check], screen: Screen) -> None:
+    width = max(len(check.name) for check in checks if check.part != "node")
+    for previous, check in zip([None, *checks], checks):
+        if check.part in _HEADINGS and (previous is None or previous.part != check.part):
+            if previous:
+                screen.blank()
+            screen.paragraph(_HEADINGS[check.part], style="bold")
+        name, detail = ("node", f"{check.name}: {check.detail}") if check.part == "node" else (check.name, check.detail)
+        lead = f"  {name:<{width}}  {check.status:<7}  "
+        screen.paragraph(detail, lead=lead, lead_style=_STYLES[check.status])
+        if check.remedy:
+            screen.paragraph(check.remedy, lead="Fix: ".rjust(len(lead)), lead_style="bold")
+    if not any(check.part == "sensor" and check.status == "ok" for check in checks):
+        screen.apart("No sensor can be read, so energy is modelled from the load.")
+
+
+def _machine_checks(settings: Settings) -> list[Check]:
     # The managers are asked meanwhile, so that the waits do not add up.
     managers = [(own.cluster, ask_manager(own)) for own in settings.each_cluster()]
     here = settings.for_cluster(None)
     with closing(Sampler(here, _NoJobs())) as sampler:
-        sampler.wait_for_sensors(SENSOR_WAIT_S)
+        sampler.wait_for_sensors(_SENSOR_WAIT_S)
         machine = [_node(sampler.node), *map(_sensor, sampler.sensor_states())]
     layout = job_layout(here)
     cgroups = Check("cgroups", "cgroups", "ok" if layout.found else "missing", layout.description, layout.remedy)
     answers = [replace(one, name=on_cluster(cluster, one.name)) for cluster, wait in managers for one in wait()]
-    return [_settings(settings), *machine, cgroups, *answers]
+    return [_settings(settings), *machine, cgroups, *answers, *_limit_checks(settings)]
 
 
 def _settings(settings: Settings) -> Check:
@@ -97,13 +171,13 @@ def _node(node: NodeInfo) -> Check:
         size(node.memory_bytes) if node.memory_bytes else None,
         count(node.gpus, "GPU") if node.gpus else None,
     ]
-    return Check("node", node.name, "ok", sentence(", ".join(filter(None, facts))))
+    return Check("node", node.name, "ok", _sentence(", ".join(filter(None, facts))))
 
 
 def _sensor(state: SensorState) -> Check:
     if not state.working:
-        return Check("sensor", state.name, "missing", sentence(state.reason or "no reading"), state.remedy)
-    return Check("sensor", state.name, "ok", sentence(_what_it_reads(state.readings or Readings())))
+        return Check("sensor", state.name, "missing", _sentence(state.reason or "no reading"), state.remedy)
+    return Check("sensor", state.name, "ok", _sentence(_what_it_reads(state.readings or Readings())))
 
 
 def _what_it_reads(readings: Readings) -> str:
@@ -132,8 +206,8 @@ def ask_manager(settings: Settings) -> Callable[[], list[Check]]:
             continue
         if reason is None:
             broken = [check for check in absent if check.status == "error"]
-            return partial(_manager_checks, name, manager.abilities, in_background(_nodes, manager, settings), broken)
-        absent.append(Check("manager", name, "missing" if kind == "auto" else "error", sentence(reason)))
+            return partial(_manager_checks, name, manager.abilities, _in_background(_nodes, manager, settings), broken)
+        absent.append(Check("manager", name, "missing" if kind == "auto" else "error", _sentence(reason)))
     remedy = "Run this on a login node, or load the manager's module. `joulebook report FILE` needs neither."
     return lambda: [replace(absent[0], remedy=absent[0].remedy or remedy), *absent[1:]]
 
@@ -164,36 +238,117 @@ def _manager_checks(
 
 
 def _failure(error: Exception) -> str:
-    return sentence(str(error) if isinstance(error, JoulebookError) else repr(error))
+    return _sentence(str(error) if isinstance(error, JoulebookError) else repr(error))
 
 
-def in_background(work: Callable[..., Result], *arguments: object) -> Future[Result]:
+def _in_background(work: Callable[..., Result], *arguments: object) -> Future[Result]:
     """On a thread that does not hold up the exit, as an executor's would."""
     future: Future[Result] = Future()
     threading.Thread(target=lambda: future.set_result(work(*arguments)), daemon=True).start()
     return future
 
 
-def sentence(text: str) -> str:
+def _sentence(text: str) -> str:
     # Most reasons begin with a path or a program's name, whose case must stay.
     begins_with_a_word = text.partition(" ")[0] in ("it", "no", "the", "there")
     return (text[0].upper() + text[1:] if begins_with_a_word else text).rstrip(".") + "."
 
 
-_PREAMBLE = """\
-# One entry for each kind of node. A manager knows no watts: fill in idle_watts and
-# max_watts from a meter, or cpu_tdp_watts from the CPU's data sheet.
-"""
+def _node_checks(source: str, places: Places, cluster: str | None) -> list[Check]:
+    try:
+        with places.open_client(timeout_s=10) as client:
+            listed = client.nodes()
+    except JoulebookError as error:
+        if isinstance(error, WatcherError) and error.problem.status == 403 and "collector" in error.problem.detail:
+            detail = f"{places.shown_source()} knows this collector's token, which may not list the nodes."
+            return [Check("cluster", source, "ok", detail)]
+        # The site's settings reach machines and users that have no access to what they name.
+        was_asked_for = places.db or places.watcher
+        return [Check("cluster", source, "error" if was_asked_for else "missing", _sentence(str(error)))]
+    own = [node for node in listed.nodes if cluster is None or node.cluster in (None, cluster)]
+    several = len({node.cluster for node in own} - {None}) > 1
+    nodes = [replace(node, cluster=node.cluster if several else None) for node in own]
+    heard = sum(not node.silent and node.last_heard is not None for node in nodes)
+    lately = f"in the last {duration(listed.silent_after_s)}"
+    detail = f"{places.shown_source()} knows {count(len(nodes), 'node')}; {heard:,} sent samples {lately}."
+    checks = [Check("cluster", source, "ok", detail)]
+    if silent := [node for node in nodes if node.silent and node.last_heard]:
+        quiet_s = (datetime.now(UTC) - max(node.last_heard for node in silent if node.last_heard)).total_seconds()
+        detail = f"Nothing from {_names(silent)} for {duration(quiet_s)}{' or more' * (len(silent) > 1)}."
+        remedy = "If such a node is up, read its collector's log: journalctl -u joulebook-collector."
+        checks.append(Check("cluster", "silent", "error", detail, remedy))
+    if unheard := [node for node in nodes if node.last_heard is None]:
+        detail = f"The manager lists {_names(unheard)}, and no samples ever came from there."
+        remedy = "Start `joulebook collect` there, with --node if the manager's name is not the host's."
+        checks.append(Check("cluster", "unheard", "missing", detail, remedy))
+    if wrong := [node for node in nodes if node.clock_wrong]:
+        remedy = "Synchronise the clocks, as with chrony. Samples are matched to jobs and intensities by time."
+        checks.append(Check("cluster", "clocks", "error", _clocks(wrong), remedy))
+    return checks
+
+
+def _names(nodes: list[NodeStatus]) -> str:
+    by_cluster = gathered((node.cluster, node.name) for node in nodes)
+    return " and ".join(fold_hosts(names) + (f" of {name}" if name else "") for name, names in by_cluster.items())
+
+
+def _clocks(wrong: list[NodeStatus]) -> str:
+    worst = sorted(wrong, key=lambda node: -abs(node.clock_skew_ms or 0))
+    parts = [f"{_names([node])}'s is {skew_in_words(node.clock_skew_ms or 0)}" for node in worst[:_MAX_CLOCKS_NAMED]]
+    if others := worst[_MAX_CLOCKS_NAMED:]:
+        parts.append(f"those of {_names(others)} are wrong by less")
+    return "; ".join(parts) + "."
+
+
+def _limit_checks(settings: Settings) -> list[Check]:
+    """Of the power limits that this node allows. It sets none."""
+    answers = {kind: _in_background(_kind, kind, settings) for kind in settings.limits.allow}
+    checks = []
+    for kind, answer in answers.items():
+        try:
+            checks.append(answer.result(_DEVICE_WAIT_S))
+        except TimeoutError:
+            checks.append(Check("limits", kind, "error", f"It gave no answer in {_DEVICE_WAIT_S:g} s."))
+    return checks
+
+
+def _kind(kind: Kind, settings: Settings) -> Check:
+    ranges = []
+    try:
+        lasts_s = lease_s(settings)
+        with ExitStack() as stack:
+            for device in open_devices(kind, settings, settings.collector.node or host_name()):
+                found = stack.enter_context(closing(device)).read()
+                device.check_access()
+                min_watts, max_watts = device.range_watts(found)
+                ranges.append(f"{device.name} takes {min_watts:g} to {max_watts:g} W")
+    except JoulebookError as error:
+        remedy = getattr(error, "remedy", None) or f"Mend that, or take {kind} out of allow under [limits]."
+        return Check("limits", kind, "error", _sentence(str(error)), remedy)
+    return Check("limits", kind, "ok", _sentence(f"{', '.join(ranges)}, on a lease of {lasts_s:g} s"))
+
+
+def _write_draft(arguments: Namespace, settings: Settings) -> None:
+    if output_format(arguments) != "table":
+        raise UsageError("--draft-hardware writes TOML, and no other format")
+    manager = local_manager(settings)
+    nodes = manager.nodes() if manager else []
+    if not nodes:
+        raise JoulebookError("no workload manager here lists any nodes to draft from. Run this on a login node.")
+    with open_output(arguments) as stream:
+        draft, is_one_of_several = draft_hardware(nodes), settings.for_cluster(None).cluster
+        stream.write(draft.replace("[[hardware]]", "[[clusters.hardware]]") if is_one_of_several else draft)
 
 
 def draft_hardware(nodes: Sequence[NodeInfo]) -> str:
     """TOML that loads as settings. What is not known is left as a comment."""
-    kinds: dict[NodeInfo, list[NodeInfo]] = {}
-    for node in nodes:
+
+    def kind(node: NodeInfo) -> NodeInfo:
         # Firmware reserves slightly different amounts of memory on twin nodes.
         memory_bytes = node.memory_bytes and round(node.memory_bytes / GIB / 4)
-        kinds.setdefault(replace(node, name="", partitions=(), memory_bytes=memory_bytes), []).append(node)
-    return "\n".join([_PREAMBLE, *("\n".join(_entry(alike)) + "\n" for alike in kinds.values())])
+        return replace(node, name="", partitions=(), memory_bytes=memory_bytes)
+
+    return "\n".join([_PREAMBLE, *("\n".join(_entry(alike)) + "\n" for alike in grouped(nodes, kind).values())])
 
 
 def _entry(nodes: list[NodeInfo]) -> Iterator[str]:
@@ -220,170 +375,3 @@ def _entry(nodes: list[NodeInfo]) -> Iterator[str]:
     if first.gpus:
         yield "# gpu_idle_watts =  # for one device"
         yield "# gpu_max_watts ="
-
-
-_MAX_CLOCKS_NAMED = 10
-
-
-def node_checks(source: str, places: Places, cluster: str | None) -> list[Check]:
-    try:
-        with places.open_client(timeout_s=10) as client:
-            listed = client.nodes()
-    except JoulebookError as error:
-        if isinstance(error, WatcherError) and error.problem.status == 403 and "collector" in error.problem.detail:
-            detail = f"{places.shown_source()} knows this collector's token, which may not list the nodes."
-            return [Check("cluster", source, "ok", detail)]
-        # The site's settings reach machines and users that have no access to what they name.
-        was_asked_for = places.db or places.watcher
-        return [Check("cluster", source, "error" if was_asked_for else "missing", sentence(str(error)))]
-    own = [node for node in listed.nodes if cluster is None or node.cluster in (None, cluster)]
-    several = len({node.cluster for node in own} - {None}) > 1
-    listed = replace(listed, nodes=[replace(node, cluster=node.cluster if several else None) for node in own])
-    heard = sum(not node.silent and node.last_heard is not None for node in listed.nodes)
-    lately = f"in the last {duration(listed.silent_after_s)}"
-    detail = f"{places.shown_source()} knows {count(len(listed.nodes), 'node')}; {heard:,} sent samples {lately}."
-    checks = [Check("cluster", source, "ok", detail)]
-    if silent := [node for node in listed.nodes if node.silent and node.last_heard]:
-        quiet_s = (datetime.now(UTC) - max(node.last_heard for node in silent if node.last_heard)).total_seconds()
-        detail = f"Nothing from {_names(silent)} for {duration(quiet_s)}{' or more' * (len(silent) > 1)}."
-        remedy = "If such a node is up, read its collector's log: journalctl -u joulebook-collector."
-        checks.append(Check("cluster", "silent", "error", detail, remedy))
-    if unheard := [node for node in listed.nodes if node.last_heard is None]:
-        detail = f"The manager lists {_names(unheard)}, and no samples ever came from there."
-        remedy = "Start `joulebook collect` there, with --node if the manager's name is not the host's."
-        checks.append(Check("cluster", "unheard", "missing", detail, remedy))
-    if wrong := [node for node in listed.nodes if node.clock_wrong]:
-        remedy = "Synchronise the clocks, as with chrony. Samples are matched to jobs and intensities by time."
-        checks.append(Check("cluster", "clocks", "error", _clocks(wrong), remedy))
-    return checks
-
-
-def _names(nodes: list[NodeStatus]) -> str:
-    by_cluster: dict[str | None, list[str]] = {}
-    for node in nodes:
-        by_cluster.setdefault(node.cluster, []).append(node.name)
-    return " and ".join(fold_hosts(names) + (f" of {name}" if name else "") for name, names in by_cluster.items())
-
-
-def _clocks(wrong: list[NodeStatus]) -> str:
-    worst = sorted(wrong, key=lambda node: -abs(node.clock_skew_ms or 0))
-    parts = [f"{_names([node])}'s is {skew_in_words(node.clock_skew_ms or 0)}" for node in worst[:_MAX_CLOCKS_NAMED]]
-    if others := worst[_MAX_CLOCKS_NAMED:]:
-        parts.append(f"those of {_names(others)} are wrong by less")
-    return "; ".join(parts) + "."
-
-
-_STYLES = {"ok": "green", "missing": "yellow", "error": "red"}
-_HEADINGS = {
-    "settings": "This machine",
-    "sensor": "Sensors",
-    "cgroups": "Jobs",
-    "limits": "Power limits",
-    "cluster": "The cluster",
-}
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    add_output_arguments(parser, ROW_FORMATS)
-    add_database_argument(parser)
-    add_watcher_arguments(parser)
-    parser.add_argument("--cluster", metavar="NAME", help="only this one of the [[clusters]] (default: all)")
-    parser.add_argument("--sys-root", metavar="DIR", type=os.path.abspath, help="read this in place of /sys")
-    parser.add_argument("--proc-root", metavar="DIR", type=os.path.abspath, help="read this in place of /proc")
-    parser.add_argument(
-        "--draft-hardware", action="store_true", help="print [[hardware]] settings for the manager's nodes instead"
-    )
-
-
-def run(arguments: Namespace, settings: Settings) -> int:
-    check_output(arguments, [str(settings.file or ""), *database_files(arguments, settings)])
-    if arguments.cluster is not None:
-        settings = settings.in_cluster(arguments.cluster).for_cluster(None)
-    places = places_of(arguments, settings)
-    source = places.source()
-    if arguments.draft_hardware:
-        _write_draft(arguments, settings)
-        return 0
-    if kinds := sorted({own.manager.kind for own in settings.each_cluster()} - {"auto", "none"}):
-        check_plugin_names("managers", kinds)
-    logging.getLogger(sensor_thread.__name__).setLevel(logging.ERROR)  # Its warnings are what the result says.
-    checks = all_checks(_with_roots(settings, arguments))
-    if settings.limits.allow:
-        checks += limit_checks(_with_roots(settings, arguments))
-    if source:
-        checks += node_checks(source, places, arguments.cluster)
-    if output_format(arguments) == "table":
-        with open_output(arguments) as stream:
-            _write_table(checks, Screen(stream))
-    else:
-        rows = [asdict(check) for check in checks]
-        write_rows(rows, arguments, document={"checks": rows})
-    return int(any(check.status == "error" for check in checks))
-
-
-def _with_roots(settings: Settings, arguments: Namespace) -> Settings:
-    roots = {name: root for name in ("sys_root", "proc_root") if (root := getattr(arguments, name))}
-    for name, root in roots.items():
-        if not os.path.isdir(root):
-            raise UsageError(f"--{name.replace('_', '-')} {root} is not a folder")
-    return replace(settings, collector=replace(settings.collector, **roots))
-
-
-def _write_draft(arguments: Namespace, settings: Settings) -> None:
-    if output_format(arguments) != "table":
-        raise UsageError("--draft-hardware writes TOML, and no other format")
-    manager = local_manager(settings)
-    nodes = manager.nodes() if manager else []
-    if not nodes:
-        raise JoulebookError("no workload manager here lists any nodes to draft from. Run this on a login node.")
-    with open_output(arguments) as stream:
-        draft, is_one_of_several = draft_hardware(nodes), settings.for_cluster(None).cluster
-        stream.write(draft.replace("[[hardware]]", "[[clusters.hardware]]") if is_one_of_several else draft)
-
-
-def _write_table(checks: Sequence[Check], screen: Screen) -> None:
-    width = max(len(check.name) for check in checks if check.part != "node")
-    for previous, check in zip([None, *checks], checks):
-        if check.part in _HEADINGS and (previous is None or previous.part != check.part):
-            if previous:
-                screen.blank()
-            screen.paragraph(_HEADINGS[check.part], style="bold")
-        name, detail = ("node", f"{check.name}: {check.detail}") if check.part == "node" else (check.name, check.detail)
-        lead = f"  {name:<{width}}  {check.status:<7}  "
-        screen.paragraph(detail, lead=lead, lead_style=_STYLES[check.status])
-        if check.remedy:
-            screen.paragraph(check.remedy, lead="Fix: ".rjust(len(lead)), lead_style="bold")
-    if not any(check.part == "sensor" and check.status == "ok" for check in checks):
-        screen.blank()
-        screen.paragraph("No sensor can be read, so energy is modelled from the load.")
-
-
-# What `joulebook doctor` says of the power limits that this node allows. It sets none.
-DEVICE_WAIT_S = 15.0
-
-
-def limit_checks(settings: Settings) -> list[Check]:
-    answers = {kind: in_background(_kind, kind, settings) for kind in settings.limits.allow}
-    checks = []
-    for kind, answer in answers.items():
-        try:
-            checks.append(answer.result(DEVICE_WAIT_S))
-        except TimeoutError:
-            checks.append(Check("limits", kind, "error", f"It gave no answer in {DEVICE_WAIT_S:g} s."))
-    return checks
-
-
-def _kind(kind: Kind, settings: Settings) -> Check:
-    ranges = []
-    try:
-        lasts_s = lease_s(settings)
-        with ExitStack() as stack:
-            for device in open_devices(kind, settings, settings.collector.node or host_name()):
-                found = stack.enter_context(closing(device)).read()
-                device.check_access()
-                min_watts, max_watts = device.range_watts(found)
-                ranges.append(f"{device.name} takes {min_watts:g} to {max_watts:g} W")
-    except JoulebookError as error:
-        remedy = getattr(error, "remedy", None) or f"Mend that, or take {kind} out of allow under [limits]."
-        return Check("limits", kind, "error", sentence(str(error)), remedy)
-    return Check("limits", kind, "ok", sentence(f"{', '.join(ranges)}, on a lease of {lasts_s:g} s"))

@@ -1,11 +1,11 @@
 """`joulebook estimate`: what a job script would draw, and whether that fits its budgets."""
 
-import logging
 import os
 import time
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
-from typing import TextIO
+from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -14,15 +14,9 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import load_intensity
 from joulebook.analyzer.facility import Facility
 from joulebook.budget.forecast import estimate_job
-from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
-from joulebook.cli.output import (
-    ROW_FORMATS,
-    add_output_arguments,
-    check_output,
-    open_output,
-    output_format,
-    write_rows,
-)
+from joulebook.cli.arguments import add_source_arguments, database_files, places_of
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
+from joulebook.cli.progress import say
 from joulebook.client.files import manager_nodes, optional_manager
 from joulebook.core import quantities as show
 from joulebook.core.budgets import holder_name
@@ -42,7 +36,9 @@ from joulebook.managers.slurm.script import (
 from joulebook.reports.budgets import shown_amounts, shown_time
 from joulebook.reports.table import Row, Table, label
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from joulebook.cli.terminal.screen import Screen
+
 
 _VERDICTS = {
     "yes": "It fits",
@@ -57,29 +53,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("words", nargs="*", metavar="SCRIPT", help="a job script; after --, what you would give sbatch")
     parser.add_argument("--user", metavar="U", help="whose job it is (default: yours)")
     parser.add_argument("--cluster", metavar="NAME", help="where it would run (default: cluster under [site])")
-    add_database_argument(parser)
-    add_watcher_arguments(parser)
+    add_source_arguments(parser)
     add_output_arguments(parser, ROW_FORMATS)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     request, notes, script = _request(arguments.words)
     check_output(arguments, [*script, *database_files(arguments, settings)])
     settings = settings.in_cluster(arguments.cluster)
-    estimate = _estimate(
-        replace(request, user=arguments.user or None, cluster=settings.site.cluster), arguments, settings
-    )
+    request = replace(request, user=arguments.user or None, cluster=settings.site.cluster)
+    estimate = _estimate(request, arguments, settings)
     estimate = replace(estimate, assumptions=[*dict.fromkeys(notes), *estimate.assumptions])
-    form = output_format(arguments)
-    if form == "table":
-        with open_output(arguments) as stream:
-            _write_table(estimate, settings, stream)
-        return 0
     rows = [msgspec.to_builtins(case) | {"fits": estimate.fits} for case in estimate.cases]
-    write_rows(rows, arguments, document=msgspec.to_builtins(estimate))
-    for sentence in estimate.assumptions if form == "csv" else ():
-        log.info("assumed: %s", printable(sentence))
-    return 0
+    write_rows(rows, arguments, document=estimate, draw=partial(_write_table, estimate, settings))
+    if output_format(arguments) == "csv":
+        say(*(f"assumed: {sentence}" for sentence in estimate.assumptions))
 
 
 def _request(words: list[str]) -> tuple[JobRequest, list[str], list[str]]:
@@ -123,10 +111,8 @@ def _estimate(request: JobRequest, arguments: Namespace, settings: Settings) -> 
     return estimate_job(request, settings, nodes, facility, assumptions, time.time())
 
 
-def _write_table(estimate: Estimate, settings: Settings, stream: TextIO) -> None:
-    from joulebook.cli.terminal.screen import Screen
-
-    screen, currency = Screen(stream), estimate.currency
+def _write_table(estimate: Estimate, settings: Settings, screen: "Screen") -> None:
+    currency = estimate.currency
     held = show.count(estimate.cpus, "CPU") + (f" and {show.count(estimate.gpus, 'GPU')}" if estimate.gpus else "")
     tasks = f"{show.count(estimate.array_tasks, 'task')}, each with " if estimate.array_tasks > 1 else ""
     screen.paragraph(f"{tasks}{held} on {show.count(estimate.nodes, 'node')}. Modelled:", style="bold")
@@ -165,7 +151,4 @@ def _write_table(estimate: Estimate, settings: Settings, stream: TextIO) -> None
         screen.paragraph("To see whether it fits a budget, give --watcher or --db.")
     elif not estimate.budgets:
         screen.paragraph("No budget limits it." if estimate.fits == "yes" else f"{_VERDICTS['unknown']} a budget.")
-    if estimate.assumptions:
-        screen.heading("Assumed")
-    for sentence in estimate.assumptions:
-        screen.paragraph(sentence, lead="  • ")
+    screen.bullets("Assumed", estimate.assumptions)

@@ -1,7 +1,6 @@
 """`joulebook export`: the stored jobs as CSV, Parquet or a flat SQLite file."""
 
 import gc
-import logging
 import os
 import sqlite3
 from argparse import ArgumentParser, Namespace
@@ -12,8 +11,13 @@ from itertools import chain, islice
 from pathlib import Path
 
 from joulebook.books.export import Batches, write_csv_batches, write_parquet, write_sqlite
-from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.cli.arguments import (
+    add_source_arguments,
+    database_files,
+    places_of,
+)
 from joulebook.cli.output import check_output, open_output
+from joulebook.cli.progress import say
 from joulebook.cli.sources import add_filter_arguments, job_query
 from joulebook.client.jobs import job_batches
 from joulebook.core import quantities as show
@@ -25,18 +29,15 @@ from joulebook.io.files import replacing
 _SUFFIXES = {"csv": (".csv",), "parquet": (".parquet", ".pq"), "sqlite": (".sqlite", ".sqlite3", ".db")}
 _FILE_WRITERS = {"parquet": (write_parquet, "pyarrow"), "sqlite": (write_sqlite, "sqlite_utils")}
 
-logger = logging.getLogger(__name__)
-
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_database_argument(parser)
-    add_watcher_arguments(parser)
+    add_source_arguments(parser)
     parser.add_argument("--format", choices=list(_SUFFIXES), help="default: by the suffix of -o, or csv without -o")
     parser.add_argument("-o", "--output", metavar="FILE", help="write to this file")
     add_filter_arguments(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     arguments.format = _format(arguments)
     check_output(arguments, database_files(arguments, settings))
     if arguments.output and _is_books(Path(os.path.realpath(arguments.output))):
@@ -61,25 +62,19 @@ def run(arguments: Namespace, settings: Settings) -> int:
         else:
             _write_file(batches, arguments.format, Path(os.path.realpath(arguments.output)))
     if arguments.output or not written:
-        logger.info("exported %s", show.count(written, "job"))
-    return 0
+        say(f"exported {show.count(written, 'job')}")
 
 
 def _format(arguments: Namespace) -> str:
-    name = None if arguments.output == "-" else arguments.output
-    suffix = Path(name or "").suffix.lower()
+    name = "" if arguments.output in (None, "-") else arguments.output
+    suffix = Path(name).suffix.lower()
     by_suffix = next((form for form, suffixes in _SUFFIXES.items() if suffix in suffixes), None if suffix else "csv")
     form: str | None = arguments.format or by_suffix
     if form is None:
         raise UsageError(f"the suffix {suffix} names no format. Use .csv, .parquet or .sqlite, or give --format.")
     if form in _FILE_WRITERS:
-        if (
-            not name
-            or name.startswith("/dev/fd/")
-            or name == "/dev/stdout"
-            or Path(name).is_char_device()
-            or Path(name).is_fifo()
-        ):
+        is_descriptor = not name or name.startswith("/dev/fd/") or name == "/dev/stdout"
+        if is_descriptor or Path(name).is_char_device() or Path(name).is_fifo():
             raise UsageError(f"{form} is written to a file. Name one with -o.")
         if not find_spec(library := _FILE_WRITERS[form][1]):
             raise JoulebookError(f"{form} needs {library}. Install joulebook with the extra [server].")

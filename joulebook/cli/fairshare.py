@@ -1,19 +1,26 @@
 """`joulebook fairshare`: each user's factor, and the usage behind it."""
 
 from argparse import ArgumentParser, Namespace
-from typing import TextIO
+from functools import partial
+from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec.structs import asdict, replace
 
-from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
+from joulebook.cli.arguments import (
+    add_source_arguments,
+    database_files,
+    places_of,
+)
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.core import quantities as show
-from joulebook.core.accounts import Share, ShareList
+from joulebook.core.accounts import ShareList
 from joulebook.core.settings import Settings
 from joulebook.reports.fairshare import job_use, method
 from joulebook.reports.table import Column, Headers, Row, Table, label
+
+if TYPE_CHECKING:
+    from joulebook.cli.terminal.screen import Screen
 
 # Beyond this many rows, the table names the jobs of only those with the largest malus.
 _MOST_EXPLAINED = 10
@@ -23,12 +30,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--user", metavar="U", help="only this user's rows")
     parser.add_argument("--account", metavar="A", help="only the rows of this account and those below it")
     parser.add_argument("--cluster", metavar="NAME", help="only this cluster's rows")
-    add_database_argument(parser)
-    add_watcher_arguments(parser)
+    add_source_arguments(parser)
     add_output_arguments(parser, ROW_FORMATS)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     tree = [str(settings.path(settings.fairshare.tree))] if settings.fairshare.tree else []
     check_output(arguments, [*database_files(arguments, settings), *tree])
     if arguments.cluster is not None:
@@ -37,19 +43,11 @@ def run(arguments: Namespace, settings: Settings) -> int:
         found = client.shares(arguments.user, arguments.account)
     if arguments.cluster is not None:  # A row that names no cluster holds in all.
         found = replace(found, shares=[share for share in found.shares if share.cluster in (None, arguments.cluster)])
-    if output_format(arguments) == "table":
-        with open_output(arguments) as stream:
-            _write_table(found, stream)
-    else:
-        rows = [asdict(share) | {"jobs": " ".join(job.id for job in share.jobs)} for share in found.shares]
-        write_rows(rows, arguments, document=msgspec.to_builtins(found))
-    return 0
+    rows = [asdict(share) | {"jobs": " ".join(job.id for job in share.jobs)} for share in found.shares]
+    write_rows(rows, arguments, document=found, draw=partial(_write_table, found))
 
 
-def _write_table(found: ShareList, stream: TextIO) -> None:
-    from joulebook.cli.terminal.screen import Screen
-
-    screen = Screen(stream)
+def _write_table(found: ShareList, screen: "Screen") -> None:
     if not found.shares:
         screen.paragraph(f"Nobody who matches is in the tree or has usage. A newcomer has {found.neutral_factor}.")
         return
@@ -60,7 +58,8 @@ def _write_table(found: ShareList, stream: TextIO) -> None:
     for share in found.shares:
         factors = (f"{share.factor:.4f}", f"{share.factor_without_malus:.4f}")
         energies = (show.energy(getattr(share, f"{name}_j")) for name in amounts)
-        rows.append(Row((share.user, _account(share, several), *factors, *energies)))
+        account = f"{share.cluster or '?'}:" * several + (share.account or "?")
+        rows.append(Row((share.user, account, *factors, *energies)))
     screen.table(Table("", columns, tuple(rows)))
     worst = sorted((share for share in found.shares if share.jobs), key=lambda share: -share.malus_j)
     if worst:
@@ -71,12 +70,6 @@ def _write_table(found: ShareList, stream: TextIO) -> None:
             for job in share.jobs
         )
         screen.table(Table("The jobs behind the malus", columns, jobs))
-        screen.blank()
         others = " --user names the jobs of anyone else." * (len(worst) > _MOST_EXPLAINED)
-        screen.paragraph(f"`joulebook report --job ID` says what to ask for next time.{others}")
-    screen.blank()
-    screen.paragraph(method(found))
-
-
-def _account(share: Share, with_cluster: bool) -> str:
-    return f"{share.cluster or '?'}:" * with_cluster + (share.account or "?")
+        screen.apart(f"`joulebook report --job ID` says what to ask for next time.{others}")
+    screen.apart(method(found))

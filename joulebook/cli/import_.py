@@ -1,7 +1,6 @@
 """`joulebook import`: adds saved listings and recordings to a database."""
 
 import gc
-import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 from joulebook.analyzer.facility import unlisted_cluster
 from joulebook.analyzer.job_records import past_the_limits
 from joulebook.cli.arguments import add_database_argument, open_database
-from joulebook.cli.progress import Progress
+from joulebook.cli.progress import Progress, say, warn
 from joulebook.cli.sources import add_reading_arguments, check_strict, read_options
 from joulebook.client.files import cluster_of_listing, placed, read_files
 from joulebook.client.places import require_server_libraries
@@ -31,8 +30,6 @@ if TYPE_CHECKING:
 _MAX_SKIPPED_WARNINGS = 20
 _PROGRESS_JOBS = 1000
 
-logger = logging.getLogger(__name__)
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="job listings or recordings, or -")
@@ -41,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_reading_arguments(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     require_server_libraries()
     settings = settings.in_cluster(arguments.cluster)
     # The records hold no cycles, and looking for some again and again among 100,000 jobs is slow.
@@ -54,13 +51,12 @@ def run(arguments: Namespace, settings: Settings) -> int:
     finally:
         gc.freeze()
         gc.enable()
-    for note in listing.notes:
-        logger.info("assumed: %s", printable(note))
-    for line in skipped_lines(Report(jobs=[], skipped=listing.skipped), _MAX_SKIPPED_WARNINGS):
-        logger.warning("skipped %s", printable(line))
+    say(*(f"assumed: {note}" for note in listing.notes))
+    warn(
+        *(f"skipped {line}" for line in skipped_lines(Report(jobs=[], skipped=listing.skipped), _MAX_SKIPPED_WARNINGS))
+    )
     print(*map(printable, lines), sep="\n")
     check_strict(arguments, listing.skipped)
-    return 0
 
 
 def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str]]:
@@ -118,9 +114,9 @@ def _placed(
         raise UsageError(f"the listing names no cluster. Give --cluster, one of: {settings.cluster_names()}.")
     for name in sorted(filter(None, named - {given})):
         if settings.clusters and not settings.entry_name(name):
-            logger.warning("%s", printable(unlisted_cluster(name)))
+            warn(unlisted_cluster(name))
         elif given:
-            logger.warning("some jobs name the cluster %s, and are stored under that name", printable(name))
+            warn(f"some jobs name the cluster {name}, and are stored under that name")
     return listing, blocks if blocks == () else (_named(block, settings) for block in blocks)
 
 

@@ -1,25 +1,22 @@
 """`joulebook login`: prints a one-time link that signs a browser in to the watcher's pages."""
 
-import logging
 from argparse import ArgumentParser, Namespace
 
-from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, places_of
+from joulebook.cli.arguments import add_source_arguments, places_of
+from joulebook.cli.progress import say
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.wire import USER_NAME
 
-log = logging.getLogger(__name__)
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--user", metavar="U", help="who the browser will be (default: you)")
     parser.add_argument("--admin", action="store_true", help="let it see every job")
-    add_database_argument(parser)
-    add_watcher_arguments(parser)
+    add_source_arguments(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     if arguments.user is not None and not USER_NAME.fullmatch(arguments.user):
         raise UsageError(f"--user {arguments.user!r} is not a user's name.")
     with places_of(arguments, settings).open_client(signs_in=True) as client:
@@ -27,5 +24,4 @@ def run(arguments: Namespace, settings: Settings) -> int:
     print(printable(link.url), flush=True)
     who = ", ".join(filter(None, [link.user, "an administrator" if link.role == "admin" else None]))
     lasts = f"{link.lasts_s // 60} minutes" if link.lasts_s >= 120 else f"{link.lasts_s} s"
-    log.info("open it within %s to sign in as %s. It works once.", lasts, printable(who))
-    return 0
+    say(f"open it within {lasts} to sign in as {who}. It works once.")

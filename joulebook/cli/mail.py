@@ -36,11 +36,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_database_argument(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     if any(printable(user) != user or user.encode(errors="replace").decode() != user for user in arguments.user):
         raise UsageError("--user holds a character that no user's name has.")
     if arguments.unsubscribe or arguments.subscribe:
-        return _set_subscriptions(arguments, settings)
+        _set_subscriptions(arguments, settings)
+        return
     period = _period(arguments, settings)
     if arguments.outbox is None and not settings.mail.is_set_up:
         raise SettingsError(
@@ -59,7 +60,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
     print(printable(f"{period_name(period, settings.zone)}: {outcome or 'no jobs ran, so there is no mail'}."))
     if problem or edition.failures:
         raise JoulebookError(problem or f"{show.count(edition.failures, 'report')} could not be made.")
-    return 0
 
 
 def _period(arguments: Namespace, settings: Settings) -> Period:
@@ -120,7 +120,7 @@ def _listed(counts: dict[str, int]) -> str | None:
     return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or None
 
 
-def _set_subscriptions(arguments: Namespace, settings: Settings) -> int:
+def _set_subscriptions(arguments: Namespace, settings: Settings) -> None:
     if not arguments.user:
         raise UsageError("name the reader with --user.")
     with open_database(arguments, settings) as database:
@@ -132,4 +132,3 @@ def _set_subscriptions(arguments: Namespace, settings: Settings) -> int:
             for topic in (REPORTS, DIGESTS):
                 database.write(partial(setting, recipient=user, topic=topic))
             print(f"{user} is {'subscribed' if arguments.subscribe else 'unsubscribed'}.")
-    return 0

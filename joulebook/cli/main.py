@@ -13,7 +13,8 @@ from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import load_settings
 from joulebook.core.text import printable
 
-# Each is a module here with `add_arguments(parser)` and `run(arguments, settings) -> int`.
+# Each is a module here with `add_arguments(parser)` and `run(arguments, settings)`, which may return an exit status.
+# One with actions has no `run`, since each action sets its own.
 COMMANDS = {
     "report": "energy, CO₂e and advice for jobs",
     "fix": "change a job script to ask for what its runs needed",
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser(words[:1]).parse_args(words)
     _log_to_standard_error()
     try:
-        status: int = arguments.run(arguments, load_settings(arguments.config))
+        status: int | None = arguments.run(arguments, load_settings(arguments.config))
         sys.stdout.flush()
     except JoulebookError as error:
         print("joulebook:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
@@ -68,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return status
+    return status or 0
 
 
 def build_parser(named: Collection[str]) -> ArgumentParser:
@@ -83,7 +84,7 @@ def build_parser(named: Collection[str]) -> ArgumentParser:
             module = import_module(f"joulebook.cli.{name}{'_' * iskeyword(name)}")
             command.add_argument("--config", metavar="FILE", help="the settings file")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=getattr(module, "run", None))
     return parser
 
 

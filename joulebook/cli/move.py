@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_database_argument(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     places = places_of(arguments, settings)
     if is_postgresql(places.database_location()) or not is_postgresql(arguments.url):
         raise UsageError("a site moves from SQLite to PostgreSQL: joulebook move postgresql://USER@HOST/NAME --db FILE")
@@ -35,4 +35,3 @@ def run(arguments: Namespace, settings: Settings) -> int:
         "Now set db under [store] to the URL, and start the watchers. The file was left as it is.",
     ):
         print(printable(line))
-    return 0

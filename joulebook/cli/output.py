@@ -2,17 +2,17 @@
 
 import errno
 import io
-import logging
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from msgspec.structs import replace
 
+from joulebook.cli.progress import say, warn
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
@@ -22,6 +22,9 @@ from joulebook.reports.csv_report import write_csv, write_csv_rows
 from joulebook.reports.json_report import to_json, write_json
 from joulebook.reports.view import View
 
+if TYPE_CHECKING:
+    from joulebook.cli.terminal.screen import Screen
+
 ROW_FORMATS = ("table", "json", "csv")
 REPORT_FORMATS = (*ROW_FORMATS, "html")
 
@@ -29,8 +32,6 @@ _SUFFIX_FORMATS = {".json": "json", ".csv": "csv", ".html": "html", ".htm": "htm
 # These may lead to a regular file that the shell has opened, which must be neither replaced nor emptied.
 _DESCRIPTOR_PATHS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 _MAX_SKIPPED_WARNINGS = 10
-
-logger = logging.getLogger(__name__)
 
 
 def add_output_arguments(parser: ArgumentParser, formats: Sequence[str] = REPORT_FORMATS) -> None:
@@ -103,8 +104,7 @@ def write_report(
         elif form == "csv":
             write_csv(report, view, stream)
             _log_small_print(report, view)
-            if view.citation:
-                logger.info("%s", printable(view.citation))
+            say(view.citation)
         elif form == "html":
             # Imported here, like rich below: each takes longer to load than a small report takes to make.
             from joulebook.reports.html_report import write_html
@@ -124,13 +124,13 @@ def write_rows(
     arguments: Namespace,
     *,
     document: object = None,
-    default_stream: TextIO | None = None,
+    draw: Callable[["Screen"], None] | None = None,
 ) -> None:
-    """Rows with the same keys, as a table, CSV or JSON. In JSON, `document` takes their place if it is given."""
+    """Rows with the same keys. Where they are given, `document` takes their place in JSON, and `draw` in a table."""
     form = output_format(arguments)
     if form not in ROW_FORMATS:
         raise UsageError(f"this command cannot write {form}. Choose --format table, json or csv.")
-    with open_output(arguments, default_stream) as stream:
+    with open_output(arguments) as stream:
         if form == "json":
             stream.write(to_json(rows if document is None else document) + "\n")
         elif form == "csv":
@@ -139,21 +139,21 @@ def write_rows(
         else:
             from joulebook.cli.terminal.screen import Screen
 
-            Screen(stream).records(rows)
+            if draw:
+                draw(Screen(stream))
+            else:
+                Screen(stream).records(rows)
 
 
 def _log_small_print(report: Report, view: View) -> None:
     """For the forms that have no place for it."""
     from joulebook.reports.summary import skipped_lines
 
-    for sentence in filter(None, (view.scope, None if report.jobs else view.empty_advice)):
-        logger.info("%s", printable(sentence))
-    for sentence in report.assumptions:
-        logger.info("assumed: %s", printable(sentence))
-    for line in skipped_lines(report, _MAX_SKIPPED_WARNINGS):
-        logger.warning("skipped %s", printable(line))
+    say(view.scope, None if report.jobs else view.empty_advice)
+    say(*(f"assumed: {sentence}" for sentence in report.assumptions))
+    warn(*(f"skipped {line}" for line in skipped_lines(report, _MAX_SKIPPED_WARNINGS)))
     if len(report.skipped) > _MAX_SKIPPED_WARNINGS:
-        logger.warning("skipped %d rows in all; --format json lists them", len(report.skipped))
+        warn(f"skipped {len(report.skipped)} rows in all; --format json lists them")
 
 
 def _is_stream(name: str) -> bool:

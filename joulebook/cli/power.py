@@ -1,28 +1,25 @@
 """`joulebook power`: the live power against its caps, and temporary caps, in a database or through a watcher."""
 
-import logging
 from argparse import ArgumentParser, Namespace
 from datetime import tzinfo
 
 import msgspec
 
-from joulebook.cli.arguments import Actions, database_files, places_of, typed_span_s, typed_watts
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
+from joulebook.cli.arguments import Actions, add_source_arguments, database_files, places_of, typed_span_s, typed_watts
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.progress import say, warn
 from joulebook.cli.terminal.screen import Screen
 from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
 from joulebook.core.power import SITE
 from joulebook.core.settings import Settings
 from joulebook.core.settings.power import MAX_WATTS
-from joulebook.core.text import printable
 from joulebook.core.wire.power import CapTerms, PowerView
 from joulebook.reports import power as words
 
-log = logging.getLogger(__name__)
-
 
 def add_arguments(parser: ArgumentParser) -> None:
-    action = Actions(parser, with_watcher=True).add
+    action = Actions(parser, add_source_arguments).add
 
     showing = action("show", "each level's power, cap and headroom, and the temporary caps", _show)
     showing.add_argument("--nodes", action="store_true", help="every node too")
@@ -40,24 +37,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     removing.add_argument("id", metavar="ID", type=int, help="as `power show` lists it")
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
-    arguments.act(arguments, settings)
-    return 0
-
-
 def _show(arguments: Namespace, settings: Settings) -> None:
     check_output(arguments, database_files(arguments, settings))
     with places_of(arguments, settings).open_client() as client:
         view = client.power(with_nodes=arguments.nodes)
-    if output_format(arguments) == "table":
-        with open_output(arguments) as stream:
-            _write_tables(Screen(stream), view, settings.zone)
-        return
     rows = msgspec.to_builtins(view.levels if view.nodes is None else view.nodes)
     for row in rows if view.nodes is None else ():
         change = row.pop("next_cap") or {}
         row.update(next_cap_at=change.get("at"), next_cap_watts=change.get("cap_watts"))
-    write_rows(rows, arguments, document=msgspec.to_builtins(view))
+    write_rows(rows, arguments, document=view, draw=lambda screen: _write_tables(screen, view, settings.zone))
 
 
 def _write_tables(screen: Screen, view: PowerView, zone: tzinfo) -> None:
@@ -117,17 +105,14 @@ def _set(arguments: Namespace, settings: Settings) -> None:
     with places_of(arguments, settings).open_client() as client:
         cap = client.set_cap(terms)
     since, until = (show.moment(edge.timestamp(), settings.zone) for edge in (cap.since, cap.until))
-    log.info(
-        "cap %d holds %s to %s from %s until %s", cap.id, printable(cap.level), show.power(cap.watts), since, until
-    )
-    for note in cap.notes:
-        log.warning("%s", printable(note))
+    say(f"cap {cap.id} holds {cap.level} to {show.power(cap.watts)} from {since} until {until}")
+    warn(*cap.notes)
 
 
 def _remove(arguments: Namespace, settings: Settings) -> None:
     with places_of(arguments, settings).open_client() as client:
         client.remove_cap(arguments.id)
-    log.info("cap %d is removed", arguments.id)
+    say(f"cap {arguments.id} is removed")
 
 
 def _text(argument: str) -> str:

@@ -1,4 +1,4 @@
-"""A line on standard error that shows long work going on. Short work, a pipe and a log file get none."""
+"""What a command tells its user on standard error, beside its result."""
 
 import logging
 import sys
@@ -7,8 +7,24 @@ import time
 from contextlib import ExitStack
 from typing import Self
 
+from joulebook.core.text import printable
+
+log = logging.getLogger(__name__)
+
+
+def say(*sentences: str | None) -> None:
+    for sentence in filter(None, sentences):
+        log.info("%s", printable(sentence))
+
+
+def warn(*sentences: str) -> None:
+    for sentence in sentences:
+        log.warning("%s", printable(sentence))
+
 
 class Progress:
+    """A line that shows long work going on. Short work, a pipe and a log file get none."""
+
     def __init__(self, doing: str, quiet_s: float = 1.0) -> None:
         self._doing, self._rows = doing, 0
         self._started_s = time.monotonic()

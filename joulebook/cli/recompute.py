@@ -1,18 +1,14 @@
 """`joulebook recompute`: works out a stored period again, with today's settings."""
 
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING
 
 from joulebook.cli.arguments import add_database_argument, database_files, open_database
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH
-
-if TYPE_CHECKING:
-    from joulebook.store.dashboard import Overview
 
 # By each figure's name for programs: its field, its name and unit in the table, and the field's units in one of those.
 _FIGURES = {
@@ -20,8 +16,6 @@ _FIGURES = {
     "facility_j": ("facility_energy_j", "facility", "kWh", J_PER_KWH),
     "co2e_g": ("co2e_g", "CO₂e", "kg", 1000),
 }
-
-_Change = tuple[str, str, float | None, float | None]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_output_arguments(parser, ROW_FORMATS)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     since_s, until_s = period_of(arguments, settings)
     assert since_s is not None and until_s is not None
     check_output(arguments, database_files(arguments, settings))
@@ -59,22 +53,15 @@ def run(arguments: Namespace, settings: Settings) -> int:
         books.catch_up()
         with database.read() as connection:
             after = read_overview(connection, first_day_s, until_s)
-    changes = _changes(before, after)
-    if output_format(arguments) == "table":
-        write_rows([_shown(*change) for change in changes], arguments)
-    else:
-        rows = [dict(zip(("holder", "figure", "before", "after"), change)) for change in changes]
-        write_rows(rows, arguments, document={"changes": rows})
-    return 0
-
-
-def _changes(before: "Overview", after: "Overview") -> list[_Change]:
     old, new = before.by_holder, after.by_holder
-    return [
+    changes = [
         (holder, figure, getattr(old.get(holder), field, None), getattr(new.get(holder), field, None))
         for holder in old | new
         for figure, (field, *_) in _FIGURES.items()
     ]
+    rows = [dict(zip(("holder", "figure", "before", "after"), change)) for change in changes]
+    shown = [_shown(*change) for change in changes]
+    write_rows(rows, arguments, document={"changes": rows}, draw=lambda screen: screen.records(shown))
 
 
 def _shown(holder: str, figure: str, before: float | None, after: float | None) -> dict[str, str]:

@@ -1,15 +1,19 @@
 """`joulebook report`: energy, CO₂e and advice for the jobs of saved files, of a database or of the manager."""
 
 import gc
-import logging
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 
 from msgspec.structs import replace
 
 from joulebook.analyzer.totals import GROUPINGS
-from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, database_files, places_of
+from joulebook.cli.arguments import (
+    add_source_arguments,
+    database_files,
+    places_of,
+    whole_number,
+)
 from joulebook.cli.output import add_output_arguments, check_output, write_report
-from joulebook.cli.progress import Progress
+from joulebook.cli.progress import Progress, warn
 from joulebook.cli.sources import add_filter_arguments, add_reading_arguments, check_strict, job_query, read_options
 from joulebook.client.jobs import DEFAULT_DAYS, find_jobs
 from joulebook.client.protocol import Found
@@ -17,8 +21,6 @@ from joulebook.core.errors import UsageError
 from joulebook.core.jobs import JobQuery
 from joulebook.core.settings import Settings
 from joulebook.reports.citation import citation
-
-logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,17 +30,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="job listings or recordings, or - (default: the database or watcher, else the local manager)",
     )
-    add_database_argument(parser)
-    add_watcher_arguments(parser)
+    add_source_arguments(parser)
     add_output_arguments(parser)
     parser.add_argument("--by", choices=GROUPINGS, help="total the jobs in groups")
     parser.add_argument("--cite", action="store_true", help="write a methods paragraph for a paper")
-    parser.add_argument("--limit", type=_row_count, metavar="N", help="rows in the table or the page; 0 shows all")
+    rows = whole_number("a number of rows")
+    parser.add_argument("--limit", type=rows, metavar="N", help="rows in the table or the page; 0 shows all")
     add_filter_arguments(parser, DEFAULT_DAYS)
     add_reading_arguments(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     query = job_query(arguments, settings)
     check_output(arguments, [*arguments.files, *database_files(arguments, settings)])
     # The records hold no cycles, and looking for some again and again among 100,000 jobs is slow.
@@ -49,12 +51,11 @@ def run(arguments: Namespace, settings: Settings) -> int:
         if arguments.cite:
             view = replace(view, citation=citation(report, settings))
             if view.citation is None:
-                logger.warning("there is nothing to cite: no job drew a known amount of energy")
+                warn("there is nothing to cite: no job drew a known amount of energy")
         write_report(report, arguments, settings, view=view)
     finally:
         gc.enable()
     check_strict(arguments, report.skipped)
-    return 0
 
 
 def found_jobs(arguments: Namespace, settings: Settings, query: JobQuery) -> Found:
@@ -63,9 +64,3 @@ def found_jobs(arguments: Namespace, settings: Settings, query: JobQuery) -> Fou
     with Progress("Reading") as progress:
         places, options = places_of(arguments, settings), read_options(arguments, settings, progress, bool(query.ids))
         return find_jobs(places, query, options, all_users=arguments.all_users, stage=progress.stage)
-
-
-def _row_count(text: str) -> int:
-    if not text.isdecimal():
-        raise ArgumentTypeError(f"{text!r} is not a number of rows")
-    return int(text)

@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import sys
-from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import REMAINDER, ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from joulebook.analyzer.analysis import analyse
-from joulebook.cli.arguments import seconds_between
+from joulebook.cli.arguments import seconds_between, whole_number
 from joulebook.cli.output import add_output_arguments, check_output, write_report
 from joulebook.collector import sensor_thread
 from joulebook.collector.run.allocation import Allocation, find_allocation
@@ -30,13 +30,13 @@ from joulebook.managers.slurm.flags import sbatch_flags
 
 logger = logging.getLogger(__name__)
 
-_MAX_CPUS = 1_000_000
+_CPUS = whole_number("a whole number", 1, 1_000_000)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- CMD..."
     parser.add_argument(
-        "--cpus", type=_cpus, metavar="N", help="the CPUs that it holds (default: its job's, else all it may run on)"
+        "--cpus", type=_CPUS, metavar="N", help="the CPUs that it holds (default: its job's, else all it may run on)"
     )
     parser.add_argument(
         "--interval",
@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("command", nargs=REMAINDER, metavar="CMD", help="the command and its arguments")
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     """Returns only by raising, before the command has started. Afterwards this process ends as the command did."""
     words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not words:
@@ -150,9 +150,3 @@ def _leave_when_asked(status: int) -> None:
         if signal.signal(number, signal.SIG_IGN) != signal.SIG_IGN:  # which drops it, if it is pending
             signal.signal(number, lambda *_: exit_like(status))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-
-
-def _cpus(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_CPUS:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MAX_CPUS:,}")
-    return int(text)

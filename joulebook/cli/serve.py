@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_database_argument(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     try:
         host, port = listen_address(arguments.listen or settings.watcher.listen)
     except ValueError as error:
@@ -44,7 +44,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
         serve(books, host, port)
         last_turn(books.finish)
     log.info("stopped")
-    return 0
 
 
 def _date_the_log() -> None:

@@ -1,6 +1,5 @@
 """`joulebook statement`: the site's energy, CO₂e and cost for a period, as it is sent to a funder."""
 
-import logging
 import time
 from argparse import ArgumentParser, Namespace
 from functools import partial
@@ -10,21 +9,19 @@ from joulebook.analyzer.meter_file import FORMS, read_meter_file
 from joulebook.analyzer.statement import METERS, Issued, Meter
 from joulebook.cli.arguments import add_database_argument, database_files, open_database
 from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
+from joulebook.cli.progress import say
 from joulebook.cli.sources import period_of
 from joulebook.cli.terminal.screen import Screen
 from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
-from joulebook.core.text import printable
 from joulebook.core.units import J_PER_KWH, YEAR_S
 from joulebook.core.zones import utc_text
 from joulebook.reports.csv_report import write_csv_rows
 from joulebook.reports.json_report import to_json
-from joulebook.reports.statement import ROW_COLUMNS, Printed, document, flat_rows, period_text
+from joulebook.reports.statement import ROW_COLUMNS, Printed, document, flat_rows, period_text, write_statement_html
 
 MAX_YEARS = 30
-
-logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,20 +44,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     meter.add_argument("--dates", choices=("dmy", "mdy"), help="how to read a date such as 01/02/2026")
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     check_output(arguments, [*database_files(arguments, settings), arguments.import_meter or ""])
     has_period = arguments.since is not None or arguments.until is not None
     if arguments.import_meter is not None:
         _import_meter(arguments, settings)
         if not has_period:
-            return 0
+            return
     elif arguments.meter or arguments.readings or arguments.dates:
         raise UsageError("--meter, --readings and --dates describe a file. Name it with --import-meter FILE.")
     if arguments.list:
         if has_period:
             raise UsageError("--list shows every closed statement. Leave out --since and --until.")
         _list_closed(arguments, settings)
-        return 0
+        return
     since_s, until_s = _period(arguments, settings)
     with open_database(arguments, settings) as database:
         from joulebook.books.statements import issue_statement
@@ -68,7 +65,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
         issued = issue_statement(database, settings, since_s, until_s, time.time(), close=arguments.close)
     with open_output(arguments) as stream:
         _write(issued, arguments, stream)
-    return 0
 
 
 def _period(arguments: Namespace, settings: Settings) -> tuple[int, int]:
@@ -88,15 +84,11 @@ def _import_meter(arguments: Namespace, settings: Settings) -> None:
         from joulebook.store.statements import put_readings
 
         replaced = database.write(partial(put_readings, meter=meter, readings=readings))
-    logger.info(
-        "stored %s of the %s meter, %s kWh from %s until %s%s",
-        show.count(len(readings), "reading"),
-        meter,
-        f"{sum(reading.energy_j for reading in readings) / J_PER_KWH:,.3f}",
-        show.moment(readings[0].start_s, settings.zone),
-        show.moment(readings[-1].end_s, settings.zone),
-        f", in place of {replaced:,}" if replaced else "",
-    )
+    kwh = sum(reading.energy_j for reading in readings) / J_PER_KWH
+    since, until = (show.moment(time_s, settings.zone) for time_s in (readings[0].start_s, readings[-1].end_s))
+    instead = f", in place of {replaced:,}" if replaced else ""
+    stored = show.count(len(readings), "reading")
+    say(f"stored {stored} of the {meter} meter, {kwh:,.3f} kWh from {since} until {until}{instead}")
 
 
 def _list_closed(arguments: Namespace, settings: Settings) -> None:
@@ -110,7 +102,7 @@ def _list_closed(arguments: Namespace, settings: Settings) -> None:
         for one in closed
     ]
     if not rows:
-        logger.info("no statement has been closed. Add --close to one that is final.")
+        say("no statement has been closed. Add --close to one that is final.")
     write_rows(rows, arguments)
 
 
@@ -120,11 +112,8 @@ def _write(issued: Issued, arguments: Namespace, stream: TextIO) -> None:
         stream.write(to_json(document(issued, arguments.by)) + "\n")
     elif form == "csv":
         write_csv_rows(ROW_COLUMNS, flat_rows(issued, arguments.by), stream)
-        for sentence in filter(None, (statement.simulated, *statement.assumptions)):
-            logger.info("%s", printable(sentence))
+        say(statement.simulated, *statement.assumptions)
     elif form == "html":
-        from joulebook.reports.statement import write_statement_html
-
         write_statement_html(Printed(issued, arguments.by), stream)
     else:
         _write_text(Printed(issued, arguments.by), Screen(stream))
@@ -138,12 +127,5 @@ def _write_text(printed: Printed, screen: Screen) -> None:
         screen.paragraph(sentence)
     for table in printed.tables():
         screen.table(table)
-    for title, sentences in (
-        ("Method", statement.method),
-        ("Assumptions and gaps", statement.assumptions),
-        ("What is different in the restatement", printed.restated_assumptions()),
-    ):
-        if sentences:
-            screen.heading(title)
-        for sentence in sentences:
-            screen.paragraph(sentence, lead="  - ")
+    for title, sentences in printed.small_print().items():
+        screen.bullets(title, sentences, mark="-")

@@ -1,14 +1,13 @@
 """`joulebook token`: makes, lists and revokes the watcher's tokens, in its database."""
 
-import logging
 import re
 import time
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
-from joulebook.cli.arguments import Actions, database_files, open_database, typed_span_s
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
-from joulebook.cli.terminal.screen import Screen
+from joulebook.cli.arguments import Actions, add_database_argument, database_files, open_database, typed_span_s
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.progress import say
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.hostlist import expand_hosts
 from joulebook.core.settings import Settings
@@ -16,13 +15,11 @@ from joulebook.core.wire import ROLES, USER_NAME
 from joulebook.core.zones import parse_time, utc_text
 from joulebook.io.secrets import read_secret
 
-log = logging.getLogger(__name__)
-
 _LAST_EXPIRY_S = 253_402_214_400  # the year 9999
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    action = Actions(parser, with_watcher=False).add
+    action = Actions(parser, add_database_argument).add
 
     add = action("create", "make a token and print it, this once", _create).add_argument
     add("--role", choices=ROLES, required=True, help="what it may do")
@@ -39,11 +36,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = action("sign-out", "end a user's browser sessions and unused links", _sign_out).add_argument
     add("user", metavar="USER", help="whose")
-
-
-def run(arguments: Namespace, settings: Settings) -> int:
-    arguments.act(arguments, settings)
-    return 0
 
 
 def _create(arguments: Namespace, settings: Settings) -> None:
@@ -103,14 +95,10 @@ def _list(arguments: Namespace, settings: Settings) -> None:
             }
             for token in all_tokens(connection)
         ]
-    if output_format(arguments) != "table":
-        write_rows(rows, arguments, document={"tokens": rows})
-    else:
-        shown = [{name.capitalize(): str(value or "-") for name, value in row.items()} for row in rows]
-        with open_output(arguments) as stream:
-            Screen(stream).records(shown)
+    shown = [{name.capitalize(): str(value or "-") for name, value in row.items()} for row in rows]
+    write_rows(rows, arguments, document={"tokens": rows}, draw=lambda screen: screen.records(shown))
     if not rows:
-        log.info("there is no token. `joulebook token create` makes one.")
+        say("there is no token. `joulebook token create` makes one.")
 
 
 def _revoke(arguments: Namespace, settings: Settings) -> None:
@@ -128,7 +116,7 @@ def _revoke(arguments: Namespace, settings: Settings) -> None:
             token_id = int(arguments.id)
         if token_id is None or not database.write(partial(revoke_token, token_id=token_id, now_s=time.time())):
             raise JoulebookError(f"{database.name} has no such token. `joulebook token list` shows its tokens.")
-    log.info("token %d is revoked", token_id)
+    say(f"token {token_id} is revoked")
 
 
 def _sign_out(arguments: Namespace, settings: Settings) -> None:
@@ -138,4 +126,4 @@ def _sign_out(arguments: Namespace, settings: Settings) -> None:
         from joulebook.store.tokens import end_sessions_of
 
         ended = database.write(partial(end_sessions_of, user=arguments.user))
-    log.info("sessions and links of %s that were ended: %d", arguments.user, ended)
+    say(f"sessions and links of {arguments.user} that were ended: {ended}")

@@ -191,11 +191,16 @@ class Printed:
             if restated.comparisons:
                 yield self._meters(restated, "Restated, beside the meters")
 
-    def restated_assumptions(self) -> list[str]:
-        """The sentences that the closed statement does not have."""
+    def small_print(self) -> dict[str, list[str]]:
+        """The sentences below the tables, by their headings."""
         closed, restated = self.statement, self.restatement
         known = {*closed.method, *closed.assumptions}
-        return [one for one in (*restated.method, *restated.assumptions) if one not in known] if restated else []
+        new = [one for one in (*restated.method, *restated.assumptions) if one not in known] if restated else []
+        return {
+            "Method": closed.method,
+            "Assumptions and gaps": closed.assumptions,
+            "What is different in the restatement": new,
+        }
 
     def _lines(self, statement: Statement) -> Table:
         exact = _with_total(self._issued.statement)

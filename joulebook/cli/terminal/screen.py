@@ -60,8 +60,23 @@ class Screen:
         self._console.print()
 
     def heading(self, title: str) -> None:
+        self.apart(title, style="bold")
+
+    def apart(self, text: str, style: str = "") -> None:
+        """A paragraph below a blank line."""
         self.blank()
-        self.paragraph(title, style="bold")
+        self.paragraph(text, style=style)
+
+    def bullets(self, title: str, sentences: Sequence[str], style: str = "", mark: str = "•") -> None:
+        """With no sentences there is no title either."""
+        if sentences:
+            self.heading(title)
+        for sentence in sentences:
+            self.paragraph(sentence, lead=f"  {mark} ", style=style)
+
+    def command(self, text: str, indent: int) -> None:
+        """On one line, however long, so that it can be pasted."""
+        self._console.file.write(f"{' ' * indent}{printable(text)}\n")
 
     def paragraph(self, text: str, *, lead: str = "", style: str = "", lead_style: str = "") -> None:
         """Wrapped text, which hangs to the right of `lead`."""

@@ -1,19 +1,18 @@
 """`joulebook feedback`: one round of budgets, admission and priorities, its undoing, and the journal."""
 
-import logging
 import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from datetime import datetime
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
 from msgspec.structs import asdict
 
-from joulebook.books.green_starts import savings
-from joulebook.books.site import Site
 from joulebook.cli.arguments import add_database_argument, database_files, open_database
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
+from joulebook.cli.progress import say, warn
 from joulebook.cli.terminal.screen import Screen
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, UsageError
@@ -24,13 +23,10 @@ from joulebook.core.units import DAY_S
 from joulebook.core.zones import utc_text
 from joulebook.io.caller import author
 from joulebook.reports.table import Headers, Row, Table, label
-from joulebook.store.database import Database
 
 if TYPE_CHECKING:
-    from joulebook.store.database import Database
     from joulebook.watcher.feedback.moving import Outcome
 
-logger = logging.getLogger(__name__)
 
 _ROWS_IN_A_TABLE = 50
 _LEVERS = (*get_args(LeverName), "cancel", "power_limit")
@@ -52,7 +48,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_output_arguments(parser, ROW_FORMATS)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     if not arguments.journal and (arguments.lever, arguments.target, arguments.last) != (None, None, None):
         raise UsageError("--lever, --target and --last select from the journal. Add --journal.")
     if not 0 <= (arguments.last or 0) <= 10**9:
@@ -65,22 +61,22 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if arguments.days is not None and not (arguments.savings and 0 < arguments.days < 10**5):
         raise UsageError("--days takes a number of days above 0, and goes with --savings.")
     if arguments.savings:
-        with open_database(arguments, settings) as database:
-            write_savings(database, arguments, settings)
-        return 0
-    if arguments.journal:
-        with open_database(arguments, settings) as database:
-            _write_journal(database, arguments, settings)
-        return 0
+        _write_savings(arguments, settings)
+    elif arguments.journal:
+        _write_journal(arguments, settings)
+    else:
+        _run_round(arguments, settings)
+
+
+def _run_round(arguments: Namespace, settings: Settings) -> None:
     acts = arguments.apply or (settings.feedback.mode == "apply" and not arguments.advise)
     mode = "undo" if arguments.undo else "apply" if acts else "advise"
     outcome = _round(arguments, settings, mode)
     _write_outcome(outcome, arguments, mode)
     if mode == "undo" and settings.feedback.mode == "apply":
-        logger.warning('mode under [feedback] is "apply", so a watcher with these settings will act again.')
+        warn('mode under [feedback] is "apply", so a watcher with these settings will act again.')
     if outcome.problems:
         raise JoulebookError("\n".join(dict.fromkeys(outcome.problems)))
-    return 0
 
 
 def _round(arguments: Namespace, settings: Settings, mode: str) -> "Outcome":
@@ -102,91 +98,81 @@ def _round(arguments: Namespace, settings: Settings, mode: str) -> "Outcome":
 
 
 def _write_outcome(outcome: "Outcome", arguments: Namespace, mode: str) -> None:
-    form = output_format(arguments)
     rows = [asdict(change) for change in outcome.changes]
-    if form != "table" or (arguments.output and not rows):
-        document = {"mode": mode, "changes": rows, "notes": outcome.notes, "problems": outcome.problems}
-        write_rows(rows, arguments, document=document)
-    elif rows:
-        _write_table(rows[:_ROWS_IN_A_TABLE], arguments)
-        if len(rows) > _ROWS_IN_A_TABLE:
-            logger.info("and %s more; --format csv lists them all.", f"{len(rows) - _ROWS_IN_A_TABLE:,}")
-    for note in outcome.notes:
-        logger.warning("%s", printable(note))
+    document = {"mode": mode, "changes": rows, "notes": outcome.notes, "problems": outcome.problems}
+    write_rows(rows, arguments, document=document, draw=partial(_write_table, rows[:_ROWS_IN_A_TABLE]))
+    if len(rows) > _ROWS_IN_A_TABLE and output_format(arguments) == "table":
+        say(f"and {len(rows) - _ROWS_IN_A_TABLE:,} more; --format csv lists them all.")
+    warn(*outcome.notes)
     states = Counter(change.state for change in outcome.changes)
     if states["advised"]:
-        logger.info("%s advised, and none made. --apply acts.", show.count(states["advised"], "change"))
+        say(f"{show.count(states['advised'], 'change')} advised, and none made. --apply acts.")
     elif states:
-        logger.info("%s.", ", ".join(f"{show.count(count, 'change')} {state}" for state, count in states.items()))
+        say(", ".join(f"{show.count(count, 'change')} {state}" for state, count in states.items()) + ".")
     elif not outcome.problems:
-        logger.info("nothing to %s.", "undo" if mode == "undo" else "change")
+        say(f"nothing to {'undo' if mode == 'undo' else 'change'}.")
 
 
-def _write_journal(database: "Database", arguments: Namespace, settings: Settings) -> None:
-    from joulebook.store.journal import read_entries
-
+def _write_journal(arguments: Namespace, settings: Settings) -> None:
     last = _ROWS_IN_A_TABLE if arguments.last is None else arguments.last or None
     target = arguments.target and printable(arguments.target.encode(errors="replace").decode())
-    with database.read() as connection:
+    with open_database(arguments, settings) as database, database.read() as connection:
+        from joulebook.store.journal import read_entries
+
         entries = read_entries(connection, lever=arguments.lever, target=target, last=last)
-    is_table, rows = output_format(arguments) == "table", []
-    for entry in entries:
-        row = {"time": show.moment(entry.time_s, settings.zone) if is_table else utc_text(entry.time_s)} | {
-            name: getattr(entry, name)
-            for name in ("actor", "lever", "target", "old_value", "new_value", "state", "reason", "problem")
-        }
-        rows.append(row)
-    if rows and is_table:
-        _write_table(rows, arguments)
-    elif not is_table or arguments.output:
-        write_rows(rows, arguments, document={"journal": rows})
+    when = partial(show.moment, zone=settings.zone) if output_format(arguments) == "table" else utc_text
+    names = ("actor", "lever", "target", "old_value", "new_value", "state", "reason", "problem")
+    rows = [{"time": when(entry.time_s)} | {name: getattr(entry, name) for name in names} for entry in entries]
+    write_rows(rows, arguments, document={"journal": rows}, draw=partial(_write_table, rows))
     if not rows:
-        logger.info("the journal has no such entries.")
+        say("the journal has no such entries.")
 
 
-def _write_table(rows: list[dict[str, Any]], arguments: Namespace) -> None:
+def _write_table(rows: list[dict[str, Any]], screen: Screen) -> None:
     """Each row's reason goes below it, so that no name has to be broken."""
-    from joulebook.cli.terminal.screen import Screen
-
+    if not rows:
+        return
     names = [name for name in ("time", "actor", "lever", "target", "change", "state") if name in (*rows[0], "change")]
     changes = ({"change": f"{row['old_value'] or 'unset'} to {row['new_value'] or 'unset'}"} | row for row in rows)
     shown = tuple(
         Row(tuple(row[name] for name in names), "; ".join(filter(None, (row["reason"], row.get("problem")))))
         for row in changes
     )
-    with open_output(arguments) as stream:
-        Screen(stream).table(Table("", tuple(map(label, names)), shown))
+    screen.table(Table("", tuple(map(label, names)), shown))
 
 
-def write_savings(database: Database, arguments: Namespace, settings: Settings) -> None:
+def _write_savings(arguments: Namespace, settings: Settings) -> None:
     since_s = arguments.days and time.time() - arguments.days * DAY_S
-    with database.read() as connection:
+    with open_database(arguments, settings) as database, database.read() as connection:
+        from joulebook.books.green_starts import savings
+        from joulebook.books.site import Site
+
         found = savings(connection, Site(settings), since_s=since_s)
     if not found.deferrals:
-        logger.info("no job has been given a green start%s.", " in that time" if since_s else "")
-    if output_format(arguments) != "table" or (arguments.output and not found.deferrals):
-        document = msgspec.to_builtins(found)
-        write_rows(document["deferrals"], arguments, document=document)
-    elif found.deferrals:
-        columns: Headers = (*map(label, ("job", "user", "state")), "delay", "CO₂e", "expected saving", "saved")
-        known = sum(one.saving_g is not None for one in found.deferrals)
-        total = (
-            f"Saved: {_mass(found.saving_g)} of CO₂e, by the {known:,} whose figures are in. That is modelled, against "
-            "the same runs begun at once."
-            if known
-            else "A saving is known once the job has ended and the grid's figures for its hours are in."
-        )
-        with open_output(arguments) as stream:
-            screen = Screen(stream)
-            screen.table(Table("", columns, tuple(map(_row, found.deferrals[-_ROWS_IN_A_TABLE:]))))
-            screen.blank()
-            screen.paragraph(f"{show.count(len(found.deferrals), 'green start')}. {total}")
-        if len(found.deferrals) > _ROWS_IN_A_TABLE:
-            logger.info("the table has the last %d; --format csv lists them all.", _ROWS_IN_A_TABLE)
+        say(f"no job has been given a green start{' in that time' if since_s else ''}.")
+    draw = partial(_write_green_starts, found.deferrals, found.saving_g)
+    write_rows(msgspec.to_builtins(found.deferrals), arguments, document=found, draw=draw)
+
+
+def _write_green_starts(deferrals: Sequence[Saving], saving_g: float | None, screen: Screen) -> None:
+    if not deferrals:
+        return
+    columns: Headers = (*map(label, ("job", "user", "state")), "delay", "CO₂e", "expected saving", "saved")
+    screen.table(Table("", columns, tuple(map(_row, deferrals[-_ROWS_IN_A_TABLE:]))))
+    known = sum(one.saving_g is not None for one in deferrals)
+    total = (
+        f"Saved: {_mass(saving_g)} of CO₂e, by the {known:,} whose figures are in. That is modelled, against "
+        "the same runs begun at once."
+        if known
+        else "A saving is known once the job has ended and the grid's figures for its hours are in."
+    )
+    screen.apart(f"{show.count(len(deferrals), 'green start')}. {total}")
+    if len(deferrals) > _ROWS_IN_A_TABLE:
+        say(f"the table has the last {_ROWS_IN_A_TABLE}; --format csv lists them all.")
 
 
 def _row(one: Saving) -> Row:
-    start: datetime = one.start or one.planned_start
+    start = one.start or one.planned_start
     figures = map(_mass, (one.co2e_g, one.forecast_saving_g, one.saving_g))
     delay = show.duration((start - one.deferred).total_seconds())
     return Row((one.job, one.user or "", one.state or "", delay, *figures))

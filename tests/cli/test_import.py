@@ -174,7 +174,10 @@ def test_two_imports_beside_a_watcher_store_each_job_once(command):
 
 
 @pytest.mark.slow(keep=1)
-@pytest.mark.parametrize(("words", "status"), [("report a.txt", 0), ("audit n1.rec", 0), ("import a.txt", 1)])
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [("report a.txt", 0), ("audit n1.rec", 0), ("import a.txt", 1), ("completion bash", 0), ("feedback --savings", 1)],
+)
 def test_only_a_database_needs_the_servers_libraries(words, status, command):
     listing("a.txt", row(1))
     recording()

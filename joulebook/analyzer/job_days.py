@@ -76,8 +76,8 @@ def split_by_day(
 def _add_held(by_day: dict[int, JobDay], report: JobReport, days: Days, fleet: Fleet, unsampled: float | None) -> None:
     job = report.job
     for period in job.periods or (job,):
-        span = period_span_s(job, period)
-        if span is None or not period.elapsed_s or span[1] <= span[0]:
+        span = period_span_s(job, period) or (None if job.periods else extent_s(report))
+        if span is None or not period.elapsed_s or span[1] < span[0]:
             continue
         baseline_watts = None if unsampled is None else unsampled and unsampled * _baseline_watts(job, period, fleet)
         first_s, last_s = span
@@ -91,7 +91,7 @@ def _add_held(by_day: dict[int, JobDay], report: JobReport, days: Days, fleet: F
             length_s = sum(end_s - start_s for _, start_s, end_s in parts) or length_s
         for day_s, start_s, end_s in parts:
             day = by_day.get(day_s) or by_day.setdefault(day_s, JobDay(day_s))
-            hours = period.elapsed_s * (end_s - start_s) / length_s / HOUR_S
+            hours = (period.elapsed_s * (end_s - start_s) / length_s if length_s else period.elapsed_s) / HOUR_S
             if baseline_watts is not None:
                 day.unsampled_baseline_mj = (day.unsampled_baseline_mj or 0) + round(baseline_watts * hours * 3.6e6)
             if period.cpus is not None:

@@ -16,6 +16,7 @@ from joulebook.core.units import J_PER_KWH
 from joulebook.core.zones import midnight_s
 
 TYPICAL_PUE = 1.56
+ASSUMED_PUE = f"The PUE is {TYPICAL_PUE:g}, the average of data centres in 2024. Set pue in [site]."
 
 # Facility energy in joules, CO₂e in grams, and the cost where there is a price.
 _Priced = tuple[float, float, float | None]
@@ -51,7 +52,7 @@ class Facility:
         self._intensity = intensity
         self._assumptions = assumptions
         if not settings.site.pue:
-            assumptions.add(f"The PUE is {TYPICAL_PUE:g}, the average of data centres in 2024. Set pue in [site].")
+            assumptions.add(ASSUMED_PUE)
         self._pue = _Dated("site.pue", settings.site.pue or TYPICAL_PUE, settings)
         price = settings.cost.price_per_kwh
         self._price = None if price is None or price == () else _Dated("cost.price_per_kwh", price, settings)

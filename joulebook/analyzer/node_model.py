@@ -173,6 +173,10 @@ TYPICAL_GB_PER_CORE = 4
 # By the core, so that a laptop or a small virtual machine is not given a server's watts.
 TYPICAL_TDP_WATTS_PER_CORE = 7.0
 TYPICAL_MAX_TDP_WATTS = 250.0
+ASSUMED_TDP = (
+    f"A CPU's TDP is {TYPICAL_TDP_WATTS_PER_CORE:g} W a core, up to {TYPICAL_MAX_TDP_WATTS:g} W a socket. "
+    "Set sockets and cpu_tdp_watts in [[hardware]]."
+)
 _MOST_CORES_IN_ONE_SOCKET_NODE = 16
 _MOST_CORES_IN_A_SOCKET = 128
 
@@ -247,10 +251,7 @@ def _tdp_watts(entry: Hardware, info: NodeInfo, cores: int, assumptions: Assumpt
             )
     if entry.cpu_tdp_watts is not None:
         return sockets * entry.cpu_tdp_watts
-    assumptions.add(
-        f"A CPU's TDP is {TYPICAL_TDP_WATTS_PER_CORE:g} W a core, up to {TYPICAL_MAX_TDP_WATTS:g} W a socket. "
-        "Set sockets and cpu_tdp_watts in [[hardware]]."
-    )
+    assumptions.add(ASSUMED_TDP)
     return min(TYPICAL_TDP_WATTS_PER_CORE * cores, TYPICAL_MAX_TDP_WATTS * sockets)
 
 

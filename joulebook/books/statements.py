@@ -166,7 +166,7 @@ class _Drawing:
         if priced == {False}:
             yield "There is no price, so the cost is unknown. Set price_per_kwh in [cost], and recompute."
         elif len(priced) > 1:
-            yield "Some of the energy was booked without a price, so the cost is too low. Recompute the period."
+            yield "Some energy was booked without a price, so the cost is too low. Set price_per_kwh, and recompute."
 
 
 def _entries(booked: Booked, month: str) -> Iterator[StatementEntry]:

@@ -1,6 +1,10 @@
 """A methods paragraph for a paper, made only of what holds for this report."""
 
+from math import isclose
+
 from joulebook import __version__
+from joulebook.analyzer.facility import ASSUMED_PUE
+from joulebook.analyzer.node_model import ASSUMED_TDP
 from joulebook.analyzer.totals import Totals, crosses_period, time_span_s, total
 from joulebook.core import quantities as show
 from joulebook.core.results import Basis, Report
@@ -19,13 +23,13 @@ def citation(report: Report, settings: Settings) -> str | None:
     totals = total(report.jobs, report.span)
     if not totals.energy_j:
         return None
-    sentences = [_work(report, totals, settings), _energy(totals), _carbon(report, totals, settings)]
+    sentences = [_work(report, totals, settings), _energy(totals), _carbon(report, totals)]
     if totals.embodied_co2e_g:
         embodied = show.mass(totals.embodied_co2e_g)
         sentences.append(f"The jobs' share of the hardware's manufacture adds an estimated {embodied} CO₂e.")
     else:
         sentences.append("Emissions from the hardware's manufacture are not included.")
-    if totals.basis_j["modelled"] and not any(own.hardware for own in _of_clusters(report, settings)):
+    if totals.basis_j["modelled"] and _assumes(report, ASSUMED_TDP):
         sentences.append("The model used typical figures for the hardware, not the site's own.")
     if running := sum(not entry.job.finished and bool(entry.job.elapsed_s) for entry in report.jobs):
         sentences.append(f"The figures count the use so far of {show.count(running, 'unfinished job')}.")
@@ -66,13 +70,15 @@ def _energy(totals: Totals) -> str:
     return f"According to joulebook {__version__}, the compute nodes drew {show.energy(totals.energy_j)}{method}."
 
 
-def _carbon(report: Report, totals: Totals, settings: Settings) -> str | None:
+def _carbon(report: Report, totals: Totals) -> str | None:
     if not totals.facility_energy_j or not totals.energy_j:
         return None
-    first, *others = pues = {own.site.pue for own in _of_clusters(report, settings)}
-    kind = "an assumed" if None in pues else "a mean" if others or isinstance(first, tuple) else "a"
+    pue = totals.facility_energy_j / totals.energy_j
+    drawn = ((one.facility_energy_j or 0, one.energy.total_j) for one in report.jobs if one.energy)
+    steady = all(isclose(facility_j, energy_j * pue, rel_tol=1e-3) for facility_j, energy_j in drawn)
+    usual, assumed = ("a", "an assumed") if steady else ("a mean", "a partly assumed mean")
     sentence = (
-        f"With {kind} power usage effectiveness (PUE) of {totals.facility_energy_j / totals.energy_j:.2f}, "
+        f"With {assumed if _assumes(report, ASSUMED_PUE) else usual} power usage effectiveness (PUE) of {pue:.2f}, "
         f"that is {show.energy(totals.facility_energy_j)}"
     )
     if totals.co2e_g is None:
@@ -85,5 +91,6 @@ def _carbon(report: Report, totals: Totals, settings: Settings) -> str | None:
     )
 
 
-def _of_clusters(report: Report, settings: Settings) -> list[Settings]:
-    return [settings.for_cluster(name) for name in {entry.job.cluster for entry in report.jobs} or [None]]
+def _assumes(report: Report, sentence: str) -> bool:
+    """The reader's own settings cannot tell, since stored figures rest on the watcher's."""
+    return any(one.endswith(sentence) for one in report.assumptions)

@@ -59,7 +59,7 @@ def write_html(report: Report, view: View, stream: TextIO) -> None:
             version=__version__,
             headline=summary.headline(report, view.zone),
             period_remark=summary.period_remark(report),
-            figures=summary.figures(totals, report.currency),
+            figures=summary.figures(totals, report.currency, report.jobs),
             changes=summary.best_changes(report, _MAX_CHANGES),
             step=step,
             time_chart=_chart(f"Energy per {step}", columns),

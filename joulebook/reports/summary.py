@@ -147,7 +147,7 @@ def period_remark(report: Report) -> str | None:
     )
 
 
-def figures(totals: Totals, currency: str | None) -> list[Figure]:
+def figures(totals: Totals, currency: str | None, jobs: Sequence[JobReport] = ()) -> list[Figure]:
     left_out = totals.jobs_left_out
 
     def figure(label: str, value: str, remark: str | None, unknown_jobs: int = 0) -> Figure:
@@ -182,7 +182,8 @@ def figures(totals: Totals, currency: str | None) -> list[Figure]:
     if totals.embodied_co2e_g:
         found.append(figure("Embodied", show.mass(totals.embodied_co2e_g), "more CO₂e, from making the hardware"))
     if totals.cost is not None:
-        found.append(figure("Cost", show.money(totals.cost, currency), "of the facility energy"))
+        unpriced = left_out.co2e_g + sum(one.cost is None for one in jobs if one.facility_energy_j)
+        found.append(figure("Cost", show.money(totals.cost, currency), "of the facility energy", unpriced))
     if totals.jobs > 1:
         cpus = None if totals.cpu_hours is None else f"of {show.count(totals.cpu_hours, 'CPU-hour')}"
         if cpus and totals.gpu_hours:

@@ -6,10 +6,12 @@ from datetime import UTC
 
 import pytest
 
+from joulebook.analyzer.facility import ASSUMED_PUE
+from joulebook.analyzer.node_model import ASSUMED_TDP
 from joulebook.core import quantities as show
 from joulebook.core.jobs import Skipped
 from joulebook.core.results import Finding, Report, Suggestion
-from joulebook.core.settings import Settings, settings_from
+from joulebook.core.settings import Settings
 from joulebook.reports.citation import citation
 from joulebook.reports.csv_report import write_csv
 from joulebook.reports.html_report import energy_over_time, write_html
@@ -109,14 +111,16 @@ def test_changes_add_up_over_a_family_and_rank_by_what_they_gain():
 
 
 def test_a_citation_states_only_what_holds():
-    modelled = citation(Report(jobs=[entry(kwh=2), entry(kwh=None)]), Settings())
+    modelled = citation(
+        Report(jobs=[entry(kwh=2), entry(kwh=None)], assumptions=[ASSUMED_PUE, ASSUMED_TDP]), Settings()
+    )
     for fact in ("2 kWh", "power model", "an assumed power usage effectiveness (PUE) of 1.50", "100 g", "out 1 job"):
         assert fact in modelled
     assert "typical figures" in modelled
     assert not re.search("measured|GPU|failed", modelled)
 
     report = Report(jobs=[entry(energy={"basis": "measured"})], carbon_source="the grid operator")
-    measured = citation(report, settings_from({"site": {"pue": 1.5}}))
+    measured = citation(report, Settings())
     assert "the grid operator" in measured
     assert not re.search("model|assumed|leave out", measured)
     assert citation(Report(jobs=[entry(kwh=None)]), Settings()) is None

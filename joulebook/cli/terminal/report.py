@@ -173,7 +173,7 @@ def _write_overview(screen: Screen, report: Report, view: View) -> None:
     for sentence in filter(None, (view.scope, summary.period_remark(report))):
         screen.paragraph(sentence, style="dim")
     screen.blank()
-    write_figures(screen, summary.figures(totals, report.currency))
+    write_figures(screen, summary.figures(totals, report.currency, report.jobs))
     _write_changes(screen, report)
     if view.by:
         _write_groups(screen, report, view.by, view, totals)

@@ -43,6 +43,7 @@ from joulebook.web.context import Context
 from joulebook.web.server import create_app
 from tests.store.formats.make import stored_path
 from tests.support.simulated_node import START_S, Work, counter, every, sampled
+from tests.support.watcher import Watcher
 
 pytestmark = pytest.mark.sqlite_only
 
@@ -417,7 +418,34 @@ def test_a_job_that_has_only_its_submission_counts_then(tmp_path):
     command("import", listing, "--db", tmp_path / "site.db")
     words = ("--db", tmp_path / "site.db", "--since", "2026-03-01", "--until", "2026-04-01", "--format", "json")
     assert json.loads(command("report", *words))["totals"]["co2e_g"] == approx(60)
-    assert json.loads(command("statement", *words))["total"]["co2e_kg"] == approx(0.06)
+    stated = json.loads(command("statement", *words))
+    assert stated["total"]["co2e_kg"] == approx(0.06)
+    assert stated["total"]["embodied_co2e_kg"] == approx(250 / (5 * 365.25 * 24), rel=1e-3)
+
+
+def test_a_cost_says_how_many_jobs_have_no_price(tmp_path):
+    clusters = '[[clusters]]\nname = "a"\ncost = { price_per_kwh = 1 }\n[[clusters]]\nname = "b"\n'
+    (tmp_path / "site.toml").write_text(f'[manager]\nkind = "none"\n[cost]\ncurrency = "EUR"\n{clusters}')
+    rows = [f"{sacct_row(1, 'arts', midnight(0), midnight(1), 'n1', 4)}|{cluster}" for cluster in "ab"]
+    (tmp_path / "jobs.txt").write_text("\n".join([f"{HEADER}|Cluster", *rows]) + "\n")
+    for form in ("table", "html"):
+        text = run(tmp_path / "site.toml", "report", tmp_path / "jobs.txt", "--format", form)
+        assert "of the facility energy; unknown for 1 job" in text
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Asia/Kolkata"])
+def test_a_client_with_other_settings_gets_its_own_months_and_the_sites_method(site, tmp_path, zone):
+    (tmp_path / "grid.csv").write_text((site.folder / "grid.csv").read_text())
+    (tmp_path / "own.toml").write_text(f'[site]\ntimezone = "{zone}"\n')
+    watcher = Watcher(tmp_path, site.config.read_text())
+    run(watcher.config, "import", *site.files, "--db", watcher.db)
+    with watcher:
+        words = ("report", *watcher.flags(), "--by", "month", "--cite", "--format", "json")
+        document = json.loads(run(tmp_path / "own.toml", *words))
+    edge_s = datetime(2026, 4, 1, tzinfo=ZoneInfo(zone)).timestamp()
+    for found, span in zip(document["groups"], pairwise((0, edge_s, midnight(DAYS))), strict=True):
+        assert agree(figures_of(found), site.expected(*span))
+    assert "a mean power usage" in document["citation"] and "typical figures" not in document["citation"]
 
 
 def test_a_database_of_the_first_format_gives_a_part_of_a_day(tmp_path):

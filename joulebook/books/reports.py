@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import tzinfo
 from itertools import chain
 
 from msgspec.structs import replace
@@ -107,10 +108,12 @@ def period_report(
     stored: Iterable[StoredReport],
     advisor: Advisor,
     visibility: Visibility = EVERYTHING,
+    zones: Iterable[tzinfo] = (),
 ) -> Report:
-    """The same, for totals that count the query's period, and that can be split by month."""
-    span = query_span(query)
-    timed = StoredFootprints(connection, site).with_stretches(stored, edges_at(span, Months(site.settings.zone).end_s))
+    """The same, for totals that count the query's period. They can be split by month, here or in `zones`."""
+    span, calendars = query_span(query), [Months(zone) for zone in (site.settings.zone, *zones)]
+    next_edge = edges_at(span, lambda time_s: min([months.end_s(time_s) for months in calendars]))
+    timed = StoredFootprints(connection, site).with_stretches(stored, next_edge)
     return replace(stored_report(connection, timed, advisor, visibility), span=span)
 
 

@@ -11,11 +11,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from joulebook.analyzer.advice import suggest
 from joulebook.analyzer.advice.sizing.basis import latest_run
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
-from joulebook.cli.arguments import add_database_argument, add_watcher_arguments
+from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, places_of
 from joulebook.cli.report import found_jobs
 from joulebook.cli.sources import add_reading_arguments, check_strict, period_of
 from joulebook.client.jobs import DEFAULT_DAYS
@@ -64,15 +66,19 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if (latest := latest_run(runs)) is None:
         _say(f"No run of {script.name} has ended yet, so there is nothing to go by.")
         return 0
-    job = latest.job
+    job, settings = latest.job, settings.filtered_to(arguments.cluster)
+    if (places := places_of(arguments, settings)).source():
+        with places.open_client() as client:
+            site = client.hardware(job.cluster)
+        nodes, settings = site.nodes, settings.for_cluster(job.cluster)
+        settings = replace(settings, hardware=site.entries or settings.hardware)
     if difference := script.difference_from(latest, nodes):
         _say(
             f"{script.name} asks for {difference} than its latest run, job {job.id}. It has been edited since, or "
             "that run had flags of its own. It is left alone until it has run as it is now."
         )
         return 0
-    plan, settings = Plan(script, runs, latest), settings.filtered_to(arguments.cluster)
-    fleet = Fleet(settings, nodes, Assumptions())
+    plan, fleet = Plan(script, runs, latest), Fleet(settings, nodes, Assumptions())
     suggestion = suggest(runs, settings, flag_writer(settings), fleet, plan.request) or Suggestion()
     changes = plan.changes(suggestion)
     _say(_use(runs, job), *filter(None, [suggestion.note]), *plan.remarks)

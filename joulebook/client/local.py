@@ -20,6 +20,7 @@ from joulebook.client.protocol import Found, Holder, Period
 from joulebook.core.errors import JoulebookError, NotFoundError, UsageError
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.results import Report
+from joulebook.core.wire.reports import SiteHardware
 from joulebook.reports.view import View
 from joulebook.store.accounts import EVERYTHING, Visibility
 from joulebook.store.database import Database
@@ -54,7 +55,6 @@ class LocalClient:
     def report(self, query: JobQuery) -> Found:
         from joulebook.books import reports as stored
         from joulebook.books.account_tree import with_known_subtrees
-        from joulebook.store.nodes import known_hardware
         from joulebook.store.summaries import read_reports
 
         with self._database.read() as connection:
@@ -66,12 +66,17 @@ class LocalClient:
             scope, period_s = None, (query.since_s, query.until_s)
             if query == JobQuery(since_s=query.since_s, until_s=query.until_s):
                 scope = " ".join(stored.holder_sentences(connection, self._site, *period_s, only_with_idle=True))
-            return Found(report, View(scope=scope or None), known_hardware(connection))
+            return Found(report, View(scope=scope or None))
 
     def report_parts(self, query: JobQuery) -> Iterator[Report]:
         from joulebook.books.reports import stored_batches
 
         return stored_batches(self._database, self._settings, query)
+
+    def hardware(self, cluster: str | None) -> SiteHardware:
+        with self._database.read() as connection:
+            site = self._site.of(cluster)
+            return SiteHardware(site.hardware(connection), site.settings.hardware)
 
     def why(self, job_id: str, cluster: str | None) -> Why:
         from joulebook.watcher.feedback.outlook import read_outlook

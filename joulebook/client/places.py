@@ -63,7 +63,7 @@ class Places(Struct, frozen=True):
             from joulebook.client.remote import RemoteClient
 
             with closing(self.connect_to_watcher(timeout_s)) as http:
-                yield RemoteClient(http, self.settings.web.url or self.watcher_url() or "")
+                yield RemoteClient(http, self.settings.web.url or self.watcher_url() or "", self.settings.zone)
         else:
             with self.open_database(create=create) as database:
                 from joulebook.books.site import Site

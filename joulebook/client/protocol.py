@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # A report on a file has no use for most of these, and would 
     from joulebook.core.wire import NodeList, SignInLink
     from joulebook.core.wire.estimate import Estimate, JobRequest
     from joulebook.core.wire.power import CapReceipt, CapTerms, PowerView
+    from joulebook.core.wire.reports import SiteHardware
     from joulebook.reports.view import View
 
 Holder = tuple[str | None, str | None]  # an account, a user, or both
@@ -24,7 +25,7 @@ Period = tuple[int | None, int | None]  # since and until, in seconds; None matc
 class Found(NamedTuple):
     report: Report
     view: View
-    nodes: Sequence[NodeInfo] = ()  # of the cluster that the jobs ran on, where they are known here
+    nodes: Sequence[NodeInfo] = ()  # of the cluster that the jobs ran on, where the local manager lists them
 
 
 class Client(Protocol):
@@ -34,6 +35,8 @@ class Client(Protocol):
 
     def report_parts(self, query: JobQuery) -> Iterator[Report]:
         """The same jobs, in parts, for a reader that need not hold them all."""
+
+    def hardware(self, cluster: str | None) -> SiteHardware: ...
 
     def why(self, job_id: str, cluster: str | None) -> Why: ...
 

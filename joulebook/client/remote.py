@@ -1,7 +1,7 @@
 """The client of a watcher, over its REST API. This needs only the base install."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, tzinfo
 from urllib.parse import quote
 
 import msgspec
@@ -23,19 +23,19 @@ from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.feedback import PRIORITY_PATH, Why
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import Report
-from joulebook.core.wire import JOBS_PATH, LINKS_PATH, MSGPACK_TYPE, NODES_PATH, NodeList, SignInLink
+from joulebook.core.wire import HARDWARE_PATH, JOBS_PATH, LINKS_PATH, MSGPACK_TYPE, NODES_PATH, NodeList, SignInLink
 from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
 from joulebook.core.wire.power import CAPS_PATH, POWER_PATH, CapReceipt, CapTerms, PowerView
-from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage
-from joulebook.core.zones import utc_text
+from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
+from joulebook.core.zones import midnight_s, utc_text
 from joulebook.io.remote import Record, WatcherClient, WatcherError, with_query
 from joulebook.reports.view import View
 
 
 class RemoteClient:
-    def __init__(self, http: WatcherClient, pages_url: str) -> None:
+    def __init__(self, http: WatcherClient, pages_url: str, zone: tzinfo) -> None:
         """`pages_url` is where a browser reaches the watcher, which the watcher itself may not know."""
-        self._http, self._pages_url = http, pages_url
+        self._http, self._pages_url, self._zone = http, pages_url, zone
 
     def report(self, query: JobQuery) -> Found:
         return Found(_joined(list(self._pages(query))), View())
@@ -43,6 +43,9 @@ class RemoteClient:
     def report_parts(self, query: JobQuery) -> Iterator[Report]:
         # Pages come in the order in which their jobs were stored, and a reader is owed that of submission.
         yield self.report(query).report
+
+    def hardware(self, cluster: str | None) -> SiteHardware:
+        return self._http.get(HARDWARE_PATH, SiteHardware, {"cluster": cluster})
 
     def why(self, job_id: str, cluster: str | None) -> Why:
         return self._http.get(f"{PRIORITY_PATH}/{quote(job_id, safe='')}", Why, {"cluster": cluster or None})
@@ -121,6 +124,7 @@ class RemoteClient:
             "name": query.name_glob,
             "since": _time(query.since_s),
             "until": _time(query.until_s),
+            "offset_s": _month_offsets_s(self._zone),
             "limit": str(MAX_JOBS_PER_PAGE),
         }
         while True:
@@ -139,6 +143,12 @@ def _time(time_s: float | None) -> str | None:
         return None if time_s is None else datetime.fromtimestamp(time_s, UTC).isoformat()
     except (ValueError, OverflowError):
         raise UsageError("--since and --until must lie in the years 1 to 9999, in UTC.") from None
+
+
+def _month_offsets_s(zone: tzinfo) -> list[str]:
+    """The offsets from UTC at which its months begin. A machine's zone may have no name to send."""
+    firsts = (date(year, month, 1) for year in range(2000, datetime.now(UTC).year + 1) for month in range(1, 13))
+    return sorted({f"{midnight_s(day, UTC) - midnight_s(day, zone):.0f}" for day in firsts})
 
 
 def _joined(reports: list[Report]) -> Report:

@@ -25,8 +25,9 @@ from tests.support.slurm_dumps import dump
 from tests.support.watcher import ALONE, Watcher
 
 # With so long a half-life, usage hardly decays from one answer to the next.
-SETTINGS = ALONE + "[fairshare]\nhalf_life_days = 3650\n[power]\ncap_watts = 5000\n"
+SETTINGS = ALONE + "[fairshare]\nhalf_life_days = 3650\n[power]\ncap_watts = 5000\n[[hardware]]\nmemory_gb = 100\n"
 WASTEFUL, FITTING = script_text("-c 16;--mem=64G;-t 240"), script_text("-c 1;--mem=3840M;-t 240")
+NODE = NodeInfo(name="n1", cores=32, partitions=("main",), time_limits_s=(("main", 5 * 3600),))
 YEAR_2026_S, YEAR_2100_S = 1767225600, 4102444800
 
 
@@ -40,7 +41,7 @@ def watcher(tmp_path_factory):
     listing = running.folder / "jobs.txt"
     listing.write_text(dump(*runs(Account="physics"), *runs(first=4, busy=15, User="bob", Account="biology")))
     with Database(running.db) as database:
-        database.write(lambda connection: save_manager_nodes(connection, "", [NodeInfo(name="n1", cores=32)]))
+        database.write(lambda connection: save_manager_nodes(connection, "", [NODE]))
     assert main(["import", str(listing), "--db", str(running.db), "--config", str(running.config)]) == 0
     with running:
         yield running
@@ -170,6 +171,26 @@ def test_fix_makes_the_same_change_through_the_watcher(watcher, tmp_path, monkey
     assert said[0] == said[1]
     assert main(["fix", str(script), "--job", "4", *watcher.flags("user", user="alice")]) == 1
     assert "job 4 was not found" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("state", "elapsed", "header"),
+    [("TIMEOUT", "04:00:00", "-t 300"), ("OUT_OF_MEMORY", "01:00:00", "--mem=95G")],
+)
+def test_fix_asks_for_no_more_than_the_site_has(tmp_path, monkeypatch, state, elapsed, header):
+    """The user's own settings know neither the partition's limit of 5 h nor the node's 100 GB."""
+    monkeypatch.setattr(fix, "has_slurm", lambda: False)
+    site, script, listing = Watcher(tmp_path, SETTINGS), tmp_path / "job.sh", tmp_path / "jobs.txt"
+    ended = {"State": state, "Elapsed": elapsed, "End": f"2026-03-01T1{elapsed[1]}:00:00", "Partition": "main"}
+    listing.write_text(dump(*runs(busy=16, peak="63G", count=1, **ended)))
+    with Database(site.db) as database:
+        database.write(lambda connection: save_manager_nodes(connection, "", [NODE]))
+    assert main(["import", str(listing), "--db", str(site.db), "--config", str(site.config)]) == 0
+    with site:
+        for place in (["--db", str(site.db), "--config", str(site.config)], site.flags("user", user="alice")):
+            script.write_text(WASTEFUL)
+            assert main(["fix", str(script), "--job", "1", "--write", *place]) == 0
+            assert f"#SBATCH {header}\n" in script.read_text()
 
 
 @pytest.mark.parametrize(

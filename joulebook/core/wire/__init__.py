@@ -14,6 +14,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 
 BATCHES_PATH = "/api/v1/batches"
 JOBS_PATH = "/api/v1/jobs"
+HARDWARE_PATH = "/api/v1/hardware"
 NODES_PATH = "/api/v1/nodes"
 LINKS_PATH = "/api/v1/sign-in-links"
 SIGN_IN_PATH = "/sign-in"

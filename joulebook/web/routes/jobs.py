@@ -2,6 +2,7 @@
 
 import io
 import time
+from datetime import timedelta, timezone
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,8 +14,9 @@ from joulebook.books.clusters import books_of, cluster_books
 from joulebook.books.reports import period_report, stored_advisor
 from joulebook.core.jobs import JobQuery, Skipped
 from joulebook.core.results import Explanation
-from joulebook.core.wire import JOBS_PATH, MSGPACK_TYPE
-from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage
+from joulebook.core.units import DAY_S
+from joulebook.core.wire import HARDWARE_PATH, JOBS_PATH, MSGPACK_TYPE
+from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
 from joulebook.reports.json_report import JobFields, write_json
 from joulebook.reports.view import View
 from joulebook.store.accounts import visible
@@ -22,10 +24,10 @@ from joulebook.store.job_pages import report_page
 from joulebook.store.schema.jobs import jobs
 from joulebook.watcher.following import tell_of_job_event
 from joulebook.watcher.job_series import JobSeries, job_series
-from joulebook.web.access import JOB_EVENT_SENDERS, Caller, visibility
+from joulebook.web.access import JOB_EVENT_SENDERS, Caller, client_for, visibility
 from joulebook.web.bodies import answers, json_response, read_body, takes
 from joulebook.web.context import Context, JobReader, TheBooks, TheContext, require
-from joulebook.web.filters import TheJobQuery, Time, period_s
+from joulebook.web.filters import Cluster, TheJobQuery, Time, period_s
 from joulebook.web.pages.jobs import TheJob
 
 router = APIRouter()
@@ -50,6 +52,11 @@ class JobsDocument(msgspec.Struct):
     version: str
 
 
+# `report --watcher` says at which offsets from UTC its own months begin.
+_Offset = Annotated[int, Query(gt=-DAY_S, lt=DAY_S)]
+_Offsets = Annotated[tuple[_Offset, ...], Query(max_length=8, include_in_schema=False)]
+
+
 @router.get(JOBS_PATH, responses=answers(JobsDocument))
 async def list_jobs(
     request: Request,
@@ -58,6 +65,7 @@ async def list_jobs(
     query: TheJobQuery,
     limit: Annotated[int, Query(ge=1, le=MAX_JOBS_PER_PAGE, description="Jobs on a page.")] = MAX_JOBS_PER_PAGE,
     cursor: Annotated[str, Query(pattern="^[0-9]{1,18}$", description="From the last page's Link header.")] = "0",
+    offset_s: _Offsets = (),
 ) -> Response:
     """One entry for each attempt that the caller may see. If there are more, `Link: <...>; rel="next"` leads on.
 
@@ -65,7 +73,7 @@ async def list_jobs(
     """
 
     def answer() -> Response:
-        page = _page(context, caller, query, int(cursor), limit)
+        page = _page(context, caller, query, int(cursor), limit, offset_s)
         headers = {"Vary": "Accept"}
         if page.next_cursor is not None:
             # Relative, so that it holds behind a proxy.
@@ -79,7 +87,9 @@ async def list_jobs(
     return await context.in_turn(answer)
 
 
-def _page(context: Context, caller: Caller, query: JobQuery, after_row_id: int, limit: int) -> ReportPage:
+def _page(
+    context: Context, caller: Caller, query: JobQuery, after_row_id: int, limit: int, offsets_s: _Offsets
+) -> ReportPage:
     books = context.books
     with books.database.read() as connection:
         allowed = visibility(caller, connection)
@@ -87,12 +97,19 @@ def _page(context: Context, caller: Caller, query: JobQuery, after_row_id: int, 
         advisor, used_s = context.pagings.pop((allowed, query, after_row_id), (None, 0.0))
         if advisor is None or time.monotonic() - used_s > _PAGING_S:
             advisor = stored_advisor(connection, books.site.settings)
-        report = period_report(connection, books.site, query, found, advisor, allowed)
+        zones = [timezone(timedelta(seconds=offset_s)) for offset_s in offsets_s]
+        report = period_report(connection, books.site, query, found, advisor, allowed, zones)
     if last_id is not None:
         context.pagings[allowed, query, last_id] = advisor, time.monotonic()
         for oldest in list(context.pagings)[:-_MOST_PAGINGS]:
             context.pagings.pop(oldest, None)
     return ReportPage(report=report, next_cursor=None if last_id is None else str(last_id))
+
+
+@router.get(HARDWARE_PATH, responses=answers(SiteHardware))
+def hardware(books: TheBooks, caller: JobReader, cluster: Cluster = None) -> Response:
+    """The sizes of the nodes and the limits of their partitions, within which advice must stay."""
+    return json_response(client_for(books, caller).hardware(cluster))
 
 
 _Node = Annotated[str | None, Query(max_length=256, description="The job's first node, unless one is named.")]

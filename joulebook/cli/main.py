@@ -73,11 +73,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_parser(named: Collection[str]) -> ArgumentParser:
-    """Only the named commands are imported and given their arguments."""
+    """Only the named commands are imported. The others are listed only where none is named, as for `--help`."""
     parser = ArgumentParser(prog="joulebook", description="Energy, carbon and waste accounting for HPC jobs.")
     parser.add_argument("--version", action="version", version=f"joulebook {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    for name in [name for name in named if name in COMMANDS] or COMMANDS:
+        summary = COMMANDS[name]
         # Abbreviated flags would break scripts when a later release adds a flag with the same start.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in named:

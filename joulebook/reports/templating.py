@@ -1,6 +1,7 @@
 """How every template is filled, so that users' text stays text."""
 
 import logging
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -93,8 +94,8 @@ def _site_template(folder: Path, name: str) -> tuple[str, str, Callable[[], bool
 
 
 def _with_code(text: str) -> Markup:
-    """Sets what stands between backticks as code."""
-    parts = printable(text[:_MAX_TEXT_CHARACTERS]).split("`")
+    """Sets what stands between a pair of backticks as code."""
+    parts = re.split("`([^`]+)`", _shortened(text))
     return Markup().join(Markup("<code>%s</code>") % part if at % 2 else part for at, part in enumerate(parts))
 
 
@@ -103,6 +104,8 @@ def _as_text(value: object) -> object:
 
 
 def _as_short_text(value: object) -> object:
-    if isinstance(value, Markup) or not isinstance(value, str):
-        return value
-    return printable(value if len(value) <= _MAX_TEXT_CHARACTERS else value[:_MAX_TEXT_CHARACTERS] + "…")
+    return _shortened(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _shortened(text: str) -> str:
+    return printable(text if len(text) <= _MAX_TEXT_CHARACTERS else text[:_MAX_TEXT_CHARACTERS] + "…")

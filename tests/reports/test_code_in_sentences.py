@@ -12,6 +12,7 @@ from joulebook.reports.html_report import write_html
 from joulebook.reports.mail.render import Links, Renderer
 from joulebook.reports.mail.user_report import user_report
 from joulebook.reports.statement import Printed, write_statement_html
+from joulebook.reports.templating import html_environment
 from tests.reports.test_statement_rounding import statement
 from tests.support.mail_site import WEEK, settings_with, usual_jobs
 from tests.support.reports import entry, written
@@ -58,3 +59,8 @@ def test_in_a_mail():
 def test_in_a_statement():
     printed = Printed(Issued(replace(statement([]), assumptions=["List them with `nodes`."])), "account")
     check(written(lambda _, __, stream: write_statement_html(printed, stream), None), "nodes")
+
+
+def test_code_stays_text_and_a_backtick_alone_stays_as_it_is():
+    shown = html_environment().from_string("{{ text | with_code }}").render(text="`<b>` and it`s")
+    assert shown == "<code>&lt;b&gt;</code> and it`s"

@@ -1,13 +1,13 @@
 """`joulebook replay`: scheduling policies, compared on a trace or on the site's own history."""
 
 import io
-import logging
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
-from typing import TextIO
+from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, replace
 
@@ -17,7 +17,7 @@ from joulebook.analyzer.breakdown import outermost_jobs
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
 from joulebook.cli.arguments import add_database_argument, database_files, open_database, places_of, typed_watts
 from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
-from joulebook.cli.progress import Progress
+from joulebook.cli.progress import Progress, say, warn
 from joulebook.cli.sources import (
     add_filter_arguments,
     add_reading_arguments,
@@ -32,7 +32,6 @@ from joulebook.core.feedback import LONGEST_GREEN_S, green_span_s
 from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.settings import Settings
 from joulebook.core.settings.power import MAX_WATTS
-from joulebook.core.text import printable
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.zones import parse_time
 from joulebook.io.inputs import head, input_name, open_input, read_whole
@@ -42,76 +41,100 @@ from joulebook.managers.lookup import manager_named, manager_names, read_listing
 from joulebook.managers.protocol import PowerSaving, Source
 from joulebook.reports import replay
 from joulebook.reports.csv_report import write_csv_rows
-from joulebook.reports.replay import SCHEDULE_COLUMNS, document, policy_fields, schedule_rows
 from joulebook.scheduler.core import chain_named
 from joulebook.scheduler.replay.cluster import History
 from joulebook.scheduler.replay.comparison import Comparison, Question, compare
 from joulebook.scheduler.replay.swf import FIELDS, is_swf, read_swf
 
+if TYPE_CHECKING:
+    from joulebook.cli.terminal.screen import Screen
+
 _MAX_UNREADABLE = 10
-
-logger = logging.getLogger(__name__)
-
-
-def write_schedule(comparison: Comparison, name: str) -> None:
-    with open_output(Namespace(output=name, format="csv")) as stream:
-        write_csv_rows(SCHEDULE_COLUMNS, schedule_rows(comparison), stream)
+_LAST_START_S = 10**10
 
 
-def write_comparison(comparison: Comparison, arguments: Namespace, settings: Settings) -> None:
-    form = output_format(arguments)
-    title, lines = _manager_settings(comparison, settings)
-    if form == "html":
-        from joulebook.reports.replay import write_page
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="*", metavar="TRACE", help="an SWF trace, what `report` reads, or - (default: the database)")
+    add(
+        "--policy",
+        type=comma_list,
+        action="extend",
+        metavar="A,B",
+        help="those to compare; A+B composes two (default: fcfs,easy, and power-cap if there is a cap)",
+    )
+    add("--schedule", metavar="FILE.csv", help="write each job's start and end there")
+    add("--cap", type=_cap, help="as 20000, 20kW, or 80%% of the peak under easy (default: [power])")
+    add("--green", type=_hours, metavar="24h", help="the deadline of jobs whose comment gives none")
+    add("--foresight", action="store_true", help="add what carbon saves with a perfect forecast")
+    add("--tune", action="store_true", help="search for the best settings of power-down")
+    add("--start", metavar="T", help="move the first submission to T")
+    add("--cluster", metavar="NAME", help="the one to replay, where the jobs are of several")
+    add_database_argument(parser)
+    add_output_arguments(parser)
+    add_filter_arguments(parser, clusters=False)
+    add_reading_arguments(parser)
 
-        with open_output(arguments) as stream:
-            write_page(comparison, title, lines, settings.zone, stream)
-    elif form == "table":
-        with open_output(arguments) as stream:
-            _write_tables(comparison, title, lines, settings, stream)
-    else:
-        rows = list(map(policy_fields, (*comparison.outcomes, *comparison.upper_bounds)))
-        write_rows(rows, arguments, document=document(comparison, lines))
-    if form == "csv":
-        for sentence in (replay.scope(comparison), *(f"assumed: {one}" for one in comparison.assumptions), *lines):
-            logger.info("%s", printable(sentence))
-    for row in comparison.unreadable[:_MAX_UNREADABLE] if form in ("table", "csv") else ():
-        logger.warning("%s", printable(f"skipped {row.file}{f', line {row.line}' if row.line else ''}: {row.reason}"))
-    for warning in comparison.warnings:
-        logger.warning("%s", printable(warning))
+
+def run(arguments: Namespace, settings: Settings) -> None:
+    if settings.clusters:
+        settings = settings.in_cluster(arguments.cluster)
+        if settings.site.cluster is None:
+            raise UsageError(f"say which cluster to replay, with --cluster: {settings.cluster_names()}.")
+        settings = settings.for_cluster(None)
+    if arguments.green:
+        settings = replace(settings, replay=replace(settings.replay, green_hours=arguments.green))
+    question, query = _question(arguments, settings), job_query(arguments, settings)
+    if places_of(arguments, settings).source() != "database" and not arguments.files:
+        raise UsageError("there is nothing to replay. Name an SWF trace or a saved listing, or give --db.")
+    _check_outputs(arguments, settings)
+    assumptions = Assumptions()
+    with Progress("Reading") as progress:
+        if arguments.files:
+            history, intensity = from_files(arguments, settings, query, assumptions, progress)
+        else:
+            history, intensity = _from_database(arguments, settings, query, assumptions)
+        progress.stage("Working out the jobs' power")
+        comparison = compare(history, question, settings, intensity, assumptions, progress.stage)
+    if arguments.schedule is not None:
+        with open_output(Namespace(output=arguments.schedule, format="csv")) as stream:
+            write_csv_rows(replay.SCHEDULE_COLUMNS, replay.schedule_rows(comparison), stream)
+    _write(comparison, arguments, settings)
+    check_strict(arguments, comparison.unreadable)
 
 
-def _manager_settings(comparison: Comparison, settings: Settings) -> tuple[str, list[str]]:
-    """A title, and the power-down settings in the manager's words."""
-    saving, cluster = comparison.power_saving, comparison.workload.cluster
-    if saving is None or (down := saving.settings) is None:
-        return "", []
-    which = "The best power-down settings" if saving.trials else "The power-down settings replayed (--tune searches)"
-    job, _ = next(iter(comparison.workload.recorded.values()))
-    kind = job.manager if settings.manager.kind in ("auto", "none") else settings.manager.kind
-    words = manager_named(kind, settings).abilities.power_saving if kind in manager_names() else None
-    if words is None:
-        return which, ["[policies.power-down]", *(f"{key} = {value:g}" for key, value in asdict(down).items())]
-    return f"{which}, for {words.file}", words.lines(
-        PowerSaving(**asdict(down), nodes=cluster.names if cluster.named else None)
+def _question(arguments: Namespace, settings: Settings) -> Question:
+    cap_watts, cap_share = arguments.cap or (None, None)
+    capped = arguments.cap or settings.power.cap_watts or settings.power.calendar
+    names = arguments.policy or ["fcfs", "easy", *(["power-cap"] if capped else [])]
+    chains = list({chain.name: chain for chain in (chain_named(name, settings) for name in names)}.values())
+    if arguments.foresight and not any(chain.takes("defer") for chain in chains):
+        raise UsageError("--foresight bounds what a policy that defers jobs can save. Add carbon to --policy.")
+    start_s = None if arguments.start is None else parse_time(arguments.start, settings.zone)
+    if start_s is not None and not 0 <= start_s < _LAST_START_S:
+        raise UsageError(f"--start {arguments.start} is not between 1970 and 2286.")
+    return Question(
+        chains=chains,
+        cap_watts=cap_watts,
+        cap_share=cap_share,
+        start_s=start_s,
+        foresight=arguments.foresight,
+        tune=arguments.tune,
     )
 
 
-def _write_tables(comparison: Comparison, title: str, lines: list[str], settings: Settings, stream: TextIO) -> None:
-    from joulebook.cli.terminal.screen import Screen
-
-    screen = Screen(stream)
-    screen.paragraph(replay.headline(comparison, settings.zone), style="bold")
-    screen.paragraph(replay.scope(comparison))
-    for table in replay.all_tables(comparison):
-        screen.table(table)
-    if lines:
-        screen.heading(title)
-        # Never wrapped, so that they can be pasted.
-        stream.writelines(f"  {printable(line)}\n" for line in lines)
-    screen.heading("Assumptions")
-    for sentence in comparison.assumptions:
-        screen.paragraph(sentence, lead="  • ", style="dim")
+def _check_outputs(arguments: Namespace, settings: Settings) -> None:
+    read = [settings.file, settings.carbon.file and settings.path(settings.carbon.file)]
+    inputs = [*arguments.files, *database_files(arguments, settings), *(str(path) for path in read if path)]
+    check_output(arguments, inputs)
+    if arguments.schedule is None:
+        return
+    if os.path.realpath(arguments.schedule) == os.path.realpath(arguments.output or "-"):
+        raise UsageError("the schedule and the comparison would go to the same place. Part them with -o or --schedule.")
+    try:
+        check_output(Namespace(output=arguments.schedule), inputs)
+    except JoulebookError as error:
+        raise type(error)(re.sub(r"^-o\b|(?<= with )-o(?=\.$)", "--schedule", str(error))) from None
 
 
 def from_files(
@@ -156,7 +179,7 @@ def from_files(
     return replace(largest, listing=listing, nodes=nodes), intensity
 
 
-def from_database(
+def _from_database(
     arguments: Namespace, settings: Settings, query: JobQuery, assumptions: Assumptions
 ) -> tuple[History, Intensity]:
     with open_database(arguments, settings) as database, database.read() as connection:
@@ -194,92 +217,49 @@ def _of_one_cluster(jobs: list[Job], arguments: Namespace, settings: Settings) -
     return [job for job in jobs if not wanted or job.cluster in (wanted, None)]
 
 
-_LAST_START_S = 10**10
+def _write(comparison: Comparison, arguments: Namespace, settings: Settings) -> None:
+    form = output_format(arguments)
+    title, lines = _manager_settings(comparison, settings)
+    if form == "html":
+        with open_output(arguments) as stream:
+            replay.write_page(comparison, title, lines, settings.zone, stream)
+    else:
+        rows = list(map(replay.policy_fields, (*comparison.outcomes, *comparison.upper_bounds)))
+        draw = partial(_write_tables, comparison, title, lines, settings)
+        write_rows(rows, arguments, document=replay.document(comparison, lines), draw=draw)
+    if form == "csv":
+        say(replay.scope(comparison), *(f"assumed: {one}" for one in comparison.assumptions), *lines)
+    for row in comparison.unreadable[:_MAX_UNREADABLE] if form in ("table", "csv") else ():
+        warn(f"skipped {row.file}{f', line {row.line}' if row.line else ''}: {row.reason}")
+    warn(*comparison.warnings)
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "files", nargs="*", metavar="TRACE", help="an SWF trace, what `report` reads, or - (default: the database)"
-    )
-    parser.add_argument(
-        "--policy",
-        type=comma_list,
-        action="extend",
-        metavar="A,B",
-        help="those to compare; A+B composes two (default: fcfs,easy, and power-cap if there is a cap)",
-    )
-    parser.add_argument("--schedule", metavar="FILE.csv", help="write each job's start and end there")
-    parser.add_argument("--cap", type=_cap, help="as 20000, 20kW, or 80%% of the peak under easy (default: [power])")
-    parser.add_argument("--green", type=_hours, metavar="24h", help="the deadline of jobs whose comment gives none")
-    parser.add_argument("--foresight", action="store_true", help="add what carbon saves with a perfect forecast")
-    parser.add_argument("--tune", action="store_true", help="search for the best settings of power-down")
-    parser.add_argument("--start", metavar="T", help="move the first submission to T")
-    parser.add_argument("--cluster", metavar="NAME", help="the one to replay, where the jobs are of several")
-    add_database_argument(parser)
-    add_output_arguments(parser)
-    add_filter_arguments(parser, clusters=False)
-    add_reading_arguments(parser)
-
-
-def run(arguments: Namespace, settings: Settings) -> int:
-    if settings.clusters:
-        settings = settings.in_cluster(arguments.cluster)
-        if settings.site.cluster is None:
-            raise UsageError(f"say which cluster to replay, with --cluster: {settings.cluster_names()}.")
-        settings = settings.for_cluster(None)
-    if arguments.green:
-        settings = replace(settings, replay=replace(settings.replay, green_hours=arguments.green))
-    question, query = _question(arguments, settings), job_query(arguments, settings)
-    if places_of(arguments, settings).source() != "database" and not arguments.files:
-        raise UsageError("there is nothing to replay. Name an SWF trace or a saved listing, or give --db.")
-    _check_outputs(arguments, settings)
-    assumptions = Assumptions()
-    with Progress("Reading") as progress:
-        if arguments.files:
-            history, intensity = from_files(arguments, settings, query, assumptions, progress)
-        else:
-            history, intensity = from_database(arguments, settings, query, assumptions)
-        progress.stage("Working out the jobs' power")
-        comparison = compare(history, question, settings, intensity, assumptions, progress.stage)
-    if arguments.schedule is not None:
-        write_schedule(comparison, arguments.schedule)
-    write_comparison(comparison, arguments, settings)
-    check_strict(arguments, comparison.unreadable)
-    return 0
-
-
-def _question(arguments: Namespace, settings: Settings) -> Question:
-    cap_watts, cap_share = arguments.cap or (None, None)
-    capped = arguments.cap or settings.power.cap_watts or settings.power.calendar
-    names = arguments.policy or ["fcfs", "easy", *(["power-cap"] if capped else [])]
-    chains = list({chain.name: chain for chain in (chain_named(name, settings) for name in names)}.values())
-    if arguments.foresight and not any(chain.takes("defer") for chain in chains):
-        raise UsageError("--foresight bounds what a policy that defers jobs can save. Add carbon to --policy.")
-    start_s = None if arguments.start is None else parse_time(arguments.start, settings.zone)
-    if start_s is not None and not 0 <= start_s < _LAST_START_S:
-        raise UsageError(f"--start {arguments.start} is not between 1970 and 2286.")
-    return Question(
-        chains=chains,
-        cap_watts=cap_watts,
-        cap_share=cap_share,
-        start_s=start_s,
-        foresight=arguments.foresight,
-        tune=arguments.tune,
+def _manager_settings(comparison: Comparison, settings: Settings) -> tuple[str, list[str]]:
+    """A title, and the power-down settings in the manager's words."""
+    saving, cluster = comparison.power_saving, comparison.workload.cluster
+    if saving is None or (down := saving.settings) is None:
+        return "", []
+    which = "The best power-down settings" if saving.trials else "The power-down settings replayed (--tune searches)"
+    job, _ = next(iter(comparison.workload.recorded.values()))
+    kind = job.manager if settings.manager.kind in ("auto", "none") else settings.manager.kind
+    words = manager_named(kind, settings).abilities.power_saving if kind in manager_names() else None
+    if words is None:
+        return which, ["[policies.power-down]", *(f"{key} = {value:g}" for key, value in asdict(down).items())]
+    return f"{which}, for {words.file}", words.lines(
+        PowerSaving(**asdict(down), nodes=cluster.names if cluster.named else None)
     )
 
 
-def _check_outputs(arguments: Namespace, settings: Settings) -> None:
-    read = [settings.file, settings.carbon.file and settings.path(settings.carbon.file)]
-    inputs = [*arguments.files, *database_files(arguments, settings), *(str(path) for path in read if path)]
-    check_output(arguments, inputs)
-    if arguments.schedule is None:
-        return
-    if os.path.realpath(arguments.schedule) == os.path.realpath(arguments.output or "-"):
-        raise UsageError("the schedule and the comparison would go to the same place. Part them with -o or --schedule.")
-    try:
-        check_output(Namespace(output=arguments.schedule), inputs)
-    except JoulebookError as error:
-        raise type(error)(re.sub(r"^-o\b|(?<= with )-o(?=\.$)", "--schedule", str(error))) from None
+def _write_tables(comparison: Comparison, title: str, lines: list[str], settings: Settings, screen: "Screen") -> None:
+    screen.paragraph(replay.headline(comparison, settings.zone), style="bold")
+    screen.paragraph(replay.scope(comparison))
+    for table in replay.all_tables(comparison):
+        screen.table(table)
+    if lines:
+        screen.heading(title)
+    for line in lines:
+        screen.command(line, indent=2)
+    screen.bullets("Assumptions", comparison.assumptions, style="dim")
 
 
 def _cap(text: str) -> tuple[float | None, float | None]:

@@ -66,40 +66,34 @@ def manager_nodes(manager: Manager) -> list[NodeInfo]:
 
 def nodes_of_listing(listing: Listing, manager: Manager) -> list[NodeInfo]:
     """The local nodes, if the listing's jobs ran on them. A saved listing may well come from another cluster."""
-    local = _nodes_to_match(listing, manager)
-    ours, theirs = _nodes_used(listing, local)
-    return [node for node in local if node.name not in theirs] if ours else []
+    local, theirs = _local_nodes(listing, manager)
+    return [node for node in local if node.name not in theirs]
 
 
 def cluster_of_listing(listing: Listing, settings: Settings) -> list[NodeInfo]:
     """All the local nodes, if the listing's jobs ran on any of them."""
     manager = optional_manager(settings)
-    nodes = _nodes_to_match(listing, manager) if manager else []
-    return nodes if _nodes_used(listing, nodes)[0] else []
+    return _local_nodes(listing, manager)[0] if manager else []
 
 
-def _nodes_to_match(listing: Listing, manager: Manager) -> list[NodeInfo]:
+def _local_nodes(listing: Listing, manager: Manager) -> tuple[list[NodeInfo], set[str]]:
+    """Empty unless its jobs ran on some. Also the names of those that only share a name with another cluster's."""
     try:
-        return manager.nodes() if any(job.node_list for job in listing.jobs) else []
+        local = manager.nodes() if any(job.node_list for job in listing.jobs) else []
     except (JoulebookError, OSError):
-        return []
-
-
-def _nodes_used(listing: Listing, local: Sequence[NodeInfo]) -> tuple[set[str], set[str]]:
-    """The names of the local nodes that its jobs ran on, and of those that only share a name with theirs."""
+        local = []
     if not local:
-        return set(), set()
+        return [], set()
     nodes = {node.name: node for node in local}
     placed = {(job.cluster, job.node_list) for job in listing.jobs if job.node_list}
     ours: set[str] = set()
     theirs: set[str] = set()
     for cluster, node_list in placed:
         for host in readable_hosts(node_list):
-            node = nodes.get(host)
-            if node is not None:
+            if node := nodes.get(host):
                 elsewhere = cluster and node.cluster and cluster.lower() != node.cluster.lower()
                 (theirs if elsewhere else ours).add(host)
-    return ours - theirs, theirs
+    return local if ours - theirs else [], theirs
 
 
 def _blocks(recordings: list[Source], streams: ExitStack) -> Iterator[Block]:

@@ -62,15 +62,9 @@ def write_csv(report: Report, view: View, stream: TextIO) -> None:
 def part_rows(entry: JobReport) -> Iterator[dict[str, str | float | None]]:
     for breakdown in entry.breakdowns:
         for owner, part in walk(breakdown.parts, entry.job.id):
+            named = {name: getattr(part, name) for name in ("id", "user", "name", "state")}
             own = dict(zip(PART_COLUMNS, (owner, breakdown.manager, part.kind, part.energy_j)))
-            yield {
-                "id": part.id,
-                "cluster": entry.job.cluster,
-                "user": part.user,
-                "name": part.name,
-                "state": part.state,
-                **own,
-            }
+            yield {**named, "cluster": entry.job.cluster, **own}
 
 
 def write_csv_rows(header: Sequence[str], rows: Iterable[Iterable[object]], stream: TextIO) -> None:

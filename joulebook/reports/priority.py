@@ -10,6 +10,7 @@ from joulebook.core import quantities as show
 from joulebook.core.accounts import NEUTRAL_FACTOR
 from joulebook.core.budgets import BudgetState
 from joulebook.core.feedback import Delay, Why
+from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Job, WaitReason
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -44,12 +45,8 @@ def explain(job: Job, standing: Standing, settings: Settings, situation: Situati
         summary = f"Job {job.id} is not waiting: its state is {job.state}."
         return Why(job=job.id, state=job.state, summary=summary, manager=manager)
     policy = settings.budgets.when_exhausted
-    budgets = [
-        _of_budget(
-            budget, settings, situation.is_held if policy == "hold" else situation.is_ranked and policy != "warn"
-        )
-        for budget in standing.exhausted
-    ]
+    is_applied = situation.is_held if policy == "hold" else situation.is_ranked and policy != "warn"
+    budgets = [_of_budget(budget, settings, is_applied) for budget in standing.exhausted]
     gates = budgets if policy == "hold" else []
     if situation.is_held and not standing.held:
         text = "No budget calls for it any more, but joulebook's limit on new jobs is still set."
@@ -114,10 +111,7 @@ def submission_notices(standings: Standings, acts: bool, expires_s: float) -> st
     """The file that job_submit.lua reads: lines of user, account and message, where * stands for any."""
     accounts = sorted({*standings.parents, *(one.account for one in standings.budgets if one.account)})
     found = [("*", account, standings.account_budgets(account)) for account in accounts]
-    below: dict[str, list[str]] = {}
-    for account in accounts:
-        for above in standings.lineage(account):
-            below.setdefault(above, []).append(account)
+    below = gathered((above, account) for account in accounts for above in standings.lineage(account))
     places = {
         (one.user, account): None
         for one in standings.budgets
@@ -129,14 +123,14 @@ def submission_notices(standings: Standings, acts: bool, expires_s: float) -> st
     for user, account, budgets in found:
         if budgets:
             worst = min(budgets, key=lambda budget: _WORST_FIRST.index(budget.state))
-            message = describe(worst, standings.settings)
+            message = _describe(worst, standings.settings)
             if acts and worst.state == "exhausted":
                 message += _CONSEQUENCES[standings.settings.budgets.when_exhausted]
             lines.append("\t".join(map(printable, (user, account, message))))
     return "\n".join(lines) + "\n"
 
 
-def describe(budget: BudgetState, settings: Settings) -> str:
+def _describe(budget: BudgetState, settings: Settings) -> str:
     currency, limits = settings.cost.currency, budget.limits
     pairs = zip(shown_amounts(budget.used, currency, limits), shown_amounts(limits, currency))
     used = " and ".join(f"{spent} of {limit}" for spent, limit in pairs)
@@ -150,7 +144,7 @@ def _of_budget(budget: BudgetState, settings: Settings, in_force: bool) -> Delay
     return Delay(
         cause="budget",
         in_force=in_force,
-        text=describe(budget, settings) + (_CONSEQUENCES[settings.budgets.when_exhausted] if in_force else ""),
+        text=_describe(budget, settings) + (_CONSEQUENCES[settings.budgets.when_exhausted] if in_force else ""),
         until=datetime.fromtimestamp(budget.until_s, UTC),
         remedy="Wait for the period's end, or ask an administrator for a top-up. Either lifts this by itself, so do "
         "not submit the job again. `joulebook budget show` has the figures.",

@@ -11,17 +11,24 @@ from markupsafe import Markup
 from msgspec import to_builtins
 from msgspec.structs import asdict
 
-from joulebook import __version__
 from joulebook.core import quantities as show
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.zones import utc_text
 from joulebook.reports.charts import Line, Tick, legend, line_chart
+from joulebook.reports.json_report import whole
 from joulebook.reports.table import Row, Table
-from joulebook.reports.templating import html_environment
 from joulebook.scheduler.replay.comparison import Comparison, Outcome, PowerSaving
 from joulebook.scheduler.simulation.records import Metrics, PowerStep
 
 _SOURCES = {"family": "family", "user": "user, partition", "hardware": "hardware", "all": "all"}
+SCHEDULE_COLUMNS = ("policy", "id", "submit", "start", "end", "cpus", "watts")
+_MAX_UNREADABLE = 50
+_COLOURS = [f"c{index}" for index in range(7)]  # as many as the style sheet has
+_COLUMNS = 360
+_WAIT_TICKS = {10: "10 s", 60: "1 min", 600: "10 min", HOUR_S: "1 h", 6 * HOUR_S: "6 h", DAY_S: "1 d", 7 * DAY_S: "7 d"}
+
+_Values = Sequence[float | None]
+_Plot = tuple[str, Markup]  # with its caption
 
 
 def headline(comparison: Comparison, zone: tzinfo) -> str:
@@ -46,7 +53,13 @@ def scope(comparison: Comparison) -> str:
     return " ".join(parts)
 
 
-def policy_tables(comparison: Comparison) -> list[Table]:
+def all_tables(comparison: Comparison) -> list[Table]:
+    saving = comparison.power_saving
+    searched = [_tuning_table(saving)] if saving and saving.trials else []
+    return [table for table in (*_policy_tables(comparison), _prediction_table(comparison), *searched) if table.rows]
+
+
+def _policy_tables(comparison: Comparison) -> list[Table]:
     outcomes = [*comparison.outcomes, *comparison.upper_bounds]
 
     def table(title: str, columns: dict[str, Callable[[Metrics], str]], note: str = "") -> Table:
@@ -110,7 +123,7 @@ def _energy_table(outcomes: list[Outcome]) -> Table:
     )
 
 
-def prediction_table(comparison: Comparison) -> Table:
+def _prediction_table(comparison: Comparison) -> Table:
     first = comparison.outcomes[0]
     rows = []
     for error in first.run.errors:
@@ -127,7 +140,7 @@ def prediction_table(comparison: Comparison) -> Table:
     return Table("Prediction", ("From", "Jobs", "Mean error", "Relative", "Covered"), tuple(rows), remark=note)
 
 
-def tuning_table(saving: PowerSaving) -> Table:
+def _tuning_table(saving: PowerSaving) -> Table:
     best = saving.settings and (saving.settings.idle_s, saving.settings.warm_nodes)
     rows = [
         (
@@ -147,12 +160,6 @@ def tuning_table(saving: PowerSaving) -> Table:
     return Table("Power-down settings", headers, tuple(map(Row, rows)), remark=note)
 
 
-def all_tables(comparison: Comparison) -> list[Table]:
-    saving = comparison.power_saving
-    searched = [tuning_table(saving)] if saving and saving.trials else []
-    return [table for table in (*policy_tables(comparison), prediction_table(comparison), *searched) if table.rows]
-
-
 def _change(value: float, before: float) -> str:
     ratio = round(value / before - 1, 4) if before else 0
     return f"{ratio:+.2%}" if ratio else "0"
@@ -160,9 +167,6 @@ def _change(value: float, before: float) -> str:
 
 def _fine_share(ratio: float) -> str:
     return "<0.01%" if 0 < ratio < 0.00005 else f"{ratio:.2%}"
-
-
-SCHEDULE_COLUMNS = ("policy", "id", "submit", "start", "end", "cpus", "watts")
 
 
 def policy_fields(outcome: Outcome) -> dict[str, object]:
@@ -192,43 +196,30 @@ def document(comparison: Comparison, manager_lines: list[str]) -> dict[str, obje
 def schedule_rows(comparison: Comparison) -> Iterator[tuple[object, ...]]:
     for outcome in comparison.outcomes:
         for job in outcome.run.result.schedule:
-            times_s = map(_short, (job.submit_s, job.start_s, job.end_s))
-            yield outcome.label, job.id, *times_s, job.cpus, _short(job.watts)
-
-
-def _short(value: float) -> float:
-    """Whole numbers without a point. The rest keep every digit, so that no two jobs seem to overlap."""
-    return int(value) if value == int(value) else value
-
-
-_MAX_UNREADABLE = 50
-_COLOURS = [f"c{index}" for index in range(7)]  # as many as the style sheet has
-_COLUMNS = 360
-_WAIT_TICKS = {10: "10 s", 60: "1 min", 600: "10 min", HOUR_S: "1 h", 6 * HOUR_S: "6 h", DAY_S: "1 d", 7 * DAY_S: "7 d"}
-
-_Values = Sequence[float | None]
-_Plot = tuple[str, Markup]  # with its caption
+            # Fractions keep every digit, so that no two jobs seem to overlap.
+            times_s = map(whole, (job.submit_s, job.start_s, job.end_s))
+            yield outcome.label, job.id, *times_s, job.cpus, whole(job.watts)
 
 
 def write_page(
     comparison: Comparison, manager_title: str, manager_lines: list[str], zone: tzinfo, stream: TextIO
 ) -> None:
-    page = html_environment().get_template("replay.html")
-    stream.writelines(
-        page.generate(
-            comparison=comparison,
-            headline=headline(comparison, zone),
-            scope=scope(comparison),
-            tables=all_tables(comparison),
-            power_plots=_power_plots(comparison, zone),
-            other_plots=_other_plots(comparison, zone),
-            legend=legend(zip(cycle(_COLOURS), (one.label for one in comparison.outcomes))),
-            manager_title=manager_title,
-            manager_lines=manager_lines,
-            unreadable=comparison.unreadable[:_MAX_UNREADABLE],
-            zone=zone,
-            version=__version__,
-        )
+    from joulebook.reports.templating import fill_page  # The other formats would wait for Jinja.
+
+    fill_page(
+        "replay.html",
+        stream,
+        comparison=comparison,
+        headline=headline(comparison, zone),
+        scope=scope(comparison),
+        tables=all_tables(comparison),
+        power_plots=_power_plots(comparison, zone),
+        other_plots=_other_plots(comparison, zone),
+        legend=legend(zip(cycle(_COLOURS), (one.label for one in comparison.outcomes))),
+        manager_title=manager_title,
+        manager_lines=manager_lines,
+        unreadable=comparison.unreadable[:_MAX_UNREADABLE],
+        zone=zone,
     )
 
 

@@ -1,9 +1,4 @@
-"""A statement for the terminal, as a page that prints well, and unrounded as JSON and CSV.
-
-Rounding the cells alone lets their errors gather in the sums. So the table is taken as a flow: each cell runs through
-the sums that hold it, from those of its row to those of its column. A flow can always be made whole with every arc
-rounded up or down, which statisticians call controlled rounding.
-"""
+"""A statement for the terminal, as a page that prints well, and unrounded as JSON and CSV."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -34,7 +29,30 @@ from joulebook.core import quantities as show
 from joulebook.core.units import J_PER_KWH
 from joulebook.core.zones import site_zone, utc_text
 from joulebook.reports.table import Column, Headers, Row, Table
-from joulebook.reports.templating import html_environment
+
+ROW_COLUMNS = (
+    *("status", "since", "until", "group", "line", "load", "energy_kwh", "measured_share", "co2e_kg", "cost"),
+    *("currency", "embodied_co2e_kg"),
+)
+_TITLES: dict[Line, str] = {
+    "jobs": "Jobs",
+    "idle": "Idle, sampled",
+    "modelled idle": "Idle, modelled",
+    "system": "System",
+    "declared": "Declared",
+    "overhead": "Facility overhead",
+}
+_GROUP_COLUMNS: dict[str, tuple[Line, ...]] = {
+    "Jobs": ("jobs",),
+    "Idle": ("idle", "modelled idle"),
+    "System": ("system",),
+    "Declared": ("declared",),
+    "Overhead": ("overhead",),
+}
+_COLUMN_OF = {line: name for name, lines in _GROUP_COLUMNS.items() for line in lines}
+_METER_TITLES = {"facility": "Facility meter", "it": "IT meter"}
+_NOT_APPLICABLE = "–"
+_ZERO = Amount(0, 0, 0, 0, 0)
 
 _ONE = 10**6  # Flows are counted in millionths, so that sums are exact.
 _START, _END = object(), object()
@@ -48,7 +66,13 @@ _Lead = tuple[int, int, int, _Path]  # a cost, a tie-breaker, a node and the pat
 
 
 class _Network:
-    """A table's sums as nodes. Nodes and arcs are numbered, since looking them up by name takes most of the time."""
+    """Rounds a table so that it still adds up.
+
+    Rounding the cells alone lets their errors gather in the sums. So the table is taken as a flow: each cell runs
+    through the sums that hold it, from those of its row to those of its column. A flow can always be made whole with
+    every arc rounded up or down, which statisticians call controlled rounding. Nodes and arcs are numbered, since
+    looking them up by name would take most of the time.
+    """
 
     def __init__(self, cells: Iterable[_Cell]) -> None:
         self._arcs: dict[tuple[Hashable, Hashable], int] = defaultdict(count().__next__)
@@ -119,27 +143,6 @@ class _Network:
                 pass_on(node, 1 if surplus[node] > 0 else -1)
 
 
-_TITLES: dict[Line, str] = {
-    "jobs": "Jobs",
-    "idle": "Idle, sampled",
-    "modelled idle": "Idle, modelled",
-    "system": "System",
-    "declared": "Declared",
-    "overhead": "Facility overhead",
-}
-_GROUP_COLUMNS: dict[str, tuple[Line, ...]] = {
-    "Jobs": ("jobs",),
-    "Idle": ("idle", "modelled idle"),
-    "System": ("system",),
-    "Declared": ("declared",),
-    "Overhead": ("overhead",),
-}
-_COLUMN_OF = {line: name for name, lines in _GROUP_COLUMNS.items() for line in lines}
-_METER_TITLES = {"facility": "Facility meter", "it": "IT meter"}
-_NOT_APPLICABLE = "–"
-_ZERO = Amount(0, 0, 0, 0, 0)
-
-
 class Printed:
     """The figures, rounded so that every table adds up as it is printed, each within one last digit of its value."""
 
@@ -156,7 +159,7 @@ class Printed:
 
     @property
     def status(self) -> str:
-        made = moment(self.statement.made_s, self.statement)
+        made = _moment(self.statement.made_s, self.statement)
         if not self._issued.closed:
             return f"Draft of {made}. Its figures may change until it is closed."
         if not self._issued.compared:
@@ -273,7 +276,7 @@ class Printed:
             rows.append(Row((title, *energy, *co2e, *cost)))
         units = (("Energy", "kWh"), ("CO₂e", "kg"), ("Cost", restated.currency or ""))
         columns: Headers = ("Line", *(Column(title, unit=unit) for name, unit in units for title in (name, "Change")))
-        remark = f"What the books give on {moment(restated.made_s, restated)}, and the change from the closed figures."
+        remark = f"What the books give on {_moment(restated.made_s, restated)}, and the change from the closed figures."
         return Table("Restatement", columns, tuple(rows), remark=remark, has_total=True)
 
     def _rounded(self, statement: Statement, earlier: dict[str, _Errors]) -> tuple[Statement, dict[str, _Errors]]:
@@ -312,7 +315,7 @@ def period_text(statement: Statement) -> str:
     return f"{since:%Y-%m-%d %H:%M} until {until:%Y-%m-%d %H:%M}"
 
 
-def moment(time_s: float, statement: Statement) -> str:
+def _moment(time_s: float, statement: Statement) -> str:
     return show.moment(time_s, site_zone(statement.zone))
 
 
@@ -336,14 +339,11 @@ def _fixed(value: float | None, decimals: int, sign: str = "") -> str:
 
 
 def write_statement_html(printed: Printed, stream: TextIO) -> None:
-    page, statement = html_environment().get_template("statement.html"), printed.statement
-    stream.writelines(page.generate(printed=printed, statement=statement, period=period_text(statement)))
+    from joulebook.reports.templating import fill_page  # The other formats would wait for Jinja.
 
-
-ROW_COLUMNS = (
-    *("status", "since", "until", "group", "line", "load", "energy_kwh", "measured_share", "co2e_kg", "cost"),
-    *("currency", "embodied_co2e_kg"),
-)
+    fill_page(
+        "statement.html", stream, printed=printed, statement=printed.statement, period=period_text(printed.statement)
+    )
 
 
 def flat_rows(issued: Issued, by: By) -> Iterator[list[object]]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import TextIO
 
 from jinja2 import (
     BaseLoader,
@@ -18,6 +19,7 @@ from jinja2 import (
 from markupsafe import Markup
 from msgspec import Struct
 
+from joulebook import __version__
 from joulebook.core import quantities as show
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -62,6 +64,11 @@ def html_environment(**shared: object) -> Environment:
     made = environment(PackageLoader("joulebook"), finalize=_as_short_text)
     made.globals.update(shared, charts=charts, Part=charts.Part, Table=Table, Column=Column, label=label)
     return made
+
+
+def fill_page(name: str, stream: TextIO, **values: object) -> None:
+    """Writes a page that stands alone."""
+    stream.writelines(html_environment(version=__version__).get_template(name).generate(values))
 
 
 def letter(name: str, subject: str, settings: Settings, **values: object) -> Letter:

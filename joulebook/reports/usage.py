@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from math import ceil
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -23,6 +24,8 @@ _MAX_BINS = 7
 _MEMORY_SOURCES = {"samples": "samples", "kernel": "the kernel's mark", None: "accounting"}
 _ALL_NODES = "all nodes"
 _CPU_RULES = ("idle-nodes", "node-imbalance")
+
+_Scope = tuple[str, Activity, tuple[str, ...]]  # with its name, and the rules that mark it
 
 
 class _Field(Struct, frozen=True):
@@ -122,11 +125,8 @@ def _requests(report: JobReport) -> _Analysis:
     )
     time_share = job.elapsed_s / job.time_limit_s if job.elapsed_s is not None and job.time_limit_s else None
     memory = (job.peak_memory_bytes, job.memory_bytes, report.memory_efficiency, memory_source(job))
-    rows = (
-        (_Values((*memory, job.elapsed_s, job.time_limit_s, time_share)),)
-        if job.peak_memory_bytes or time_share
-        else ()
-    )
+    values = (*memory, job.elapsed_s, job.time_limit_s, time_share)
+    rows = (_Values(values),) if job.peak_memory_bytes or time_share else ()
     explanation = (
         "A peak from samples or from the kernel's mark leaves out page cache. One from accounting is polled, and may "
         "count it."
@@ -216,16 +216,9 @@ def _steps(job: Job) -> _Analysis:
         _Field("peak_memory_bytes", "Memory", show.size),
         _Field("energy_j", "Energy", show.energy),
     )
-    rows = tuple(
-        _Values(
-            (
-                *(step.id, step.name, step.state, _span(job, step), step.elapsed_s),
-                *(step.cpus, step.cpu_time_s, step.peak_memory_bytes, step.energy_j),
-            )
-        )
-        for step in job.steps
-        if step.id in busiest
-    )
+    figures = attrgetter("elapsed_s", "cpus", "cpu_time_s", "peak_memory_bytes", "energy_j")
+    steps = (step for step in job.steps if step.id in busiest)
+    rows = tuple(_Values((step.id, step.name, step.state, _span(job, step), *figures(step))) for step in steps)
     remark = f"{show.count(len(job.steps) - len(rows), 'smaller step')} not shown." if job.steps[len(rows) :] else None
     return _Analysis(
         "steps", "Steps", "Each step's span within the job, and its memory at its peak.", columns, rows, remark
@@ -243,16 +236,14 @@ def _span(job: Job, step: Step) -> tuple[float, float] | None:
     return first, max(first, last)
 
 
-def _scopes(
-    report: JobReport, usage: JobUsage, rules: Sequence[str]
-) -> Iterator[tuple[str, Activity, tuple[str, ...]]]:
+def _scopes(report: JobReport, usage: JobUsage, rules: Sequence[str]) -> Iterator[_Scope]:
     if usage.node_count > 1:
         yield _ALL_NODES, usage.overall, ()
     for node in usage.nodes:
         yield node.name, node.activity, _marks(report, node.name, rules)
 
 
-def _step_scopes(usage: JobUsage) -> Iterator[tuple[str, Activity, tuple[str, ...]]]:
+def _step_scopes(usage: JobUsage) -> Iterator[_Scope]:
     """A job's only working step would repeat the job's own row."""
     if len(usage.steps) > 1:
         for step_id, cpu in usage.steps[:MAX_STEP_ROWS]:

@@ -1,6 +1,5 @@
 """Picks the changes that are worth a reader's time, and the ones that they have made."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from heapq import nlargest
 
@@ -9,7 +8,8 @@ from msgspec import Struct
 from joulebook.analyzer.families import families
 from joulebook.analyzer.gains import ANSWERED_BY, KILLS, add_gains
 from joulebook.core.families import Family, Problem
-from joulebook.core.results import EASIEST_FIRST, Explanation, Finding, JobReport, Report, Suggestion
+from joulebook.core.grouping import gathered
+from joulebook.core.results import EASIEST_FIRST, Explanation, JobReport, Report, Suggestion
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH, known_sum
 from joulebook.reports.mail.periods import Period, ran_in
@@ -50,22 +50,16 @@ def best_fixes(fixes: Iterable[Fix], count: int) -> list[Fix]:
 def fixed_problems(active: Iterable[ActiveFamily], report: Report, news_since_s: float) -> list[Fixed]:
     """One for each family: the fixed problem that had the most at stake."""
     found = []
-    for family in (one.family for one in active):
-        for problem in family.problems:
-            if problem.fixed and (problem.since_s or 0) >= news_since_s:
-                found.append(
-                    Fixed(family_name(family.latest), report.explanations[problem.rule].title, problem.clean_runs)
-                )
-                break
+    for one in active:
+        if news := [own for own in one.family.problems if own.fixed and (own.since_s or 0) >= news_since_s]:
+            title = report.explanations[news[0].rule].title
+            found.append(Fixed(family_name(one.family.latest), title, news[0].clean_runs))
     return found
 
 
 def period_problems(runs: Iterable[JobReport], explanations: Mapping[str, Explanation]) -> list[PeriodProblem]:
     """The easiest to fix first, and of those the one with the most at stake."""
-    hits: dict[str, list[tuple[JobReport, Finding]]] = defaultdict(list)
-    for entry in runs:
-        for finding in entry.findings:
-            hits[finding.rule].append((entry, finding))
+    hits = gathered((finding.rule, (entry, finding)) for entry in runs for finding in entry.findings)
     found = []
     for rule, own in hits.items():
         entry, worst = max(own, key=lambda hit: hit[1].at_stake_j or 0)

@@ -106,11 +106,8 @@ def short_date(time_s: float | None, zone: tzinfo) -> str:
 
 def _whole_days(period: Period, zone: tzinfo) -> tuple[date, date] | None:
     first, after = (datetime.fromtimestamp(time_s, zone).date() for time_s in (period.since_s, period.until_s))
-    return (
-        (first, after)
-        if (midnight_s(first, zone), midnight_s(after, zone)) == (period.since_s, period.until_s)
-        else None
-    )
+    is_whole = (midnight_s(first, zone), midnight_s(after, zone)) == (period.since_s, period.until_s)
+    return (first, after) if is_whole else None
 
 
 def _is_month(first: date, after: date) -> bool:

@@ -10,6 +10,9 @@ from joulebook.core.text import printable
 from joulebook.reports.mail.periods import Period
 from joulebook.reports.table import Table
 
+_MAX_NAME_CHARACTERS = 40
+MAX_SENTENCE_CHARACTERS = 400
+
 
 class Fix(Struct, frozen=True, kw_only=True):
     """What to change in one family of jobs. Its figures are over `runs`, which may reach back before the period."""
@@ -85,11 +88,7 @@ class Digest(Struct, frozen=True, kw_only=True):
     remarks: tuple[str, ...] = ()
 
 
-MAX_NAME_CHARACTERS = 40
-MAX_SENTENCE_CHARACTERS = 400
-
-
-def clipped(text: str, most: int = MAX_NAME_CHARACTERS) -> str:
+def clipped(text: str, most: int = _MAX_NAME_CHARACTERS) -> str:
     text = printable(text[: most + 1])
     return text if len(text) <= most else text[: most - 1] + "…"
 

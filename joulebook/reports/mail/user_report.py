@@ -1,6 +1,5 @@
 """One user's report on one period, with its three analyses."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import tzinfo
 from heapq import nlargest
@@ -12,6 +11,7 @@ from joulebook.analyzer.footprint import Footprint, add
 from joulebook.analyzer.totals import fold_arrays
 from joulebook.core import quantities as show
 from joulebook.core.families import Tally
+from joulebook.core.grouping import gathered
 from joulebook.core.results import JobReport, Report
 from joulebook.core.settings import Settings
 from joulebook.core.usage import SystemTime
@@ -27,8 +27,10 @@ from joulebook.reports.mail.records import Analysis, UserReport, clipped, family
 from joulebook.reports.table import Row, Table
 from joulebook.reports.usage import usage_tables
 
-LATEST_ROWS = 6
-MAX_HISTORIES = 2
+_TOP_FIXES = 3
+_LARGEST_NAMES = 5
+_LATEST_ROWS = 6
+_MAX_HISTORIES = 2
 _MAX_DETAIL_ROWS = 8
 
 
@@ -103,11 +105,40 @@ _SUBJECTS = (
 )
 
 
-def analysis_key(rule: str) -> str:
+def user_report(user: str, period: Period, report: Report, settings: Settings, news: Sequence[str] = ()) -> UserReport:
+    """`report` has the user's advised jobs, back to `history_since_s`."""
+    jobs = [entry for entry in report.jobs if entry.job.user == user]
+    before = period_before(period, settings.zone)
+    active = active_families(jobs, period, settings)
+    by_name = gathered((job_name(one.family.latest), run) for one in active for run in one.runs)
+    named = [(name, footprint_in(runs, period)) for name, runs in by_name.items()]
+    named.sort(key=lambda pair: -(pair[1].energy_j or 0))
+    return UserReport(
+        user=user,
+        period=period,
+        sums=footprint_in(jobs, period),
+        before=footprint_in(jobs, before),
+        fixes=tuple(worthwhile_fixes(active, report, settings, _TOP_FIXES)),
+        # It takes a few clean runs to call a problem fixed, and the first may have been in the period before.
+        fixed=tuple(fixed_problems(active, report, before.since_s)[:_TOP_FIXES]),
+        largest=first_and_rest(named, _LARGEST_NAMES),
+        analyses=_analyses(active, report, settings.zone),
+        news=tuple(news),
+        carbon_source=report.carbon_source,
+    )
+
+
+def first_and_rest(named: Sequence[tuple[str, Footprint]], count: int) -> tuple[tuple[str, Footprint], ...]:
+    if len(named) <= count + 1:
+        return tuple(named)
+    return (*named[:count], (f"{len(named) - count:,} others", add(sums for _, sums in named[count:])))
+
+
+def _analysis_key(rule: str) -> str:
     return "gpus" if rule.startswith("gpu-") else "system" if rule == "system-time" else "resources"
 
 
-def analyses(active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tuple[Analysis, ...]:
+def _analyses(active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tuple[Analysis, ...]:
     """Those that concern one of the period's jobs."""
     runs = [run for one in active for run in one.runs]
     problems = period_problems(runs, report.explanations)
@@ -119,7 +150,7 @@ def analyses(active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tu
                     key=subject.key,
                     title=subject.title,
                     metrics=tuple((metric.title, metric.meaning) for metric in subject.metrics),
-                    problems=tuple(problem for problem in problems if analysis_key(problem.rule) == subject.key),
+                    problems=tuple(problem for problem in problems if _analysis_key(problem.rule) == subject.key),
                     latest=_latest(subject, own, zone),
                     closer_look=_closer_look(subject, own),
                     histories=_histories(subject, active, report, zone),
@@ -129,15 +160,15 @@ def analyses(active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tu
 
 
 def _rules(subject: _Subject, total: Tally) -> tuple[str, ...]:
-    return tuple(rule for rule in total.rules if analysis_key(rule) == subject.key)
+    return tuple(rule for rule in total.rules if _analysis_key(rule) == subject.key)
 
 
 def _stake_j(subject: _Subject, run: JobReport) -> float | None:
-    return max((one.at_stake_j or 0 for one in run.findings if analysis_key(one.rule) == subject.key), default=None)
+    return max((one.at_stake_j or 0 for one in run.findings if _analysis_key(one.rule) == subject.key), default=None)
 
 
 def _latest(subject: _Subject, runs: Sequence[JobReport], zone: tzinfo) -> Table:
-    shown = nlargest(LATEST_ROWS, fold_arrays(runs), key=lambda tasks: max(run.job.start_s or 0 for run in tasks))
+    shown = nlargest(_LATEST_ROWS, fold_arrays(runs), key=lambda tasks: max(run.job.start_s or 0 for run in tasks))
     rows = []
     for tasks in shown:
         job, total = tasks[0].job, tally(tasks)
@@ -187,10 +218,12 @@ def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report
         (one.family, own)
         for one in active
         if len(one.family.history) > 1
-        and (own := [problem for problem in one.family.problems if analysis_key(problem.rule) == subject.key])
+        and (own := [problem for problem in one.family.problems if _analysis_key(problem.rule) == subject.key])
     ]
     tables = []
-    for family, own in nlargest(MAX_HISTORIES, stories, key=lambda story: max(one.at_stake_j or 0 for one in story[1])):
+    for family, own in nlargest(
+        _MAX_HISTORIES, stories, key=lambda story: max(one.at_stake_j or 0 for one in story[1])
+    ):
         sentences = [
             f"{report.explanations[problem.rule].title}: "
             + (
@@ -210,38 +243,3 @@ def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report
         headers = ("From", "Runs", *(metric.title for metric in metrics))
         tables.append(Table(f"History of {family_name(family.latest)}", headers, rows, " ".join(sentences)))
     return tuple(tables)
-
-
-TOP_FIXES = 3
-_LARGEST_NAMES = 5
-
-
-def user_report(user: str, period: Period, report: Report, settings: Settings, news: Sequence[str] = ()) -> UserReport:
-    """`report` has the user's advised jobs, back to `history_since_s`."""
-    jobs = [entry for entry in report.jobs if entry.job.user == user]
-    before = period_before(period, settings.zone)
-    active = active_families(jobs, period, settings)
-    by_name: dict[str, list[JobReport]] = defaultdict(list)
-    for one in active:
-        by_name[job_name(one.family.latest)] += one.runs
-    named = [(name, footprint_in(runs, period)) for name, runs in by_name.items()]
-    named.sort(key=lambda pair: -(pair[1].energy_j or 0))
-    return UserReport(
-        user=user,
-        period=period,
-        sums=footprint_in(jobs, period),
-        before=footprint_in(jobs, before),
-        fixes=tuple(worthwhile_fixes(active, report, settings, TOP_FIXES)),
-        # It takes a few clean runs to call a problem fixed, and the first may have been in the period before.
-        fixed=tuple(fixed_problems(active, report, before.since_s)[:TOP_FIXES]),
-        largest=first_and_rest(named, _LARGEST_NAMES),
-        analyses=analyses(active, report, settings.zone),
-        news=tuple(news),
-        carbon_source=report.carbon_source,
-    )
-
-
-def first_and_rest(named: Sequence[tuple[str, Footprint]], count: int) -> tuple[tuple[str, Footprint], ...]:
-    if len(named) <= count + 1:
-        return tuple(named)
-    return (*named[:count], (f"{len(named) - count:,} others", add(sums for _, sums in named[count:])))

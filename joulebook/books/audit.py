@@ -4,13 +4,13 @@ from sqlalchemy import Connection
 
 from joulebook.analyzer.audit import Audit, SlotKey
 from joulebook.analyzer.fleet import Fleet
-from joulebook.books.node_samples import NodeSamples
+from joulebook.books.node_samples import ChargedSamples
 from joulebook.books.site import Site
 from joulebook.core.ledger import SlotBook
 from joulebook.core.settings import Settings
 from joulebook.core.units import SLOT_S
 from joulebook.core.zones import Days
-from joulebook.store import ledger, node_days, nodes, samples
+from joulebook.store import ledger, node_days, nodes
 from joulebook.store.database import Database
 from joulebook.store.nodes import SampledNode
 from joulebook.store.partitions import keep_partitions
@@ -34,9 +34,7 @@ def audit_database(database: Database, settings: Settings, since_s: int = 0, unt
 def _node_books(
     connection: Connection, node: SampledNode, fleet: Fleet, days: Days, since_s: int, until_s: int
 ) -> tuple[list[SlotBook], dict[SlotKey, int]]:
-    charged = [extent for extent in samples.batch_extents(connection, [node.key])[node.key] if not extent.pending]
-    stored = NodeSamples(connection, node.key, charged, None)
-    stored.add_chunks()
+    stored = ChargedSamples(connection, node.key)
     reaches = ledger.slot_reaches(connection, [node.id], since_s, until_s)
     expired = {day_s for _, day_s in node_days.expired_days(connection, [node.id], 0)}
     waiting = {slot_s for _, slot_s, _ in ledger.read_stale_slots(connection, None, node.id)}

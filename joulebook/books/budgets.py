@@ -38,8 +38,14 @@ from joulebook.store.budgets import completed_runs
 from joulebook.store.database import Database
 from joulebook.store.statements import is_being_worked_out, jobs_without_energy
 
+_MAX_NAMES_SHOWN = 10
 
-class BudgetUse:
+_Holder = tuple[str | None, str | None, str | None]  # account, user and cluster
+
+_PAST_RUNS = 20
+
+
+class _BudgetUse:
     """For one transaction. Budgets with the same period share its queries."""
 
     def __init__(self, connection: Connection, site: Site, now_s: float, cluster: str | None = None) -> None:
@@ -117,17 +123,12 @@ def _amounts(drawn: Footprint) -> Amounts:
     return amounts_of(drawn.facility_energy_j or 0, drawn.co2e_g, drawn.cost)
 
 
-def budget_states(connection: Connection, site: Site, now_s: float) -> list[BudgetState]:
-    """Those in force. A job draws on every one that `covers` it."""
-    return Standing(connection, site, now_s).in_force()
-
-
 class Standing:
     """For one transaction."""
 
     def __init__(self, connection: Connection, site: Site, now_s: float) -> None:
         self._connection, self._settings, self._now_s = connection, site.whole.settings, now_s
-        self.use_in = cache(partial(BudgetUse, connection, site, now_s))  # by cluster; None: in all
+        self.use_in = cache(partial(_BudgetUse, connection, site, now_s))  # by cluster; None: in all
         self.use = self.use_in(None)
 
     @cached_property
@@ -140,6 +141,7 @@ class Standing:
         return AccountTree([*listed, *overseen])
 
     def in_force(self) -> list[BudgetState]:
+        """A job draws on every one that `covers` it."""
         now_s = self._now_s
         return self.states(one for one in self.budgets() if one.since_s <= now_s < (one.until_s or now_s + 1))
 
@@ -260,11 +262,6 @@ class Standing:
         return amounts if has_price else amounts._replace(cost=None)
 
 
-_MAX_NAMES_SHOWN = 10
-
-_Holder = tuple[str | None, str | None, str | None]  # account, user and cluster
-
-
 def save_budgets(
     database: Database, site: Site, wanted: Sequence[tuple[Budget, str | None]], by: str, now_s: float
 ) -> BudgetList:
@@ -338,9 +335,6 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_MAX_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
-PAST_RUNS = 20
-
-
 def stored_estimate(
     connection: Connection, site: Site, request: JobRequest, visibility: Visibility, now_s: float
 ) -> Estimate:
@@ -354,15 +348,11 @@ def stored_estimate(
     if request.account is None and user and (accounts := standing.accounts_of(user)):
         request = replace(request, account=accounts[0])
         assumptions.add(f"It is charged to the account {accounts[0]}. Name another with --account.")
-    past = completed_runs(connection, user, request.name, PAST_RUNS, site.cluster) if user and request.name else []
+    past = completed_runs(connection, user, request.name, _PAST_RUNS, site.cluster) if user and request.name else []
     facility = site.facility(connection, assumptions)
     estimate = estimate_job(request, site.settings, site.hardware(connection), facility, assumptions, now_s, past)
-
-    def drawn_on(seen_by: Visibility) -> list[BudgetFit]:
-        budgets = [one for one in standing.budgets(seen_by) if standing.covers(one, user, request.account, cluster)]
-        return [BudgetFit(fit(estimate, one), one) for one in standing.listing(budgets).budgets if one.in_force]
-
-    fits = drawn_on(visibility)
+    budgets = [one for one in standing.budgets(visibility) if standing.covers(one, user, request.account, cluster)]
+    fits = [BudgetFit(fit(estimate, one), one) for one in standing.listing(budgets).budgets if one.in_force]
     verdicts = [one.fits for one in fits] or ["yes"]
     if request.account is None:
         verdicts.append("unknown")

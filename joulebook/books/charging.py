@@ -34,6 +34,16 @@ from joulebook.store.ledger import Booking
 from joulebook.store.nodes import SampledNode
 from joulebook.store.samples import Extent, NodeKey, same_clock
 
+log = logging.getLogger(__name__)
+
+
+LARGE_CLUSTER_NODES = 500
+
+BATCHES_AT_A_TIME = 200
+STALE_SLOTS_AT_A_TIME = 100
+
+_odd_samples = Seldom(HOUR_S, most=100)
+
 
 class SlotInput(NamedTuple):
     stays: list[Stay]  # at least those that bear on the slot
@@ -117,9 +127,6 @@ def _runs(slots_s: list[int]) -> Iterator[list[int]]:
         yield run
 
 
-LARGE_CLUSTER_NODES = 500
-
-
 def consecutive_batches(batches: list[Extent]) -> list[Extent] | None:
     """The last charged batch and the pending ones, if they follow it without a break."""
     ordered = sorted(batches, key=lambda extent: extent.last_ms)
@@ -134,14 +141,6 @@ def consecutive_batches(batches: list[Extent]) -> list[Extent] | None:
         for before, after in pairwise(latest)
     )
     return latest if in_a_row and latest[-1].last_ms - latest[0].last_ms < SLOT_MS else None
-
-
-logger = logging.getLogger(__name__)
-
-BATCHES_AT_A_TIME = 200
-STALE_SLOTS_AT_A_TIME = 100
-
-_odd_samples = Seldom(HOUR_S, most=100)
 
 
 def charge_some(database: Database, site: Site, now_s: float) -> tuple[int, bool]:
@@ -285,9 +284,7 @@ class _Round:
                     booking = Booking(node.id, slot_s, day_s, book, loads, view.reach_ms)
             self._bookings.append(booking)
         if too_late:
-            logger.warning(
-                "samples of %s came for a day that has expired, and are not charged", printable(node.info.name)
-            )
+            log.warning("samples of %s came for a day that has expired, and are not charged", printable(node.info.name))
 
 
 @contextmanager
@@ -300,7 +297,7 @@ def _kept_to_itself(node: SampledNode) -> Iterator[None]:
     except (JoulebookError, ArithmeticError, LookupError, ValueError) as error:
         if _odd_samples.due(node.key):
             name, trace = printable(node.info.name), not isinstance(error, OverflowError | JoulebookError)
-            logger.error("some samples of %s cannot be charged: %s", name, printable(str(error)), exc_info=trace)
+            log.error("some samples of %s cannot be charged: %s", name, printable(str(error)), exc_info=trace)
 
 
 def _newness(extent: Extent) -> tuple[bool, int]:

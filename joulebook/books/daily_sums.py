@@ -86,10 +86,9 @@ def _unsampled_idle(
 ) -> list[IdleDay]:
     """The listed nodes' idle power over the time without books, less what the jobs of that time paid of it."""
     paid_mj, names = rollups.unsampled_baseline_mj(connection, day_s, site.cluster), set(managed)
+    day = site.days(connection).date(day_s)
     for entry in site.settings.hardware:
-        in_service = (entry.since is None or entry.since <= site.days(connection).date(day_s)) and (
-            entry.until is None or site.days(connection).date(day_s) < entry.until
-        )
+        in_service = (entry.since is None or entry.since <= day) and (entry.until is None or day < entry.until)
         names.update(expand_hosts(entry.nodes) if entry.nodes and in_service else ())
     if paid_mj is None or listed_s is None or not names:
         return []

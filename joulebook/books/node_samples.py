@@ -14,7 +14,10 @@ from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS, SHORT_GAP_MS
 from joulebook.analyzer.fleet import Fleet
 from joulebook.core.samples import Block
 from joulebook.core.units import SLOT_MS
-from joulebook.store.samples import Extent, NodeKey, chunk_extents, read_blocks
+from joulebook.store.samples import Extent, NodeKey, batch_extents, chunk_extents, read_blocks
+
+# Tried in turn. The neighbouring samples nearly always do; the last is as far as any counter is followed.
+_REACHES_MS = (0, SHORT_GAP_MS + 60_000, MAX_SPAN_MS)
 
 
 class SlotExtents(NamedTuple):
@@ -106,10 +109,6 @@ def _overlap(before: Extent, after: Extent) -> bool:
     return before.boot_id == after.boot_id and after.first_uptime_ms <= before.last_uptime_ms
 
 
-# Tried in turn. The neighbouring samples nearly always do; the last is as far as any counter is followed.
-REACHES_MS = (0, SHORT_GAP_MS + 60_000, MAX_SPAN_MS)
-
-
 class SlotView(NamedTuple):
     ledger: NodeLedger
     slot: Slot
@@ -168,7 +167,7 @@ class NodeSamples:
         """None where no interval falls in the slot."""
         near = stays_near(stays, slot_ms, slot_ms + SLOT_MS)
         view = None
-        for reach_ms in REACHES_MS[REACHES_MS.index(least_reach_ms) :]:
+        for reach_ms in _REACHES_MS[_REACHES_MS.index(least_reach_ms) :]:
             window = self.extents.window(slot_ms, reach_ms)
             if not self._has_chunks and (reach_ms or not window.extents or window.extents[0].last_ms >= slot_ms):
                 self.add_chunks()
@@ -188,6 +187,15 @@ class NodeSamples:
             # Batches may yet arrive for this gap without the meters that span it now.
             return view._replace(reach_ms=MAX_SPAN_MS)
         return view
+
+
+class ChargedSamples(NodeSamples):
+    """All that the books rest on, which leaves out the batches that wait to be charged."""
+
+    def __init__(self, connection: Connection, node: NodeKey) -> None:
+        charged = [extent for extent in batch_extents(connection, [node])[node] if not extent.pending]
+        super().__init__(connection, node, charged, None)
+        self.add_chunks()
 
 
 def stays_near(stays: list[Stay], start_ms: int, end_ms: int) -> list[Stay]:

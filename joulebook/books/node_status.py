@@ -1,12 +1,12 @@
 """Which nodes are heard from, and whose clock is wrong."""
 
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
 
 from sqlalchemy import Connection
 
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.wire import NodeStatus, clock_is_wrong
+from joulebook.core.zones import utc_moment
 from joulebook.store.nodes import manager_nodes, sampled_nodes
 
 
@@ -16,8 +16,8 @@ def node_statuses(connection: Connection, now_s: float, silent_after_s: float) -
         NodeStatus(
             name=node.info.name,
             cluster=node.info.cluster,
-            last_heard=_time(node.last_received_ms),
-            last_sample=_time(node.last_sample_ms),
+            last_heard=utc_moment(node.last_received_ms // 1000),
+            last_sample=utc_moment(node.last_sample_ms // 1000),
             silent=now_s - node.last_received_ms / 1000 > silent_after_s,
             clock_skew_ms=node.clock_skew_ms,
             clock_wrong=clock_is_wrong(node.clock_skew_ms),
@@ -49,7 +49,3 @@ def among_nodes(nodes: Iterable[tuple[str | None, str]]) -> Callable[[NodeInfo],
     return lambda node: (
         node.name in clusters and not (node.cluster and clusters[node.name].isdisjoint((None, node.cluster)))
     )
-
-
-def _time(time_ms: int) -> datetime:
-    return datetime.fromtimestamp(time_ms // 1000, UTC)

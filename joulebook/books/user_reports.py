@@ -21,7 +21,7 @@ from joulebook.store import mail
 
 log = logging.getLogger(__name__)
 
-MAX_NEWS_CHARACTERS = 2000
+_MAX_NEWS_CHARACTERS = 2000
 
 
 def build_report(connection: Connection, settings: Settings, user: str, period: Period) -> UserReport:
@@ -56,8 +56,8 @@ def site_news(settings: Settings) -> list[str]:
     except OSError as error:
         log.warning("the news in %s is left out: %s", path, error.strerror)
         return []
-    if len(text) > MAX_NEWS_CHARACTERS:
-        log.warning("the news in %s is cut to %d characters", path, MAX_NEWS_CHARACTERS)
-        text = text[: MAX_NEWS_CHARACTERS - 1] + "…"
+    if len(text) > _MAX_NEWS_CHARACTERS:
+        log.warning("the news in %s is cut to %d characters", path, _MAX_NEWS_CHARACTERS)
+        text = text[: _MAX_NEWS_CHARACTERS - 1] + "…"
     paragraphs = re.split(r"\n\s*\n", "\n".join(text.splitlines()))
-    return [clipped(" ".join(paragraph.split()), MAX_NEWS_CHARACTERS) for paragraph in paragraphs if paragraph.strip()]
+    return [clipped(" ".join(paragraph.split()), _MAX_NEWS_CHARACTERS) for paragraph in paragraphs if paragraph.strip()]

@@ -95,6 +95,7 @@ class Standings:
         self, shares: Sequence[Share], budgets: Sequence[BudgetState], tree: Sequence[Association], settings: Settings
     ) -> None:
         self.budgets = budgets
+        self.exhausted = _exhausted(budgets)
         self.settings = settings
         self.parents = {one.account: one.parent for one in tree if one.user is None}
         self._shares: dict[_Place, Share] = {(one.user, one.account, one.cluster): one for one in shares}

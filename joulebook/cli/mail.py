@@ -105,14 +105,15 @@ def _send(
         unsubscribed += not piece.is_wanted
     later = "The watcher sends what waits, and so does this command when it is run again."
     try:
-        done = Postman(database, settings).deliver(keys)
+        fates = Postman(database, settings).deliver(keys)
     except NoServiceError as error:
         raise JoulebookError(f"{error}\n{later}") from None
     with database.read() as connection:
         gone = len(recipients_sent(connection, keys))
-    counts = {"sent": done.sent, "sent before (--again repeats them)": gone - done.sent, "unsubscribed": unsubscribed}
-    counts |= {"to be tried again": done.deferred, "given up": len(keys) - gone - done.deferred}
-    advice = later if done.deferred else "Once the address is right, send it with --user U --again."
+    sent, deferred = fates["sent"], fates["deferred"]
+    counts = {"sent": sent, "sent before (--again repeats them)": gone - sent, "unsubscribed": unsubscribed}
+    counts |= {"to be tried again": deferred, "given up": len(keys) - gone - deferred}
+    advice = later if deferred else "Once the address is right, send it with --user U --again."
     return _listed(counts), f"{show.count(len(keys) - gone, 'mail')} did not go. {advice}" if gone < len(keys) else None
 
 

@@ -27,9 +27,9 @@ from joulebook.store.sql import read_note, write_note
 
 log = logging.getLogger(__name__)
 
-REFRESHES_PER_S = 25
-GIVE_UP_S = 900
-SWITCHES_IN_A_ROUND = 50
+_REFRESHES_PER_S = 25
+_GIVE_UP_S = 900
+_SWITCHES_IN_A_ROUND = 50
 # A queue's times are whole seconds, read a moment apart.
 _ROUNDING_S = 2
 _REMEMBERED_AFTER_END_S = 600
@@ -40,8 +40,21 @@ _facts = attrgetter(
     *("node_list", "cpus", "memory_bytes", "gpus", "comment", "wait"),
 )
 
+PLACE_NOTE = "followed:"  # and the cluster's name
+_SITE_EVERY_S = 600
+_OVERLAP_S = 60
+_FIRST_REREAD_S = 300
+_FIRST_WINDOW_S, _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = HOUR_S, 600, DAY_S
+_JOBS_IN_A_WINDOW = 10_000
 
-class QueueView:
+_SHORTEST_REST_S = 1
+# Events can take at most a fifth of the time, however many come.
+_REST_PER_WORK = 4
+# A hook can run before the manager's own records have changed.
+_SECOND_LOOK_S = 5
+
+
+class _QueueView:
     def __init__(self, books: Books, feed: Feed, now_s: float) -> None:
         self._books, self._feed, self._now_s = books, feed, now_s
         self._cluster = feed.cluster()
@@ -51,7 +64,7 @@ class QueueView:
         queue = with_limits(feed, feed.queue())
         self._live = {job.key: job for job in queue if not job.finished}
         self._named = {(job.raw_id, job.submit_s): job for job in queue if not feed.is_placeholder(job)}
-        self._switches_left = SWITCHES_IN_A_ROUND
+        self._switches_left = _SWITCHES_IN_A_ROUND
 
     def store_queue(self) -> int:
         changed, aging = [], []
@@ -63,7 +76,7 @@ class QueueView:
                 aging.append((listed_until_s(earlier), job))
         # Where only the elapsed time has grown, those that have waited longest take their turn.
         aging.sort(key=lambda pair: pair[0])
-        turns = max(round(REFRESHES_PER_S * self._books.site.settings.manager.poll_s), 1)
+        turns = max(round(_REFRESHES_PER_S * self._books.site.settings.manager.poll_s), 1)
         changed += [job for _, job in aging[:turns]]
         split = [key for key, stored in self._stored.items() if key not in self._live and self._is_spent(stored.job)]
         self._books.put_jobs([], [self._stored.pop(key).id for key in split])
@@ -91,7 +104,7 @@ class QueueView:
         lost = {
             row_id: job
             for row_id, job in left.items()
-            if self._now_s - since_s.setdefault(row_id, self._now_s) >= GIVE_UP_S
+            if self._now_s - since_s.setdefault(row_id, self._now_s) >= _GIVE_UP_S
         }
         started = [given_up(job) for job in lost.values() if job.start_s is not None]
         if started:
@@ -143,14 +156,6 @@ def _was_suspended_since(job: Job, earlier: Job | None) -> bool:
     return (job.suspended_s or 0) >= ((earlier.suspended_s or 0) if earlier else 0) + _ROUNDING_S
 
 
-# One round of following a manager. All that it has to remember is in the database.
-SITE_EVERY_S = 600
-OVERLAP_S = 60
-FIRST_REREAD_S = 300
-FIRST_WINDOW_S, SHORTEST_WINDOW_S, LONGEST_WINDOW_S = HOUR_S, 600, DAY_S
-JOBS_IN_A_WINDOW = 10_000
-
-
 class Reread(Struct):
     """A record can reach accounting long after the job's end, so what was read is read again after a wait."""
 
@@ -177,11 +182,13 @@ def follow_once(
 
 
 class _Round:
+    """All that it has to remember is in the database."""
+
     def __init__(self, books: Books, feed: Feed, stopping: Callable[[], bool], now_s: float) -> None:
         self._books, self._feed, self._stopping, self._now_s = books, feed, stopping, now_s
         self._settings = books.site.settings.manager
         self._cluster = feed.cluster()
-        self._note = f"followed:{self._cluster}"
+        self._note = PLACE_NOTE + self._cluster
         with books.database.read() as connection:
             saved = read_note(connection, self._note)
         if saved:
@@ -194,17 +201,14 @@ class _Round:
 
     def run(self) -> int:
         place, now_s, write = self._place, self._now_s, self._books.database.write
-        site_is_due = not 0 <= now_s - place.site_read_s < SITE_EVERY_S
+        site_is_due = not 0 <= now_s - place.site_read_s < _SITE_EVERY_S
         if site_is_due:
             write(partial(save_manager_nodes, cluster=self._cluster, listed=self._feed.nodes()))
         # The queue comes first, so that it is kept up even while accounting is down.
-        view = QueueView(self._books, self._feed, now_s)
+        view = _QueueView(self._books, self._feed, now_s)
         self._changed += view.store_queue()
-
-        def read_until(until_s: float) -> None:
-            place.read_until_s = until_s
-
-        if not self._read(view, min(place.read_until_s, now_s) - OVERLAP_S, now_s, read_until):
+        since_s = min(place.read_until_s, now_s) - _OVERLAP_S
+        if not self._read(view, since_s, now_s, partial(setattr, place, "read_until_s")):
             return self._changed
         self._changed += view.settle_missing(place.missing_since_s)
         for reread, wait_s in zip(place.rereads, self._waits_s()):
@@ -218,9 +222,9 @@ class _Round:
         self._save()
         return self._changed
 
-    def _read(self, view: QueueView, since_s: float, until_s: float, reached: Callable[[float], None]) -> bool:
+    def _read(self, view: _QueueView, since_s: float, until_s: float, reached: Callable[[float], None]) -> bool:
         """In windows that are sized to the cluster's pace. False if it was stopped."""
-        window_s: float = FIRST_WINDOW_S
+        window_s: float = _FIRST_WINDOW_S
         while since_s < until_s:
             if self._stopping():
                 return False
@@ -229,23 +233,16 @@ class _Round:
             self._changed += view.store_records(ended)
             reached(since_s := end_s)
             self._save()
-            growth = min(JOBS_IN_A_WINDOW / max(len(ended), 1), 2)
-            window_s = min(max(window_s * growth, SHORTEST_WINDOW_S), LONGEST_WINDOW_S)
+            growth = min(_JOBS_IN_A_WINDOW / max(len(ended), 1), 2)
+            window_s = min(max(window_s * growth, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
         return True
 
     def _waits_s(self) -> tuple[float, float]:
-        return FIRST_REREAD_S, self._settings.late_records_hours * HOUR_S
+        return _FIRST_REREAD_S, self._settings.late_records_hours * HOUR_S
 
     def _save(self) -> None:
         value = msgspec.json.encode(self._place).decode()
         self._books.database.write(partial(write_note, name=self._note, value=value))
-
-
-SHORTEST_REST_S = 1
-# Events can take at most a fifth of the time, however many come.
-_REST_PER_WORK = 4
-# A hook can run before the manager's own records have changed.
-_SECOND_LOOK_S = 5
 
 
 def tell_of_job_event(books: Books) -> None:
@@ -281,7 +278,7 @@ class Follower:
         if not self._answers:
             log.info("following the jobs of cluster %s", self._feed.cluster())
         self._answers, ended_s = True, self._clock()
-        self._rested_s = ended_s + min(max(_REST_PER_WORK * (ended_s - began_s), SHORTEST_REST_S), self._poll_s)
+        self._rested_s = ended_s + min(max(_REST_PER_WORK * (ended_s - began_s), _SHORTEST_REST_S), self._poll_s)
         self._due_s = ended_s + self._poll_s
         if prompted:
             self._due_s = min(self._due_s, max(ended_s + _SECOND_LOOK_S, self._rested_s))

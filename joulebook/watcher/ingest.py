@@ -20,8 +20,8 @@ from joulebook.store.timeseries import enqueue
 log = logging.getLogger(__name__)
 
 # A commit costs far more than a row, so a batch waits this long for others.
-LINGER_S = 0.02
-MAX_WAITING_BYTES = 128 * MIB
+_LINGER_S = 0.02
+_MAX_WAITING_BYTES = 128 * MIB
 _MOST_CLOCKS_LOGGED = 20
 _FAILURE_STANDS_S = 120
 
@@ -54,8 +54,8 @@ class Ingest:
 
         `offer` is what the node says of its power limits, which shares the batch's commit.
         """
-        if self._waiting_bytes > MAX_WAITING_BYTES:
-            raise StoreError(f"over {MAX_WAITING_BYTES // MIB} MiB of batches are waiting for the database's disk.")
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            raise StoreError(f"over {_MAX_WAITING_BYTES // MIB} MiB of batches are waiting for the database's disk.")
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
         self._rows.append(batch_row(block, data, received_ms, clock_skew_ms))
@@ -66,7 +66,7 @@ class Ingest:
         self._waiting_bytes += len(data)
         if not self._commit_is_on_its_way:
             self._commit_is_on_its_way = True
-            loop.call_later(LINGER_S, self._commit, loop)
+            loop.call_later(_LINGER_S, self._commit, loop)
         if clock_skew_ms and clock_is_wrong(clock_skew_ms) and self._clock_warnings.due(node):
             log.warning(
                 "the clock of %s is %s, so its samples may miss their jobs. Check its time service.",
@@ -129,6 +129,6 @@ class Ingest:
             else:
                 waiter.set_exception(type(error)(str(error)))
         if self._rows:
-            loop.call_later(LINGER_S, self._commit, loop)
+            loop.call_later(_LINGER_S, self._commit, loop)
         else:
             self._commit_is_on_its_way = False

@@ -24,89 +24,12 @@ from joulebook.core.units import DAY_S, SLOT_S
 from joulebook.store.job_pages import charged_nodes, charged_span_s
 from joulebook.store.ledger import read_books
 from joulebook.store.nodes import SampledNode, sampled_nodes
-from joulebook.store.samples import batch_extents
 from joulebook.store.summaries import StoredReport
 from joulebook.watcher.timeseries.reading import ArchivedSamples, UnreadError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _MOST = 0.99
-
-
-class FinerBooks:
-    """One job on one node, in the slots that start at `slots_s`."""
-
-    def __init__(self, connection: Connection, site: Site, node: SampledNode, job: Job, slots_s: Sequence[int]) -> None:
-        charged = [extent for extent in batch_extents(connection, [node.key])[node.key] if not extent.pending]
-        span_ms = min(slots_s) * 1000, max(slots_s) * 1000
-        self._samples = ArchivedSamples(connection, site.settings, node.key, charged, *span_ms)
-        self.unread = False  # the time-series server was asked for samples in vain
-        self._around = SlotInputs(connection, site.days(connection), [node], {node.id: [s * 1000 for s in slots_s]})
-        self._fleet = site.fleet(connection)
-        self._node = node
-        self._keys: set[Holder] = {job.key}
-        if job.submit_s is None:  # perhaps no manager has listed it
-            self._keys.add(JobKey(node.info.cluster, job.raw_id or job.id, None))
-
-    def steps(self, slot_s: int, kept: Entry, step_ms: int) -> list[Entry]:
-        """Entries that add up to the kept one in every domain. There are none where the samples are gone."""
-        try:
-            found = list(self._booked(slot_s, kept, step_ms))
-        except UnreadError:
-            self.unread = True
-            return []
-        except (ArithmeticError, LookupError, ValueError) as error:
-            logger.warning("a slot's samples cannot be charted, so its charge stands in: %r", error)
-            return []
-        # At the end of what is kept, a part of the slot would be given all of its energy.
-        covered_ms = sum(step.use.covered_ms for step in found if step.use)
-        if self._around.of(self._node, slot_s).expired and kept.use and covered_ms < _MOST * kept.use.covered_ms:
-            return []
-        return _fitted(found, kept) if found else []
-
-    def _booked(self, slot_s: int, kept: Entry, step_ms: int) -> Iterator[Entry]:
-        around = self._around.of(self._node, slot_s)
-        if kept.use is None or (around.expired and not self._samples.outlast_expiry):
-            return
-        view = self._samples.view(slot_s * 1000, around.reach_ms, around.stays, self._fleet)
-        if view is None:
-            return
-        own, of_kind = self._around.calibrations_of(self._node, self._around.days.start_s(slot_s))
-        tables = [own, view.ledger.load_table(view.slot), of_kind]
-        for step in _cut(view, step_ms):
-            if any(step.overlap(kept.use.first_ms, kept.use.last_ms)):
-                for entry in view.ledger.book(step, tables).entries:
-                    if entry.holder in self._keys and entry.use and entry.use.covered_ms:
-                        yield entry
-
-
-def _cut(view: SlotView, step_ms: int) -> Iterator[Slot]:
-    """Steps end at samples, so none is finer than what was read."""
-    timeline, slot = view.ledger.timeline, view.slot
-    pieces = zip(slot.levels(range(len(timeline.durations_ms)), 0, 0), slot.starts_ms, slot.durations_ms)
-    for _, group in groupby(pieces, lambda piece: piece[1] // step_ms):
-        own = list(group)
-        step = Slot(own[0][1])
-        for interval, start_ms, length_ms in own:
-            whole_ms = timeline.durations_ms[interval]
-            began_ms = timeline.times_ms[interval + 1] - whole_ms
-            step.add(interval, began_ms, whole_ms, start_ms - began_ms, start_ms - began_ms + length_ms)
-        yield step
-
-
-def _fitted(steps: list[Entry], kept: Entry) -> list[Entry]:
-    """Meters lag one another and are reconciled over a whole slot, so the steps give the shape and the slot the sum."""
-    drawn = add_charges(step.charge for step in steps)
-    times_ms = [step.use.covered_ms if step.use else 0 for step in steps]
-    columns: dict[str, Sequence[int | None]] = {}
-    for field in (f"{domain}_mj" for domain in DOMAINS):
-        shape = [getattr(step.charge, field) or 0 for step in steps] if getattr(drawn, field) else times_ms
-        total_mj = getattr(kept.charge, field)
-        columns[field] = [None] * len(steps) if total_mj is None else apportion(total_mj, shape)
-    return [
-        replace(step, charge=replace(step.charge, **{field: column[at] for field, column in columns.items()}))
-        for at, step in enumerate(steps)
-    ]
 
 
 MAX_DAYS = 31
@@ -155,13 +78,10 @@ def job_series(
     node_ids = charged_nodes(connection, stored.row_id)
     node = node or next(iter(node_ids), None)
     about = (_listed(list(node_ids), job, node), len(node_ids), node, not job.finished)
-    if (
-        node is None
-        or node not in node_ids
-        or not (span_s := charged_span_s(connection, stored.row_id, node_ids[node]))
-    ):
+    node_id = node_ids.get(node or "")
+    if node_id is None or not (span_s := charged_span_s(connection, stored.row_id, node_id)):
         return JobSeries(*about)
-    (sampled,) = sampled_nodes(connection, ids=[node_ids[node]])
+    (sampled,) = sampled_nodes(connection, ids=[node_id])
     since_s, until_s = max(span_s[0], since_s or 0), min(span_s[1], inf if until_s is None else until_s)
     cut_short = since_s < until_s - MAX_DAYS * DAY_S
     since_s = max(since_s, until_s - MAX_DAYS * DAY_S)
@@ -172,12 +92,10 @@ def job_series(
 
     unread = False
     if step_s < SLOT_S:
-        finer, points = FinerBooks(connection, site, sampled, job, list(kept)), []
+        finer, points = _FinerBooks(connection, site, sampled, job, list(kept)), []
         for slot_s, entry in kept.items():
-            steps = finer.steps(slot_s, entry, step_s * 1000)
-            points += [_point(job, own, "samples") for own in _without_slivers(steps)] or [
-                _point(job, [entry], "charges")
-            ]
+            steps = _without_slivers(finer.steps(slot_s, entry, step_s * 1000))
+            points += [_point(job, own, "samples") for own in steps] or [_point(job, [entry], "charges")]
         unread = finer.unread
     else:
         groups = groupby(kept, lambda slot_s: slot_s // step_s)
@@ -253,3 +171,78 @@ def _allocated(job: Job, use: Use) -> list[float | None]:
     seen = [use.cpus, use.memory_limit_bytes, use.gpus]
     preferred, other = (listed, seen) if period.nodes == 1 else (seen, listed)
     return [first or second or None for first, second in zip(preferred, other)]
+
+
+class _FinerBooks:
+    """One job on one node, in the slots that start at `slots_s`."""
+
+    def __init__(self, connection: Connection, site: Site, node: SampledNode, job: Job, slots_s: Sequence[int]) -> None:
+        span_ms = min(slots_s) * 1000, max(slots_s) * 1000
+        self._samples = ArchivedSamples(connection, site.settings, node.key, *span_ms)
+        self.unread = False  # the time-series server was asked for samples in vain
+        self._around = SlotInputs(connection, site.days(connection), [node], {node.id: [s * 1000 for s in slots_s]})
+        self._fleet = site.fleet(connection)
+        self._node = node
+        self._keys: set[Holder] = {job.key}
+        if job.submit_s is None:  # perhaps no manager has listed it
+            self._keys.add(JobKey(node.info.cluster, job.raw_id or job.id, None))
+
+    def steps(self, slot_s: int, kept: Entry, step_ms: int) -> list[Entry]:
+        """Entries that add up to the kept one in every domain. There are none where the samples are gone."""
+        try:
+            found = list(self._booked(slot_s, kept, step_ms))
+        except UnreadError:
+            self.unread = True
+            return []
+        except (ArithmeticError, LookupError, ValueError) as error:
+            log.warning("a slot's samples cannot be charted, so its charge stands in: %r", error)
+            return []
+        # At the end of what is kept, a part of the slot would be given all of its energy.
+        covered_ms = sum(step.use.covered_ms for step in found if step.use)
+        if self._around.of(self._node, slot_s).expired and kept.use and covered_ms < _MOST * kept.use.covered_ms:
+            return []
+        return _fitted(found, kept) if found else []
+
+    def _booked(self, slot_s: int, kept: Entry, step_ms: int) -> Iterator[Entry]:
+        around = self._around.of(self._node, slot_s)
+        if kept.use is None or (around.expired and not self._samples.outlast_expiry):
+            return
+        view = self._samples.view(slot_s * 1000, around.reach_ms, around.stays, self._fleet)
+        if view is None:
+            return
+        own, of_kind = self._around.calibrations_of(self._node, self._around.days.start_s(slot_s))
+        tables = [own, view.ledger.load_table(view.slot), of_kind]
+        for step in _cut(view, step_ms):
+            if any(step.overlap(kept.use.first_ms, kept.use.last_ms)):
+                for entry in view.ledger.book(step, tables).entries:
+                    if entry.holder in self._keys and entry.use and entry.use.covered_ms:
+                        yield entry
+
+
+def _cut(view: SlotView, step_ms: int) -> Iterator[Slot]:
+    """Steps end at samples, so none is finer than what was read."""
+    timeline, slot = view.ledger.timeline, view.slot
+    pieces = zip(slot.levels(range(len(timeline.durations_ms)), 0, 0), slot.starts_ms, slot.durations_ms)
+    for _, group in groupby(pieces, lambda piece: piece[1] // step_ms):
+        own = list(group)
+        step = Slot(own[0][1])
+        for interval, start_ms, length_ms in own:
+            whole_ms = timeline.durations_ms[interval]
+            began_ms = timeline.times_ms[interval + 1] - whole_ms
+            step.add(interval, began_ms, whole_ms, start_ms - began_ms, start_ms - began_ms + length_ms)
+        yield step
+
+
+def _fitted(steps: list[Entry], kept: Entry) -> list[Entry]:
+    """Meters lag one another and are reconciled over a whole slot, so the steps give the shape and the slot the sum."""
+    drawn = add_charges(step.charge for step in steps)
+    times_ms = [step.use.covered_ms if step.use else 0 for step in steps]
+    columns: dict[str, Sequence[int | None]] = {}
+    for field in (f"{domain}_mj" for domain in DOMAINS):
+        shape = [getattr(step.charge, field) or 0 for step in steps] if getattr(drawn, field) else times_ms
+        total_mj = getattr(kept.charge, field)
+        columns[field] = [None] * len(steps) if total_mj is None else apportion(total_mj, shape)
+    return [
+        replace(step, charge=replace(step.charge, **{field: column[at] for field, column in columns.items()}))
+        for at, step in enumerate(steps)
+    ]

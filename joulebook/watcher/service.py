@@ -15,7 +15,7 @@ from joulebook.store.database import Database, DiskFullError, StoreError
 
 log = logging.getLogger(__name__)
 
-STOP_WAIT_S = 10
+_STOP_WAIT_S = 10
 _REPEAT_FAILURE_S = 600
 # How soon a watcher that stands by notices that a task has no leader.
 _STAND_BY_S = 2
@@ -47,7 +47,7 @@ class TaskState(Struct):
 
 def last_turn(work: Callable[[Callable[[], bool]], object]) -> None:
     """Runs it once, and waits no longer than for any task, even if another program holds the database."""
-    until_s = time.monotonic() + STOP_WAIT_S
+    until_s = time.monotonic() + _STOP_WAIT_S
 
     def run(_: object) -> None:
         timers.ask_to_stop()
@@ -79,7 +79,7 @@ class Timers:
     def close(self) -> None:
         """A task that is still busy is left behind. Each is repeatable, so the next start takes up its work."""
         self.ask_to_stop()
-        self.join(time.monotonic() + STOP_WAIT_S)
+        self.join(time.monotonic() + _STOP_WAIT_S)
 
     def join(self, until_s: float) -> None:
         for thread in self._threads:

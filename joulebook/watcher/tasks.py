@@ -15,6 +15,7 @@ from joulebook.core.plugins import load_plugin
 from joulebook.managers.lookup import saved_tree
 from joulebook.managers.protocol import Manager, PowerStates
 from joulebook.reports.mail.render import renderer
+from joulebook.store.database import Database
 from joulebook.store.events import expire_events
 from joulebook.store.power import save_powered_down
 from joulebook.store.tokens import expire_sessions
@@ -38,37 +39,59 @@ from joulebook.watcher.timeseries.stream import Stream
 _EXPIRY_EVERY_S = 600
 
 
-def expiry_tasks(books: Books) -> list[Task]:
-    def expire(stopping: Callable[[], bool]) -> None:
-        now_s = time.time()
-        books.database.write(partial(expire_sessions, now_s=now_s))
-        while books.database.write(partial(expire_events, now_s=now_s)) and not stopping():
-            pass
-
-    return [Task("expiry", _EXPIRY_EVERY_S, expire)]
-
-
 _FEEDBACK_DUE_EVERY_S = 2
+_FOLLOWING_DUE_EVERY_S = 0.2
+_BOOKS_EVERY_S = 2
+_FAIRSHARE_EVERY_S = 300
+_WEBHOOK_EVERY_S = 2
+_DELIVERY_EVERY_S = 1
+_REPORTS_DUE_EVERY_S = 60
+_STREAM_EVERY_S = 2
+_TRIM_EVERY_S = 5
+_POWER_AT_MOST_EVERY_S = 0.5
 
 
-def feedback_tasks(books: Books) -> list[Task]:
-    return [task for own, manager in cluster_managers(books) for task in _cluster_feedback_tasks(own, manager)]
+def all_tasks(books: Books) -> list[Task]:
+    """Raises SettingsError for wrong settings, before anything has been started."""
+    database, site = books.database, books.site
+    # Wrong fair-share settings and a wrong tree are refused at the start.
+    Assessor(site.settings)
+    saved_tree(site.settings)
+    return [
+        Task("expiry", _EXPIRY_EVERY_S, partial(_expire, database)),
+        *(task for own, manager in cluster_managers(books) for task in _feedback_tasks(own, manager)),
+        *carbon_tasks(books),
+        *(
+            Task(task_name("manager", own), _FOLLOWING_DUE_EVERY_S, Follower(own, manager.feed()).turn)
+            for own, manager in cluster_managers(books)
+            if manager
+        ),
+        Task("books", _BOOKS_EVERY_S, books.keep),
+        Task("shares", _FAIRSHARE_EVERY_S, lambda stopping: keep_usage(database, site, time.time(), stopping)),
+        *alert_tasks(books),
+        *mail_tasks(books),
+        *timeseries_tasks(books),
+        Task("budgets", site.settings.budgets.every_s, lambda _: warn_of_budgets(database, site, time.time())),
+        *_power_tasks(books),
+    ]
 
 
-def _cluster_feedback_tasks(books: Books, manager: Manager | None) -> list[Task]:
+def _expire(database: Database, stopping: Callable[[], bool]) -> None:
+    now_s = time.time()
+    database.write(partial(expire_sessions, now_s=now_s))
+    while database.write(partial(expire_events, now_s=now_s)) and not stopping():
+        pass
+
+
+def _feedback_tasks(books: Books, manager: Manager | None) -> list[Task]:
     settings = books.site.settings
     table = settings.feedback
     # A site that is followed through its REST API may have none of the manager's commands, and advice can do without.
     has_levers = bool(manager and manager.abilities.levers) and (table.mode == "apply" or not settings.manager.rest_url)
     if not (has_levers or table.priority_file or table.budget_file):
         return []
-    return [
-        Task(
-            task_name("feedback", books),
-            min(table.every_s, settings.admission.every_s, _FEEDBACK_DUE_EVERY_S),
-            Timed(books, manager if has_levers else None).turn,
-        )
-    ]
+    every_s = min(table.every_s, settings.admission.every_s, _FEEDBACK_DUE_EVERY_S)
+    return [Task(task_name("feedback", books), every_s, Timed(books, manager if has_levers else None).turn)]
 
 
 def carbon_tasks(books: Books) -> list[Task]:
@@ -87,41 +110,6 @@ def carbon_tasks(books: Books) -> list[Task]:
         if feeds not in found:
             found[feeds] = Task(task_name("carbon", own), fetcher.EVERY_S, fetcher.Fetcher(own, provider).turn)
     return list(found.values())
-
-
-_FOLLOWING_DUE_EVERY_S = 0.2
-
-
-def following_tasks(books: Books) -> list[Task]:
-    return [
-        Task(task_name("manager", own), _FOLLOWING_DUE_EVERY_S, Follower(own, manager.feed()).turn)
-        for own, manager in cluster_managers(books)
-        if manager
-    ]
-
-
-_BOOKS_EVERY_S = 2
-
-
-def books_tasks(books: Books) -> list[Task]:
-    return [Task("books", _BOOKS_EVERY_S, books.keep)]
-
-
-_FAIRSHARE_EVERY_S = 300
-
-
-def fairshare_tasks(books: Books) -> list[Task]:
-    # Wrong settings and a wrong tree are refused at the start.
-    Assessor(books.site.settings)
-    saved_tree(books.site.settings)
-    return [
-        Task(
-            "shares", _FAIRSHARE_EVERY_S, lambda stopping: keep_usage(books.database, books.site, time.time(), stopping)
-        )
-    ]
-
-
-_WEBHOOK_EVERY_S = 2
 
 
 def alert_tasks(books: Books) -> list[Task]:
@@ -146,10 +134,6 @@ def alert_tasks(books: Books) -> list[Task]:
     return found
 
 
-_DELIVERY_EVERY_S = 1
-_REPORTS_DUE_EVERY_S = 60
-
-
 def mail_tasks(books: Books) -> list[Task]:
     settings, found = books.site.settings, []
     if settings.mail.templates_dir:
@@ -159,10 +143,6 @@ def mail_tasks(books: Books) -> list[Task]:
     if settings.mail.is_set_up:
         found.append(Task("mail", _DELIVERY_EVERY_S, Postman(books.database, settings).turn))
     return found
-
-
-_STREAM_EVERY_S = 2
-_TRIM_EVERY_S = 5
 
 
 def timeseries_tasks(books: Books) -> list[Task]:
@@ -187,15 +167,7 @@ def timeseries_tasks(books: Books) -> list[Task]:
     return found
 
 
-def budget_tasks(books: Books) -> list[Task]:
-    every_s = books.site.settings.budgets.every_s
-    return [Task("budgets", every_s, lambda _: warn_of_budgets(books.database, books.site, time.time()))]
-
-
-_POWER_AT_MOST_EVERY_S = 0.5
-
-
-def power_tasks(books: Books) -> list[Task]:
+def _power_tasks(books: Books) -> list[Task]:
     settings = books.site.settings
     every_s = max(settings.collector.interval_s, _POWER_AT_MOST_EVERY_S)
     found = [Task("power", every_s, lambda _: announce(books.database, books.site, time.time()))]
@@ -203,32 +175,14 @@ def power_tasks(books: Books) -> list[Task]:
         found.append(Task("power meters", every_s, partial(meters.read, books.database)))
     for own, manager in cluster_managers(books):
         if manager and hasattr(feed := manager.feed(), "powered_down"):
-            read = partial(note_powered_down, books, cast(PowerStates, feed))
+            read = partial(_note_powered_down, books, cast(PowerStates, feed))
             found.append(Task(task_name("power states", own), own.site.settings.manager.poll_s, read))
     return found
 
 
-def note_powered_down(books: Books, feed: PowerStates, _: Callable[[], bool] = bool) -> None:
+def _note_powered_down(books: Books, feed: PowerStates, _: Callable[[], bool]) -> None:
     now_s = time.time()
     with books.database.read() as connection:
         if not has_caps(connection, books.site, now_s):
             return
     books.database.write(partial(save_powered_down, cluster=feed.cluster(), names=feed.powered_down(), read_s=now_s))
-
-
-# The watcher's timed work. Each module here has a function `tasks(books)`, which lists what the settings call for.
-def all_tasks(books: Books) -> list[Task]:
-    """Raises SettingsError for wrong settings, before anything has been started."""
-    return [
-        *expiry_tasks(books),
-        *feedback_tasks(books),
-        *carbon_tasks(books),
-        *following_tasks(books),
-        *books_tasks(books),
-        *fairshare_tasks(books),
-        *alert_tasks(books),
-        *mail_tasks(books),
-        *timeseries_tasks(books),
-        *budget_tasks(books),
-        *power_tasks(books),
-    ]

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 from pytest import approx
 
-from joulebook.books.budgets import budget_states
+from joulebook.books.budgets import Standing
 from joulebook.budget.budgets import periods_up_to
 from joulebook.core.accounts import Association
 from joulebook.managers import lookup
-from joulebook.watcher import tasks as budget_task
 from joulebook.watcher.budget_warnings import warn_of_budgets, warning_letter
+from joulebook.watcher.tasks import all_tasks
 from tests.support.budgets import add_jobs, at, books_with, budget, busy, grant, standing
 from tests.support.stored import rows_of
 
@@ -148,7 +148,7 @@ def test_only_budgets_in_force_are_handed_to_feedback(tmp_path):
         grant(books, budget(kwh=0), budget("optics", "2026-04-01", "2026-05-01", kwh=0))
         with books.database.read() as connection:
             for now, accounts in (("2026-02-01", []), ("2026-03-01", ["physics"]), ("2026-04-01", ["optics"])):
-                assert [one.account for one in budget_states(connection, books.site, at(now))] == accounts
+                assert [one.account for one in Standing(connection, books.site, at(now)).in_force()] == accounts
 
 
 def test_a_warning_goes_once_for_each_threshold_and_period(tmp_path):
@@ -213,7 +213,7 @@ def test_a_site_sets_the_shares_at_which_it_warns_and_how_often_it_looks(tmp_pat
             now = f"2026-03-0{day}T12:00"
             seen.append((standing(books, now)[0].state, warn_of_budgets(books.database, books.site, at(now))))
         assert seen == [("ok", 0), ("warning", 1), ("warning", 1), ("warning", 0)]
-        assert [task.every_s for task in budget_task.budget_tasks(books)] == [40]
+        assert [task.every_s for task in all_tasks(books) if task.name == "budgets"] == [40]
 
 
 @pytest.mark.parametrize(("table", "day"), [("", "2026-03-21"), ("[budgets]\npace_days = 2", "2026-03-13")])

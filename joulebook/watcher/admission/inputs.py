@@ -28,10 +28,14 @@ from joulebook.store.intensities import stored_forecast
 from joulebook.store.sql import in_groups
 from joulebook.store.summaries import reports_by_row
 from joulebook.watcher.feedback.outlook import Outlook
+from joulebook.watcher.power.signal import has_caps
 
-# The predictor and the carbon forecast that admission rests on. Both are kept between rounds.
 JOBS_LEARNT_FROM = 20_000
 RELEARN_S = 600
+
+_file_forecasts: WeakKeyDictionary[Site, tuple[object, Forecast]] = WeakKeyDictionary()
+
+_G_PER_KG = 1000
 
 
 class Predictions(NamedTuple):
@@ -45,8 +49,8 @@ class Predictions(NamedTuple):
         return self.predictor.predict(replace(job, script=None) if job.script else job)
 
 
+# Both are kept between rounds.
 _predictions: WeakKeyDictionary[Site, Predictions] = WeakKeyDictionary()
-_file_forecasts: WeakKeyDictionary[Site, tuple[object, Forecast]] = WeakKeyDictionary()
 
 
 def predictions(connection: Connection, site: Site, now_s: float) -> Predictions:
@@ -82,9 +86,6 @@ def carbon_forecast(connection: Connection, site: Site, now_s: float) -> Forecas
     return forecast if forecast and forecast.covers(now_s) and forecast.slots_s(now_s, float("inf")) else None
 
 
-_G_PER_KG = 1000
-
-
 def allowances(outlook: Outlook) -> dict[str, Allowance]:
     """By account: the least that its own budgets and those above it leave, once the running jobs have ended."""
     standings = outlook.standings
@@ -102,6 +103,10 @@ def allowances(outlook: Outlook) -> dict[str, Allowance]:
 
 def _least(amounts: Iterable[tuple[float | None, float | None]], factor: float) -> float | None:
     return min(((left - (committed or 0)) * factor for left, committed in amounts if left is not None), default=None)
+
+
+def admits_under_caps(connection: Connection, site: Site, now_s: float) -> bool:
+    return site.settings.admission.power != "off" and has_caps(connection, site, now_s)
 
 
 def binding_levels(signal: Signal) -> list[power.Level]:

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from joulebook.analyzer.breakdown import outermost_jobs
 from joulebook.analyzer.fleet import Fleet
 from joulebook.books.books import Books
-from joulebook.budget.priority import Plan, Wish, Wishes
+from joulebook.budget.priority import Plan, Wish, Wishes, budget_name
 from joulebook.core import quantities as show
-from joulebook.core.feedback import DRAINED, Deferral, LeverName, Position, Verdicts, Waiting
+from joulebook.core.feedback import DRAINED, HELD, Deferral, LeverName, Position, Verdicts, Waiting
 from joulebook.core.jobs import Job
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.power import SITE, Signal
@@ -25,112 +25,27 @@ from joulebook.scheduler.prediction import power_span
 from joulebook.store import admission as stored
 from joulebook.store import journal
 from joulebook.watcher.admission.decision import Decision, Queue, decide_admission
-from joulebook.watcher.admission.inputs import allowances, binding_levels, carbon_forecast, idle_nodes
-from joulebook.watcher.feedback.moving import Controls, Holds, Mover, budgets_hold, some
+from joulebook.watcher.admission.inputs import (
+    admits_under_caps,
+    allowances,
+    binding_levels,
+    carbon_forecast,
+    idle_nodes,
+)
+from joulebook.watcher.feedback.moving import Controls, Mover, some
 from joulebook.watcher.feedback.outlook import Outlook, replace_file
-from joulebook.watcher.power.signal import has_caps, power_signal
+from joulebook.watcher.power.signal import power_signal
 
 # Each write takes the manager's lock and a line of the journal.
 _SLIGHT_FOR_A_JOB = 0.05
 _SLIGHT_OF_THE_CAP = 0.01
 
 
-def free_watts(decision: Decision) -> float | None:
-    """What the site's cap leaves for new jobs, which is negative over it. None while it has none that binds."""
-    site = next((level for level in decision.levels if level.name == SITE), None)
-    if site is None or site.cap_watts is None:
-        return None
-    free = site.cap_watts - site.watts - site.promised_watts
-    return max([free, *(start.watts for start in decision.starts if start.alone)])
-
-
-def reservation_wish(decision: Decision, position: Position) -> Wish | None:
-    """Running jobs count by the meters, whatever licences they hold."""
-    free = free_watts(decision)
-    if free is None:
-        return None
-    total, cap_watts = position.total or 0, decision.levels[0].cap_watts or 0
-    # Each job's count is rounded up, which must not keep back one that fits.
-    rounding = sum(ceil(start.watts) - start.watts for start in decision.starts)
-    reserved = min(max(total - (position.used or 0) - floor(free + rounding), 0), total)
-    is_slight = abs(reserved - int(position.value or 0)) < _SLIGHT_OF_THE_CAP * cap_watts
-    if is_slight and position.value is not None and not decision.asked:
-        return Wish(position.value)
-    return Wish(str(reserved) if reserved else None, f"the cap of {cap_watts:,.0f} W leaves {free:,.0f} W", True)
-
-
-def job_wish(decision: Decision, target: str, position: Position, total: int) -> Wish:
-    if (watts := decision.watts.get(target)) is None:
-        return Wish(position.value)
-    # The manager refuses more than there are.
-    wanted, now = min(max(ceil(watts), 1), total), int(position.value or 0)
-    may_start = target in decision.asked and target not in decision.waits
-    if now and abs(wanted - now) <= _SLIGHT_FOR_A_JOB * wanted and not (may_start and now > wanted):
-        return Wish(position.value)
-    return Wish(str(wanted), "its predicted power", replaces_theirs=True)
-
-
-def beyond_the_licence(decision: Decision) -> set[str]:
-    """The waiting jobs that it would let start, now or before a larger one for which room is kept."""
-    free = free_watts(decision)
-    if free is None:
-        return set(decision.waits)
-    free -= sum(start.watts for start in decision.starts)
-    kept_watts = max((decision.asked[job].watts for job, wait in decision.waits.items() if wait.expected_s), default=0)
-    return {
-        target
-        for target, wait in decision.waits.items()
-        if wait.cause not in ("power", "oversize")
-        or wait.level not in (SITE, None)
-        or decision.asked[target].watts <= free
-        or (decision.asked[target].watts < kept_watts and wait.expected_s is None)
-    }
-
-
-def notes_on(decision: Decision, *, can_slip_by: bool) -> Iterator[str]:
-    """`can_slip_by` says that jobs reach the manager's scheduler before a round has seen them."""
-    short_of_power = {wait.level for wait in decision.waits.values() if wait.cause == "power"}
-    for level in decision.levels:
-        if level.name in short_of_power and level.name in decision.worst_case_watts:
-            yield (
-                f"nodes of {level.name} send no samples, so they count at their worst case and leave less room. "
-                'Start their collectors, or set silent_nodes = "predicted" under [admission].'
-            )
-    if oversize := sorted(target for target, wait in decision.waits.items() if wait.cause == "oversize"):
-        yield (
-            f"no cap that is in force or to come has room for {some(oversize)}, even with nothing else running. "
-            'Raise it, or set oversize = "alone" under [policies.power-cap].'
-        )
-    if can_slip_by and short_of_power:
-        yield (
-            "a job that finds free nodes starts before a round can hold it, whatever the cap. If joulebook has a "
-            "script for this manager's submissions, install it and set submit_file under [admission]."
-        )
-
-
 OFF = "joulebook-admission 1 0\n"
 
 
-def submit_orders(expires_s: float, *, holds_all: bool, holds_green: bool) -> str:
-    """Holding stops once the file has expired, since nobody would release the jobs."""
-    words = [word for word, is_on in (("hold", holds_all), ("green", holds_green)) if is_on]
-    return "".join(f"{line}\n" for line in (f"joulebook-admission 1 {expires_s:.0f}", *words))
-
-
-def licence_orders(licence: str, total: int, uid: int, cluster: str, nodes: Sequence[NodeInfo], fleet: Fleet) -> str:
-    """By partition, a CPU's and a GPU's full watts and a node's CPUs. These lines last, as the reservation does."""
-    lines = [f"licence {licence} {total} {uid}"]
-    partitions = {name: None for node in nodes if node.cluster in (cluster, None) for name in node.partitions}
-    for partition in (None, *sorted(partitions)):
-        plain = Job(id="", cluster=cluster, partition=partition, nodes=1, cpus=1, gpus=0)
-        with_gpu = Job(id="", cluster=cluster, partition=partition, nodes=1, cpus=1, gpus=1)
-        cpu_watts = power_span(plain, fleet).full_watts
-        gpu_watts = max(power_span(with_gpu, fleet).full_watts - cpu_watts, 0)
-        name = printable(partition or "*")
-        lines.append(f"rate {name} {cpu_watts:.2f} {ceil(gpu_watts)} {fleet.job_model(plain).cpus}")
-    return "".join(f"{line}\n" for line in lines)
-
-
+# The levers that keep a job waiting in place of a hold.
+_RELIED_ON: tuple[LeverName, ...] = ("start_time", "licence", "watts")
 _NO_CAUSE = "nothing keeps it back any more"
 
 
@@ -149,7 +64,8 @@ class Admitter:
         self._manager, self._controls, self._outlook, self._acts = manager, controls, outlook, acts
         self._cluster, self._offered = controls.levers.cluster(), controls.offered
         self._lever: LeverName | None = next((name for name in ("gate", "hold") if name in self._offered), None)
-        self._for_budgets = "job_limit" not in self._offered and budgets_hold(outlook)
+        budgets_hold = bool(outlook.standings.exhausted) and self._site.settings.budgets.when_exhausted == "hold"
+        self._for_budgets = budgets_hold and "job_limit" not in self._offered  # The manager has no better lever.
         self._is_one_of_several = len(books.site.whole.settings.clusters) > 1
         self._allowances = allowances(outlook)
         self._signal: Signal | None = None
@@ -157,10 +73,10 @@ class Admitter:
         self._queue: Queue | None = None
 
     def run(self) -> None:
-        now_s, table = self._controls.clock(), self._table
+        now_s = self._controls.clock()
         is_informed, self._forecast = False, None
         with self._controls.part(), self._database.read() as connection:
-            if table.power != "off" and has_caps(connection, self._site, now_s):
+            if admits_under_caps(connection, self._site, now_s):
                 self._signal = power_signal(connection, self._site, now_s)
             is_informed = True
             self._forecast = carbon_forecast(connection, self._site, now_s)
@@ -178,7 +94,6 @@ class Admitter:
 
     def _admit(self, mover: Mover, is_informed: bool) -> Decision | None:
         """None if it could not be decided. Budgets hold their jobs even then."""
-        others: tuple[LeverName, ...] = ("start_time", "licence", "watts")
         with self._database.read() as connection:
             has_deferrals = bool(stored.deferrals_to_come(connection, self._cluster, self._controls.clock()))
         decides = (
@@ -188,7 +103,7 @@ class Admitter:
             or bool(self._allowances)
             or self._table.power == "licence"
             or self._table.policy != Admission().policy
-            or any(self._controls.mover(name).has_history() for name in others if name in self._offered)
+            or any(self._controls.mover(name).has_history() for name in _RELIED_ON if name in self._offered)
         )
         # A manager's script may hold a job as it comes in, by either file.
         may_arrive_held = mover.name == "gate" or self._table.submit_file or self._site.settings.feedback.budget_file
@@ -203,7 +118,7 @@ class Admitter:
         if decision is not None and decides:
             self._set_start_times(decision)
             self._set_licences(decision)
-            if self._controls.failed & {"start_time", "licence", "watts"}:
+            if self._controls.failed.intersection(_RELIED_ON):
                 # Whatever relied on those levers stays held.
                 relying = decision.deferrals.keys() | decision.waits.keys()
                 plan.moves[:] = [move for move in plan.moves if move.value or move.target not in relying]
@@ -220,15 +135,31 @@ class Admitter:
                 jobs = outermost_jobs(self._manager.feed().queue())
                 self._queue = Queue(self._cluster, jobs, survey.positions, survey.claims, mover.name == "gate")
                 decision = self._rule(self._queue)
-        with self._database.read() as connection:
-            started = journal.started_targets(connection, self._cluster) if self._for_budgets else set()
-        reasons = None if decision is None else self._reasons(decision)
-        holds = Holds(self._outlook, self._cluster, started, reasons, for_budgets=self._for_budgets)
-        plan = survey.plan(holds.gate_wish if mover.name == "gate" else holds.hold_wish, _NO_CAUSE)
+        plan = survey.plan(self._holds(decision, mover.name == "gate"), _NO_CAUSE)
         if decision is None:
             plan.left_alone.clear()
         plan.moves.sort(key=lambda move: move.value is None)
         return decision, plan
+
+    def _holds(self, decision: Decision | None, is_gate: bool) -> Wishes:
+        """Every hold is decided here. Without a decision, no job is let go."""
+        with self._database.read() as connection:
+            started = journal.started_targets(connection, self._cluster) if self._for_budgets else set()
+        outlook, reasons = self._outlook, {} if decision is None else self._reasons(decision)
+
+        def hold(target: str, position: Position) -> Wish | None:
+            if target in reasons:
+                return Wish(HELD, reasons[target])
+            if self._for_budgets and (own := outlook.standings.of(position.user, position.account, self._cluster)).held:
+                value = position.value if outlook.stale or target in started else HELD
+                return Wish(value, f"{budget_name(own.exhausted[0])} is exhausted")
+            return Wish(position.value) if decision is None else None
+
+        def gate(target: str, position: Position) -> Wish:
+            stays = position.value != HELD or hold(target, position)
+            return Wish(position.value if stays else None, "budget and power allow it", replaces_theirs=True)
+
+        return gate if is_gate else hold
 
     def _rule(self, queue: Queue) -> Decision:
         """The clusters' rounds run side by side. Each notes what it has promised before the next one looks."""
@@ -247,7 +178,7 @@ class Admitter:
     def _reasons(self, decision: Decision) -> dict[str, str]:
         """For the jobs to hold."""
         by_licence = self._supply is not None and free_watts(decision) is not None
-        held = beyond_the_licence(decision) if by_licence else decision.waits
+        held = _beyond_the_licence(decision) if by_licence else decision.waits
         reasons = {target: decision.waits[target].reason for target in held}
         # Otherwise they would start unasked, the moment that their other wait is over.
         guards = bool(decision.levels) and not (by_licence and len(decision.levels) == 1)
@@ -292,8 +223,8 @@ class Admitter:
                 f"the manager has {total:,} of the licence {self._table.licence}, which is less than the cap allows. "
                 "Raise its count to what the cluster can draw."
             )
-        self._move("watts", partial(job_wish, decision, total=total), is_wanted=bool(decision.watts))
-        self._move("licence", lambda _, __: reservation_wish(decision, supply), is_wanted=True)
+        self._move("watts", partial(_job_wish, decision, total=total), is_wanted=bool(decision.watts))
+        self._move("licence", lambda _, __: _reservation_wish(decision, supply), is_wanted=True)
 
     def _record(self, decision: Decision, now_s: float) -> None:
         with self._database.read() as connection:
@@ -308,9 +239,8 @@ class Admitter:
         if (has_news := bool(waiting or over_since_s or decision.promised_watts)) or before:
             found = Verdicts(now_s, waiting, over_since_s, decision.promised_watts) if has_news else None
             self._database.write(partial(stored.save_verdicts, cluster=self._cluster, found=found))
-        for note in notes_on(
-            decision, can_slip_by=self._acts and self._lever == "hold" and not self._table.submit_file
-        ):
+        can_slip_by = self._acts and self._lever == "hold" and not self._table.submit_file
+        for note in _notes_on(decision, can_slip_by=can_slip_by):
             self._controls.note(note)
         self._drain(over_since_s, now_s)
         if self._acts and self._table.submit_file:
@@ -350,7 +280,7 @@ class Admitter:
         suffices = (
             self._supply is not None and [level.name for level in decision.levels] == [SITE] and not decision.waits
         )
-        text = submit_orders(
+        text = _submit_orders(
             now_s + self._table.every_s + settings.feedback.max_age_minutes * 60,
             # Every cluster's licence offers the site's whole headroom.
             holds_all=bool(decision.levels) and (self._is_one_of_several or not suffices),
@@ -359,7 +289,7 @@ class Admitter:
         if self._supply:
             with self._database.read() as connection:
                 hardware = self._site.hardware(connection), self._site.fleet(connection)
-            text += licence_orders(self._table.licence, self._supply.total or 0, os.getuid(), self._cluster, *hardware)
+            text += _licence_orders(self._table.licence, self._supply.total or 0, os.getuid(), self._cluster, *hardware)
         self._database.confirm_locks()
         replace_file(settings.path(self._table.submit_file or ""), text.encode(errors="replace"))
 
@@ -377,3 +307,96 @@ def _green_reason(deferral: Deferral) -> str:
         f"By the forecast, {utc_text(deferral.start_s)} is its cleanest start that lets it end by "
         f"{utc_text(deferral.deadline_s)}" + ("." if saving is None else f", which saves {show.mass(saving)} of CO₂e.")
     )
+
+
+def free_watts(decision: Decision) -> float | None:
+    """What the site's cap leaves for new jobs, which is negative over it. None while it has none that binds."""
+    site = next((level for level in decision.levels if level.name == SITE), None)
+    if site is None or site.cap_watts is None:
+        return None
+    free = site.cap_watts - site.watts - site.promised_watts
+    return max([free, *(start.watts for start in decision.starts if start.alone)])
+
+
+def _reservation_wish(decision: Decision, position: Position) -> Wish | None:
+    """Running jobs count by the meters, whatever licences they hold."""
+    free = free_watts(decision)
+    if free is None:
+        return None
+    total, cap_watts = position.total or 0, decision.levels[0].cap_watts or 0
+    # Each job's count is rounded up, which must not keep back one that fits.
+    rounding = sum(ceil(start.watts) - start.watts for start in decision.starts)
+    reserved = min(max(total - (position.used or 0) - floor(free + rounding), 0), total)
+    is_slight = abs(reserved - int(position.value or 0)) < _SLIGHT_OF_THE_CAP * cap_watts
+    if is_slight and position.value is not None and not decision.asked:
+        return Wish(position.value)
+    return Wish(str(reserved) if reserved else None, f"the cap of {cap_watts:,.0f} W leaves {free:,.0f} W", True)
+
+
+def _job_wish(decision: Decision, target: str, position: Position, total: int) -> Wish:
+    if (watts := decision.watts.get(target)) is None:
+        return Wish(position.value)
+    # The manager refuses more than there are.
+    wanted, now = min(max(ceil(watts), 1), total), int(position.value or 0)
+    may_start = target in decision.asked and target not in decision.waits
+    if now and abs(wanted - now) <= _SLIGHT_FOR_A_JOB * wanted and not (may_start and now > wanted):
+        return Wish(position.value)
+    return Wish(str(wanted), "its predicted power", replaces_theirs=True)
+
+
+def _beyond_the_licence(decision: Decision) -> set[str]:
+    """The waiting jobs that it would let start, now or before a larger one for which room is kept."""
+    free = free_watts(decision)
+    if free is None:
+        return set(decision.waits)
+    free -= sum(start.watts for start in decision.starts)
+    kept_watts = max((decision.asked[job].watts for job, wait in decision.waits.items() if wait.expected_s), default=0)
+    return {
+        target
+        for target, wait in decision.waits.items()
+        if wait.cause not in ("power", "oversize")
+        or wait.level not in (SITE, None)
+        or decision.asked[target].watts <= free
+        or (decision.asked[target].watts < kept_watts and wait.expected_s is None)
+    }
+
+
+def _notes_on(decision: Decision, *, can_slip_by: bool) -> Iterator[str]:
+    """`can_slip_by` says that jobs reach the manager's scheduler before a round has seen them."""
+    short_of_power = {wait.level for wait in decision.waits.values() if wait.cause == "power"}
+    for level in decision.levels:
+        if level.name in short_of_power and level.name in decision.worst_case_watts:
+            yield (
+                f"nodes of {level.name} send no samples, so they count at their worst case and leave less room. "
+                'Start their collectors, or set silent_nodes = "predicted" under [admission].'
+            )
+    if oversize := sorted(target for target, wait in decision.waits.items() if wait.cause == "oversize"):
+        yield (
+            f"no cap that is in force or to come has room for {some(oversize)}, even with nothing else running. "
+            'Raise it, or set oversize = "alone" under [policies.power-cap].'
+        )
+    if can_slip_by and short_of_power:
+        yield (
+            "a job that finds free nodes starts before a round can hold it, whatever the cap. If joulebook has a "
+            "script for this manager's submissions, install it and set submit_file under [admission]."
+        )
+
+
+def _submit_orders(expires_s: float, *, holds_all: bool, holds_green: bool) -> str:
+    """Holding stops once the file has expired, since nobody would release the jobs."""
+    words = [word for word, is_on in (("hold", holds_all), ("green", holds_green)) if is_on]
+    return "".join(f"{line}\n" for line in (f"joulebook-admission 1 {expires_s:.0f}", *words))
+
+
+def _licence_orders(licence: str, total: int, uid: int, cluster: str, nodes: Sequence[NodeInfo], fleet: Fleet) -> str:
+    """By partition, a CPU's and a GPU's full watts and a node's CPUs. These lines last, as the reservation does."""
+    lines = [f"licence {licence} {total} {uid}"]
+    partitions = {name: None for node in nodes if node.cluster in (cluster, None) for name in node.partitions}
+    for partition in (None, *sorted(partitions)):
+        plain = Job(id="", cluster=cluster, partition=partition, nodes=1, cpus=1, gpus=0)
+        with_gpu = Job(id="", cluster=cluster, partition=partition, nodes=1, cpus=1, gpus=1)
+        cpu_watts = power_span(plain, fleet).full_watts
+        gpu_watts = max(power_span(with_gpu, fleet).full_watts - cpu_watts, 0)
+        name = printable(partition or "*")
+        lines.append(f"rate {name} {cpu_watts:.2f} {ceil(gpu_watts)} {fleet.job_model(plain).cpus}")
+    return "".join(f"{line}\n" for line in lines)

@@ -26,59 +26,11 @@ _GAPS_ASKED_EVERY_S = 7 * DAY_S
 _LONGEST_SLOT_S = HOUR_S
 
 
-def due_ranges(asked: Mapping[int, AskedDay], since_s: int, now_s: int, max_days: int) -> list[tuple[int, int]]:
-    """Runs of whole UTC days that are over, the newest first."""
-    ranges: list[tuple[int, int]] = []
-    for day_s in reversed(range(since_s // DAY_S * DAY_S, now_s // DAY_S * DAY_S, DAY_S)):
-        if not _is_due(day_s, asked.get(day_s), now_s):
-            continue
-        if ranges and ranges[-1][0] == day_s + DAY_S and ranges[-1][1] - day_s <= max_days * DAY_S:
-            ranges[-1] = (day_s, ranges[-1][1])
-        else:
-            ranges.append((day_s, day_s + DAY_S))
-    return ranges
-
-
-def cleaned(points: Iterable[Point], since_s: float, until_s: float) -> list[Point]:
-    """Those in the span, in order and once each. Of two values the later counts, and an impossible one is none."""
-    by_time: dict[float, float | None] = {}
-    for at_s, value in points:
-        if since_s <= at_s < until_s:
-            usable = value is not None and 0 <= value <= MAX_G_PER_KWH
-            by_time[int(at_s)] = value if usable else by_time.get(int(at_s))
-    return sorted(by_time.items())
-
-
-def covered_days(points: Sequence[Point], since_s: int, until_s: int, now_s: int) -> dict[int, AskedDay]:
-    series = Series(points)
-    return {
-        day_s: AskedDay(now_s, has_gaps=series.integral(day_s, day_s + DAY_S)[1] < DAY_S - 1)
-        for day_s in range(since_s, until_s, DAY_S)
-    }
-
-
-def spans_of(times_s: Iterable[int]) -> list[tuple[int, int]]:
-    """The stretches that slots with these starts, which are in order, can reach."""
-    spans: list[tuple[int, int]] = []
-    for at_s in times_s:
-        start_s = spans.pop()[0] if spans and at_s <= spans[-1][1] else at_s
-        spans.append((start_s, at_s + _LONGEST_SLOT_S))
-    return spans
-
-
-def _is_due(day_s: int, day: AskedDay | None, now_s: int) -> bool:
-    if day is None:
-        return True
-    if day.asked_s < day_s + DAY_S + _REVISED_FOR_S:
-        return now_s // DAY_S > day.asked_s // DAY_S
-    return day.has_gaps and now_s - day.asked_s >= _GAPS_ASKED_EVERY_S
-
-
 log = logging.getLogger(__name__)
 
 # Together these make at most 21 calls an hour.
 EVERY_S = 900
-RANGES_PER_TURN = 4
+_RANGES_PER_TURN = 4
 _FORECAST_EVERY_S = HOUR_S
 
 _REFUSAL_REST_S = 6 * HOUR_S
@@ -144,10 +96,10 @@ class Fetcher:
             first_job_s = intensities.first_job_s(connection)
         wanted_s = min(now_s - _FIRST_DAYS * DAY_S, first_job_s or now_s, *asked)
         since_s = max(wanted_s, now_s - self._carbon.backfill_days * DAY_S)
-        due = due_ranges(asked, since_s, now_s, self._provider.max_range_days)
+        due = _due_ranges(asked, since_s, now_s, self._provider.max_range_days)
         # Those that failed go last, so that they cannot hold up the others.
         self._failed_s = {range_s: self._failed_s.get(range_s, 0) for range_s in due}
-        for range_s in sorted(due, key=self._failed_s.__getitem__)[:RANGES_PER_TURN]:
+        for range_s in sorted(due, key=self._failed_s.__getitem__)[:_RANGES_PER_TURN]:
             if stopping() or now_s < self._history_due_s:
                 return
             self._fetch_range(*range_s, now_s)
@@ -160,7 +112,7 @@ class Fetcher:
             self._failed_s[since_s, until_s] = now_s
             self._history_due_s = now_s + _rest_after(error, f"carbon intensities for {span}")
             return
-        days = covered_days(points, since_s, until_s, now_s)
+        days = _covered_days(points, since_s, until_s, now_s)
         if count := sum(day.has_gaps for day in days.values()):
             log.warning("%s has gaps on %d of the days from %s, and will be asked again", feed.provider, count, span)
 
@@ -174,7 +126,7 @@ class Fetcher:
         """The database remembers what is news, so a watcher that dies just before this does it at its next start."""
         with self._database.read() as connection:
             times_s = intensities.news_times_s(connection, self._provider.feed)
-        for since_s, until_s in spans_of(times_s):
+        for since_s, until_s in _spans_of(times_s):
             self._books.mark_footprints_stale(since_s, until_s - 1)
         if times_s:
             self._database.write(partial(intensities.clear_news, feed=self._provider.feed))
@@ -187,3 +139,51 @@ def _rest_after(error: JoulebookError, wanted: str) -> float:
     refused = isinstance(error, RefusedError)
     log.warning("no %s: %s%s", wanted, error, ". The account's plan may not include that." * refused)
     return _REFUSAL_REST_S if refused else 0
+
+
+def _due_ranges(asked: Mapping[int, AskedDay], since_s: int, now_s: int, max_days: int) -> list[tuple[int, int]]:
+    """Runs of whole UTC days that are over, the newest first."""
+    ranges: list[tuple[int, int]] = []
+    for day_s in reversed(range(since_s // DAY_S * DAY_S, now_s // DAY_S * DAY_S, DAY_S)):
+        if not _is_due(day_s, asked.get(day_s), now_s):
+            continue
+        if ranges and ranges[-1][0] == day_s + DAY_S and ranges[-1][1] - day_s <= max_days * DAY_S:
+            ranges[-1] = (day_s, ranges[-1][1])
+        else:
+            ranges.append((day_s, day_s + DAY_S))
+    return ranges
+
+
+def cleaned(points: Iterable[Point], since_s: float, until_s: float) -> list[Point]:
+    """Those in the span, in order and once each. Of two values the later counts, and an impossible one is none."""
+    by_time: dict[float, float | None] = {}
+    for at_s, value in points:
+        if since_s <= at_s < until_s:
+            usable = value is not None and 0 <= value <= MAX_G_PER_KWH
+            by_time[int(at_s)] = value if usable else by_time.get(int(at_s))
+    return sorted(by_time.items())
+
+
+def _covered_days(points: Sequence[Point], since_s: int, until_s: int, now_s: int) -> dict[int, AskedDay]:
+    series = Series(points)
+    return {
+        day_s: AskedDay(now_s, has_gaps=series.integral(day_s, day_s + DAY_S)[1] < DAY_S - 1)
+        for day_s in range(since_s, until_s, DAY_S)
+    }
+
+
+def _spans_of(times_s: Iterable[int]) -> list[tuple[int, int]]:
+    """The stretches that slots with these starts, which are in order, can reach."""
+    spans: list[tuple[int, int]] = []
+    for at_s in times_s:
+        start_s = spans.pop()[0] if spans and at_s <= spans[-1][1] else at_s
+        spans.append((start_s, at_s + _LONGEST_SLOT_S))
+    return spans
+
+
+def _is_due(day_s: int, day: AskedDay | None, now_s: int) -> bool:
+    if day is None:
+        return True
+    if day.asked_s < day_s + DAY_S + _REVISED_FOR_S:
+        return now_s // DAY_S > day.asked_s // DAY_S
+    return day.has_gaps and now_s - day.asked_s >= _GAPS_ASKED_EVERY_S

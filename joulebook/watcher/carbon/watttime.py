@@ -70,8 +70,7 @@ class WattTime:
         )
         # Only the marginal rate is forecast, and its regions can be smaller than the average's.
         forecast_zone = checked_zone(carbon.forecast_zone or zone, _ZONES, _ZONE_ADVICE, "forecast_zone")
-        self._forecast_feed = Feed(provider="watttime", zone=forecast_zone, basis="marginal")
-        self.forecast_feed: Feed | None = self._forecast_feed
+        self.forecast_feed = Feed(provider="watttime", zone=forecast_zone, basis="marginal")
 
     def recent(self, now_s: int) -> list[Point]:
         return self.history(now_s - DAY_S, now_s)
@@ -80,7 +79,7 @@ class WattTime:
         return self._points("v3/historical", self.feed, start=utc_text(since_s), end=utc_text(until_s))
 
     def forecast(self, now_s: int) -> list[Point]:
-        return self._points("v3/forecast", self._forecast_feed, horizon_hours="72")
+        return self._points("v3/forecast", self.forecast_feed, horizon_hours="72")
 
     def _points(self, path: str, feed: Feed, **query: str) -> list[Point]:
         signal = "co2_moer" if feed.basis == "marginal" else "co2_aoer"

@@ -1,27 +1,24 @@
-"""Moves the manager's levers: intend in the journal, act, read back, settle. Holds are decided here alone."""
+"""Moves the manager's levers: intend in the journal, act, read back, settle."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import inf
-from typing import Literal
 
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from joulebook.budget.priority import Plan, Wish, Wishes, budget_name, plan_moves
+from joulebook.budget.priority import Plan, Wishes, plan_moves
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError
-from joulebook.core.feedback import HELD, HELD_AT_SUBMISSION, Claim, LeverName, Move, Position
+from joulebook.core.feedback import HELD_AT_SUBMISSION, Claim, LeverName, Move, Position
 from joulebook.managers.levers import Levers
 from joulebook.store import journal
 from joulebook.store.database import Database
-from joulebook.store.journal import Action, JournalEntry
+from joulebook.store.journal import Action, JournalEntry, State
 from joulebook.store.sql import in_groups
-from joulebook.watcher.feedback.outlook import Outlook
 
-# Moves one lever: intend in the journal, act, read back, settle. The caller holds the lock on feedback.
-MOVES_IN_A_BATCH = 1000
+_MOVES_IN_A_BATCH = 1000
 _CLOCK_SKEW_S = 600
 # For so long a move may still be on its way from a watcher that has lost its turn.
 UNDER_WAY_S = 120
@@ -29,13 +26,16 @@ UNDER_WAY_S = 120
 _INTERRUPTED = "it was interrupted before the manager had it"
 _NO_EFFECT = "the manager took it, and shows another value"
 
+# The levers whose advice is worth a place in the journal.
+STARTING: tuple[LeverName, ...] = ("job_limit", "licence", "start_time", "hold", "gate", "drain")
+
 
 class Change(Struct, frozen=True, gc=False):
     lever: LeverName
     target: str
     old_value: str | None
     new_value: str | None
-    state: Literal["advised", "done", "failed", "intended"]
+    state: State
     reason: str
 
 
@@ -59,6 +59,8 @@ class Survey(Struct, frozen=True):
 
 
 class Mover:
+    """Of one lever. The caller holds the lock on feedback."""
+
     def __init__(
         self, database: Database, levers: Levers, name: LeverName, actor: str, clock: Callable[[], float]
     ) -> None:
@@ -115,9 +117,6 @@ class Mover:
             if moved_s.get(target, -inf) < (position.submit_s or 0) - _CLOCK_SKEW_S
         }
 
-    def advise(self, plan: Plan, outcome: Outcome) -> None:
-        outcome.changes += [self._change(move, "advised") for move in plan.moves]
-
     def note_advice(self, plan: Plan) -> None:
         """In the journal, unless it is the last word on that target already."""
         with self._database.read() as connection:
@@ -136,7 +135,7 @@ class Mover:
         accepted: set[str] = set()
         unanswered = set(self.under_way)
         problem = None
-        for batch in in_groups([move for move in plan.moves if move.target not in self.under_way], MOVES_IN_A_BATCH):
+        for batch in in_groups([move for move in plan.moves if move.target not in self.under_way], _MOVES_IN_A_BATCH):
             if stopping():
                 break
             actions = list(map(self._action, batch))
@@ -160,7 +159,7 @@ class Mover:
             entries = [entry for entry in self._open_entries(connection) if entry.target not in unanswered]
         positions = self._lever.read({entry.target for entry in entries})
         states = self._settle(entries, positions, accepted, problem or _NO_EFFECT)
-        outcome.changes += [self._change(move, states.get(move.target, "intended")) for move in tried]
+        outcome.changes += [_change(self.name, move, states.get(move.target, "intended")) for move in tried]
         # A job that has ended meanwhile is no fault.
         refused = [move for move in tried if states.get(move.target) == "failed" and move.target in positions]
         if refused and problem not in outcome.problems:
@@ -174,7 +173,7 @@ class Mover:
         positions: Mapping[str, Position],
         accepted: Collection[str],
         problem: str,
-    ) -> dict[str, Literal["done", "failed"]]:
+    ) -> dict[str, State]:
         """By what the manager shows, else by its word. An entry with neither stays open until there is one."""
         done: list[JournalEntry] = []
         failed: list[JournalEntry] = []
@@ -190,7 +189,7 @@ class Mover:
             self._database.write(partial(journal.settle_done, lever=self.name, entries=group, now_s=self._clock()))
         if failed:
             self._database.write(partial(journal.settle_failed, entries=failed, problem=problem, now_s=self._clock()))
-        states: dict[str, Literal["done", "failed"]] = {entry.target: "done" for entry in done}
+        states: dict[str, State] = {entry.target: "done" for entry in done}
         return states | {entry.target: "failed" for entry in failed}
 
     def _open_entries(self, connection: Connection) -> list[JournalEntry]:
@@ -206,13 +205,6 @@ class Mover:
             new_value=move.value,
             reason=move.reason,
         )
-
-    def _change(self, move: Move, state: Literal["advised", "done", "failed", "intended"]) -> Change:
-        return Change(self.name, move.target, move.position.value, move.value, state, move.reason)
-
-
-# The levers whose advice is worth a place in the journal.
-STARTING: tuple[LeverName, ...] = ("job_limit", "licence", "start_time", "hold", "gate", "drain")
 
 
 class Controls:
@@ -250,7 +242,7 @@ class Controls:
         if acts:
             mover.carry_out(plan, outcome, self._stopping)
         else:
-            mover.advise(plan, outcome)
+            outcome.changes += [_change(name, move, "advised") for move in plan.moves]
             if name in STARTING:
                 mover.note_advice(plan)
 
@@ -270,45 +262,9 @@ class Controls:
             self.failed.add(lever)
 
 
+def _change(lever: LeverName, move: Move, state: State) -> Change:
+    return Change(lever, move.target, move.position.value, move.value, state, move.reason)
+
+
 def some(targets: list[str]) -> str:
     return targets[0] if len(targets) == 1 else f"{targets[0]} and {show.count(len(targets) - 1, 'other')}"
-
-
-def budgets_hold(outlook: Outlook) -> bool:
-    standings = outlook.standings
-    is_spent = any(budget.state == "exhausted" for budget in standings.budgets)
-    return is_spent and standings.settings.budgets.when_exhausted == "hold"
-
-
-class Holds:
-    def __init__(
-        self,
-        outlook: Outlook,
-        cluster: str,
-        started: Collection[str],
-        admission: Mapping[str, str] | None,
-        *,
-        for_budgets: bool,
-    ) -> None:
-        """`admission` has its reason for each job that it keeps back. It is None if it failed, and then none is let go.
-
-        `for_budgets` says that the manager has no better lever for an exhausted budget.
-        """
-        self._standings, self._stale, self._cluster = outlook.standings, outlook.stale, cluster
-        self._started, self._admission, self._for_budgets = started, admission, for_budgets
-
-    def hold_wish(self, target: str, position: Position) -> Wish | None:
-        if self._admission and target in self._admission:
-            return Wish(HELD, self._admission[target])
-        if reason := self._budget_reason(position):
-            return Wish(position.value if self._stale or target in self._started else HELD, reason)
-        return Wish(position.value) if self._admission is None else None
-
-    def gate_wish(self, target: str, position: Position) -> Wish:
-        stays = position.value != HELD or self.hold_wish(target, position)
-        return Wish(position.value if stays else None, "budget and power allow it", replaces_theirs=True)
-
-    def _budget_reason(self, position: Position) -> str | None:
-        if self._for_budgets and (standing := self._standings.of(position.user, position.account, self._cluster)).held:
-            return f"{budget_name(standing.exhausted[0])} is exhausted"
-        return None

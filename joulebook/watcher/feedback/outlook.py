@@ -9,8 +9,8 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from joulebook.books.account_tree import known_tree
-from joulebook.books.budgets import budget_states
-from joulebook.books.fairshare import current_shares
+from joulebook.books.budgets import Standing
+from joulebook.books.fairshare import share_list
 from joulebook.books.site import Site
 from joulebook.budget.priority import Standings
 from joulebook.core.errors import JoulebookError
@@ -22,9 +22,7 @@ from joulebook.store import journal
 from joulebook.store.admission import read_verdicts
 from joulebook.store.schema.jobs import NO_SUBMIT_MS
 from joulebook.store.sql import read_note
-from joulebook.watcher.following import Place
-
-_FOLLOWED = "followed:"
+from joulebook.watcher.following import PLACE_NOTE, Place
 
 
 class Outlook(Struct, frozen=True):
@@ -39,9 +37,10 @@ def read_outlook(
 ) -> Outlook:
     as_of_s, stale = freshness(connection, site, now_s, cluster)
     own = cluster or site.cluster
+    budgets = Standing(connection, site, now_s).in_force()
     standings = Standings(
-        current_shares(connection, site, now_s) if with_shares else [],
-        [one for one in budget_states(connection, site, now_s) if own is None or one.cluster in (None, own)],
+        share_list(connection, site, now_s, with_jobs=False).shares if with_shares else [],
+        [one for one in budgets if own is None or one.cluster in (None, own)],
         known_tree(connection, site.settings, own)[1],
         site.settings,
     )
@@ -54,9 +53,9 @@ def freshness(
     """How far the manager has been followed, and whether that is too long ago."""
     own = cluster or site.cluster
     if own is None:
-        notes = journal.notes_starting(connection, _FOLLOWED)
+        notes = journal.notes_starting(connection, PLACE_NOTE)
     else:
-        notes = list(filter(None, [read_note(connection, _FOLLOWED + own)]))
+        notes = list(filter(None, [read_note(connection, PLACE_NOTE + own)]))
     as_of_s = max((msgspec.json.decode(note, type=Place).read_until_s for note in notes), default=None)
     if as_of_s is None:
         # Imported books have no age, and serve a feed. A cluster that was never followed is not acted against.

@@ -27,7 +27,7 @@ from joulebook.reports.priority import submission_notices
 from joulebook.store import journal
 from joulebook.store.power import standing_caps
 from joulebook.store.summaries import reports_by_row
-from joulebook.watcher.admission.inputs import carbon_forecast
+from joulebook.watcher.admission.inputs import admits_under_caps, carbon_forecast
 from joulebook.watcher.admission.round import Admitter, stop_admitting
 from joulebook.watcher.feedback.moving import STARTING, Controls, Outcome, some
 from joulebook.watcher.feedback.outlook import (
@@ -39,35 +39,15 @@ from joulebook.watcher.feedback.outlook import (
     replace_file,
 )
 from joulebook.watcher.following import follow_once
-from joulebook.watcher.power.signal import has_caps
+
+log = logging.getLogger(__name__)
 
 
-def due_comments(connection: Connection, cluster: str, ended_before_s: float) -> dict[str, str]:
-    """By target, for the jobs of the day before that time that have none of joulebook's yet."""
-    ended = journal.ended_jobs(connection, cluster, ended_before_s - DAY_S, ended_before_s)
-    targets = {job.row_id: f"{cluster}/{job.raw_id}@{job.submit_ms // 1000}" for job in ended}
-    claimed = journal.read_claims(connection, "comment", targets.values())
-    return {
-        targets[stored.row_id]: text
-        for stored in reports_by_row(connection, (row for row, target in targets.items() if target not in claimed))
-        if (text := comment(stored.report))
-    }
-
-
-def comment(report: JobReport) -> str | None:
-    """In lower case and without quotes, which is all that Slurm keeps as it is. What is unknown is left out."""
-    if report.energy is None or not report.job.elapsed_s:
-        return None
-    figures = {"energy_j": report.energy.total_j, "wasted_energy_j": report.energy.wasted_j}
-    parts = [f"{name}={value:.0f}" for name, value in figures.items() if value is not None]
-    if report.co2e_g is not None:
-        parts.append(f"co2e_g={report.co2e_g:.2f}")
-    return ";".join([*parts, f"basis={report.energy.basis}"])
-
-
-RANKING: tuple[LeverName, ...] = ("site_factor", "priority")
-LEVERS: tuple[LeverName, ...] = (*STARTING, "watts", *RANKING, "comment")
+_RANKING: tuple[LeverName, ...] = ("site_factor", "priority")
+_LEVERS: tuple[LeverName, ...] = (*STARTING, "watts", *_RANKING, "comment")
 _KEPT_FOR_GOOD = ("job_limit", "drain")
+
+RETRY_S = 600
 
 
 class Round:
@@ -90,17 +70,15 @@ class Round:
         self._controls = Controls(self._database, self._levers, self._offered, actor, stopping, clock)
         self._outcome, self.failed = self._controls.outcome, self._controls.failed
 
-    def run(self, *, acts: bool, levers: Collection[LeverName] = LEVERS, stale: bool = False) -> Outcome:
+    def run(self, *, acts: bool, levers: Collection[LeverName] = _LEVERS, stale: bool = False) -> Outcome:
         """`stale` says that the books are known to be behind, however recent they look."""
         with self._database.exclusively(self._site.lock_name("feedback")):
             levers = [name for name in levers if name in self._offered]
-            ranking = next((name for name in RANKING if name in levers), None)
+            ranking = next((name for name in _RANKING if name in levers), None)
             outlook, has_shares = self._outlook(bool(self._table.priority_file or ranking or self._admits()))
             if outlook.stale or stale:
                 outlook = replace(outlook, stale=True)
-                self._outcome.notes.append(
-                    "the books are behind the manager, so no job is held for a budget or moved back."
-                )
+                self._controls.note("the books are behind the manager, so no job is held for a budget or moved back.")
             if self._manager and self._levers:
                 if "job_limit" in levers:
                     with self._controls.part("job_limit"):
@@ -127,7 +105,7 @@ class Round:
             with self._controls.part():
                 stop_admitting(self._books, self._levers.cluster())
             # A gate cannot be shut again.
-            for name in (name for name in LEVERS if name in self._offered and name != "gate"):
+            for name in (name for name in _LEVERS if name in self._offered and name != "gate"):
                 with self._controls.part(name):
                     mover = self._controls.mover(name)
                     if name != "hold" and not mover.has_history():  # A job may have been submitted held.
@@ -135,7 +113,7 @@ class Round:
                     plan = mover.plan(None, "undo")
                     self._controls.finish(mover, plan, acts=True)
                     if plan.unreadable and name != "job_limit":
-                        self._outcome.notes.append(
+                        self._controls.note(
                             f"the manager does not show the {name} of {some(plan.unreadable)}, as with a job that "
                             "runs, has just ended or is held. Undo again if such a job comes to wait in the queue."
                         )
@@ -144,8 +122,7 @@ class Round:
     def _admits(self) -> bool:
         """Whether jobs may have to take turns under a cap, which they do by fair share."""
         with self._database.read() as connection:
-            is_capped = has_caps(connection, self._site, self._clock())
-        return bool(self._levers) and is_capped and self._site.settings.admission.power != "off"
+            return bool(self._levers) and admits_under_caps(connection, self._site, self._clock())
 
     def _outlook(self, with_shares: bool) -> tuple[Outlook, bool]:
         cluster = None
@@ -161,8 +138,7 @@ class Round:
 
     def _limit_jobs(self, levers: Levers, outlook: Outlook, acts: bool) -> None:
         standings, mover = outlook.standings, self._controls.mover("job_limit")
-        spent = [budget for budget in standings.budgets if budget.state == "exhausted"]
-        holds = bool(spent) and self._site.settings.budgets.when_exhausted == "hold"
+        holds = bool(standings.exhausted) and self._site.settings.budgets.when_exhausted == "hold"
         if not (holds or mover.has_history()):
             return
         names: set[tuple[str | None, str | None]] = set()
@@ -178,24 +154,22 @@ class Round:
         if holds:
             self._outcome.notes += [
                 f"{budget_name(budget)} is exhausted, but the manager knows no such name, so nothing is held."
-                for budget in spent
+                for budget in standings.exhausted
                 if ((budget.user, None) if budget.user else (None, budget.account)) not in names
             ]
             self._outcome.notes += filter(None, [levers.setup(self._table).no_job_limit])
 
     def _note_what_is_lacking(self, outlook: Outlook) -> None:
         policy = self._site.settings.budgets.when_exhausted
-        means = {"hold": ("job_limit", "hold", "gate"), "deprioritise": RANKING}.get(policy)
-        is_spent = any(budget.state == "exhausted" for budget in outlook.standings.budgets)
-        if is_spent and means and set(means).isdisjoint(self._offered):
-            self._outcome.notes.append(f'a budget is exhausted, but this manager has no lever for "{policy}".')
+        means = {"hold": ("job_limit", "hold", "gate"), "deprioritise": _RANKING}.get(policy)
+        if outlook.standings.exhausted and means and set(means).isdisjoint(self._offered):
+            self._controls.note(f'a budget is exhausted, but this manager has no lever for "{policy}".')
 
     def _rank_jobs(self, levers: Levers, name: LeverName, outlook: Outlook, acts: bool) -> None:
         mover = self._controls.mover(name)
         if not self._table.site_factor:
-            deprioritises = self._site.settings.budgets.when_exhausted == "deprioritise"
-            if deprioritises and any(budget.state == "exhausted" for budget in outlook.standings.budgets):
-                self._outcome.notes.append(
+            if outlook.standings.exhausted and self._site.settings.budgets.when_exhausted == "deprioritise":
+                self._controls.note(
                     'a budget is exhausted, but "deprioritise" does nothing with site_factor = false. Turn that on, '
                     'or set when_exhausted = "hold".'
                 )
@@ -216,7 +190,7 @@ class Round:
 
     def _comment(self, levers: Levers, acts: bool) -> None:
         with self._database.read() as connection:
-            due = due_comments(
+            due = _due_comments(
                 connection, levers.cluster(), self._clock() - self._table.admin_comment_after_minutes * 60
             )
         found: set[str] = set()
@@ -245,6 +219,29 @@ class Round:
                     feed = priority_feed(outlook, job_priorities(connection, outlook), self._clock())
                 self._database.confirm_locks()
                 replace_file(path(self._table.priority_file), msgspec.json.encode(feed))
+
+
+def _due_comments(connection: Connection, cluster: str, ended_before_s: float) -> dict[str, str]:
+    """By target, for the jobs of the day before that time that have none of joulebook's yet."""
+    ended = journal.ended_jobs(connection, cluster, ended_before_s - DAY_S, ended_before_s)
+    targets = {job.row_id: f"{cluster}/{job.raw_id}@{job.submit_ms // 1000}" for job in ended}
+    claimed = journal.read_claims(connection, "comment", targets.values())
+    return {
+        targets[stored.row_id]: text
+        for stored in reports_by_row(connection, (row for row, target in targets.items() if target not in claimed))
+        if (text := _comment_on(stored.report))
+    }
+
+
+def _comment_on(report: JobReport) -> str | None:
+    """In lower case and without quotes, which is all that Slurm keeps as it is. What is unknown is left out."""
+    if report.energy is None or not report.job.elapsed_s:
+        return None
+    figures = {"energy_j": report.energy.total_j, "wasted_energy_j": report.energy.wasted_j}
+    parts = [f"{name}={value:.0f}" for name, value in figures.items() if value is not None]
+    if report.co2e_g is not None:
+        parts.append(f"co2e_g={report.co2e_g:.2f}")
+    return ";".join([*parts, f"basis={report.energy.basis}"])
 
 
 def round_of_all(books: Books, only: str | None, mode: str, actor: str) -> Outcome:
@@ -282,11 +279,6 @@ def _add(whole: Outcome, part: Outcome, books: Books) -> None:
     whole.problems += map(books.site.about, part.problems)
 
 
-log = logging.getLogger(__name__)
-
-RETRY_S = 600
-
-
 class Timed:
     """The watcher's rounds. Its other tasks follow the manager and keep the books."""
 
@@ -304,10 +296,10 @@ class Timed:
         site, now_s = self._books.site, self._clock()
         table, admission = site.settings.feedback, site.settings.admission
         with self._books.database.read() as connection:
-            as_of_s, stale = freshness(connection, self._books.site, now_s)
+            as_of_s, stale = freshness(connection, site, now_s)
             last_change = journal.last_budget_change(connection)
             caps = [(cap.id, cap.since_s <= now_s) for cap in standing_caps(connection, now_s)]
-            is_capped = admission.power != "off" and has_caps(connection, site, now_s)
+            is_capped = admits_under_caps(connection, site, now_s)
         seen, acts = (last_change, as_of_s is None or stale, caps), table.mode == "apply"
         is_whole = seen != self._seen or not 0 <= now_s - self._last_whole_s < table.every_s
         # Jobs that are held until the next round must not wait as long as priorities can.
@@ -332,7 +324,7 @@ class Timed:
         self, manager: Manager | None, acts: bool, is_whole: bool, now_s: float, stopping: Callable[[], bool]
     ) -> None:
         # Nobody would read advice on single jobs, and a failure on them would fill the journal if tried every round.
-        of_jobs = [name for name in LEVERS if acts and not 0 <= now_s - self._failed_s.get(name, 0) < RETRY_S]
+        of_jobs = [name for name in _LEVERS if acts and not 0 <= now_s - self._failed_s.get(name, 0) < RETRY_S]
         this = Round(self._books, manager, "watcher", stopping=stopping, clock=self._clock)
         outcome = this.run(acts=acts, levers={*STARTING, *(of_jobs if is_whole else ())})
         self._failed_s |= {change.lever: now_s for change in outcome.changes if change.lever in this.failed}

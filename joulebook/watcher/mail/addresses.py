@@ -19,6 +19,15 @@ from joulebook.core.text import printable
 from joulebook.io.inputs import head, open_input, text_lines
 from joulebook.io.tables import is_workbook, workbook_sheets
 
+log = logging.getLogger(__name__)
+
+
+_MAX_OUTPUT_BYTES = 4096
+
+_SEPARATORS = re.compile(r'[\s\0,;:=|"<>]+')
+# Nothing that a careless script could take for an option, a path, a pattern or more shell.
+_PLAIN_USER = re.compile(r"\w[\w.+-]{0,255}")
+
 
 class RefusedError(JoulebookError):
     """This mail will never go."""
@@ -32,16 +41,16 @@ class NoServiceError(JoulebookError):
     """No mail can go for now."""
 
 
-_MAX_OUTPUT_BYTES = 4096
-
-
-class Outcome(NamedTuple):
+class Exit(NamedTuple):
     status: int
     output: str
     complaint: str
 
 
-def run_program(setting: str, words: Sequence[str], timeout_s: float, given: bytes = b"") -> Outcome:
+def run_program(settings: Settings, setting: str, command: Sequence[str], given: bytes = b"") -> Exit:
+    program, *arguments = command
+    program = str(settings.path(program).absolute()) if "/" in program else program
+    words, timeout_s = [program, *arguments], settings.mail.timeout_s
     # Files and not pipes: a child that it leaves behind holds no one up, and if we die it still reads the whole mail.
     with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
         stdin.write(given)
@@ -49,25 +58,18 @@ def run_program(setting: str, words: Sequence[str], timeout_s: float, given: byt
         try:
             process = subprocess.Popen(words, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
         except OSError as error:
-            raise NoServiceError(f"{words[0]} cannot be run: {error.strerror}. Check {setting} under [mail].") from None
+            raise NoServiceError(f"{program} cannot be run: {error.strerror}. Check {setting} under [mail].") from None
         try:
             status = process.wait(timeout_s)
         except subprocess.TimeoutExpired:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-            raise DeferredError(f"{words[0]} did not finish in {timeout_s:g} s") from None
+            raise DeferredError(f"{program} did not finish in {timeout_s:g} s") from None
         output, errors = (
             os.pread(file.fileno(), _MAX_OUTPUT_BYTES, 0).decode(errors="replace").strip() for file in (stdout, stderr)
         )
-    return Outcome(status, output, f"{words[0]} exited with status {status}" + (f": {errors[:300]}" if errors else ""))
-
-
-log = logging.getLogger(__name__)
-
-_SEPARATORS = re.compile(r'[\s\0,;:=|"<>]+')
-# Nothing that a careless script could take for an option, a path, a pattern or more shell.
-_PLAIN_USER = re.compile(r"\w[\w.+-]{0,255}")
+    return Exit(status, output, f"{program} exited with status {status}" + (f": {errors[:300]}" if errors else ""))
 
 
 class Addresses:
@@ -78,7 +80,7 @@ class Addresses:
         self._mail = settings.mail
 
     def find(self, user_or_address: str) -> str:
-        """Raises one of the errors in `failures`."""
+        """Raises one of the three errors above."""
         found = self._listed.get(user_or_address) or (user_or_address if is_address(user_or_address) else None)
         found = found or self._ask(user_or_address) or (self._mail.domain and f"{user_or_address}@{self._mail.domain}")
         if not found:
@@ -97,9 +99,7 @@ class Addresses:
     def _ask(self, user: str) -> str | None:
         if not self._mail.address_command or not _PLAIN_USER.fullmatch(user):
             return None
-        program, *arguments = self._mail.address_command
-        program = str(self._settings.path(program).absolute()) if "/" in program else program
-        outcome = run_program("address_command", [program, *arguments, user], self._mail.timeout_s)
+        outcome = run_program(self._settings, "address_command", [*self._mail.address_command, user])
         if outcome.status:
             raise DeferredError(outcome.complaint)
         first = outcome.output.partition("\n")[0].strip()

@@ -8,16 +8,16 @@ import ssl
 import threading
 import time
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Protocol
+from typing import Literal
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Struct
 
 from joulebook.core.errors import SettingsError
 from joulebook.core.settings import Settings
@@ -34,34 +34,28 @@ from joulebook.watcher.mail.addresses import Addresses, DeferredError, NoService
 from joulebook.watcher.mail.edition import DIGESTS, Piece
 from joulebook.watcher.mail.outbox import compose, sender, unsubscribe_url
 
-# Hands a mail to an SMTP server or to sendmail. Each raises only the errors in `failures`.
+log = logging.getLogger(__name__)
+
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}
 _AUTHENTICATION_REQUIRED = 530
 _AUTHENTICATED = 235
 
+FIRST_RETRY_S, LONGEST_RETRY_S = 60, 3600
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2, 600
+_NOTE_AGAIN_S = 1
 
-class Transport(Protocol):
-    def send(self, address: str, message: bytes) -> None: ...
+Fate = Literal["sent", "deferred", "not sent"]
 
-    def close(self) -> None: ...
-
-
-def open_transport(settings: Settings) -> Transport:
-    if settings.mail.sendmail:
-        return Sendmail(settings, settings.mail.sendmail)
-    if settings.mail.smtp_host:
-        return Smtp(settings, settings.mail.smtp_host)
-    raise SettingsError("there is no way to send mail. Set smtp_host or sendmail under [mail].")
+_MAX_NAME_CHARACTERS = 200
 
 
 class Sendmail:
     def __init__(self, settings: Settings, program: str) -> None:
-        program = str(settings.path(program).absolute()) if "/" in program else program
+        self._settings = settings
         self._words = [program, "-i", "-f", sender(settings).addr_spec, "--"]
-        self._timeout_s = settings.mail.timeout_s
 
     def send(self, address: str, message: bytes) -> None:
-        outcome = run_program("sendmail", [*self._words, address], self._timeout_s, message.replace(b"\r\n", b"\n"))
+        outcome = run_program(self._settings, "sendmail", [*self._words, address], message.replace(b"\r\n", b"\n"))
         if outcome.status in (os.EX_DATAERR, os.EX_NOUSER, os.EX_NOHOST):
             raise RefusedError(outcome.complaint)
         if outcome.status:
@@ -149,6 +143,17 @@ class Smtp:
             raise SettingsError(f"smtp_ca_file, {path}, is not a readable file of PEM certificates") from None
 
 
+Transport = Sendmail | Smtp  # `send` raises only RefusedError, DeferredError and NoServiceError.
+
+
+def _open_transport(settings: Settings) -> Transport:
+    if settings.mail.sendmail:
+        return Sendmail(settings, settings.mail.sendmail)
+    if settings.mail.smtp_host:
+        return Smtp(settings, settings.mail.smtp_host)
+    raise SettingsError("there is no way to send mail. Set smtp_host or sendmail under [mail].")
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, smtplib.SMTPResponseException):
         reply = error.smtp_error
@@ -164,19 +169,6 @@ def _advice(error: Exception) -> str:
     if isinstance(error, smtplib.SMTPNotSupportedError) and "STARTTLS" in str(error):
         return 'For a relay that needs no encryption, set smtp_security = "none" under [mail].'
     return "Check the smtp_ settings under [mail]."
-
-
-log = logging.getLogger(__name__)
-
-FIRST_RETRY_S, LONGEST_RETRY_S = 60, 3600
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2, 600
-_NOTE_AGAIN_S = 1
-
-
-class Delivered(Struct):
-    sent: int = 0
-    deferred: int = 0
-    given_up: int = 0
 
 
 class Postman:
@@ -202,10 +194,10 @@ class Postman:
             raise
         self._outage, self._failed_turns = None, 0
 
-    def deliver(self, keys: Iterable[str], stopping: Callable[[], bool] = bool) -> Delivered:
+    def deliver(self, keys: Iterable[str], stopping: Callable[[], bool] = bool) -> Counter[Fate]:
         """Sends those of these mails that still wait. Raises NoServiceError if none can go."""
-        delivered, addresses = Delivered(), Addresses(self._settings)
-        with self._database.exclusively("mail"), closing(open_transport(self._settings)) as transport:
+        fates, addresses = Counter[Fate](), Addresses(self._settings)
+        with self._database.exclusively("mail"), closing(_open_transport(self._settings)) as transport:
             for key in keys:
                 if stopping():
                     break
@@ -213,61 +205,51 @@ class Postman:
                     waiting = mail.waiting_mail(connection, key)
                 if waiting:
                     self._database.confirm_locks()
-                    self._attempt(waiting, addresses, transport, delivered, stopping)
-        return delivered
+                    fates[self._attempt(waiting, addresses, transport, stopping)] += 1
+        return fates
 
     def _attempt(
-        self,
-        waiting: Waiting,
-        addresses: Addresses,
-        transport: Transport,
-        delivered: Delivered,
-        stopping: Callable[[], bool],
-    ) -> None:
+        self, waiting: Waiting, addresses: Addresses, transport: Transport, stopping: Callable[[], bool]
+    ) -> Fate:
         key, recipient = waiting.key, printable(waiting.recipient)
         has_gone = key in self._sent_unnoted
         if waiting.problem == mail.UNDER_WAY and self._database.path is None and not has_gone:
-            return self._leave_to_its_sender(waiting, delivered)
+            # Another watcher began to send it. If that one lives, it will have noted the outcome by then.
+            wait_s = int(FIRST_RETRY_S + self._settings.mail.timeout_s)
+            problem = "it was being sent when its watcher ended or lost the database"
+            log.warning("the mail to %s waits %d s: %s", recipient, wait_s, problem)
+            return self._defer(key, wait_s, problem)
         # So nothing is sent while the database cannot note it, or by a watcher that has lost its turn.
         if not has_gone and not self._database.write(partial(mail.mark_under_way, key=key)):
-            return None
+            return "not sent"
         try:
             if not has_gone and not self._send(waiting, addresses, transport):
                 self._database.write(partial(mail.mark_given_up, key=key, problem=None))
-                return None
+                return "not sent"
         except NoServiceError:
             self._database.write(partial(mail.mark_under_way, key=key, is_under_way=False))
             raise
         except RefusedError as error:
             log.warning("the mail to %s was given up: %s", recipient, printable(str(error)))
             self._database.write(partial(mail.mark_given_up, key=key, problem=str(error)))
-            delivered.given_up += 1
+            return "not sent"
         except DeferredError as error:
             if not waiting.attempts:
                 log.warning("the mail to %s will be tried again: %s", recipient, printable(str(error)))
-            due_s = int(self._clock()) + backoff_s(waiting.attempts + 1, FIRST_RETRY_S, LONGEST_RETRY_S)
-            self._database.write(partial(mail.mark_deferred, key=key, due_s=due_s, problem=str(error)))
-            delivered.deferred += 1
-        else:
-            self._sent_unnoted.add(key)
-            try:
-                self._note_sent(key)
-            except StoreError:
-                # On a thread that holds no lock, since the turn may have passed to another watcher.
-                if not has_gone:
-                    threading.Thread(target=self._keep_noting, args=(key, stopping), name="mail", daemon=True).start()
-                raise
-            delivered.sent += 1
-        return None
+            return self._defer(key, backoff_s(waiting.attempts + 1, FIRST_RETRY_S, LONGEST_RETRY_S), str(error))
+        self._sent_unnoted.add(key)
+        try:
+            self._note_sent(key)
+        except StoreError:
+            # On a thread that holds no lock, since the turn may have passed to another watcher.
+            if not has_gone:
+                threading.Thread(target=self._keep_noting, args=(key, stopping), name="mail", daemon=True).start()
+            raise
+        return "sent"
 
-    def _leave_to_its_sender(self, waiting: Waiting, delivered: Delivered) -> None:
-        """Another watcher began to send it. If that one lives, it will have noted the outcome by then."""
-        wait_s = int(FIRST_RETRY_S + self._settings.mail.timeout_s)
-        problem = "it was being sent when its watcher ended or lost the database"
-        log.warning("the mail to %s waits %d s: %s", printable(waiting.recipient), wait_s, problem)
-        due_s = int(self._clock()) + wait_s
-        self._database.write(partial(mail.mark_deferred, key=waiting.key, due_s=due_s, problem=problem))
-        delivered.deferred += 1
+    def _defer(self, key: str, wait_s: int, problem: str) -> Fate:
+        self._database.write(partial(mail.mark_deferred, key=key, due_s=int(self._clock()) + wait_s, problem=problem))
+        return "deferred"
 
     def _note_sent(self, key: str) -> None:
         self._database.write(partial(mail.mark_sent, key=key, now_s=int(self._clock())))
@@ -298,10 +280,7 @@ class Postman:
         return True
 
 
-_MAX_NAME_CHARACTERS = 200
-
-
-def file_name(recipient: str) -> str:
+def _file_name(recipient: str) -> str:
     """Two recipients never share one, and none is hidden, an option or outside the folder."""
     name = quote(recipient, safe="@+")
     if name.startswith((".", "-")):
@@ -320,7 +299,7 @@ def write_piece(folder: Path, piece: Piece, settings: Settings, addresses: Addre
         if settings.mail.domain or settings.mail.address_file or settings.mail.address_command:
             log.warning("the mail to %s has no address: %s", printable(piece.recipient), printable(str(error)))
         address = None
-    path = (folder if piece.report else folder / DIGESTS) / file_name(piece.recipient)
+    path = (folder if piece.report else folder / DIGESTS) / _file_name(piece.recipient)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, mode=0o600, sync=False) as stream:
         stream.write(compose(settings, piece.key, now_s, address, piece.letter, piece.links.unsubscribe))

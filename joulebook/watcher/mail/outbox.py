@@ -20,6 +20,13 @@ from joulebook.core.text import printable
 from joulebook.reports.templating import Letter
 from joulebook.store import mail
 
+_MAX_SUBJECT_CHARACTERS = 200
+# A header that is set raw stays as it is: a link or an id that was folded or encoded would not work.
+_POLICY = policy.SMTP.clone(refold_source="none")
+
+UNSUBSCRIBE_PATH = "/unsubscribe"
+_SIGNATURE_BYTES = 16
+
 
 def enqueue(connection: Connection, key: str, user_or_address: str, letter: Letter, now_s: float) -> bool:
     """Part of the caller's transaction. A key names one mail to one recipient for ever: False if it was used before.
@@ -27,11 +34,6 @@ def enqueue(connection: Connection, key: str, user_or_address: str, letter: Lett
     Call it only if `settings.mail.is_set_up`, or the mail waits with no one to deliver it.
     """
     return mail.add_mail(connection, key, user_or_address, msgspec.msgpack.encode(letter), int(now_s))
-
-
-_MAX_SUBJECT_CHARACTERS = 200
-# A header that is set raw stays as it is: a link or an id that was folded or encoded would not work.
-_POLICY = policy.SMTP.clone(refold_source="none")
 
 
 def sender(settings: Settings) -> Address:
@@ -75,10 +77,6 @@ def _subject(text: str) -> str:
 def _mailbox(text: str) -> Address:
     name, address = split_mailbox(text) or ("", text)
     return Address(name, addr_spec=address)
-
-
-UNSUBSCRIBE_PATH = "/unsubscribe"
-_SIGNATURE_BYTES = 16
 
 
 def site_url(settings: Settings) -> str | None:

@@ -22,10 +22,10 @@ from joulebook.store.sql import read_note, write_note
 from joulebook.watcher.power.signal import has_caps, power_signal
 from joulebook.watcher.power.view import cap_entry, level_entry
 
-SIGNAL, CHANGED, CAP_SET, CAP_REMOVED = "power.signal", "power.changed", "power.cap_set", "power.cap_removed"
+_SIGNAL, _CHANGED, _CAP_SET, _CAP_REMOVED = "power.signal", "power.changed", "power.cap_set", "power.cap_removed"
 
-LONGEST_CAP_S = 366 * DAY_S
-MOST_CAPS = 1000
+_LONGEST_CAP_S = 366 * DAY_S
+_MOST_CAPS = 1000
 _SIGNAL_EVERY_S = 10
 _SIGNAL_NOTE = "power_signal_s"
 _CLOCK_SLACK_S = 60
@@ -41,10 +41,10 @@ def set_cap(database: Database, site: Site, terms: CapTerms, by: str, now_s: flo
         notes = _notes(cap, site, power_signal(connection, site, now_s), stored.standing_caps(connection, now_s))
 
     def save(connection: Connection) -> TemporaryCap:
-        if len(stored.standing_caps(connection, now_s)) >= MOST_CAPS:
-            raise UsageError(f"{MOST_CAPS:,} temporary caps are set, the limit. Remove some, or use a calendar.")
+        if len(stored.standing_caps(connection, now_s)) >= _MOST_CAPS:
+            raise UsageError(f"{_MOST_CAPS:,} temporary caps are set, the limit. Remove some, or use a calendar.")
         saved = stored.add_cap(connection, cap)
-        add_event(connection, CAP_SET, None, None, cap_entry(saved))
+        add_event(connection, _CAP_SET, None, None, cap_entry(saved))
         return saved
 
     return CapReceipt(**asdict(cap_entry(database.write(save))), notes=notes)
@@ -55,7 +55,7 @@ def remove_cap(connection: Connection, cap_id: int, by: str, now_s: float) -> bo
     cap = next((cap for cap in stored.standing_caps(connection, now_s) if cap.id == cap_id), None)
     if cap is not None:
         stored.mark_cap_removed(connection, cap_id, by, now_s)
-        add_event(connection, CAP_REMOVED, None, None, asdict(cap_entry(cap)) | {"removed_by": by})
+        add_event(connection, _CAP_REMOVED, None, None, asdict(cap_entry(cap)) | {"removed_by": by})
     return cap is not None
 
 
@@ -91,14 +91,14 @@ def _record(connection: Connection, signal: Signal) -> None:
     changes = _changes(signal, states)
     stored.save_states(connection, changes)
     events: list[NewEvent] = [
-        (CHANGED, None, None, level_entry(level))
+        (_CHANGED, None, None, level_entry(level))
         for level in signal.levels
         # That thousands of nodes start out under their caps is no news.
         if level.name in changes and (level.kind != "node" or level.name in states or level.state != "ok")
     ]
     if _signal_is_due(connection, signal.at_s):
         write_note(connection, _SIGNAL_NOTE, str(signal.at_s))
-        events.append((SIGNAL, None, None, level_entry(signal.site)))
+        events.append((_SIGNAL, None, None, level_entry(signal.site)))
     add_events(connection, events)
 
 
@@ -121,7 +121,7 @@ def _period_s(terms: CapTerms, zone: tzinfo, now_s: float) -> tuple[float, float
     since_s = max(since_s, now_s)
     if until_s <= since_s:
         raise UsageError(f"the cap would end at {show.moment(until_s, zone)}, before it can begin. Give a later end.")
-    if until_s > now_s + LONGEST_CAP_S:
+    if until_s > now_s + _LONGEST_CAP_S:
         raise UsageError(
             "a temporary cap ends within a year from now. For a lasting one, set cap_watts in the settings."
         )

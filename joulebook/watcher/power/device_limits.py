@@ -26,11 +26,21 @@ from joulebook.store import journal
 from joulebook.store.power import Decision, Grant, node_key, read_decision, read_offers, save_decision
 from joulebook.watcher.power.signal import has_caps, power_signal
 
-# From the live signal and the nodes' offers to each node's limit. It has no clock and no database.
+log = logging.getLogger(__name__)
+
 # A BMC or a PDU shows a limit's effect later than the devices' own counters do. Taken at its word, it would have the
 # limits chase their own echo. So while they hold, what it reads beyond the devices is followed over so many intervals.
 _SETTLING_INTERVALS = 6
 _FRESH_METER_INTERVALS = 2
+
+LEVER = "power_limit"
+# A limit follows the load, so the journal takes only a move of this part of its last entry.
+_JOURNALLED_CHANGE = 0.1
+_CLOCKS_DIFFER_S = 1
+
+_MAX_WAIT_S = 15  # half of what a collector waits for a reply
+# However short one node's interval, a large cluster's decisions do not follow each other without a pause.
+_PAUSE_PER_NODE_S = 0.0005
 
 
 class Shared(Struct, frozen=True):
@@ -95,15 +105,7 @@ def _covered_watts(node: NodePower, offer: Offer) -> float:
     return min(node.watts, offer.wish_watts if None in parts else sum(filter(None, parts)))
 
 
-log = logging.getLogger(__name__)
-
-LEVER = "power_limit"
-# A limit follows the load, so the journal takes only a move of this part of its last entry.
-_JOURNALLED_CHANGE = 0.1
-_CLOCKS_DIFFER_S = 1
-
-
-def stands_s(interval_s: float) -> float:
+def _stands_s(interval_s: float) -> float:
     """How long an offer, or a decision on it, may be acted on."""
     return max(3 * interval_s, 15)
 
@@ -123,8 +125,8 @@ class Limiter:
                     return before
                 offers = {
                     node_key(*node): offer
-                    for node, (received_s, offer) in read_offers(connection, now_s - stands_s(MAX_INTERVAL_S)).items()
-                    if now_s - received_s <= stands_s(offer.interval_s)
+                    for node, (received_s, offer) in read_offers(connection, now_s - _stands_s(MAX_INTERVAL_S)).items()
+                    if now_s - received_s <= _stands_s(offer.interval_s)
                 }
                 shared = Shared(dict.fromkeys(offers, Grant()), {}, {}, {})
                 if offers and has_caps(connection, self._site, now_s):
@@ -212,14 +214,8 @@ def _reason(level: Level | None, is_heard: bool) -> str:
     return f"{level.name} has a cap of {level.cap_watts:,.0f} W and draws {level.watts:,.0f} W{silent}"
 
 
-# Puts each node's power limit into the reply to its batch. It lives on the event loop.
-_MAX_WAIT_S = 15  # half of what a collector waits for a reply
-# However short one node's interval, a large cluster's decisions do not follow each other without a pause.
-_PAUSE_PER_NODE_S = 0.0005
-
-
 class LimitReplies:
-    """Decisions are made as nodes ask, so a site that allows no limits pays nothing."""
+    """It lives on the event loop. Decisions are made as nodes ask, so a site that allows no limits pays nothing."""
 
     def __init__(self, books: Books) -> None:
         self._limiter = Limiter(books)
@@ -240,12 +236,13 @@ class LimitReplies:
                     await self._decide(since_s)
         grant = self._decision.grants.get(key)
         # With no word, the node keeps its limit until the lease runs out.
-        if grant is None or not self._began_since(since_s - stands_s(offer.interval_s)):
+        if grant is None or not self._began_since(since_s - _stands_s(offer.interval_s)):
             return []
         return [Instruction(LIMIT_KIND, {"watts": grant.watts if self._applies and self._decision.applied else None})]
 
     def _began_since(self, since_s: float) -> bool:
-        return since_s <= self._decision.decided_s <= time.time() + 1  # The clock may have been set back.
+        """The clock may have been set back."""
+        return since_s <= self._decision.decided_s <= time.time() + _CLOCKS_DIFFER_S
 
     async def _decide(self, since_s: float) -> None:
         for _ in range(2):  # The one that is under way may have begun too early.

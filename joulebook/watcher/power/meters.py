@@ -6,8 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-from sqlalchemy import Connection
-
 from joulebook.collector.sensors.protocol import SensorContext, SensorUnavailableError
 from joulebook.collector.sensors.redfish import Redfish, dig, reading
 from joulebook.core.errors import JoulebookError, SettingsError
@@ -80,11 +78,7 @@ class Meters:
                 watts, read_s = meter.watts(), self._clock()
             except JoulebookError as error:
                 return meter.problem(error)
-
-            def save(connection: Connection) -> None:
-                save_meter_reading(connection, meter.level, meter.url, watts, read_s)
-
-            database.write(save)
+            database.write(lambda connection: save_meter_reading(connection, meter.level, meter.url, watts, read_s))
             return None
 
         with ThreadPoolExecutor(_AT_A_TIME, "meter") as pool:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, tzinfo
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -27,8 +27,14 @@ from joulebook.store import power as stored
 from joulebook.store.nodes import hardware_version, manager_nodes, sampled_nodes
 from joulebook.watcher.power.readings import NodeKind, Reading, Readings
 
+# After so many missed polls, a node that the manager had powered down may well be up again.
+_POLLS_BELIEVED = 5
 
-class Branch(Struct, frozen=True):
+_LOOK_AHEAD_S = 7 * DAY_S
+_NO_CAP = Limited()
+
+
+class _Branch(Struct, frozen=True):
     name: str
     parent: str | None
     settings: Limited
@@ -94,14 +100,12 @@ class Tree:
             and (group.cluster is None or group.cluster == self.nodes[key].cluster)
         }
 
-    def _branch(
-        self, name: str, parent: str | None, settings: Limited, keys: set[str] | Mapping[str, object]
-    ) -> Branch:
+    def _branch(self, name: str, parent: str | None, settings: Limited, keys: Collection[str]) -> _Branch:
         partitions = {partition for key in keys for partition in self.nodes[key].partitions}
-        return Branch(name, parent, settings, tuple(sorted(keys)), tuple(sorted(partitions)))
+        return _Branch(name, parent, settings, tuple(sorted(keys)), tuple(sorted(partitions)))
 
 
-def known_nodes(connection: Connection, settings: Power, now_s: float) -> list[NodeInfo]:
+def _known_nodes(connection: Connection, settings: Power, now_s: float) -> list[NodeInfo]:
     """A node that the manager does not list, and that has long been silent, is taken to be gone."""
     since_ms = (now_s - settings.forget_after_days * DAY_S) * 1000
     listed = manager_nodes(connection)
@@ -114,11 +118,7 @@ def _may_be_in(info: NodeInfo, cluster: str | None) -> bool:
     return not cluster or not info.cluster or cluster == info.cluster
 
 
-# After so many missed polls, a node that the manager had powered down may well be up again.
-_POLLS_BELIEVED = 5
-
-
-class LiveNodes:
+class _LiveNodes:
     """Works a node out again only when it has news, or falls silent."""
 
     def __init__(self) -> None:
@@ -173,7 +173,7 @@ class LiveNodes:
         power = site.settings.power
         since_s = now_s - power.forget_after_days * DAY_S
         lately = [one.info for one in self._readings.heard.values() if one.order[0] >= since_s]
-        self._tree = Tree(power, known_nodes(connection, power, now_s) + lately)
+        self._tree = Tree(power, _known_nodes(connection, power, now_s) + lately)
         by_cluster: dict[str | None, dict[str, str]] = defaultdict(dict)
         for key, info in self._tree.nodes.items():
             by_cluster[info.cluster][key] = info.name
@@ -190,15 +190,7 @@ class LiveNodes:
         return node
 
 
-_by_site: WeakKeyDictionary[Site, LiveNodes] = WeakKeyDictionary()
-
-
-def live_nodes(site: Site) -> LiveNodes:
-    return _by_site.get(site.whole) or _by_site.setdefault(site.whole, LiveNodes())
-
-
-LOOK_AHEAD_S = 7 * DAY_S
-_NO_CAP = Limited()
+_by_site: WeakKeyDictionary[Site, _LiveNodes] = WeakKeyDictionary()
 
 
 def has_caps(connection: Connection, site: Site, now_s: float) -> bool:
@@ -211,7 +203,8 @@ def has_caps(connection: Connection, site: Site, now_s: float) -> bool:
 def power_signal(connection: Connection, site: Site, now_s: float) -> Signal:
     """It only reads, from any thread or process. A cap or a sample shows as soon as it is stored."""
     settings = site.settings
-    tree, nodes = live_nodes(site).at(connection, site, now_s)
+    live = _by_site.get(site.whole) or _by_site.setdefault(site.whole, _LiveNodes())
+    tree, nodes = live.at(connection, site, now_s)
     temporary = defaultdict(list)
     for cap in stored.standing_caps(connection, now_s):
         temporary[cap.level].append(cap)
@@ -223,7 +216,7 @@ def power_signal(connection: Connection, site: Site, now_s: float) -> Signal:
         for branch in tree.branches
     ]
     for key in sorted((tree.node_caps.keys() | temporary.keys() & nodes.keys()) - settings.power.by_name().keys()):
-        branch = Branch(key, tree.parents[key], tree.node_caps.get(key, _NO_CAP), (key,), nodes[key].partitions)
+        branch = _Branch(key, tree.parents[key], tree.node_caps.get(key, _NO_CAP), (key,), nodes[key].partitions)
         levels.append(judge.level(branch, "node", None, ()))
     return Signal(at_s=now_s, levels=tuple(levels), nodes=nodes)
 
@@ -253,7 +246,7 @@ class _Judge(NamedTuple):
     states: Mapping[str, stored.Standing]
 
     def level(
-        self, branch: Branch, kind: LevelKind, meter: _Metered | None, below: Sequence[tuple[Branch, _Metered]]
+        self, branch: _Branch, kind: LevelKind, meter: _Metered | None, below: Sequence[tuple[_Branch, _Metered]]
     ) -> Level:
         whole = unmetered = self._sums(branch.nodes)
         read = [meter] if meter else [one for _, one in below]
@@ -265,7 +258,7 @@ class _Judge(NamedTuple):
         now_s, own, zone = self.now_s, self.temporary.get(branch.name, ()), self.zone
         cap, coming = cap_at(branch.settings, zone, now_s, own), []
         if own or branch.settings.calendar:
-            coming = cap_changes(branch.settings, zone, now_s, now_s + LOOK_AHEAD_S, own)
+            coming = cap_changes(branch.settings, zone, now_s, now_s + _LOOK_AHEAD_S, own)
         before = self.states.get(branch.name)
         return Level(
             name=branch.name,
@@ -319,10 +312,10 @@ def _meters(power: Power, readings: Mapping[tuple[str, str], tuple[float, float]
 
 
 def _metered_below(
-    branches: Sequence[Branch], meters: Mapping[str, _Metered]
-) -> dict[str | None, list[tuple[Branch, _Metered]]]:
+    branches: Sequence[_Branch], meters: Mapping[str, _Metered]
+) -> dict[str | None, list[tuple[_Branch, _Metered]]]:
     """For each level, the highest metered levels below it, so far as they share no node."""
-    below: dict[str | None, list[tuple[Branch, _Metered]]] = defaultdict(list)
+    below: dict[str | None, list[tuple[_Branch, _Metered]]] = defaultdict(list)
     covered: dict[str | None, set[str]] = defaultdict(set)
     for branch in reversed(branches):
         for child, meter in [(branch, meters[branch.name])] if branch.name in meters else below[branch.name]:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.samples import GPU, HOLD, JOB, METER, NODE, PART, STEP, Block, Series
 
-SAMPLE = "joulebook_sample_"
+_SAMPLE = "joulebook_sample_"
 PROBE = "joulebook_stream"
 
 # The tags that name a series of each kind, and the labels that are written beside them.
@@ -81,7 +81,7 @@ def sample_lines(block: Block, *, exact: bool) -> Iterator[str]:
             if known:
                 yield f"{start} {','.join(known)} {time_ms}"
     for name, readings in block.metrics.items():
-        start = line_start(f"{SAMPLE}site", block.node, {"name": name})
+        start = line_start(f"{_SAMPLE}site", block.node, {"name": name})
         for time_ms, reading in zip(block.times_ms, readings):
             if reading is not None:
                 high, low = _HALVES.unpack(_DOUBLE.pack(reading))
@@ -91,7 +91,7 @@ def sample_lines(block: Block, *, exact: bool) -> Iterator[str]:
 
 def selector(cluster: str, node: str) -> str:
     """All of a node's samples, in MetricsQL. A tag's value holds no quote or backslash."""
-    return f'{{__name__=~"{SAMPLE}.+",cluster="{tag_value(cluster)}",node="{tag_value(node)}"}}'
+    return f'{{__name__=~"{_SAMPLE}.+",cluster="{tag_value(cluster)}",node="{tag_value(node)}"}}'
 
 
 def series_key(metric: str, tags: Mapping[str, str]) -> SeriesKey:
@@ -115,7 +115,7 @@ def filled(outline: Block, readings: Readings) -> Block:
             metric = f"{_measurement(one.kind)}_{_word(name)}"
             columns[name] = [_whole(*pair) for pair in _pairs(readings, (metric, f"{metric}_low"), tags, times_ms)]
         series.append(replace(one, columns=columns))
-    halves = (f"{SAMPLE}site_bits_high", f"{SAMPLE}site_bits_low")
+    halves = (f"{_SAMPLE}site_bits_high", f"{_SAMPLE}site_bits_low")
     metrics = {
         name: [_double(*pair) for pair in _pairs(readings, halves, {"name": tag_value(name)}, outline.times_ms)]
         for name in outline.metrics
@@ -156,7 +156,7 @@ def _naming(series: Series) -> dict[str, str]:
 
 
 def _measurement(kind: str) -> str:
-    return SAMPLE + (kind if kind in _NAMING else _word(kind))
+    return _SAMPLE + (kind if kind in _NAMING else _word(kind))
 
 
 @lru_cache(1024)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection
 
 from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS
-from joulebook.books.node_samples import NodeExtents, NodeSamples
+from joulebook.books.node_samples import ChargedSamples, NodeExtents
 from joulebook.core.errors import JoulebookError
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
@@ -46,20 +46,11 @@ def read_back(server: Server, node: NodeKey, outlines: Sequence[Block]) -> Itera
     return (filled(outline, found) for outline in outlines)
 
 
-class ArchivedSamples(NodeSamples):
+class ArchivedSamples(ChargedSamples):
     """For the slots from `since_ms` to `until_ms`. `view` raises UnreadError rather than use other samples."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        settings: Settings,
-        node: NodeKey,
-        batches: list[Extent],
-        since_ms: int,
-        until_ms: int,
-    ) -> None:
-        super().__init__(connection, node, batches, None)
-        self.add_chunks()
+    def __init__(self, connection: Connection, settings: Settings, node: NodeKey, since_ms: int, until_ms: int) -> None:
+        super().__init__(connection, node)
         self._settings = settings
         reach_ms = MAX_SPAN_MS + 2 * SLOT_MS
         self._receipts = receipts_between(connection, node, since_ms - reach_ms, until_ms + reach_ms)

@@ -1,6 +1,5 @@
 """The few statements that SQLite and PostgreSQL spell differently, and small helpers for many rows."""
 
-import sqlite3
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -44,10 +43,6 @@ _ROWS_IN_CACHE = 500
 _FIRST_PAGE_ROWS, _MAX_PAGE_ROWS = 1024, 16_384
 _NEED_NO_CONVERTING = (BigInteger, String, LargeBinary)
 
-# The driver searches long for an adapter for each such value before it binds it as it is. These return what they get.
-sqlite3.register_adapter(type(None), dict[None, None]().get)
-sqlite3.register_adapter(bytes, bytes)
-
 
 def in_groups(items: Iterable[Item], size: int = MAX_IN) -> Iterator[list[Item]]:
     remaining = iter(items)
@@ -72,6 +67,9 @@ def _insert_group(connection: Connection, table: Table, names: Sequence[str], ro
     for at in reversed(range(len(kept))):
         if values[at] is None and values[at :: len(kept)].count(None) == count:
             del values[at :: len(kept)], kept[at]
+        elif isinstance(table.c[kept[at]].type, LargeBinary):
+            # For bytes, sqlite3 first searches long for an adapter. A bytearray it binds at once.
+            values[at :: len(kept)] = [data and bytearray(data) for data in values[at :: len(kept)]]
     quote = connection.dialect.identifier_preparer.quote
     # Else SQLite journals each statement, to undo it alone. A write that fails is rolled back whole in any case.
     verb = "INSERT OR FAIL" if connection.dialect.name == "sqlite" else "INSERT"

@@ -1,5 +1,7 @@
 """The short cuts for many rows give what the plain statements give."""
 
+import sqlite3
+
 import pytest
 from sqlalchemy import Boolean, Column, LargeBinary, MetaData, String, Table, bindparam, select
 
@@ -93,3 +95,8 @@ def test_tuples_keep_their_columns_where_one_is_all_or_partly_null(connection, c
 )
 def test_a_run_of_ids_counts_if_it_holds_most_of_many(ids, run):
     assert longest_run(set(ids)) == run
+
+
+def test_a_library_users_own_connections_get_no_adapters(connection):
+    insert_tuples(connection, THINGS, ("id", "data"), [(1, b"x"), (2, None)])
+    assert not {bytes, type(None)} & {kind for kind, _ in sqlite3.adapters}

@@ -26,6 +26,7 @@ from joulebook.store import shares
 from joulebook.store.database import Database
 from joulebook.store.shares import Counted, Progress
 from joulebook.store.sql import in_groups
+from joulebook.store.summaries import reports_by_row
 
 # A change to a job that ended earlier than this before the last round is noticed through its days' rollups.
 _RECENT_S = HOUR_S
@@ -64,7 +65,7 @@ class Round:
         before = shares.read_counted(connection, job_ids) if self.builds_on_stored else {}
         changed = [id_ for id_, stamp in stamps.items() if id_ not in before or before[id_].stamp != stamp]
         changes: dict[int, Counted | None] = dict.fromkeys(before.keys() - stamps.keys())
-        for job_id, report in shares.reports_of(connection, changed):
+        for job_id, report, _ in reports_by_row(connection, changed):
             job, usage = report.job, self._assessor.usage(report, self._fleet, self._now_s)
             if usage is not None:
                 owner = Owner(job.cluster or "", job.user or "", job.account or "")
@@ -181,7 +182,7 @@ class _Heaviest:
                 gpus=report.job.gpus,
                 gpu_utilization=report.job.gpu_utilization,
             )
-            for job_id, report in shares.reports_of(connection, malus_j)
+            for job_id, report, _ in reports_by_row(connection, malus_j)
         }
         explained = []
         for share, owners in found:

@@ -1,4 +1,4 @@
-"""Keeps the manager's account tree."""
+"""Keeps the manager's account tree, and says whose jobs someone may see."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,14 +7,14 @@ from sqlalchemy import ColumnElement, Connection, FromClause, false, or_, select
 
 from joulebook.core.accounts import AccountTree, Association, ClusterAccount
 from joulebook.store.schema.site import associations, coordinators
-from joulebook.store.sql import insert_new
+from joulebook.store.sql import equal_to, insert_new
 
 
 def account_tree(connection: Connection, cluster: str | None = None) -> list[Association]:
     overseers: dict[tuple[str, str], list[str]] = {}
     for row in connection.execute(select(coordinators).order_by(coordinators.c.user)):
         overseers.setdefault((row.cluster, row.account), []).append(row.user)
-    query = select(associations).order_by(*associations.primary_key)
+    query = select(associations).where(*equal_to(associations, cluster=cluster)).order_by(*associations.primary_key)
     return [
         Association(
             account=row.account,
@@ -25,7 +25,7 @@ def account_tree(connection: Connection, cluster: str | None = None) -> list[Ass
             shares=row.shares,
             coordinators=() if row.user else tuple(overseers.get((row.cluster, row.account), ())),
         )
-        for row in connection.execute(query if cluster is None else query.where(associations.c.cluster == cluster))
+        for row in connection.execute(query)
     ]
 
 

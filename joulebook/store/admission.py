@@ -10,7 +10,7 @@ from joulebook.core.feedback import LONGEST_GREEN_S, Deferral, Verdicts
 from joulebook.core.jobs import Job
 from joulebook.store.schema.control import deferrals, verdicts
 from joulebook.store.schema.jobs import jobs, submit_ms_of
-from joulebook.store.sql import delete_rows, in_groups, upsert
+from joulebook.store.sql import delete_rows, during, equal_to, select_in, upsert
 
 _decode = msgspec.msgpack.Decoder(Verdicts).decode
 
@@ -33,8 +33,7 @@ def save_verdicts(connection: Connection, cluster: str, found: Verdicts | None) 
 
 def deferrals_of(connection: Connection, cluster: str, job_ids: Iterable[str]) -> list[Deferral]:
     own = select(deferrals).where(deferrals.c.cluster == cluster)
-    queries = (own.where(deferrals.c.job_id.in_(group)) for group in in_groups(job_ids))
-    return [Deferral(**row) for query in queries for row in connection.execute(query).mappings()]
+    return [Deferral(**row._mapping) for row in select_in(connection, own, deferrals.c.job_id, job_ids)]
 
 
 def deferrals_to_come(connection: Connection, cluster: str, now_s: float) -> list[Deferral]:
@@ -55,7 +54,7 @@ def deferred_jobs(
     """Those deferred in that time, the oldest first, each with its job's row. `conditions` are on `jobs`."""
     same = and_(*(jobs.c[name] == deferrals.c[name] for name in ("job_id", "submit_ms", "cluster")))
     query = select(jobs.c.id, *(deferrals.c[name] for name in Deferral.__struct_fields__)).join(deferrals, same)
-    query = query.where(deferrals.c.decided_s >= since_s, deferrals.c.decided_s < until_s, *conditions)
+    query = query.where(during(deferrals.c.decided_s, since_s, until_s), *conditions)
     rows = connection.execute(query.order_by(deferrals.c.decided_s, jobs.c.id))
     return [(row_id, Deferral(**dict(zip(Deferral.__struct_fields__, rest)))) for row_id, *rest in rows]
 
@@ -70,6 +69,6 @@ def ended_within(user: str, since_s: float, until_s: float) -> list[ColumnElemen
 
 def last_ended_rows(connection: Connection, now_s: float, most: int, cluster: str | None = None) -> list[int]:
     """The latest first."""
-    own = () if cluster is None else (jobs.c.cluster == cluster,)
+    own = equal_to(jobs, cluster=cluster)
     ran = (jobs.c.last_s <= int(now_s) + 1, jobs.c.record.is_not(None), jobs.c.parent_row.is_(None))
     return list(connection.scalars(select(jobs.c.id).where(*ran, *own).order_by(jobs.c.last_s.desc()).limit(most)))

@@ -9,7 +9,7 @@ from joulebook.analyzer.alerts import Alert, Idleness
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.store.schema.jobs import OPEN_END_S, decode_job, jobs
 from joulebook.store.schema.messages import alerts, outbox, webhook_calls
-from joulebook.store.sql import in_groups
+from joulebook.store.sql import change_in, fields_of, highest, select_in
 from joulebook.store.summaries import StoredReport, read_reports
 
 
@@ -43,19 +43,17 @@ def read_alerts(connection: Connection, attempts: Iterable[str]) -> dict[str, li
     columns = (alerts.c.attempt, alerts.c.id, alerts.c.kind, alerts.c.mail_key, alerts.c.grace_s, outbox.c.sent_s)
     query = select(*columns).outerjoin(outbox, outbox.c.key == alerts.c.mail_key).order_by(alerts.c.id)
     found: dict[str, list[Alert]] = {}
-    for group in in_groups(attempts):
-        for row in connection.execute(query.where(alerts.c.attempt.in_(group))):
-            alert = Alert(id=row.id, kind=row.kind, mail_key=row.mail_key, grace_s=row.grace_s, delivered_s=row.sent_s)
-            found.setdefault(row.attempt, []).append(alert)
+    for row in select_in(connection, query, alerts.c.attempt, attempts):
+        alert = Alert(id=row.id, kind=row.kind, mail_key=row.mail_key, grace_s=row.grace_s, delivered_s=row.sent_s)
+        found.setdefault(row.attempt, []).append(alert)
     return found
 
 
 def mark_mailed(
     connection: Connection, alert_ids: Iterable[int], mail_key: str, mailed_s: int | None, grace_s: float | None
 ) -> None:
-    for group in in_groups(alert_ids):
-        update = alerts.update().where(alerts.c.id.in_(group))
-        connection.execute(update.values(mail_key=mail_key, mailed_s=mailed_s, grace_s=grace_s))
+    mailed = alerts.update().values(mail_key=mail_key, mailed_s=mailed_s, grace_s=grace_s)
+    change_in(connection, mailed, alerts.c.id, alert_ids)
 
 
 def count_mails(connection: Connection, user: str, since_s: float) -> int:
@@ -85,7 +83,7 @@ def alerted_job(connection: Connection, attempt: str) -> Job | None:
 def expire_alerts(connection: Connection, raised_before_s: float) -> None:
     """Those of a running job stay. So does the newest: SQLite would give its id, and with it its mail's key, again."""
     running = select(jobs.c.id).where(jobs.c.last_s == OPEN_END_S)
-    newest = connection.scalar(select(func.max(alerts.c.id))) or 0
+    newest = highest(connection, alerts.c.id) or 0
     old = (alerts.c.raised_s < int(raised_before_s), alerts.c.id < newest, alerts.c.job_row.not_in(running))
     connection.execute(alerts.delete().where(*old))
 
@@ -95,7 +93,7 @@ def add_webhook_call(connection: Connection, body: bytes, now_s: float) -> None:
 
 
 def due_webhook_calls(connection: Connection, now_s: float, most: int) -> list[WebhookCall]:
-    query = select(*(webhook_calls.c[name] for name in WebhookCall._fields)).where(webhook_calls.c.due_s <= now_s)
+    query = fields_of(webhook_calls, WebhookCall._fields).where(webhook_calls.c.due_s <= now_s)
     query = query.order_by(webhook_calls.c.due_s, webhook_calls.c.id).limit(most)
     return [WebhookCall(*row) for row in connection.execute(query)]
 

@@ -1,4 +1,4 @@
-"""What `Database` needs of an engine."""
+"""What `Database` needs of an engine, and the errors that both engines raise."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -7,6 +7,9 @@ from typing import NamedTuple, Protocol
 from sqlalchemy import Connection
 
 from joulebook.core.errors import JoulebookError
+
+BUSY_TIMEOUT_S = 60
+WAKE_CHANNEL = "joulebook"
 
 
 class Usage(NamedTuple):
@@ -45,9 +48,6 @@ class Backend(Protocol):
     def usage(self) -> Usage: ...
 
     def close(self) -> None: ...
-
-
-BUSY_TIMEOUT_S = 60
 
 
 class StoreError(JoulebookError):

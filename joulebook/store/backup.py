@@ -26,10 +26,13 @@ from joulebook.store.partitions import make_room
 from joulebook.store.schema import all_tables
 from joulebook.store.schema.base import partitioning_of
 from joulebook.store.schema.messages import events, link_secret
+from joulebook.store.sql import highest
 from joulebook.store.sqlite_file import database_path, sole_reader, sqlite_uri, translated_errors
 
 _SQLITE_HEADER = b"SQLite format 3\0"
 _SIDE_FILES = ("-wal", "-shm", "-journal", "-books.lock")
+_ROWS_AT_A_TIME = 2000
+Rows = Sequence[Sequence[Any]]
 
 
 def back_up(location: str | Path, target: Path) -> Path:
@@ -96,10 +99,6 @@ def _copy(source: sqlite3.Connection, draft: Path, path: Path, target: Path) -> 
         raise StoreError(f"the copy of {path} is damaged, so {target} was left as it was: {' '.join(verdict.split())}")
 
 
-_ROWS_AT_A_TIME = 2000
-Rows = Sequence[Sequence[Any]]
-
-
 class Moved(NamedTuple):
     rows: dict[str, int]  # by table
     totals: Overview
@@ -148,7 +147,7 @@ class _Move:
     def _copied(self, table: Table) -> Iterator[Rows]:
         # SQLite keeps a fraction even in a column of whole numbers.
         columns = [cast(column, BigInteger) if isinstance(column.type, BigInteger) else column for column in table.c]
-        names = ", ".join(map(self._new.dialect.identifier_preparer.quote, table.c.keys()))
+        names = ", ".join(map(self._new.dialect.identifier_preparer.quote, (column.name for column in table.c)))
         driver: Any = self._new.connection.driver_connection
         for rows in self._old.execute(select(*columns)).partitions(_ROWS_AT_A_TIME):
             if by := partitioning_of(table):
@@ -172,7 +171,7 @@ class _Move:
 
     def _continue_ids(self, table: Table) -> None:
         if (column := table.autoincrement_column) is not None:
-            last = last_event_id(self._new) if table is events else self._new.scalar(select(func.max(column)))
+            last = last_event_id(self._new) if table is events else highest(self._new, column)
             if last:
                 self._new.execute(select(func.setval(func.pg_get_serial_sequence(table.name, column.name), last)))
 

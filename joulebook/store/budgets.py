@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import Connection, func, select
 
 from joulebook.analyzer.footprint import Footprint
 from joulebook.core.accounts import Subtree
@@ -17,7 +17,7 @@ from joulebook.store.accounts import leaving_out
 from joulebook.store.dashboard import footprints
 from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups
 from joulebook.store.schema.site import budget_changes, budget_warnings, budgets
-from joulebook.store.sql import insert_rows, upsert
+from joulebook.store.sql import equal_to, has_rows, insert_rows, upsert
 from joulebook.store.summaries import read_reports, reports_by_row
 
 
@@ -44,7 +44,7 @@ def set_budgets(connection: Connection, wanted: Sequence[tuple[Budget, str | Non
 def delete_budget(connection: Connection, key: BudgetKey, by: str, reason: str | None, now_s: float) -> bool:
     old = _find(connection, key)
     if old is not None:
-        connection.execute(budgets.delete().where(*_is(key)))
+        connection.execute(budgets.delete().where(*equal_to(budgets, **_key_row(key))))
         _record(connection, old, Amounts(), old, by, reason, now_s)
     return old is not None
 
@@ -74,7 +74,7 @@ def use(
     user: str | None = None,
 ) -> dict[tuple[Any, ...], Footprint]:
     """What counts against budgets, over the days that start in that time, by columns of the rollups."""
-    conditions = [rollups.c[name] == own for name, own in (("cluster", cluster), ("user", user)) if own is not None]
+    conditions = equal_to(rollups, cluster=cluster, user=user)
     if subtree and subtree.accounts is not None:
         conditions += [rollups.c.account.in_(sorted(subtree.accounts)), *leaving_out(subtree.outside, rollups)]
     return footprints(connection, "jobs", since_s, until_s, by, *conditions, figures=("facility_mj", "co2e_g", "cost"))
@@ -89,9 +89,7 @@ def completed_runs(
     connection: Connection, user: str, name: str, most: int, cluster: str | None = None
 ) -> list[JobReport]:
     """The latest, in order."""
-    same = select(jobs.c.id).where(jobs.c.user == user, jobs.c.name == name, jobs.c.state == "COMPLETED")
-    if cluster is not None:
-        same = same.where(jobs.c.cluster == cluster)
+    same = select(jobs.c.id).where(*equal_to(jobs, user=user, name=name, state="COMPLETED", cluster=cluster))
     ids = connection.scalars(same.order_by(jobs.c.last_s.desc().nulls_last()).limit(most)).all()
     found = (stored.report for stored in reports_by_row(connection, ids))
     return sorted((one for one in found if one.job.elapsed_s), key=lambda one: one.job.end_s or 0)
@@ -104,7 +102,7 @@ def accounts_used_by(connection: Connection, user: str) -> list[str]:
 
 
 def has_jobs(connection: Connection, column: str, name: str) -> bool:
-    return connection.scalar(select(jobs.c.id).where(jobs.c[column] == name).limit(1)) is not None
+    return has_rows(connection, jobs.c[column] == name)
 
 
 def _key_row(key: BudgetKey) -> dict[str, Any]:
@@ -112,12 +110,8 @@ def _key_row(key: BudgetKey) -> dict[str, Any]:
     return holder | {"since_s": key.since_s, "until_s": key.until_s or 0}
 
 
-def _is(key: BudgetKey) -> list[ColumnElement[bool]]:
-    return [budgets.c[name] == value for name, value in _key_row(key).items()]
-
-
 def _find(connection: Connection, key: BudgetKey) -> Budget | None:
-    data = connection.scalar(select(budgets.c.data).where(*_is(key)))
+    data = connection.scalar(select(budgets.c.data).where(*equal_to(budgets, **_key_row(key))))
     return None if data is None else msgspec.json.decode(data, type=Budget)
 
 

@@ -1,4 +1,4 @@
-"""What the dashboard reads beside the footprints: which days have data, and the nodes' power."""
+"""Reads the daily sums as footprints, and beside them which days have data, and the nodes' power."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
@@ -12,41 +12,7 @@ from joulebook.store.ledger import IN_PARTS
 from joulebook.store.schema.jobs import OPEN_END_S, job_days, rollups, stale_jobs, unsampled_idle_days
 from joulebook.store.schema.ledger import books, node_days
 from joulebook.store.schema.samples import nodes
-from joulebook.store.sql import among, float_sum
-
-
-def last_day_s(connection: Connection, visibility: Visibility, now_s: float) -> int | None:
-    """The latest day so far of which there is anything to see."""
-    of_jobs = select(rollups.c.day_s).where(rollups.c.day_s <= int(now_s), visible(visibility, rollups))
-    days_s = [connection.scalar(of_jobs.order_by(rollups.c.day_s.desc()).limit(1))]
-    if visibility.everything:
-        days_s.append(connection.scalar(select(func.max(node_days.c.day_s)).where(node_days.c.day_s <= int(now_s))))
-    return max((day_s for day_s in days_s if day_s is not None), default=None)
-
-
-def slot_watts(connection: Connection, since_s: int, until_s: int, most_rows: int) -> dict[int, float]:
-    """The sampled nodes' mean power by slot, over the latest days that fit in `most_rows` of the books, or one day."""
-    # The last slot is left out, and so is any that is still in parts, since they may be filling.
-    last_s = connection.scalar(select(func.max(books.c.slot_s)).where(books.c.slot_s.between(since_s, until_s)))
-    if last_s is None:
-        return {}
-    node_count = connection.scalar(select(func.count()).select_from(nodes)) or 1
-    days = max(most_rows * SLOT_S // (node_count * DAY_S), 1)
-    during = books.c.slot_s.between(max(since_s, last_s - days * DAY_S), last_s - 1)
-    in_parts = select(books.c.slot_s).where(IN_PARTS)
-    # Each node's energy is over the time for which it was sampled, which may be a small part of the slot.
-    watts = cast(books.c.metered_mj + books.c.modelled_mj, Float) / books.c.covered_ms
-    query = select(books.c.slot_s, func.sum(watts)).where(books.c.slot_s.not_in(in_parts))
-    # Naming the nodes lets each one's rows be read in a run, by the table's own key.
-    query = query.where(books.c.node_id.in_(select(nodes.c.id)), during, books.c.covered_ms > 0)
-    return dict(connection.execute(query.group_by(books.c.slot_s)).all())
-
-
-def days_with_jobs(connection: Connection, user: str | None) -> list[int]:
-    """Of this user, or of anyone."""
-    query = select(rollups.c.day_s).distinct()
-    return list(connection.scalars(query if user is None else query.where(rollups.c.user == user)))
-
+from joulebook.store.sql import among, during, equal_to, highest
 
 # "idle" and "system" are from samples. "modelled idle" is for the listed nodes, in the time without samples.
 Holder = Literal["jobs", "idle", "modelled idle", "system"]
@@ -74,10 +40,11 @@ def footprints(
     table, columns = _table_of(holder)
     names = [name for name in figures if name in columns]
     keys = [table.c[name] if name in table.c else nodes.c[name] for name in by]
-    query = select(*keys, *(float_sum(columns[name]) for name in names))
+    # Years of a large cluster's millijoules can overflow 64 bits.
+    query = select(*keys, *(func.sum(cast(columns[name], Float)) for name in names))
     if any(key.table is nodes for key in keys):
         query = query.join_from(table, nodes, nodes.c.id == table.c.node_id)
-    query = query.where(table.c.day_s >= int(since_s), table.c.day_s < int(until_s), *conditions).group_by(*keys)
+    query = query.where(during(table.c.day_s, int(since_s), int(until_s)), *conditions).group_by(*keys)
     return {
         tuple(row[: len(by)]): _footprint(**dict(zip(names, row[len(by) :])))
         for row in connection.execute(query.order_by(*(key.nulls_first() for key in keys)))
@@ -106,6 +73,38 @@ def read_overview(connection: Connection, since_s: float = -OPEN_END_S, until_s:
             by_holder[holder] = whole
             days_s += (day_s for (day_s,) in days)
     return Overview(min(days_s, default=None), max(days_s, default=None), by_holder)
+
+
+def last_day_s(connection: Connection, visibility: Visibility, now_s: float) -> int | None:
+    """The latest day so far of which there is anything to see."""
+    of_jobs = select(rollups.c.day_s).where(rollups.c.day_s <= int(now_s), visible(visibility, rollups))
+    days_s = [connection.scalar(of_jobs.order_by(rollups.c.day_s.desc()).limit(1))]
+    if visibility.everything:
+        days_s.append(highest(connection, node_days.c.day_s, node_days.c.day_s <= int(now_s)))
+    return max((day_s for day_s in days_s if day_s is not None), default=None)
+
+
+def slot_watts(connection: Connection, since_s: int, until_s: int, most_rows: int) -> dict[int, float]:
+    """The sampled nodes' mean power by slot, over the latest days that fit in `most_rows` of the books, or one day."""
+    # The last slot is left out, and so is any that is still in parts, since they may be filling.
+    last_s = highest(connection, books.c.slot_s, books.c.slot_s.between(since_s, until_s))
+    if last_s is None:
+        return {}
+    node_count = connection.scalar(select(func.count()).select_from(nodes)) or 1
+    days = max(most_rows * SLOT_S // (node_count * DAY_S), 1)
+    recent = books.c.slot_s.between(max(since_s, last_s - days * DAY_S), last_s - 1)
+    in_parts = select(books.c.slot_s).where(IN_PARTS)
+    # Each node's energy is over the time for which it was sampled, which may be a small part of the slot.
+    watts = cast(books.c.metered_mj + books.c.modelled_mj, Float) / books.c.covered_ms
+    query = select(books.c.slot_s, func.sum(watts)).where(books.c.slot_s.not_in(in_parts))
+    # Naming the nodes lets each one's rows be read in a run, by the table's own key.
+    query = query.where(books.c.node_id.in_(select(nodes.c.id)), recent, books.c.covered_ms > 0)
+    return dict(connection.execute(query.group_by(books.c.slot_s)).all())
+
+
+def days_with_jobs(connection: Connection, user: str | None) -> list[int]:
+    """Of this user, or of anyone."""
+    return list(connection.scalars(select(rollups.c.day_s).distinct().where(*equal_to(rollups, user=user))))
 
 
 def jobs_waiting(connection: Connection) -> int:

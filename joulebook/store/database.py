@@ -8,25 +8,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection, func, select
 
 from joulebook.io.secrets import is_postgresql
 from joulebook.store import migrations
-from joulebook.store.backend import Backend, DiskFullError, Hold, LostLockError, StoreError, Usage
+from joulebook.store.backend import WAKE_CHANNEL, Backend, DiskFullError, Hold, LostLockError, StoreError, Usage
 from joulebook.store.sqlite_file import SqliteFile
 
 __all__ = ["Database", "DiskFullError", "LostLockError", "StoreError"]
 
 Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 _MAX_WRITES_PER_COMMIT = 1000
-_WAKE_CHANNEL = "joulebook"
 
 
 class _Write(NamedTuple):
@@ -60,8 +60,7 @@ class Database:
             raise
 
     def _bring_up_to_date(self, create: bool) -> None:
-        with self.read() as connection:
-            version = migrations.stored_version(connection, self.name)
+        version = self.fetch(migrations.stored_version, self.name)
         if version is None and not create:
             raise StoreError(f"{self.name} is empty. `joulebook serve` or `joulebook import` makes a database of it.")
         if version != migrations.VERSION:
@@ -70,6 +69,11 @@ class Database:
     def read(self) -> AbstractContextManager[Connection]:
         """One consistent view, which holds up no writer."""
         return self._backend.reading()
+
+    def fetch(self, query: Callable[[Connection, *Arguments], Result], *arguments: *Arguments) -> Result:
+        """For one query, in a view of its own. It is given the connection and then `arguments`."""
+        with self.read() as connection:
+            return query(connection, *arguments)
 
     def write(self, change: Callable[[Connection], Result]) -> Result:
         """Makes the change in a transaction, and returns once it is durable."""
@@ -124,9 +128,7 @@ class Database:
         """A hint to whichever watcher leads the work. It does not wait, and can get lost."""
         self.wake_up(work).set()
         if self._backend.is_shared:
-            self.submit(
-                lambda connection: connection.scalar(select(func.pg_notify(_WAKE_CHANNEL, work))), parallel=True
-            )
+            self.submit(lambda connection: connection.scalar(select(func.pg_notify(WAKE_CHANNEL, work))), parallel=True)
 
     def usage(self) -> Usage:
         return self._backend.usage()
@@ -155,7 +157,7 @@ class Database:
             raise StoreError("PostgreSQL needs the library psycopg. Install joulebook with the extra [postgres].")
         from joulebook.store.postgres import Server
 
-        return Server(location, password, create, _WAKE_CHANNEL, lambda work: self.wake_up(work).set())
+        return Server(location, password, create, lambda work: self.wake_up(work).set())
 
     @contextmanager
     def _holding(self, hold: Hold | None) -> Iterator[None]:
@@ -181,14 +183,12 @@ class _Writer:
             if first.linger_s:
                 time.sleep(first.linger_s)
             group = [first]
-            try:
+            with suppress(Empty):
                 while len(group) < _MAX_WRITES_PER_COMMIT:
                     if (waiting := self.queue.get_nowait()) is None:
                         self.queue.put(None)
                         break
                     group.append(waiting)
-            except Empty:
-                pass
             self._commit([write for write in group if write.future.set_running_or_notify_cancel()])
 
     def _commit(self, group: list[_Write]) -> None:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, func, select
 from joulebook.core.units import DAY_S
 from joulebook.store.accounts import Visibility, visible
 from joulebook.store.schema.messages import events
-from joulebook.store.sql import insert_rows, read_note, write_note
+from joulebook.store.sql import fields_of, highest, insert_rows, read_note, write_note
 
 KEPT_S = 7 * DAY_S
 _EXPIRED_AT_A_TIME = 20_000
@@ -44,14 +44,14 @@ def add_events(connection: Connection, new: Iterable[NewEvent]) -> None:
 
 
 def read_events(connection: Connection, visibility: Visibility, after_id: int, most: int) -> list[Event]:
-    query = select(*(events.c[name] for name in Event.__struct_fields__))
+    query = fields_of(events, Event.__struct_fields__)
     query = query.where(events.c.id > after_id, visible(visibility, events)).order_by(events.c.id).limit(most)
     return [Event(*row) for row in connection.execute(query)]
 
 
 def last_event_id(connection: Connection) -> int:
     """0 before the first."""
-    return connection.scalar(select(func.max(events.c.id))) or last_expired_id(connection)
+    return highest(connection, events.c.id) or last_expired_id(connection)
 
 
 def last_expired_id(connection: Connection) -> int:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, distinct, func, select
+from sqlalchemy import Connection, distinct, func, select
 
 from joulebook.core.jobs import Job
 from joulebook.store.schema.jobs import decode_job, jobs
@@ -26,7 +26,7 @@ def family_rows(connection: Connection, of: Iterable[Job]) -> set[int]:
     outer = select(jobs.c.id).where(jobs.c.parent_row.is_(None))
     queries = [outer.where(jobs.c.array_id.in_(group)) for group in in_groups(array_ids)]
     for (cluster, user), own in names.items():
-        theirs = outer.where(*_of_user(cluster, user))
+        theirs = outer.where(jobs.c.cluster == (cluster or ""), jobs.c.user == user)
         queries += [theirs.where(jobs.c.name.in_(group)) for group in in_groups(own - {None})]
         queries += [theirs.where(jobs.c.name.is_(None))] if None in own else []
     return {row_id for query in queries for row_id in connection.scalars(query)}
@@ -34,14 +34,16 @@ def family_rows(connection: Connection, of: Iterable[Job]) -> set[int]:
 
 def user_jobs(connection: Connection, cluster: str | None, user: str | None, at_hand: Collection[int]) -> Iterator[Job]:
     """The manager's records, but for those of the rows that are at hand."""
-    theirs = select(jobs.c.id).where(*_of_user(cluster, user), jobs.c.parent_row.is_(None), jobs.c.record.is_not(None))
+    theirs = select(jobs.c.id).where(
+        jobs.c.cluster == (cluster or ""), jobs.c.user == user, jobs.c.parent_row.is_(None), jobs.c.record.is_not(None)
+    )
     for group in in_groups([row_id for row_id in connection.scalars(theirs) if row_id not in at_hand]):
         yield from map(decode_job, connection.scalars(select(jobs.c.record).where(jobs.c.id.in_(group))))
 
 
 def names_in_several_accounts(connection: Connection, user: str | None) -> set[tuple[str | None, str | None]]:
     """Each with its cluster."""
-    theirs = select(jobs.c.cluster, jobs.c.name).where(_is_of(user), jobs.c.parent_row.is_(None))
+    theirs = select(jobs.c.cluster, jobs.c.name).where(jobs.c.user == user, jobs.c.parent_row.is_(None))
     several = func.count(distinct(func.coalesce(jobs.c.account, ""))) > 1
     found = connection.execute(theirs.group_by(jobs.c.cluster, jobs.c.name).having(several))
     return {(cluster or None, name) for cluster, name in found}
@@ -67,11 +69,3 @@ def note_gpu_readings(connection: Connection, readable: Iterable[str], at_zero: 
 
 def _note(kind: str) -> str:
     return f"gpu_readings {kind[:200]}"
-
-
-def _of_user(cluster: str | None, user: str | None) -> tuple[ColumnElement[bool], ...]:
-    return jobs.c.cluster == (cluster or ""), _is_of(user)
-
-
-def _is_of(user: str | None) -> ColumnElement[bool]:
-    return jobs.c.user.is_(None) if user is None else jobs.c.user == user

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, Table, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from joulebook.analyzer.carbon.series import Point
 from joulebook.core.settings.site import Carbon
 from joulebook.core.units import DAY_S
 from joulebook.store.schema.jobs import jobs
 from joulebook.store.schema.site import intensities, intensity_days, intensity_feeds
-from joulebook.store.sql import insert_rows, raise_version, read_note, upsert
+from joulebook.store.sql import equal_to, insert_rows, raise_version, read_note, upsert
 
 _VERSION_NOTE = "intensities_version"
 _LONGEST_JOB_S = 90 * DAY_S
@@ -95,7 +95,7 @@ def put_history(connection: Connection, feed: Feed, points: Sequence[Point], now
 def put_forecast(connection: Connection, feed: Feed, points: Sequence[Point], now_s: int) -> None:
     """Replaces the feed's last one, unless this one has no value."""
     if any(value is not None for _, value in points):
-        connection.execute(intensities.delete().where(*_of(intensities, feed), intensities.c.is_forecast))
+        connection.execute(intensities.delete().where(*equal_to(intensities, **_key(feed)), intensities.c.is_forecast))
         insert_rows(connection, intensities, [_row(feed, point, now_s, is_forecast=True) for point in points])
 
 
@@ -109,7 +109,7 @@ def clear_news(connection: Connection, feed: Feed) -> None:
 
 
 def asked_days(connection: Connection, feed: Feed) -> dict[int, AskedDay]:
-    rows = connection.execute(select(intensity_days).where(*_of(intensity_days, feed)))
+    rows = connection.execute(select(intensity_days).where(*equal_to(intensity_days, **_key(feed))))
     return {row.day_s: AskedDay(row.asked_s, row.has_gaps) for row in rows}
 
 
@@ -137,12 +137,8 @@ def _key(feed: Feed) -> dict[str, object]:
     return {"provider": feed.provider, "zone": feed.zone, "basis": feed.basis}
 
 
-def _of(table: Table, feed: Feed) -> list[ColumnElement[bool]]:
-    return [table.c[name] == value for name, value in _key(feed).items()]
-
-
 def _history_of(feed: Feed) -> list[ColumnElement[bool]]:
-    return [*_of(intensities, feed), ~intensities.c.is_forecast]
+    return [*equal_to(intensities, **_key(feed)), ~intensities.c.is_forecast]
 
 
 def _row(feed: Feed, point: Point, now_s: int, *, is_forecast: bool) -> dict[str, object]:

@@ -17,6 +17,8 @@ from joulebook.store.summaries import StoredReport, job_conditions, read_reports
 _ROWS_AT_A_TIME = 500
 # A name is matched outside the database, so one page's search for it has to stop somewhere.
 MAX_ROWS_SEARCHED = 50_000
+BATCH_JOBS = 5000
+_MAX_BATCH_JOBS = 100_000
 
 
 def latest_reports(
@@ -53,10 +55,6 @@ def charged_span_s(connection: Connection, row_id: int, node_id: int) -> tuple[i
     return None if first_s is None else (first_s, last_s + SLOT_S)
 
 
-BATCH_JOBS = 5000
-MAX_BATCH_JOBS = 100_000
-
-
 def report_page(
     connection: Connection, query: JobQuery, allowed: ColumnElement[bool], after_row_id: int, most: int
 ) -> tuple[list[StoredReport], int | None]:
@@ -77,7 +75,7 @@ def report_batches(connection: Connection, query: JobQuery) -> Iterator[Iterator
     row_ids: list[int] = []
     last_family = None
     for row_id, *family in connection.execute(listed.execution_options(yield_per=BATCH_JOBS)):
-        if len(row_ids) >= (MAX_BATCH_JOBS if family == last_family else BATCH_JOBS):
+        if len(row_ids) >= (_MAX_BATCH_JOBS if family == last_family else BATCH_JOBS):
             yield _reports(connection, query, row_ids)
             row_ids = []
         row_ids.append(row_id)

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from joulebook.analyzer.job_records import better_record, is_requeue_of, is_rest_of
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.units import HOUR_S
+from joulebook.store import sql
 from joulebook.store.events import add_events
 from joulebook.store.job_places import SLACK_S, changed_slots, held_nodes, job_span_s, places_of
 from joulebook.store.ledger import mark_slots_stale
@@ -31,26 +32,24 @@ from joulebook.store.schema.jobs import (
     stale_days,
     stale_jobs,
     submit_ms_of,
+    summaries,
 )
-from joulebook.store.schema.jobs import summaries as summary_table
 from joulebook.store.schema.samples import nodes
-from joulebook.store.sql import (
-    delete_rows,
-    in_groups,
-    insert_new,
-    insert_selected,
-    insert_tuples,
-    maybe_in,
-    raise_version,
-    read_note,
-    upsert,
-)
 
 SUBMITTED, STARTED, ENDED = "job.submitted", "job.started", "job.ended"
 # What happened longer ago to a job that was not known is history, as in an import.
-NEWS_S = HOUR_S
+_NEWS_S = HOUR_S
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_VERSION_NOTE = "jobs_version"
+_COLUMNS = (
+    *("id", "cluster", "job_id", "submit_ms", "raw_id", "array_id", "user", "account", "partition"),
+    *("name", "state", "first_s", "last_s", "record"),
+)
+_NODE_COLUMNS = ("node", "last_s", "job_row", "first_s")
+
+_encode = msgspec.msgpack.Encoder().encode
+_RECORDS = select(jobs.c.id, jobs.c.record).where(jobs.c.record.is_not(None))
 
 
 class JobChange(Struct, frozen=True, kw_only=True):
@@ -68,86 +67,201 @@ class JobChange(Struct, frozen=True, kw_only=True):
     happened: datetime | None
 
 
-def add_job_events(connection: Connection, changes: Iterable[tuple[Job | None, Job]], now_s: float) -> None:
-    """Each change is a record before and after. Call it before they are stored."""
-    found = [
-        (time_s, kind, job)
-        for before, job in changes
-        if before is not None or job.end_s is None or job.end_s >= now_s - NEWS_S
-        for kind, time_s in _news(before, job, now_s)
-    ]
-    arrays = _stored_arrays(connection, {job.array_id for _, kind, job in found if kind == SUBMITTED and job.array_id})
-    new = []
-    for time_s, kind, job in sorted(found, key=lambda news: now_s if news[0] is None else news[0]):
-        if kind == SUBMITTED and job.array_id:
-            # An array is submitted once, though its tasks and its shrinking range each come as a new record.
-            if (array := (job.cluster or "", job.array_id, round((time_s or 0) * 1000))) in arrays:
-                continue
-            arrays.add(array)
-        new.append((kind, job.user, job.account, _change(job, time_s)))
-    add_events(connection, new)
-
-
-def _news(before: Job | None, job: Job, now_s: float) -> Iterator[tuple[str, float | None]]:
-    if before is None:
-        yield from (stage for stage in _stages(job).items() if abs((stage[1] or math.inf) - now_s) <= NEWS_S)
-    elif not before.finished:
-        passed = {SUBMITTED, *_stages(before)}
-        yield from (stage for stage in _stages(job).items() if stage[0] not in passed)
-
-
-def _stages(job: Job) -> dict[str, float | None]:
-    """Those that it has reached, and when."""
-    stages = {SUBMITTED: job.submit_s}
-    # A manager may give a waiting job the start that it expects, and one that is cancelled meanwhile its end.
-    never_ran = job.state == "PENDING" or (job.finished and not job.elapsed_s and not job.node_list)
-    if job.start_s is not None and not never_ran:
-        stages[STARTED] = job.start_s
-    if job.finished:
-        stages[ENDED] = job.end_s
-    return stages
-
-
-def _stored_arrays(connection: Connection, array_ids: set[str]) -> set[tuple[str, str, int]]:
-    query = select(jobs.c.cluster, jobs.c.array_id, jobs.c.submit_ms).distinct()
-    return {
-        (cluster, array_id, submit_ms)
-        for group in in_groups(array_ids)
-        for cluster, array_id, submit_ms in connection.execute(query.where(jobs.c.array_id.in_(group)))
-    }
-
-
-def _change(job: Job, time_s: float | None) -> JobChange:
-    try:
-        happened = None if time_s is None else _EPOCH + timedelta(seconds=round(time_s))
-    except OverflowError:
-        happened = None
-    return JobChange(
-        job=job.id,
-        array=job.array_id,
-        attempt=job.attempt,
-        cluster=job.cluster,
-        name=job.name,
-        partition=job.partition,
-        state=job.state,
-        exit_code=job.exit_code,
-        nodes=job.node_list,
-        happened=happened,
-    )
-
-
 class StoredJob(NamedTuple):
     id: int
     job: Job
 
 
-def are_related(listed: Sequence[Job], ids: set[str]) -> bool:
+class Written(NamedTuple):
+    """Records by row. They are the stored ones for as long as `records_version` gives `version`."""
+
+    records: dict[int, Job]
+    version: int
+
+
+def records_version(connection: Connection) -> int:
+    """It rises with every write that changes or drops a record."""
+    return int(sql.read_note(connection, _VERSION_NOTE) or 0)
+
+
+def put_jobs(connection: Connection, listed: Sequence[Job]) -> Written:
+    """Adds or updates these attempts, and returns those that changed. A poorer record never replaces a better."""
+    listed = _under_known_ids(connection, listed)
+    ids, raw_ids = {job.id for job in listed}, {job.raw_id or job.id for job in listed}
+    known = _by_job_id(connection, ids | raw_ids)
+    unclaimed = _sampled_only(connection, raw_ids | {job.sluid for job in listed if job.sluid})
+    first_new_id = next_job_id(connection)
+    before: dict[int, Job | None]
+    if known or unclaimed or _are_related(listed, ids):
+        before, after = _merge(listed, known, unclaimed, first_new_id)
+    else:
+        after = dict(enumerate(listed, first_new_id))
+        before = dict.fromkeys(after)
+    if not after:
+        return Written({}, records_version(connection))
+
+    _add_job_events(connection, zip(map(before.__getitem__, after), after.values()), time.time())
+    _store(connection, before, after, first_new_id)
+    if adopted := link_jobs(connection, after):
+        mark_jobs_stale(connection, adopted)
+        mark_slots_stale(connection, [r for row_id, job in adopted.items() for r in changed_slots(row_id, None, job)])
+    if has_sampled_nodes(connection):
+        mark_slots_stale(
+            connection, [r for row_id, job in after.items() for r in changed_slots(row_id, before[row_id], job)]
+        )
+    return Written(after, sql.raise_version(connection, _VERSION_NOTE))
+
+
+def _store(connection: Connection, before: dict[int, Job | None], after: dict[int, Job], first_new_id: int) -> None:
+    rows, placed = [], []
+    for row_id, job in after.items():
+        first_s, last_s = job_span_s(job)
+        rows.append(_row(row_id, job, first_s, last_s))
+        if first_s is not None:
+            for name in held_nodes(job):
+                placed.append((name, last_s, row_id, first_s))
+    sql.upsert(connection, jobs, [dict(zip(_COLUMNS, row)) for row in rows if row[0] < first_new_id])
+    sql.insert_tuples(connection, jobs, _COLUMNS, [row for row in rows if row[0] >= first_new_id])
+    sql.delete_rows(connection, job_nodes, [key for row_id, job in before.items() if job for key in _keys(row_id, job)])
+    sql.insert_tuples(connection, job_nodes, _NODE_COLUMNS, placed)
+    mark_jobs_stale(connection, [row_id for row_id in after if row_id < first_new_id])
+    sql.insert_selected(connection, stale_jobs, select(jobs.c.id).where(jobs.c.id >= first_new_id))
+
+
+def has_sampled_nodes(connection: Connection) -> bool:
+    return connection.scalar(select(nodes.c.id).limit(1)) is not None
+
+
+def unfinished_jobs(connection: Connection) -> list[StoredJob]:
+    """The manager's records that still say pending, running or suspended."""
+    rows = connection.execute(_RECORDS.where(jobs.c.last_s == OPEN_END_S))
+    return [StoredJob(row_id, decode_job(record)) for row_id, record in rows]
+
+
+def drop_jobs(connection: Connection, row_ids: Iterable[int]) -> None:
+    """For rows that hold no charges, such as a range of pending array tasks that has since been split."""
+    for ids in sql.in_groups(row_ids):
+        placed = [key for stored in jobs_by_row(connection, ids) for key in _keys(*stored)]
+        mark_their_days_stale(connection, ids)
+        sql.delete_rows(connection, job_nodes, placed)
+        for table in (job_days, summaries, stale_jobs):
+            connection.execute(table.delete().where(table.c.job_row.in_(ids)))
+        mark_jobs_stale(connection, unlink_jobs(connection, ids))
+        connection.execute(jobs.delete().where(jobs.c.id.in_(ids)))
+        sql.raise_version(connection, _VERSION_NOTE)
+
+
+def jobs_by_row(connection: Connection, row_ids: Iterable[int]) -> list[StoredJob]:
+    """Those that have a manager's record."""
+    rows = sql.select_in(connection, _RECORDS, jobs.c.id, row_ids)
+    return [StoredJob(row_id, decode_job(record)) for row_id, record in rows]
+
+
+def job_rows_on(connection: Connection, names: Iterable[str], since_s: float, until_s: float) -> set[int]:
+    """The jobs that the manager puts on any of these nodes in that time."""
+    held = (job_nodes.c.last_s >= math.floor(since_s), job_nodes.c.first_s <= math.ceil(until_s))
+    query = select(job_nodes.c.job_row).where(*held)
+    return {row_id for (row_id,) in sql.select_in(connection, query, job_nodes.c.node, names)}
+
+
+def sampled_only_ids(connection: Connection, spans_s: dict[JobKey, tuple[int, int]]) -> dict[JobKey, int]:
+    """The rows of jobs that only samples have named, made if need be, and stretched to these times."""
+    rows = _sampled_only(connection, {key.id for key in spans_s})
+    next_id = next_job_id(connection)
+    found: dict[JobKey, int] = {}
+    changed = []
+    for key, (first_s, last_s) in spans_s.items():
+        row = next((row for row in rows.get(key.id, []) if row.cluster == (key.cluster or "")), None)
+        if row is None:
+            found[key], next_id = next_id, next_id + 1
+        else:
+            found[key], first_s, last_s = row.id, min(first_s, row.first_s), max(last_s, row.last_s)
+        if row is None or (first_s, last_s) != (row.first_s, row.last_s):
+            names = {"cluster": key.cluster or "", "job_id": key.id, "raw_id": key.id, "submit_ms": NO_SUBMIT_MS}
+            changed.append({"id": found[key], "first_s": first_s, "last_s": last_s, **names})
+    sql.upsert(connection, jobs, changed)
+    return found
+
+
+def mark_jobs_stale(connection: Connection, row_ids: Iterable[int]) -> None:
+    sql.insert_new(connection, stale_jobs, [{"job_row": row_id} for row_id in row_ids])
+
+
+def mark_their_days_stale(connection: Connection, row_ids: Iterable[int]) -> None:
+    """Those in which the jobs have sums now."""
+    for theirs in sql.among(job_days.c.job_row, row_ids):
+        sql.insert_selected(connection, stale_days, select(job_days.c.day_s).where(theirs).distinct())
+
+
+def next_job_id(connection: Connection) -> int:
+    return (sql.highest(connection, jobs.c.id) or 0) + 1
+
+
+def _by_job_id(connection: Connection, job_ids: set[str]) -> dict[str, list[StoredJob]]:
+    known: dict[str, list[StoredJob]] = {}
+    for row_id, record in sql.select_in(
+        connection, _RECORDS, jobs.c.job_id, sql.maybe_in(connection, jobs.c.job_id, job_ids)
+    ):
+        job = decode_job(record)
+        known.setdefault(job.id, []).append(StoredJob(row_id, job))
+    return known
+
+
+def _under_known_ids(connection: Connection, listed: Sequence[Job]) -> Sequence[Job]:
+    raw_ids = {job.id for job in listed if job.id == job.raw_id}
+    rows = sql.select_in(
+        connection,
+        _RECORDS.where(jobs.c.raw_id != jobs.c.job_id),
+        jobs.c.raw_id,
+        sql.maybe_in(connection, jobs.c.raw_id, raw_ids),
+    )
+    stored = (decode_job(record) for _, record in rows)
+    parts = {(part.raw_id, part.key.submit_s, part.cluster): part.id for part in stored if _is_part(part)}
+    if not parts:
+        return listed
+    return [replace(job, id=parts.get((job.id, job.key.submit_s, job.cluster), job.id)) for job in listed]
+
+
+def _sampled_only(connection: Connection, raw_ids: set[str]) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    query = select(jobs.c.id, jobs.c.job_id, jobs.c.cluster, jobs.c.first_s, jobs.c.last_s)
+    unlisted = query.where(jobs.c.submit_ms == NO_SUBMIT_MS, jobs.c.record.is_(None))
+    for row in sql.select_in(connection, unlisted, jobs.c.job_id, sql.maybe_in(connection, jobs.c.job_id, raw_ids)):
+        found.setdefault(row.job_id, []).append(row)
+    return found
+
+
+def _row(row_id: int, job: Job, first_s: int | None, last_s: int | None) -> tuple[Any, ...]:
+    """In the order of `_COLUMNS`."""
+    return (
+        row_id,
+        job.cluster or "",
+        job.id,
+        submit_ms_of(job),
+        job.raw_id,
+        job.array_id or (job.id.partition("+")[0] if "+" in job.id else None),
+        job.user,
+        job.account,
+        job.partition,
+        job.name,
+        job.state,
+        first_s,
+        last_s,
+        _encode(job),
+    )
+
+
+def _keys(row_id: int, job: Job) -> list[dict[str, Any]]:
+    return [{"node": name, "last_s": last_s, "job_row": row_id} for name, _, last_s in places_of(job)]
+
+
+def _are_related(listed: Sequence[Job], ids: set[str]) -> bool:
     """Whether any may be listed twice, under one id or under its raw id too."""
     raw_ids = [job.raw_id for job in listed if job.raw_id != job.id]
     return len(ids) < len(listed) or not ids.isdisjoint(raw_ids)
 
 
-def merge(
+def _merge(
     listed: Sequence[Job], known: dict[str, list[StoredJob]], unclaimed: dict[str, list[Any]], next_id: int
 ) -> tuple[dict[int, Job | None], dict[int, Job]]:
     """The rows that change, before and after. `known` takes in the listed jobs."""
@@ -155,7 +269,7 @@ def merge(
     after: dict[int, Job] = {}
     for job in listed:
         same_id = known.setdefault(job.id, [])
-        if is_part(job) and (as_raw := known.get(job.raw_id or "")):
+        if _is_part(job) and (as_raw := known.get(job.raw_id or "")):
             moved = [stored for stored in as_raw if stored.job.raw_id == job.raw_id and _same_attempt(stored.job, job)]
             as_raw[:] = [stored for stored in as_raw if stored not in moved]
             same_id += moved
@@ -176,7 +290,7 @@ def merge(
     return before, after
 
 
-def is_part(job: Job) -> bool:
+def _is_part(job: Job) -> bool:
     """One started part of an array or the like, which a manager can also list under its raw id."""
     return job.raw_id not in (None, job.id) and job.start_s is not None
 
@@ -232,203 +346,65 @@ def _number_attempts(same_id: list[StoredJob], before: dict[int, Job | None], af
             same_id[index] = StoredJob(row_id, after[row_id])
 
 
-_NOTE = "jobs_version"
-
-
-class Written(NamedTuple):
-    """Records by row. They are the stored ones for as long as `records_version` gives `version`."""
-
-    records: dict[int, Job]
-    version: int
-
-
-def records_version(connection: Connection) -> int:
-    return int(read_note(connection, _NOTE) or 0)
-
-
-def next_version(connection: Connection) -> int:
-    """Called, under the lock on the books, by every write that changes or drops a record."""
-    return raise_version(connection, _NOTE)
-
-
-_COLUMNS = (
-    *("id", "cluster", "job_id", "submit_ms", "raw_id", "array_id", "user", "account", "partition"),
-    *("name", "state", "first_s", "last_s", "record"),
-)
-_NODE_COLUMNS = ("node", "last_s", "job_row", "first_s")
-
-_encode = msgspec.msgpack.Encoder().encode
-
-
-def put_jobs(connection: Connection, listed: Sequence[Job]) -> Written:
-    """Adds or updates these attempts, and returns those that changed. A poorer record never replaces a better."""
-    listed = _under_known_ids(connection, listed)
-    ids, raw_ids = {job.id for job in listed}, {job.raw_id or job.id for job in listed}
-    known = _by_job_id(connection, ids | raw_ids)
-    unclaimed = _sampled_only(connection, raw_ids | {job.sluid for job in listed if job.sluid})
-    first_new_id = next_job_id(connection)
-    before: dict[int, Job | None]
-    if known or unclaimed or are_related(listed, ids):
-        before, after = merge(listed, known, unclaimed, first_new_id)
-    else:
-        after = dict(enumerate(listed, first_new_id))
-        before = dict.fromkeys(after)
-    if not after:
-        return Written({}, records_version(connection))
-
-    add_job_events(connection, zip(map(before.__getitem__, after), after.values()), time.time())
-    _store(connection, before, after, first_new_id)
-    if adopted := link_jobs(connection, after):
-        mark_jobs_stale(connection, adopted)
-        mark_slots_stale(connection, [r for row_id, job in adopted.items() for r in changed_slots(row_id, None, job)])
-    if has_sampled_nodes(connection):
-        mark_slots_stale(
-            connection, [r for row_id, job in after.items() for r in changed_slots(row_id, before[row_id], job)]
-        )
-    return Written(after, next_version(connection))
-
-
-def _store(
-    connection: Connection,
-    before: dict[int, Job | None],
-    after: dict[int, Job],
-    first_new_id: int,
-) -> None:
-    rows, placed = [], []
-    for row_id, job in after.items():
-        first_s, last_s = job_span_s(job)
-        rows.append(_row(row_id, job, first_s, last_s))
-        if first_s is not None:
-            for name in held_nodes(job):
-                placed.append((name, last_s, row_id, first_s))
-    upsert(connection, jobs, [dict(zip(_COLUMNS, row)) for row in rows if row[0] < first_new_id])
-    insert_tuples(connection, jobs, _COLUMNS, [row for row in rows if row[0] >= first_new_id])
-    delete_rows(connection, job_nodes, [key for row_id, job in before.items() if job for key in _keys(row_id, job)])
-    insert_tuples(connection, job_nodes, _NODE_COLUMNS, placed)
-    mark_jobs_stale(connection, [row_id for row_id in after if row_id < first_new_id])
-    insert_selected(connection, stale_jobs, select(jobs.c.id).where(jobs.c.id >= first_new_id))
-
-
-def has_sampled_nodes(connection: Connection) -> bool:
-    return connection.scalar(select(nodes.c.id).limit(1)) is not None
-
-
-def unfinished_jobs(connection: Connection) -> list[StoredJob]:
-    """The manager's records that still say pending, running or suspended."""
-    query = select(jobs.c.id, jobs.c.record).where(jobs.c.last_s == OPEN_END_S, jobs.c.record.is_not(None))
-    return [StoredJob(row_id, decode_job(record)) for row_id, record in connection.execute(query)]
-
-
-def drop_jobs(connection: Connection, row_ids: Iterable[int]) -> None:
-    """For rows that hold no charges, such as a range of pending array tasks that has since been split."""
-    for ids in in_groups(row_ids):
-        placed = [key for stored in jobs_by_row(connection, ids) for key in _keys(*stored)]
-        days = connection.scalars(select(job_days.c.day_s).where(job_days.c.job_row.in_(ids)).distinct())
-        insert_new(connection, stale_days, [{"day_s": day_s} for day_s in days])
-        delete_rows(connection, job_nodes, placed)
-        for table in (job_days, summary_table, stale_jobs):
-            connection.execute(table.delete().where(table.c.job_row.in_(ids)))
-        mark_jobs_stale(connection, unlink_jobs(connection, ids))
-        connection.execute(jobs.delete().where(jobs.c.id.in_(ids)))
-        next_version(connection)
-
-
-def jobs_by_row(connection: Connection, row_ids: Iterable[int]) -> list[StoredJob]:
-    """Those that have a manager's record."""
-    query = select(jobs.c.id, jobs.c.record).where(jobs.c.record.is_not(None))
-    return [
-        StoredJob(row_id, decode_job(record))
-        for ids in in_groups(row_ids)
-        for row_id, record in connection.execute(query.where(jobs.c.id.in_(ids))).all()
+def _add_job_events(connection: Connection, changes: Iterable[tuple[Job | None, Job]], now_s: float) -> None:
+    """Each change is a record before and after. Call it before they are stored."""
+    found = [
+        (time_s, kind, job)
+        for before, job in changes
+        if before is not None or job.end_s is None or job.end_s >= now_s - _NEWS_S
+        for kind, time_s in _news(before, job, now_s)
     ]
+    arrays = _stored_arrays(connection, {job.array_id for _, kind, job in found if kind == SUBMITTED and job.array_id})
+    new = []
+    for time_s, kind, job in sorted(found, key=lambda news: now_s if news[0] is None else news[0]):
+        if kind == SUBMITTED and job.array_id:
+            # An array is submitted once, though its tasks and its shrinking range each come as a new record.
+            if (array := (job.cluster or "", job.array_id, round((time_s or 0) * 1000))) in arrays:
+                continue
+            arrays.add(array)
+        new.append((kind, job.user, job.account, _change(job, time_s)))
+    add_events(connection, new)
 
 
-def job_rows_on(connection: Connection, names: Iterable[str], since_s: float, until_s: float) -> set[int]:
-    """The jobs that the manager puts on any of these nodes in that time."""
-    during = (job_nodes.c.last_s >= math.floor(since_s), job_nodes.c.first_s <= math.ceil(until_s))
-    query = select(job_nodes.c.job_row).where(*during)
-    return {id_ for group in in_groups(names) for id_ in connection.scalars(query.where(job_nodes.c.node.in_(group)))}
+def _news(before: Job | None, job: Job, now_s: float) -> Iterator[tuple[str, float | None]]:
+    if before is None:
+        yield from (stage for stage in _stages(job).items() if abs((stage[1] or math.inf) - now_s) <= _NEWS_S)
+    elif not before.finished:
+        passed = {SUBMITTED, *_stages(before)}
+        yield from (stage for stage in _stages(job).items() if stage[0] not in passed)
 
 
-def sampled_only_ids(connection: Connection, spans_s: dict[JobKey, tuple[int, int]]) -> dict[JobKey, int]:
-    """The rows of jobs that only samples have named, made if need be, and stretched to these times."""
-    rows = _sampled_only(connection, {key.id for key in spans_s})
-    next_id = next_job_id(connection)
-    found: dict[JobKey, int] = {}
-    changed = []
-    for key, (first_s, last_s) in spans_s.items():
-        row = next((row for row in rows.get(key.id, []) if row.cluster == (key.cluster or "")), None)
-        if row is None:
-            found[key], next_id = next_id, next_id + 1
-        else:
-            found[key], first_s, last_s = row.id, min(first_s, row.first_s), max(last_s, row.last_s)
-        if row is None or (first_s, last_s) != (row.first_s, row.last_s):
-            names = {"cluster": key.cluster or "", "job_id": key.id, "raw_id": key.id, "submit_ms": NO_SUBMIT_MS}
-            changed.append({"id": found[key], "first_s": first_s, "last_s": last_s, **names})
-    upsert(connection, jobs, changed)
-    return found
+def _stages(job: Job) -> dict[str, float | None]:
+    """Those that it has reached, and when."""
+    stages = {SUBMITTED: job.submit_s}
+    # A manager may give a waiting job the start that it expects, and one that is cancelled meanwhile its end.
+    never_ran = job.state == "PENDING" or (job.finished and not job.elapsed_s and not job.node_list)
+    if job.start_s is not None and not never_ran:
+        stages[STARTED] = job.start_s
+    if job.finished:
+        stages[ENDED] = job.end_s
+    return stages
 
 
-def mark_jobs_stale(connection: Connection, row_ids: Iterable[int]) -> None:
-    insert_new(connection, stale_jobs, [{"job_row": row_id} for row_id in row_ids])
+def _stored_arrays(connection: Connection, array_ids: set[str]) -> set[tuple[str, str, int]]:
+    query = select(jobs.c.cluster, jobs.c.array_id, jobs.c.submit_ms).distinct()
+    return set(map(tuple, sql.select_in(connection, query, jobs.c.array_id, array_ids)))
 
 
-def next_job_id(connection: Connection) -> int:
-    return (connection.scalar(select(func.max(jobs.c.id))) or 0) + 1
-
-
-def _by_job_id(connection: Connection, job_ids: set[str]) -> dict[str, list[StoredJob]]:
-    known: dict[str, list[StoredJob]] = {}
-    query = select(jobs.c.id, jobs.c.record).where(jobs.c.record.is_not(None))
-    for group in in_groups(maybe_in(connection, jobs.c.job_id, job_ids)):
-        for row_id, record in connection.execute(query.where(jobs.c.job_id.in_(group))).all():
-            job = decode_job(record)
-            known.setdefault(job.id, []).append(StoredJob(row_id, job))
-    return known
-
-
-def _under_known_ids(connection: Connection, listed: Sequence[Job]) -> Sequence[Job]:
-    query = select(jobs.c.record).where(jobs.c.raw_id != jobs.c.job_id, jobs.c.record.is_not(None))
-    parts = {
-        (part.raw_id, part.key.submit_s, part.cluster): part.id
-        for group in in_groups(maybe_in(connection, jobs.c.raw_id, {job.id for job in listed if job.id == job.raw_id}))
-        for part in map(decode_job, connection.scalars(query.where(jobs.c.raw_id.in_(group))))
-        if is_part(part)
-    }
-    if not parts:
-        return listed
-    return [replace(job, id=parts.get((job.id, job.key.submit_s, job.cluster), job.id)) for job in listed]
-
-
-def _sampled_only(connection: Connection, raw_ids: set[str]) -> dict[str, list[Any]]:
-    found: dict[str, list[Any]] = {}
-    query = select(jobs.c.id, jobs.c.job_id, jobs.c.cluster, jobs.c.first_s, jobs.c.last_s)
-    for group in in_groups(maybe_in(connection, jobs.c.job_id, raw_ids)):
-        unlisted = (jobs.c.job_id.in_(group), jobs.c.submit_ms == NO_SUBMIT_MS, jobs.c.record.is_(None))
-        for row in connection.execute(query.where(*unlisted)):
-            found.setdefault(row.job_id, []).append(row)
-    return found
-
-
-def _row(row_id: int, job: Job, first_s: int | None, last_s: int | None) -> tuple[Any, ...]:
-    """In the order of `_COLUMNS`."""
-    return (
-        row_id,
-        job.cluster or "",
-        job.id,
-        submit_ms_of(job),
-        job.raw_id,
-        job.array_id or (job.id.partition("+")[0] if "+" in job.id else None),
-        job.user,
-        job.account,
-        job.partition,
-        job.name,
-        job.state,
-        first_s,
-        last_s,
-        _encode(job),
+def _change(job: Job, time_s: float | None) -> JobChange:
+    try:
+        happened = None if time_s is None else _EPOCH + timedelta(seconds=round(time_s))
+    except OverflowError:
+        happened = None
+    return JobChange(
+        job=job.id,
+        array=job.array_id,
+        attempt=job.attempt,
+        cluster=job.cluster,
+        name=job.name,
+        partition=job.partition,
+        state=job.state,
+        exit_code=job.exit_code,
+        nodes=job.node_list,
+        happened=happened,
     )
-
-
-def _keys(row_id: int, job: Job) -> list[dict[str, Any]]:
-    return [{"node": name, "last_s": last_s, "job_row": row_id} for name, _, last_s in places_of(job)]

@@ -1,4 +1,4 @@
-"""The journal of actions on the manager.
+"""The journal of actions on the manager, the values that they claim, and the jobs that they are about.
 
 Commit an entry as "intended", act, then settle it as "done" or "failed". One that is still "intended" when no one is
 acting marks a crash: ask the manager what became of it.
@@ -17,11 +17,13 @@ from joulebook.store.schema.base import notes
 from joulebook.store.schema.control import claims, journal
 from joulebook.store.schema.jobs import OPEN_END_S, decode_job, jobs, stale_jobs
 from joulebook.store.schema.site import budget_changes
-from joulebook.store.sql import delete_rows, in_groups, upsert
+from joulebook.store.sql import change_in, delete_rows, equal_to, has_rows, highest, select_in, upsert
 
 State = Literal["advised", "intended", "done", "failed", "undone"]
 
 _FOLLOWS: dict[State, State] = {"done": "intended", "failed": "intended", "undone": "done"}
+# An inner job draws on its allocation, and holding it back would only leave that idle.
+_WAITING = (jobs.c.last_s == OPEN_END_S, jobs.c.state == "PENDING", jobs.c.parent_row.is_(None))
 
 
 class Action(Struct, frozen=True, kw_only=True):
@@ -69,16 +71,13 @@ def read_entries(
     last: int | None = None,
 ) -> list[JournalEntry]:
     """The oldest first. `last` keeps only so many of the newest."""
-    query = select(journal).order_by(journal.c.id.desc()).limit(last)
-    if lever is not None:
-        query = query.where(journal.c.lever == lever)
-    if target is not None:
-        query = query.where(journal.c.target == target)
+    query = select(journal).where(*equal_to(journal, lever=lever, target=target))
     if states:
         query = query.where(journal.c.state.in_(states))
     if since_s is not None:
         query = query.where(journal.c.time_s >= int(since_s))
-    return [JournalEntry(**row) for row in connection.execute(query).mappings()][::-1]
+    newest = connection.execute(query.order_by(journal.c.id.desc()).limit(last))
+    return [JournalEntry(**row) for row in newest.mappings()][::-1]
 
 
 def add_entries(
@@ -107,14 +106,13 @@ def settle_done(connection: Connection, lever: str, entries: Sequence[JournalEnt
         led_away = (func.lower(journal.c.state) == "done", journal.c.new_value.is_distinct_from(bindparam("found")))
         undone = journal.update().where(journal.c.lever == lever, journal.c.target == bindparam("of"), *led_away)
         connection.execute(undone.values(state="undone"), restored)
-    for ids in in_groups(entry.id for entry in entries):
-        connection.execute(journal.update().where(journal.c.id.in_(ids)).values(state="done", settled_s=int(now_s)))
+    done = journal.update().values(state="done", settled_s=int(now_s))
+    change_in(connection, done, journal.c.id, (entry.id for entry in entries))
 
 
 def settle_failed(connection: Connection, entries: Sequence[JournalEntry], problem: str, now_s: float) -> None:
-    for ids in in_groups(entry.id for entry in entries):
-        failed = journal.update().where(journal.c.id.in_(ids))
-        connection.execute(failed.values(state="failed", settled_s=int(now_s), problem=problem))
+    failed = journal.update().values(state="failed", settled_s=int(now_s), problem=problem)
+    change_in(connection, failed, journal.c.id, (entry.id for entry in entries))
 
 
 def expire_entries(connection: Connection, lever: str, before_s: float) -> None:
@@ -127,14 +125,13 @@ def last_moves_s(connection: Connection, lever: str, targets: Iterable[str]) -> 
     """When each target was last moved, for those that have been."""
     moved = (journal.c.lever == lever, func.lower(journal.c.state).in_(("done", "undone")))
     query = select(journal.c.target, func.max(journal.c.time_s)).where(*moved).group_by(journal.c.target)
-    rows = (connection.execute(query.where(journal.c.target.in_(group))) for group in in_groups(targets))
-    return {target: time_s for some in rows for target, time_s in some}
+    return dict(select_in(connection, query, journal.c.target, targets))
 
 
 def read_claims(connection: Connection, lever: str, targets: Iterable[str] | None = None) -> dict[str, Claim]:
     query = select(claims.c.target, claims.c.found, claims.c.value, claims.c.by_hand).where(claims.c.lever == lever)
-    queries = [query] if targets is None else [query.where(claims.c.target.in_(group)) for group in in_groups(targets)]
-    return {target: Claim(*rest) for one in queries for target, *rest in connection.execute(one)}
+    rows = connection.execute(query) if targets is None else select_in(connection, query, claims.c.target, targets)
+    return {target: Claim(*rest) for target, *rest in rows}
 
 
 def save_claims(connection: Connection, lever: str, changed: Mapping[str, Claim], ended: Sequence[str]) -> None:
@@ -143,11 +140,7 @@ def save_claims(connection: Connection, lever: str, changed: Mapping[str, Claim]
 
 
 def has_claims(connection: Connection, lever: str) -> bool:
-    return connection.scalar(select(claims.c.target).where(claims.c.lever == lever).limit(1)) is not None
-
-
-# An inner job draws on its allocation, and holding it back would only leave that idle.
-_WAITING = (jobs.c.last_s == OPEN_END_S, jobs.c.state == "PENDING", jobs.c.parent_row.is_(None))
+    return has_rows(connection, claims.c.lever == lever)
 
 
 class PendingJob(NamedTuple):
@@ -179,8 +172,7 @@ def started_targets(connection: Connection, cluster: str) -> set[str]:
 def has_ranked_jobs(connection: Connection, cluster: str) -> bool:
     """Whether any pending job has a site factor that joulebook set."""
     claim = (claims.c.lever == "site_factor", claims.c.target == f"{cluster}/" + jobs.c.raw_id, ~claims.c.by_hand)
-    query = select(jobs.c.id).where(*_WAITING, jobs.c.cluster == cluster, exists().where(*claim))
-    return connection.scalar(query.limit(1)) is not None
+    return has_rows(connection, *_WAITING, jobs.c.cluster == cluster, exists().where(*claim))
 
 
 def ended_jobs(connection: Connection, cluster: str, since_s: float, until_s: float) -> list[EndedJob]:
@@ -204,15 +196,13 @@ def jobs_named(connection: Connection, names: Sequence[str], allowed: ColumnElem
 
 def is_gated(connection: Connection, cluster: str, target: str) -> bool:
     """Whether joulebook has lifted gates in this cluster, and not this job's."""
-    of_gates = select(journal.c.id).where(journal.c.lever == "gate", journal.c.state == "done")
-    in_cluster = of_gates.where(journal.c.target.startswith(f"{cluster}/", autoescape=True))
-    own = of_gates.where(journal.c.target == target)
-    return connection.scalar(in_cluster.limit(1)) is not None and connection.scalar(own.limit(1)) is None
+    lifted = (journal.c.lever == "gate", journal.c.state == "done")
+    in_cluster = journal.c.target.startswith(f"{cluster}/", autoescape=True)
+    return has_rows(connection, *lifted, in_cluster) and not has_rows(connection, *lifted, journal.c.target == target)
 
 
 def last_budget_change(connection: Connection) -> int | None:
-    last: int | None = connection.scalar(select(func.max(budget_changes.c.id)))
-    return last
+    return highest(connection, budget_changes.c.id)
 
 
 def notes_starting(connection: Connection, start: str) -> list[str]:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict
-from sqlalchemy import Connection, bindparam, exists, literal, literal_column, select, true
+from sqlalchemy import Connection, bindparam, exists, literal_column, select, true
 
 from joulebook.analyzer.attribution.calibration import LoadTable
 from joulebook.core.jobs import JobKey
 from joulebook.core.ledger import IDLE, SYSTEM, Charge, Entry, Holder, SlotBook, StepUse, Use
 from joulebook.core.units import SLOT_MS, SLOT_S
+from joulebook.store import sql
 from joulebook.store.partitions import make_room
 from joulebook.store.schema.ledger import (
     BOOK_SUMS,
@@ -25,7 +26,6 @@ from joulebook.store.schema.ledger import (
     stale_slots,
 )
 from joulebook.store.schema.samples import nodes
-from joulebook.store.sql import delete_rows, in_groups, insert_new, insert_rows, insert_selected
 
 decode_loads = msgspec.msgpack.Decoder(LoadTable).decode
 _decode_use = msgspec.msgpack.Decoder(tuple[Use, tuple[StepUse, ...]]).decode
@@ -38,6 +38,7 @@ _MAX_SLOT_MJ = 1_000_000 * SLOT_MS
 _MAX_USED_MS = 1_000_000 * SLOT_MS
 # Spelled as in its index, which is otherwise not used.
 IN_PARTS = books.c.part > literal_column("0")
+_SLOTS = select(books.c.node_id, books.c.slot_s, books.c.reach_ms)  # as in `stale_slots`
 
 
 class Booking(NamedTuple):
@@ -81,7 +82,7 @@ def storable(book: SlotBook) -> SlotBook:
 def save_bookings(connection: Connection, bookings: Sequence[Booking], job_ids: Mapping[JobKey, int]) -> None:
     replaced = [{"node_id": one.node_id, "slot_s": one.slot_s} for one in bookings if one.part == WHOLE_SLOT]
     for table in (books, charges, stale_slots):
-        delete_rows(connection, table, replaced)
+        sql.delete_rows(connection, table, replaced)
     book_rows: list[dict[str, Any]] = []
     charge_rows: list[dict[str, Any]] = []
     for booking in bookings:
@@ -94,17 +95,17 @@ def save_bookings(connection: Connection, bookings: Sequence[Booking], job_ids: 
             charge_rows += [key | _charge_row(entry, book, job_ids) for entry in book.entries]
     for table, rows in ((books, book_rows), (charges, charge_rows)):
         make_room(connection, table, (row["slot_s"] for row in rows))
-        insert_rows(connection, table, rows)
+        sql.insert_rows(connection, table, rows)
     days = {(booking.node_id, booking.day_s) for booking in bookings}
-    insert_new(connection, stale_node_days, [{"node_id": node_id, "day_s": day_s} for node_id, day_s in days])
+    sql.insert_new(connection, stale_node_days, [{"node_id": node_id, "day_s": day_s} for node_id, day_s in days])
 
 
 def read_books(
     connection: Connection, node_id: int, node: tuple[str, str], since_s: int, until_s: int
 ) -> list[StoredBook]:
     def of(table: Any, *columns: Any) -> Any:
-        during = (table.c.node_id == node_id, table.c.slot_s >= since_s, table.c.slot_s < until_s)
-        return connection.execute(select(table.c.slot_s, *columns).where(*during).order_by(table.c.slot_s)).all()
+        own = (table.c.node_id == node_id, sql.during(table.c.slot_s, since_s, until_s))
+        return connection.execute(select(table.c.slot_s, *columns).where(*own).order_by(table.c.slot_s)).all()
 
     rows = of(charges, charges.c.holder, charges.c.use, *(charges.c[name] for name in Charge.__struct_fields__))
     by_slot = {slot_s: list(own) for slot_s, own in groupby(rows, key=lambda row: row[0])}
@@ -129,22 +130,17 @@ def slot_reaches(
     connection: Connection, node_ids: Iterable[int], since_s: int, until_s: int
 ) -> dict[tuple[int, int], int]:
     """By node and slot, for the books that needed more than the neighbouring samples."""
-    query = select(books.c.node_id, books.c.slot_s, books.c.reach_ms).where(
-        books.c.slot_s.between(since_s, until_s), books.c.reach_ms > 0
-    )
-    return {
-        (node_id, slot_s): reach_ms
-        for ids in in_groups(node_ids)
-        for node_id, slot_s, reach_ms in connection.execute(query.where(books.c.node_id.in_(ids)))
-    }
+    query = _SLOTS.where(books.c.slot_s.between(since_s, until_s), books.c.reach_ms > 0)
+    rows = sql.select_in(connection, query, books.c.node_id, node_ids)
+    return {(node_id, slot_s): reach_ms for node_id, slot_s, reach_ms in rows}
 
 
 def read_stale_slots(
     connection: Connection, most: int | None, node_id: int | None = None
 ) -> Iterator[tuple[int, int, int]]:
     """Node, slot and reach."""
-    query = select(stale_slots.c.node_id, stale_slots.c.slot_s, stale_slots.c.reach_ms).limit(most)
-    return iter(connection.execute(query if node_id is None else query.where(stale_slots.c.node_id == node_id)).all())
+    query = select(stale_slots).where(*sql.equal_to(stale_slots, node_id=node_id)).limit(most)
+    return iter(connection.execute(query).all())
 
 
 def slots_in_parts(connection: Connection, node_id: int) -> set[int]:
@@ -153,7 +149,7 @@ def slots_in_parts(connection: Connection, node_id: int) -> set[int]:
 
 
 def forget_stale_slots(connection: Connection, slots: Iterable[tuple[int, int]]) -> None:
-    delete_rows(connection, stale_slots, [{"node_id": node_id, "slot_s": slot_s} for node_id, slot_s in slots])
+    sql.delete_rows(connection, stale_slots, [{"node_id": node_id, "slot_s": slot_s} for node_id, slot_s in slots])
 
 
 def mark_slots_stale(connection: Connection, ranges: Sequence[SlotRange]) -> None:
@@ -165,13 +161,8 @@ def mark_slots_stale(connection: Connection, ranges: Sequence[SlotRange]) -> Non
         charges.c.holder == bindparam("job"),
         charges.c.watched == true(),
     )
-    slots = (
-        select(books.c.node_id, books.c.slot_s, books.c.reach_ms)
-        .join(nodes, nodes.c.id == books.c.node_id)
-        .where(
-            nodes.c.name == bindparam("name"), books.c.slot_s.between(bindparam("since"), bindparam("until")), ~watched
-        )
-    )
+    wanted = (nodes.c.name == bindparam("name"), books.c.slot_s.between(bindparam("since"), bindparam("until")))
+    slots = _SLOTS.join(nodes, nodes.c.id == books.c.node_id).where(*wanted, ~watched)
     parameters = [
         {
             "name": one.node,
@@ -181,26 +172,21 @@ def mark_slots_stale(connection: Connection, ranges: Sequence[SlotRange]) -> Non
         }
         for one in ranges
     ]
-    insert_selected(connection, stale_slots, slots, parameters)
+    sql.insert_selected(connection, stale_slots, slots, parameters)
 
 
 def mark_period_stale(
     connection: Connection, since_s: int, until_s: int, node_ids: Iterable[int] | None = None
 ) -> None:
     """Every slot that starts in that time, on these nodes or on all."""
-    slots = select(books.c.node_id, books.c.slot_s, books.c.reach_ms).where(
-        books.c.slot_s >= literal(since_s), books.c.slot_s < literal(until_s)
-    )
-    for own in [slots] if node_ids is None else [slots.where(books.c.node_id.in_(ids)) for ids in in_groups(node_ids)]:
-        insert_selected(connection, stale_slots, own)
+    slots = _SLOTS.where(sql.during(books.c.slot_s, since_s, until_s))
+    for own in [true()] if node_ids is None else map(books.c.node_id.in_, sql.in_groups(node_ids)):
+        sql.insert_selected(connection, stale_slots, slots.where(own))
 
 
 def mark_slots_in_parts_stale(connection: Connection, before_s: int) -> None:
     """Those that start before that time and were never completed, because their node fell silent."""
-    slots = select(books.c.node_id, books.c.slot_s, books.c.reach_ms).where(
-        books.c.slot_s < literal(before_s), IN_PARTS
-    )
-    insert_selected(connection, stale_slots, slots)
+    sql.insert_selected(connection, stale_slots, _SLOTS.where(books.c.slot_s < before_s, IN_PARTS))
 
 
 def _charge_row(entry: Entry, book: SlotBook, job_ids: Mapping[JobKey, int]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from sqlalchemy import ColumnElement, Connection, select
 from joulebook.core.jobs import JobQuery
 from joulebook.reports.mail.periods import Period
 from joulebook.reports.mail.records import UserReport
+from joulebook.store import sql
 from joulebook.store.schema.jobs import jobs, stale_jobs
 from joulebook.store.schema.messages import kept_reports, link_secret, outbox, unsubscribed
-from joulebook.store.sql import delete_rows, ignoring_insert, in_groups, insert_new, read_note, write_note
 from joulebook.store.summaries import StoredReport, job_conditions, read_reports
 
 _ISSUED_NOTE = "reports_issued"
@@ -39,7 +39,7 @@ class Waiting(NamedTuple):
 def add_mail(connection: Connection, key: str, recipient: str, content: bytes, now_s: int) -> bool:
     """False if the key was used before."""
     row = {"key": key, "recipient": recipient, "content": content, "created_s": now_s, "due_s": now_s, "attempts": 0}
-    return connection.execute(ignoring_insert(connection.dialect.name, outbox), row).rowcount > 0
+    return connection.execute(sql.ignoring_insert(connection.dialect.name, outbox), row).rowcount > 0
 
 
 def due_keys(connection: Connection, now_s: float) -> list[str]:
@@ -48,8 +48,8 @@ def due_keys(connection: Connection, now_s: float) -> list[str]:
 
 
 def waiting_mail(connection: Connection, key: str) -> Waiting | None:
-    query = select(*(outbox.c[name] for name in Waiting._fields))
-    row = connection.execute(query.where(outbox.c.key == key, outbox.c.due_s.is_not(None))).first()
+    query = sql.fields_of(outbox, Waiting._fields).where(outbox.c.key == key, outbox.c.due_s.is_not(None))
+    row = connection.execute(query).first()
     return None if row is None else Waiting(*row)
 
 
@@ -83,20 +83,19 @@ def read_link_secret(connection: Connection) -> bytes:
 
 
 def is_unsubscribed(connection: Connection, recipient: str, topic: str) -> bool:
-    query = select(unsubscribed).where(unsubscribed.c.recipient == recipient, unsubscribed.c.topic == topic)
-    return connection.execute(query).first() is not None
+    return sql.has_rows(connection, unsubscribed.c.recipient == recipient, unsubscribed.c.topic == topic)
 
 
 def set_subscribed(connection: Connection, recipient: str, topic: str, subscribed: bool, now_s: int) -> None:
     if subscribed:
-        delete_rows(connection, unsubscribed, [{"recipient": recipient, "topic": topic}])
+        sql.delete_rows(connection, unsubscribed, [{"recipient": recipient, "topic": topic}])
     else:
-        insert_new(connection, unsubscribed, [{"recipient": recipient, "topic": topic, "since_s": now_s}])
+        sql.insert_new(connection, unsubscribed, [{"recipient": recipient, "topic": topic, "since_s": now_s}])
 
 
 def recipients_sent(connection: Connection, keys: Iterable[str]) -> list[str]:
     query = select(outbox.c.recipient).where(outbox.c.sent_s.is_not(None))
-    return [name for group in in_groups(keys) for name in connection.scalars(query.where(outbox.c.key.in_(group)))]
+    return [name for (name,) in sql.select_in(connection, query, outbox.c.key, keys)]
 
 
 def recipients_given_up(connection: Connection, since_s: int, until_s: int) -> list[str]:
@@ -110,15 +109,14 @@ def keep_report(connection: Connection, report: UserReport) -> None:
     """The first of a user and a period stays, since it is the one that was sent."""
     data = zstandard.compress(msgspec.msgpack.encode(report))
     row = {"user": report.user, "since_s": report.period.since_s, "until_s": report.period.until_s, "data": data}
-    insert_new(connection, kept_reports, [row])
+    sql.insert_new(connection, kept_reports, [row])
 
 
 def kept_periods(connection: Connection, user: str | None = None) -> list[Period]:
     """Those for which this user, or anyone, has a report. The latest first."""
     edges = (kept_reports.c.since_s, kept_reports.c.until_s)
-    query = select(*edges).distinct().order_by(edges[1].desc(), edges[0].desc())
-    rows = connection.execute(query if user is None else query.where(kept_reports.c.user == user))
-    return [Period(*row) for row in rows]
+    query = select(*edges).distinct().where(*sql.equal_to(kept_reports, user=user))
+    return [Period(*row) for row in connection.execute(query.order_by(edges[1].desc(), edges[0].desc()))]
 
 
 def kept_users(connection: Connection, period: Period) -> list[str]:
@@ -135,12 +133,12 @@ def _is_of(period: Period) -> tuple[ColumnElement[bool], ...]:
 
 
 def last_issued(connection: Connection) -> Issued | None:
-    note = read_note(connection, _ISSUED_NOTE)
+    note = sql.read_note(connection, _ISSUED_NOTE)
     return None if note is None else msgspec.json.decode(note, type=Issued)
 
 
 def note_issued(connection: Connection, issued: Issued) -> None:
-    write_note(connection, _ISSUED_NOTE, msgspec.json.encode(issued).decode())
+    sql.write_note(connection, _ISSUED_NOTE, msgspec.json.encode(issued).decode())
 
 
 def users_between(connection: Connection, since_s: int, until_s: int) -> list[str | None]:
@@ -150,12 +148,10 @@ def users_between(connection: Connection, since_s: int, until_s: int) -> list[st
 
 
 def jobs_of(connection: Connection, user: str | None, since_s: int, until_s: int) -> Iterator[StoredReport]:
-    is_theirs = jobs.c.user.is_(None) if user is None else jobs.c.user == user
-    return read_reports(connection, JobQuery(since_s=since_s, until_s=until_s), is_theirs)
+    return read_reports(connection, JobQuery(since_s=since_s, until_s=until_s), jobs.c.user == user)
 
 
 def awaits_totals(connection: Connection, period: Period) -> bool:
     """Whether a job that ended in the period has yet to be summed up."""
     ended = jobs.c.last_s.between(period.since_s, period.until_s)
-    query = select(jobs.c.id).where(jobs.c.id.in_(select(stale_jobs.c.job_row)), ended)
-    return connection.execute(query.limit(1)).first() is not None
+    return sql.has_rows(connection, jobs.c.id.in_(select(stale_jobs.c.job_row)), ended)

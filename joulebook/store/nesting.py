@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, or_, select
 from joulebook.analyzer.breakdown import MAX_DEPTH, Nesting, parent_among
 from joulebook.core.jobs import Job
 from joulebook.store.schema.jobs import decode_job, inner_jobs, jobs
-from joulebook.store.sql import in_groups, upsert
+from joulebook.store.sql import has_rows, in_groups, select_in, upsert
 
 _WAITS = inner_jobs.c.parent_row.is_(None)
 _AWAITED = select(inner_jobs.c.parent_job_id).where(_WAITS).distinct()
@@ -49,11 +49,7 @@ def unlink_jobs(connection: Connection, row_ids: Collection[int]) -> list[int]:
 def parent_rows(connection: Connection, row_ids: Iterable[int]) -> dict[int, int]:
     """Of those among these that are part of another job."""
     query = select(inner_jobs.c.job_row, inner_jobs.c.parent_row).where(~_WAITS)
-    return {
-        row_id: parent_row
-        for ids in in_groups(row_ids)
-        for row_id, parent_row in connection.execute(query.where(inner_jobs.c.job_row.in_(ids)))
-    }
+    return dict(select_in(connection, query, inner_jobs.c.job_row, row_ids))
 
 
 def links_above(connection: Connection, row_ids: Iterable[int]) -> dict[int, int]:
@@ -68,17 +64,16 @@ def links_above(connection: Connection, row_ids: Iterable[int]) -> dict[int, int
 def nesting_below(connection: Connection, outer: Mapping[int, Job]) -> Nesting:
     """All the jobs within these, at any depth."""
     nesting = Nesting(())
-    if connection.scalar(select(inner_jobs.c.job_row).where(~_WAITS).limit(1)) is None:
+    if not has_rows(connection, ~_WAITS):
         return nesting
     query = select(jobs.c.id, inner_jobs.c.parent_row, jobs.c.record).join(
         inner_jobs, inner_jobs.c.job_row == jobs.c.id
     )
     for _ in range(MAX_DEPTH):
         inner = {}
-        for ids in in_groups(outer):
-            for row_id, parent_row, record in connection.execute(query.where(inner_jobs.c.parent_row.in_(ids))):
-                inner[row_id] = decode_job(record)
-                nesting.link(inner[row_id], outer[parent_row])
+        for row_id, parent_row, record in select_in(connection, query, inner_jobs.c.parent_row, outer):
+            inner[row_id] = decode_job(record)
+            nesting.link(inner[row_id], outer[parent_row])
         outer = inner
     return nesting
 

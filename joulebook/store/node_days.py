@@ -1,19 +1,19 @@
-"""Each node's books summed by day, each job's part in them, and what the days have taught about the nodes."""
+"""Each node's books summed by day, each job's part in them, and the calibrations that follow from them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, func, literal, select
+from sqlalchemy import Connection, select
 
 from joulebook.analyzer.attribution.calibration import LoadTable, add_tables
 from joulebook.analyzer.attribution.tally import NodeTally, Tally
+from joulebook.store import sql
 from joulebook.store.jobs import mark_jobs_stale
 from joulebook.store.ledger import decode_loads
 from joulebook.store.schema.jobs import jobs, stale_days
 from joulebook.store.schema.ledger import NOTHING_EXPIRED, calibrations, node_days, stale_node_days, tallies
 from joulebook.store.schema.samples import nodes
-from joulebook.store.sql import delete_rows, in_groups, insert_new, insert_rows, insert_selected, upsert
 
 _decode_tally = msgspec.msgpack.Decoder(NodeTally).decode
 
@@ -37,9 +37,9 @@ def save_node_days(connection: Connection, days: Sequence[NodeDay], now_s: int) 
     for day_s in {day.day_s for day in days}:
         own = (tallies.c.day_s == day_s, tallies.c.node_id.in_([day.node_id for day in days if day.day_s == day_s]))
         mark_jobs_stale(connection, connection.scalars(select(tallies.c.job_row).where(*own).distinct()).all())
-        insert_new(connection, stale_days, [{"day_s": day_s}])
+        sql.insert_new(connection, stale_days, [{"day_s": day_s}])
     for table in (tallies, stale_node_days):
-        delete_rows(connection, table, keys)
+        sql.delete_rows(connection, table, keys)
     expired = expired_days(connection, {day.node_id for day in days}, min(day.day_s for day in days))
     rows = [
         key
@@ -48,22 +48,20 @@ def save_node_days(connection: Connection, days: Sequence[NodeDay], now_s: int) 
         | {"expired": expired.get((day.node_id, day.day_s), NOTHING_EXPIRED)}
         for key, day in zip(keys, days)
     ]
-    upsert(connection, node_days, rows)
+    sql.upsert(connection, node_days, rows)
     rows = [
         key | {"job_row": row_id, "data": msgspec.msgpack.encode(tally)}
         for key, day in zip(keys, days)
         for row_id, tally in day.jobs.items()
     ]
-    insert_rows(connection, tallies, rows)
+    sql.insert_rows(connection, tallies, rows)
     mark_jobs_stale(connection, {row_id for day in days for row_id in day.jobs})
 
 
 def mark_node_days_stale(connection: Connection, since_s: int, until_s: int, most_expired: int) -> None:
     """The days that start in that time, unless more has expired of them than `most_expired`."""
-    days = select(node_days.c.node_id, node_days.c.day_s).where(
-        node_days.c.day_s >= literal(since_s), node_days.c.day_s < literal(until_s), node_days.c.expired <= most_expired
-    )
-    insert_selected(connection, stale_node_days, days)
+    wanted = (sql.during(node_days.c.day_s, since_s, until_s), node_days.c.expired <= most_expired)
+    sql.insert_selected(connection, stale_node_days, select(node_days.c.node_id, node_days.c.day_s).where(*wanted))
 
 
 def expired_days(connection: Connection, node_ids: Iterable[int], since_s: int) -> dict[tuple[int, int], int]:
@@ -71,17 +69,13 @@ def expired_days(connection: Connection, node_ids: Iterable[int], since_s: int) 
     query = select(node_days.c.node_id, node_days.c.day_s, node_days.c.expired).where(
         node_days.c.day_s >= since_s, node_days.c.expired != NOTHING_EXPIRED
     )
-    return {
-        (node_id, day_s): expired
-        for ids in in_groups(node_ids)
-        for node_id, day_s, expired in connection.execute(query.where(node_days.c.node_id.in_(ids)))
-    }
+    rows = sql.select_in(connection, query, node_days.c.node_id, node_ids)
+    return {(node_id, day_s): expired for node_id, day_s, expired in rows}
 
 
 def last_expired_day_s(connection: Connection, since_s: int, until_s: int, level: int) -> int | None:
-    during = (node_days.c.day_s >= since_s, node_days.c.day_s < until_s, node_days.c.expired >= level)
-    day_s: int | None = connection.scalar(select(func.max(node_days.c.day_s)).where(*during))
-    return day_s
+    expired = (sql.during(node_days.c.day_s, since_s, until_s), node_days.c.expired >= level)
+    return sql.highest(connection, node_days.c.day_s, *expired)
 
 
 def read_tallies(connection: Connection, job_ids: Iterable[int]) -> dict[int, Tally]:
@@ -94,16 +88,15 @@ def read_tallies(connection: Connection, job_ids: Iterable[int]) -> dict[int, Ta
 def node_tallies(connection: Connection, row_ids: Iterable[int]) -> Iterator[tuple[int, str, NodeTally]]:
     """Each job's row, a node's name, and one day of the job there."""
     query = select(tallies.c.job_row, nodes.c.name, tallies.c.data).join(nodes, nodes.c.id == tallies.c.node_id)
-    for ids in in_groups(row_ids):
-        for row_id, node, data in connection.execute(query.where(tallies.c.job_row.in_(ids))):
-            yield row_id, node, _decode_tally(data)
+    for row_id, node, data in sql.select_in(connection, query, tallies.c.job_row, row_ids):
+        yield row_id, node, _decode_tally(data)
 
 
 def summed_loads(connection: Connection, subject: str, since_s: int, until_s: int) -> LoadTable:
     """Over the days that start in that time, for "node:ID" or "kind:KIND"."""
     sort, _, name = subject.partition(":")
     own = node_days.c.node_id == int(name) if sort == "node" else node_days.c.kind == name
-    query = select(node_days.c.loads).where(own, node_days.c.day_s >= since_s, node_days.c.day_s < until_s)
+    query = select(node_days.c.loads).where(own, sql.during(node_days.c.day_s, since_s, until_s))
     return add_tables(map(decode_loads, connection.scalars(query)))
 
 
@@ -115,14 +108,13 @@ def unlisted_running_jobs(connection: Connection, since_s: int, until_s: int) ->
 
 def mark_gone(connection: Connection, job_ids: Sequence[int], before_s: int) -> None:
     """Ends the jobs at their last sample, where that is so old. More samples of that day undo it."""
-    for ids in in_groups(job_ids):
-        rows = []
-        for row in connection.execute(select(tallies).where(tallies.c.job_row.in_(ids))).mappings().all():
-            tally = _decode_tally(row["data"])
-            if tally.use.still_there and tally.use.last_ms <= before_s * 1000:
-                tally.use.still_there = False
-                rows.append({**row, "data": msgspec.msgpack.encode(tally)})
-        upsert(connection, tallies, rows)
+    rows = []
+    for row in sql.select_in(connection, select(tallies), tallies.c.job_row, job_ids):
+        tally = _decode_tally(row.data)
+        if tally.use.still_there and tally.use.last_ms <= before_s * 1000:
+            tally.use.still_there = False
+            rows.append(row._asdict() | {"data": msgspec.msgpack.encode(tally)})
+    sql.upsert(connection, tallies, rows)
     mark_jobs_stale(connection, job_ids)
 
 
@@ -137,22 +129,16 @@ def kind_is_stale(connection: Connection, kind: str, since_s: int, until_s: int)
     stale = stale_node_days.c
     own = (node_days.c.node_id == stale.node_id, node_days.c.day_s == stale.day_s)
     summed_as = select(node_days.c.kind).where(*own).scalar_subquery()
-    query = select(stale.node_id).where(stale.day_s >= since_s, stale.day_s < until_s, summed_as == kind)
-    return connection.scalar(query.limit(1)) is not None
+    return sql.has_rows(connection, sql.during(stale.day_s, since_s, until_s), summed_as == kind)
 
 
 def read_calibrations(
     connection: Connection, subjects: Iterable[str], since_s: int, until_s: int
 ) -> dict[tuple[str, int], LoadTable]:
     """By subject and day, for the days that start in that time."""
-    query = select(calibrations.c.subject, calibrations.c.day_s, calibrations.c.loads).where(
-        calibrations.c.day_s.between(since_s, until_s)
-    )
-    return {
-        (subject, day_s): decode_loads(loads)
-        for group in in_groups(subjects)
-        for subject, day_s, loads in connection.execute(query.where(calibrations.c.subject.in_(group)))
-    }
+    query = select(calibrations).where(calibrations.c.day_s.between(since_s, until_s))
+    rows = sql.select_in(connection, query, calibrations.c.subject, subjects)
+    return {(subject, day_s): decode_loads(loads) for subject, day_s, loads in rows}
 
 
 def save_calibrations(connection: Connection, learned: dict[tuple[str, int], LoadTable]) -> None:
@@ -160,4 +146,4 @@ def save_calibrations(connection: Connection, learned: dict[tuple[str, int], Loa
         {"subject": subject, "day_s": day_s, "loads": msgspec.msgpack.encode(loads)}
         for (subject, day_s), loads in learned.items()
     ]
-    upsert(connection, calibrations, rows)
+    sql.upsert(connection, calibrations, rows)

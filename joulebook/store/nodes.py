@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterable, Sequence
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, func, select
+from msgspec.structs import asdict
+from sqlalchemy import Connection, select
 
 from joulebook.analyzer.attribution.recorded import merged_nodes
 from joulebook.core.nodes import NodeInfo
 from joulebook.store.schema.samples import listed_nodes, nodes
-from joulebook.store.sql import in_groups, insert_rows, raise_version, read_note, upsert
+from joulebook.store.sql import fields_of, highest, insert_rows, raise_version, read_note, select_in, upsert
 
 _VERSION_NOTE = "nodes_version"
 _decode = msgspec.msgpack.Decoder(NodeInfo).decode
@@ -30,31 +31,24 @@ class SampledNode(Struct, frozen=True, gc=False):
 def sampled_nodes(
     connection: Connection, *, names: Iterable[str] | None = None, ids: Iterable[int] | None = None
 ) -> list[SampledNode]:
-    query = select(nodes.c.id, nodes.c.info, nodes.c.last_sample_ms, nodes.c.last_received_ms, nodes.c.clock_skew_ms)
-    queries = [query.order_by(nodes.c.cluster, nodes.c.name)]
+    query = fields_of(nodes, SampledNode.__struct_fields__)
     if names is not None:
-        queries = [query.where(nodes.c.name.in_(group)) for group in in_groups(names)]
+        rows = select_in(connection, query, nodes.c.name, names)
     elif ids is not None:
-        queries = [query.where(nodes.c.id.in_(group)) for group in in_groups(ids)]
-    return [SampledNode(id_, _decode(info), *rest) for one in queries for id_, info, *rest in connection.execute(one)]
+        rows = select_in(connection, query, nodes.c.id, ids)
+    else:
+        rows = iter(connection.execute(query.order_by(nodes.c.cluster, nodes.c.name)))
+    return [SampledNode(id_, _decode(info), *rest) for id_, info, *rest in rows]
 
 
 def next_node_id(connection: Connection) -> int:
     """Ids are given out under the lock on the books."""
-    return (connection.scalar(select(func.max(nodes.c.id))) or 0) + 1
+    return (highest(connection, nodes.c.id) or 0) + 1
 
 
 def save_sampled_nodes(connection: Connection, changed: Sequence[SampledNode], *, new_hardware: bool) -> None:
     rows = [
-        {
-            "id": node.id,
-            "cluster": node.key[0],
-            "name": node.key[1],
-            "info": msgspec.msgpack.encode(node.info),
-            "last_sample_ms": node.last_sample_ms,
-            "last_received_ms": node.last_received_ms,
-            "clock_skew_ms": node.clock_skew_ms,
-        }
+        asdict(node) | {"cluster": node.key[0], "name": node.key[1], "info": msgspec.msgpack.encode(node.info)}
         for node in changed
     ]
     upsert(connection, nodes, rows)

@@ -10,19 +10,7 @@ from functools import cache
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    Connection,
-    Select,
-    Table,
-    case,
-    cast,
-    func,
-    literal,
-    nulls_first,
-    select,
-)
+from sqlalchemy import BigInteger, ColumnElement, Connection, Select, Table, case, cast, func, nulls_first, select
 from sqlalchemy.exc import OperationalError
 
 from joulebook.core.accounts import ClusterAccount
@@ -49,6 +37,17 @@ DIMENSION_TITLES = {name: name.capitalize() for name in get_args(Dimension)} | {
 FINDING = "finding:"
 
 _KWH_PER_MJ = 1 / 3.6e9
+MAX_ROWS = 200_000
+MAX_QUERY_S = 30
+# Rows by set of nodes or of findings, before they are divided up.
+_MAX_PARTS = 500_000
+_QUERY_CANCELED = "57014"
+_INTERRUPT_EVERY_S = 0.1
+_WEEK_S = 7 * DAY_S
+_NARROW = "Choose a shorter time, one user or account, or fewer dimensions."
+
+Source = Literal["rollups", "jobs"]
+_Key = tuple[Any, ...]
 
 
 class Measure(Struct, frozen=True):
@@ -90,19 +89,6 @@ def all_measures(currency: str | None, finding_titles: Mapping[str, str]) -> dic
         "memory_gib_hours_rated": Measure("Memory of known use (GiB h)", "memory_gib_hours_rated"),
         "gpu_hours_rated": Measure("GPU time of known use (h)", "gpu_hours_rated"),
     }
-
-
-MAX_ROWS = 200_000
-MAX_QUERY_S = 30
-# Rows by set of nodes or of findings, before they are divided up.
-_MAX_PARTS = 500_000
-_QUERY_CANCELED = "57014"
-_INTERRUPT_EVERY_S = 0.1
-_WEEK_S = 7 * DAY_S
-_NARROW = "Choose a shorter time, one user or account, or fewer dimensions."
-
-Source = Literal["rollups", "jobs"]
-_Key = tuple[Any, ...]
 
 
 class PivotQuery(Struct, frozen=True, kw_only=True):
@@ -213,9 +199,9 @@ def _grouped(query: PivotQuery, seen: Visibility, periods: _Periods, table: Tabl
     if table is job_days:
         statement = statement.join(jobs, jobs.c.id == job_days.c.job_row).where(jobs.c.parent_row.is_(None))
     if query.since is not None:
-        statement = statement.where(day_s >= literal(periods.start_s(query.since)))
+        statement = statement.where(day_s >= periods.start_s(query.since))
     if query.until is not None:
-        statement = statement.where(day_s < literal(periods.start_s(query.until)))
+        statement = statement.where(day_s < periods.start_s(query.until))
     only = (column(name).in_(own) for name, own in query.only.items())
     return statement.where(visible(seen, described), *only, *leaving_out(query.outside, described))
 

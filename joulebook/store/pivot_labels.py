@@ -11,9 +11,10 @@ from joulebook.core.errors import InputError
 from joulebook.core.hostlist import expand_hosts
 from joulebook.core.jobs import Job
 from joulebook.core.units import DAY_S
+from joulebook.store.jobs import mark_their_days_stale
 from joulebook.store.node_days import node_tallies
-from joulebook.store.schema.jobs import job_days, jobs, stale_days
-from joulebook.store.sql import in_groups, insert_new, longest_run, select_each
+from joulebook.store.schema.jobs import job_days, jobs
+from joulebook.store.sql import longest_run, select_each, select_in
 
 # How far back failures in a row are followed.
 _STREAK_S = 7 * DAY_S
@@ -51,9 +52,8 @@ def judged_together(connection: Connection, given: Mapping[int, Job]) -> set[int
     """The other rows of these jobs' arrays, and of the failures and the timeouts that led up to them."""
     at_hand = longest_run(given)
     others = select(jobs.c.id).where(~jobs.c.id.between(at_hand[0], at_hand[-1])) if at_hand else select(jobs.c.id)
-    found: set[int] = set()
-    for ids in in_groups({job.array_id for job in given.values() if job.array_id is not None}):
-        found.update(connection.scalars(others.where(jobs.c.array_id.in_(ids))))
+    array_ids = {job.array_id for job in given.values() if job.array_id is not None}
+    found = {row_id for (row_id,) in select_in(connection, others, jobs.c.array_id, array_ids)}
     ends_s: dict[tuple[str | None, str], float] = {}
     for job in given.values():
         if job.state == "FAILED" and job.array_id is None and job.name and job.end_s is not None:
@@ -91,33 +91,17 @@ def _chains_before(connection: Connection, given: Mapping[int, Job]) -> set[int]
     during = jobs.c.last_s.between(min(starts_s) - _CHAIN_S, max(starts_s) + _CHAIN_S)
     query = select(jobs.c.id, jobs.c.user, jobs.c.name).where(jobs.c.state == "TIMEOUT", during)
     names = {(job.user, job.name) for job in given.values() if job.name}
-    return {
-        row_id
-        for users in in_groups({user for user, _ in names if user})
-        for row_id, *name in connection.execute(query.where(jobs.c.user.in_(users)))
-        if tuple(name) in names
-    }
+    rows = select_in(connection, query, jobs.c.user, {user for user, _ in names if user})
+    return {row_id for row_id, user, name in rows if (user, name) in names}
 
 
 def changed_findings(connection: Connection, findings: Mapping[int, str | None]) -> dict[int, str | None]:
-    query = select(job_days.c.job_row, job_days.c.findings)
-    return {
-        row_id: findings[row_id]
-        for ids in in_groups(findings)
-        for row_id, stored in connection.execute(query.where(job_days.c.job_row.in_(ids)))
-        if stored != findings[row_id]
-    }
+    rows = select_in(connection, select(job_days.c.job_row, job_days.c.findings), job_days.c.job_row, findings)
+    return {row_id: findings[row_id] for row_id, stored in rows if stored != findings[row_id]}
 
 
 def save_findings(connection: Connection, findings: Mapping[int, str | None]) -> None:
     if findings:
         change = job_days.update().where(job_days.c.job_row == bindparam("row_id"))
         connection.execute(change, [{"row_id": row_id, "findings": found} for row_id, found in findings.items()])
-        insert_new(connection, stale_days, [{"day_s": day_s} for day_s in _days_s(connection, findings)])
-
-
-def _days_s(connection: Connection, row_ids: Iterable[int]) -> set[int]:
-    days = select(job_days.c.day_s).distinct()
-    return {
-        day_s for ids in in_groups(row_ids) for day_s in connection.scalars(days.where(job_days.c.job_row.in_(ids)))
-    }
+        mark_their_days_stale(connection, findings)

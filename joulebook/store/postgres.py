@@ -20,8 +20,47 @@ from sqlalchemy.exc import DBAPIError
 
 from joulebook.core.errors import UsageError
 from joulebook.io.secrets import FORM, libpq_url, shown_location
-from joulebook.store.backend import BUSY_TIMEOUT_S, DiskFullError, Hold, LostLockError, StoreError, Usage
+from joulebook.store.backend import BUSY_TIMEOUT_S, WAKE_CHANNEL, DiskFullError, Hold, LostLockError, StoreError, Usage
 from joulebook.store.schema.base import partitioning_of
+
+Driver = psycopg.Connection[Any]
+
+_OLDEST_VERSION = 14
+# With these, either side gives up within half a minute on one that has vanished. The URL can set others.
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "25000",
+    "fallback_application_name": "joulebook",
+}
+_SESSION = """
+SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
+SET tcp_user_timeout = 25000; SET jit = off; SET extra_float_digits = 3; SET plan_cache_mode = force_custom_plan;
+SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') <> 'remote_apply'
+"""
+_RETRIED = "A watcher tries again by itself."
+_ADVICE = {
+    "25006": "It is a standby, or read-only. Name the primary, or all of the servers: postgresql://one,two/NAME.",
+    "42501": "Make joulebook's role the owner of the database.",
+    "3F000": "Create the schema, or take it out of search_path.",
+    "55P03": f"Another program has held it for {BUSY_TIMEOUT_S} s.",
+    "53200": "Give the server more memory, or raise its max_locks_per_transaction.",
+    "54000": "A name is too long to be indexed.",
+    "XX001": "Restore a backup.",
+    "XX002": "Run REINDEX.",
+    "25P03": _RETRIED,
+}
+
+# Advisory locks. Each lasts as long as its connection, so a holder has to show that it still has it.
+# The server ends a connection that has been silent for so long, and so frees the locks of a process that is frozen.
+_LEASE_S = 60
+_HEARTBEAT_S = 5
+# Longer than a watcher that stands by waits between two tries.
+_STEPPED_DOWN_S = 3
+# The first half of every key, so that two sites in different schemas of one database share no lock.
+_SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
 
 
 class _TextDumper(Dumper):
@@ -55,38 +94,7 @@ def adapters() -> AdaptersMap:
     return own
 
 
-Driver = psycopg.Connection[Any]
-
-OLDEST_VERSION = 14
-# With these, either side gives up within half a minute on one that has vanished. The URL can set others.
-_DEFAULTS = {
-    "connect_timeout": "5",
-    "keepalives_idle": "10",
-    "keepalives_interval": "5",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "25000",
-    "fallback_application_name": "joulebook",
-}
-_SESSION = """
-SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
-SET tcp_user_timeout = 25000; SET jit = off; SET extra_float_digits = 3; SET plan_cache_mode = force_custom_plan;
-SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') <> 'remote_apply'
-"""
-_RETRIED = "A watcher tries again by itself."
-_ADVICE = {
-    "25006": "It is a standby, or read-only. Name the primary, or all of the servers: postgresql://one,two/NAME.",
-    "42501": "Make joulebook's role the owner of the database.",
-    "3F000": "Create the schema, or take it out of search_path.",
-    "55P03": f"Another program has held it for {BUSY_TIMEOUT_S} s.",
-    "53200": "Give the server more memory, or raise its max_locks_per_transaction.",
-    "54000": "A name is too long to be indexed.",
-    "XX001": "Restore a backup.",
-    "XX002": "Run REINDEX.",
-    "25P03": _RETRIED,
-}
-
-
-class Address:
+class _Address:
     def __init__(self, location: str, password: str | None, must_write: bool) -> None:
         self.name = shown_location(location)
         try:
@@ -109,8 +117,8 @@ class Address:
                 f"{self.name} cannot be reached: {_one_line(error)}. Check the server, the URL and the password."
             ) from None
         try:
-            if driver.info.server_version < OLDEST_VERSION * 10_000:
-                raise StoreError(f"{self.name} is older than PostgreSQL {OLDEST_VERSION}. Upgrade the server.")
+            if driver.info.server_version < _OLDEST_VERSION * 10_000:
+                raise StoreError(f"{self.name} is older than PostgreSQL {_OLDEST_VERSION}. Upgrade the server.")
             if (encoding := driver.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
                 raise StoreError(f"{self.name} is in {encoding}. Make one with createdb -E UTF8 -T template0.")
             driver.execute(_SESSION)
@@ -146,16 +154,6 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split()).rstrip(".")
 
 
-# Advisory locks. Each lasts as long as its connection, so a holder has to show that it still has it.
-# The server ends a connection that has been silent for so long, and so frees the locks of a process that is frozen.
-LEASE_S = 60
-_HEARTBEAT_S = 5
-# Longer than a watcher that stands by waits between two tries.
-_STEPPED_DOWN_S = 3
-# The first half of every key, so that two sites in different schemas of one database share no lock.
-SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
-
-
 def lock_key(name: str) -> int:
     return zlib.crc32(name.encode()) >> 1
 
@@ -163,7 +161,7 @@ def lock_key(name: str) -> int:
 class _Session:
     """A connection that is used for nothing but locks."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: _Address) -> None:
         self.database_name = address.name
         self.driver = address.connect()
         self.held: set[str] = set()
@@ -172,17 +170,17 @@ class _Session:
         # After a restart, or on a promoted standby, another connection can have the same process id.
         self.mark = secrets.randbits(31)
         self.driver.execute(
-            f"SET idle_session_timeout = '{LEASE_S}s'; SET statement_timeout = 0; SET lock_timeout = 0; "
+            f"SET idle_session_timeout = '{_LEASE_S}s'; SET statement_timeout = 0; SET lock_timeout = 0; "
             f"SELECT pg_advisory_lock_shared(0, {self.mark})"
         )
 
     def take(self, work: str, wait: bool) -> bool:
         try:
             call = "pg_advisory_lock" if wait else "pg_try_advisory_lock"
-            if self.driver.execute(f"SELECT {call}({SPACE}, {lock_key(work)})").fetchone() == (False,):
+            if self.driver.execute(f"SELECT {call}({_SPACE}, {lock_key(work)})").fetchone() == (False,):
                 return False
             # One who has lost the lock may still be committing.
-            self.driver.execute(f"SELECT pg_advisory_xact_lock({SPACE}, {_fence_key(work)})")
+            self.driver.execute(f"SELECT pg_advisory_xact_lock({_SPACE}, {_fence_key(work)})")
         except BaseException:
             self.close()  # It may have the lock.
             raise
@@ -194,7 +192,7 @@ class _Session:
 
     def release(self, work: str) -> None:
         self.held.discard(work)
-        self._answers(f"SELECT pg_advisory_unlock({SPACE}, {lock_key(work)})")
+        self._answers(f"SELECT pg_advisory_unlock({_SPACE}, {lock_key(work)})")
 
     def is_alive(self) -> bool:
         return self._answers("SELECT")
@@ -220,7 +218,7 @@ class _AdvisoryLock(NamedTuple):
             raise self._lost()
 
     def fence(self, connection: Connection) -> None:
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock_shared({SPACE}, {_fence_key(self.work)})")
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock_shared({_SPACE}, {_fence_key(self.work)})")
         held = connection.exec_driver_sql(
             f"SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid = {self.session.pid} "
             f"AND objid IN ({lock_key(self.work)}, {self.session.mark})"
@@ -238,9 +236,9 @@ class _AdvisoryLock(NamedTuple):
         )
 
 
-class Locks:
-    def __init__(self, address: Address, wake_channel: str, on_wake: Callable[[str], None]) -> None:
-        self._address, self._wake_channel, self._on_wake = address, wake_channel, on_wake
+class _Locks:
+    def __init__(self, address: _Address, on_wake: Callable[[str], None]) -> None:
+        self._address, self._on_wake = address, on_wake
         self._idle: list[_Session] = []
         self._busy: set[_Session] = set()
         self._leads: _Session | None = None  # They share one, since none of them waits for its lock.
@@ -293,7 +291,7 @@ class Locks:
             if self._leads is None or not self._leads.is_alive():
                 session = self._new_session()
                 session.driver.add_notify_handler(lambda notice: self._on_wake(notice.payload))
-                session.driver.execute(f"LISTEN {self._wake_channel}")
+                session.driver.execute(f"LISTEN {WAKE_CHANNEL}")
                 self._leads = session
             return self._leads
 
@@ -320,7 +318,7 @@ _BEGIN_WRITE = (
     # A process that freezes in the middle of a write must not hold up the others for ever.
     f"SET LOCAL idle_in_transaction_session_timeout = '{2 * BUSY_TIMEOUT_S}s'; "
 )
-_ONE_AT_A_TIME = f"SELECT pg_advisory_xact_lock({SPACE}, {lock_key('the writer')})"
+_ONE_AT_A_TIME = f"SELECT pg_advisory_xact_lock({_SPACE}, {lock_key('the writer')})"
 # A repeated batch changes nothing, and a commit that changes nothing waits for no standby. Yet the first copy may not
 # have reached the standby. This puts a few bytes in the log, behind that copy.
 _WAIT_FOR_THE_LOG = "SELECT pg_logical_emit_message(true, 'joulebook', '')"
@@ -329,10 +327,8 @@ _WAIT_FOR_THE_LOG = "SELECT pg_logical_emit_message(true, 'joulebook', '')"
 class Server:
     is_shared = True
 
-    def __init__(
-        self, location: str, password: str | None, create: bool, wake_channel: str, on_wake: Callable[[str], None]
-    ) -> None:
-        self._address = Address(location, password, must_write=create)
+    def __init__(self, location: str, password: str | None, create: bool, on_wake: Callable[[str], None]) -> None:
+        self._address = _Address(location, password, must_write=create)
         self.name = self._address.name
         self._engine = create_engine(
             "postgresql+psycopg://",
@@ -346,7 +342,7 @@ class Server:
             execution_options={"preserve_rowcount": True},  # Else an INSERT does not say whether it added a row.
         )
         self._engine.dialect.ddl_compiler = _Definitions
-        self._locks = Locks(self._address, wake_channel, on_wake)
+        self._locks = _Locks(self._address, on_wake)
 
     def opening(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -1,4 +1,4 @@
-"""Temporary caps, meters' readings, levels' states, and the nodes that are powered down."""
+"""Temporary caps, meters' readings, levels' states, nodes that are powered down, and limits on devices."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from joulebook.store.schema.control import (
     powered_down,
 )
 from joulebook.store.schema.samples import batches
-from joulebook.store.sql import delete_rows, in_groups, upsert
+from joulebook.store.sql import delete_rows, fields_of, select_in, upsert
 
 _ARRIVALS_AT_A_TIME = 500
 
@@ -50,7 +50,7 @@ def add_cap(connection: Connection, cap: TemporaryCap) -> TemporaryCap:
 
 def standing_caps(connection: Connection, now_s: float) -> list[TemporaryCap]:
     """Those in force or still to come."""
-    query = select(*(power_caps.c[name] for name in TemporaryCap.__struct_fields__))
+    query = fields_of(power_caps, TemporaryCap.__struct_fields__)
     query = query.where(power_caps.c.until_s > now_s, power_caps.c.removed_s.is_(None))
     return [TemporaryCap(**row) for row in connection.execute(query.order_by("since_s", "id")).mappings()]
 
@@ -92,7 +92,7 @@ def powered_down_nodes(connection: Connection, since_s: float) -> list[tuple[str
 
 def recent_arrivals(connection: Connection, is_recent: Callable[[Arrival], bool]) -> Iterator[Arrival]:
     """The newest first. Ids follow arrival, so this reads the table's end and needs no index that ingest must keep."""
-    newest = select(*(batches.c[name] for name in Arrival._fields)).order_by(batches.c.id.desc())
+    newest = fields_of(batches, Arrival._fields).order_by(batches.c.id.desc())
     query = newest = newest.limit(_ARRIVALS_AT_A_TIME)
     while rows := connection.execute(query).all():
         # A batch that was slow to arrive whole lies among later ones, so only a whole page of old ones ends it.
@@ -104,12 +104,8 @@ def recent_arrivals(connection: Connection, is_recent: Callable[[Arrival], bool]
 
 
 def arrived_blocks(connection: Connection, ids: Iterable[int]) -> dict[int, Block]:
-    query = select(batches.c.id, batches.c.data)
-    return {
-        row_id: decode_checked_block(data, brief=True)
-        for group in in_groups(ids)
-        for row_id, data in connection.execute(query.where(batches.c.id.in_(group))).all()
-    }
+    rows = select_in(connection, select(batches.c.id, batches.c.data), batches.c.id, ids)
+    return {row_id: decode_checked_block(data, brief=True) for row_id, data in rows}
 
 
 class Grant(Struct, frozen=True, gc=False, array_like=True):

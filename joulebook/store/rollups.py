@@ -23,7 +23,7 @@ from joulebook.store.schema.jobs import (
 )
 from joulebook.store.schema.ledger import node_days
 from joulebook.store.schema.samples import nodes
-from joulebook.store.sql import insert_rows, insert_selected, read_note
+from joulebook.store.sql import during, equal_to, has_rows, insert_rows, insert_selected, read_note
 
 # Names the zone whose midnights the stored days begin at.
 ZONE_NOTE = "days_zone"
@@ -56,7 +56,7 @@ def days_to_roll_up(connection: Connection, day_end_s: Callable[[int], int]) -> 
 
 
 def mark_days_stale(connection: Connection, since_s: int, until_s: int) -> None:
-    days = select(rollups.c.day_s).where(rollups.c.day_s >= literal(since_s), rollups.c.day_s < literal(until_s))
+    days = select(rollups.c.day_s).where(during(rollups.c.day_s, since_s, until_s))
     insert_selected(connection, stale_days, days.distinct())
 
 
@@ -101,12 +101,12 @@ def _roll_up_week(connection: Connection, day_s: int) -> None:
     day = days.date(day_s)
     first_s, last_s = (round(midnight_s(day + timedelta(ahead - day.weekday()), days.zone)) for ahead in (0, 7))
     # Days are rolled up in order, so the last of the week's stale days will do this for them all.
-    if connection.scalar(select(stale_days.c.day_s).where(stale_days.c.day_s.between(day_s, last_s - 1)).limit(1)):
+    if has_rows(connection, during(stale_days.c.day_s, day_s, last_s)):
         return
     dimensions = [rollups.c[name] for name in WEEK_DIMENSIONS]
     sums = (
         select(literal(first_s), *dimensions, *(func.sum(rollups.c[name]) for name in MEASURES))
-        .where(rollups.c.day_s >= first_s, rollups.c.day_s < last_s)
+        .where(during(rollups.c.day_s, first_s, last_s))
         .group_by(*_user_first(dimensions))
     )
     connection.execute(week_rollups.delete().where(week_rollups.c.day_s == first_s))
@@ -115,7 +115,7 @@ def _roll_up_week(connection: Connection, day_s: int) -> None:
 
 def listed_span_s(connection: Connection, cluster: str | None = None) -> tuple[int, int] | None:
     """From the start of the first job's day to the last end, as far as the manager's records go."""
-    own = [] if cluster is None else [jobs.c.cluster == cluster]
+    own = equal_to(jobs, cluster=cluster)
     first_day_s = connection.scalar(select(job_days.c.day_s).where(*_of(cluster)).order_by(job_days.c.day_s).limit(1))
     ends = select(jobs.c.last_s).where(jobs.c.last_s < OPEN_END_S, *own)
     last_s = connection.scalar(ends.order_by(jobs.c.last_s.desc()).limit(1))

@@ -1,7 +1,7 @@
 """Keeps raw samples. A batch is stored as it came, and merged with its slot's others into a chunk later.
 
-Each column becomes its steps, less the smallest, over their common divisor. All columns are then laid out byte plane
-by byte plane, since the high bytes are nearly all zero, and each plane is compressed with its own statistics.
+In a chunk, each column becomes its steps, less the smallest, over their common divisor. All columns are then laid out
+byte plane by byte plane, since the high bytes are nearly all zero, and each plane is compressed on its own.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 import zstandard
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, Table, bindparam, func, select, true
+from sqlalchemy import Connection, bindparam, func, select, true
 
 from joulebook.analyzer.attribution.timeline import merge_blocks
 from joulebook.core.codec import decode_checked_block
@@ -22,7 +22,7 @@ from joulebook.core.samples import Block, Column
 from joulebook.core.units import SLOT_MS
 from joulebook.store.partitions import make_room
 from joulebook.store.schema.samples import batches, chunks
-from joulebook.store.sql import ignoring_insert, in_groups, insert_rows
+from joulebook.store.sql import change_in, fields_of, ignoring_insert, in_groups, insert_rows, select_in
 
 NodeKey = tuple[str, str]  # cluster, name
 
@@ -30,6 +30,7 @@ NodeKey = tuple[str, str]  # cluster, name
 _STEADY_CLOCK_MS = 2000
 # Batches from a clock that is further ahead are compacted by when they came, or they would pile up.
 _CLOCK_AHEAD_MS = 4 * SLOT_MS
+_CHUNK_VERSION = 1
 
 _UNIQUE = itemgetter("node", "cluster", "boot_id", "first_uptime_ms", "last_uptime_ms", "samples")
 _DATA_BY_ID = {
@@ -57,6 +58,9 @@ class Extent(NamedTuple):
     @property
     def key(self) -> tuple[bool, int]:
         return self.compacted, self.id
+
+
+EXTENT_COLUMNS = Extent._fields[:8]  # those that batches, chunks and the time-series queue all have
 
 
 def batch_row(block: Block, data: bytes, received_ms: int, clock_skew_ms: int | None = None) -> dict[str, Any]:
@@ -92,17 +96,16 @@ def pending_backlog(connection: Connection) -> tuple[int, int | None]:
 
 def batch_extents(connection: Connection, nodes: Iterable[NodeKey]) -> dict[NodeKey, list[Extent]]:
     found: dict[NodeKey, list[Extent]] = {node: [] for node in nodes}
-    query = select(*_extent_columns(batches), batches.c.pending, batches.c.received_ms, batches.c.clock_skew_ms)
-    for names in in_groups({name for _, name in found}):
-        for row in connection.execute(query.where(batches.c.node.in_(names))).all():
-            if (row[1], row[2]) in found:
-                found[row[1], row[2]].append(Extent._make((*row[:8], False, *row[8:])))
+    query = fields_of(batches, (*EXTENT_COLUMNS, "pending", "received_ms", "clock_skew_ms"))
+    for row in select_in(connection, query, batches.c.node, {name for _, name in found}):
+        if (row[1], row[2]) in found:
+            found[row[1], row[2]].append(Extent._make((*row[:8], False, *row[8:])))
     return found
 
 
 def chunk_extents(connection: Connection, node: NodeKey, since_ms: int = 0) -> list[Extent]:
     own = (chunks.c.cluster == node[0], chunks.c.node == node[1], chunks.c.last_ms >= since_ms)
-    return [Extent(*row) for row in connection.execute(select(*_extent_columns(chunks)).where(*own))]
+    return [Extent(*row) for row in connection.execute(fields_of(chunks, EXTENT_COLUMNS).where(*own))]
 
 
 def nodes_compacted_since(connection: Connection, nodes: Iterable[NodeKey], since_ms: int) -> dict[NodeKey, int]:
@@ -123,7 +126,6 @@ def read_blocks(
     connection: Connection, extents: Iterable[Extent], *, brief: bool = False
 ) -> dict[tuple[bool, int], Block]:
     """By each extent's key. For `brief`, see `decode_checked_block`."""
-
     keys = {extent.key for extent in extents}
     return {
         (compacted, row_id): decode_chunk(data) if compacted else decode_checked_block(data, brief=brief)
@@ -134,8 +136,7 @@ def read_blocks(
 
 
 def mark_charged(connection: Connection, extents: Iterable[Extent]) -> None:
-    for ids in in_groups(extent.id for extent in extents):
-        connection.execute(batches.update().where(batches.c.id.in_(ids)).values(pending=False))
+    change_in(connection, batches.update().values(pending=False), batches.c.id, (extent.id for extent in extents))
 
 
 def nodes_to_compact(connection: Connection, before_ms: int, received_before_ms: int) -> list[NodeKey]:
@@ -158,7 +159,6 @@ class Compaction(NamedTuple):
 
 def prepare_compaction(connection: Connection, node: NodeKey, ready: list[Extent]) -> list[Compaction]:
     """Merges the batches of each slot with one another, and with the chunk that it may have already."""
-
     groups: list[list[Extent]] = []
     by_slot: dict[tuple[str, int], list[list[Extent]]] = {}
     for extent in ready + chunk_extents(connection, node, min(min(e.first_ms, e.last_ms) for e in ready) - SLOT_MS):
@@ -177,11 +177,9 @@ def prepare_compaction(connection: Connection, node: NodeKey, ready: list[Extent
 
 
 def compact(connection: Connection, compactions: Sequence[Compaction]) -> None:
+    replaced = [extent for compaction in compactions for extent in compaction.replaced]
     for compacted, table in ((False, batches), (True, chunks)):
-        for ids in in_groups(
-            e.id for compaction in compactions for e in compaction.replaced if e.compacted == compacted
-        ):
-            connection.execute(table.delete().where(table.c.id.in_(ids)))
+        change_in(connection, table.delete(), table.c.id, (one.id for one in replaced if one.compacted == compacted))
     make_room(connection, chunks, (compaction.row["last_ms"] for compaction in compactions))
     insert_rows(connection, chunks, [compaction.row for compaction in compactions])
 
@@ -191,10 +189,6 @@ def same_clock(one: Extent, other: Extent) -> bool:
     return abs(one.first_ms - one.first_uptime_ms - other.first_ms + other.first_uptime_ms) <= _STEADY_CLOCK_MS and (
         abs(one.last_ms - one.last_uptime_ms - other.last_ms + other.last_uptime_ms) <= _STEADY_CLOCK_MS
     )
-
-
-def _extent_columns(table: Table) -> list[Any]:
-    return [table.c[name] for name in Extent._fields[:8]]
 
 
 def _extent_of(block: Block) -> dict[str, Any]:
@@ -208,9 +202,6 @@ def _extent_of(block: Block) -> dict[str, Any]:
         "last_ms": block.times_ms[-1],
         "samples": len(block.times_ms),
     }
-
-
-VERSION = 1
 
 
 class _Header(Struct, array_like=True):
@@ -251,7 +242,7 @@ def encode_chunk(block: Block) -> bytes:
     )
     compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
     parts = [msgspec.msgpack.encode(header), *(plane.tobytes() if plane.any() else b"" for plane in planes)]
-    return bytes([VERSION]) + msgspec.msgpack.encode([part and compressor.compress(part) for part in parts])
+    return bytes([_CHUNK_VERSION]) + msgspec.msgpack.encode([part and compressor.compress(part) for part in parts])
 
 
 def decode_chunk(data: bytes) -> Block:

@@ -11,11 +11,9 @@ from sqlalchemy import Connection, bindparam, func, or_, select
 
 from joulebook.budget.fairshare.factors import Owner
 from joulebook.budget.fairshare.usage import Usage
-from joulebook.core.results import JobReport
+from joulebook.store import sql
 from joulebook.store.schema.jobs import job_days, jobs, rollups, summaries
 from joulebook.store.schema.site import OWNER, USAGE, share_jobs, share_totals
-from joulebook.store.sql import among, delete_rows, in_groups, read_note, select_each, upsert, write_note
-from joulebook.store.summaries import reports_by_row
 
 _NOTE = "shares"
 _DIGESTED = ("jobs", "energy_mj", "wasted_mj", "cpu_hours_used", "gpu_hours_used")
@@ -46,12 +44,12 @@ class Total(NamedTuple):
 
 
 def read_progress(connection: Connection) -> Progress | None:
-    note = read_note(connection, _NOTE)
+    note = sql.read_note(connection, _NOTE)
     return None if note is None else msgspec.json.decode(note, type=Progress)
 
 
 def save_progress(connection: Connection, progress: Progress) -> None:
-    write_note(connection, _NOTE, msgspec.json.encode(progress).decode())
+    sql.write_note(connection, _NOTE, msgspec.json.encode(progress).decode())
 
 
 def start_over(connection: Connection, method: str) -> None:
@@ -61,7 +59,7 @@ def start_over(connection: Connection, method: str) -> None:
 
 
 def last_job_id(connection: Connection) -> int:
-    return connection.scalar(select(func.max(summaries.c.job_row))) or 0
+    return sql.highest(connection, summaries.c.job_row) or 0
 
 
 def day_checksums(connection: Connection) -> dict[int, int]:
@@ -105,19 +103,15 @@ def read_stamps(connection: Connection, job_ids: Iterable[int]) -> dict[int, int
     )
     return {
         row_id: crc32(data, crc32(record or b""))
-        for condition in among(jobs.c.id, job_ids)
+        for condition in sql.among(jobs.c.id, job_ids)
         for row_id, record, data in connection.execute(query.where(condition))
     }
-
-
-def reports_of(connection: Connection, job_ids: Iterable[int]) -> Iterator[tuple[int, JobReport]]:
-    return ((stored.row_id, stored.report) for stored in reports_by_row(connection, job_ids))
 
 
 def read_counted(connection: Connection, job_ids: Iterable[int]) -> dict[int, Counted]:
     return {
         row[0]: Counted(row[1], Owner(*row[2:5]), Usage(*row[5:9]), row[9])
-        for condition in among(share_jobs.c.job_row, job_ids)
+        for condition in sql.among(share_jobs.c.job_row, job_ids)
         for row in connection.execute(select(share_jobs).where(condition))
     }
 
@@ -135,7 +129,7 @@ def heaviest_jobs(connection: Connection, wanted: Mapping[Owner, int]) -> Iterat
         .limit(bindparam("most"))
     )
     parameters = [owner._asdict() | {"most": most} for owner, most in wanted.items()]
-    for owner, rows in zip(wanted, select_each(connection, query, parameters)):
+    for owner, rows in zip(wanted, sql.select_each(connection, query, parameters)):
         for row_id, *usage in rows:
             yield owner, row_id, Usage(*usage)
 
@@ -147,17 +141,17 @@ def save_changes(
     touched: Collection[Owner],
 ) -> None:
     """None stands for a job that no longer counts."""
-    for ids in in_groups(row_id for row_id, one in changes.items() if one is None):
-        connection.execute(share_jobs.delete().where(share_jobs.c.job_row.in_(ids)))
+    gone = (row_id for row_id, one in changes.items() if one is None)
+    sql.change_in(connection, share_jobs.delete(), share_jobs.c.job_row, gone)
     rows: Sequence[dict[str, object]] = [
         {"job_row": row_id, "stamp": one.stamp, "weight": one.weight} | _columns(one.owner, one.usage)
         for row_id, one in changes.items()
         if one is not None
     ]
-    upsert(connection, share_jobs, rows)
-    delete_rows(connection, share_totals, [owner._asdict() for owner in touched if owner not in totals])
+    sql.upsert(connection, share_jobs, rows)
+    sql.delete_rows(connection, share_totals, [owner._asdict() for owner in touched if owner not in totals])
     rows = [_columns(owner, totals[owner].usage) | {"jobs": totals[owner].jobs} for owner in touched if owner in totals]
-    upsert(connection, share_totals, rows)
+    sql.upsert(connection, share_totals, rows)
 
 
 def _columns(owner: Owner, usage: Usage) -> dict[str, object]:

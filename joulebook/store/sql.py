@@ -1,4 +1,4 @@
-"""The few statements that SQLite and PostgreSQL spell differently, and small helpers for many rows."""
+"""The few statements that SQLite and PostgreSQL spell differently, and the helpers that all queries share."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,15 +13,16 @@ from sqlalchemy import (
     Column,
     ColumnElement,
     Connection,
+    Delete,
     Dialect,
-    Float,
     Insert,
     LargeBinary,
     Select,
     String,
     Table,
+    Update,
     bindparam,
-    cast,
+    exists,
     func,
     select,
 )
@@ -32,10 +33,12 @@ from joulebook.store.schema.base import notes
 Item = TypeVar("Item")
 Key = TypeVar("Key", int, str)
 Row = Mapping[str, Any]
+Query = Select[*tuple[Any, ...]]
 
 # Far inside either engine's limit on the parameters of one statement.
 MAX_IN = 5000
 # From this many rows on, SQLAlchemy takes longer to bind values than the database to use them.
+# Going straight to the driver then halves the time of an insert, and leaves a tenth of a small query's.
 _MANY = 100
 _ROWS_A_STATEMENT = 50
 # Their values are gone over several times, which is far quicker while they are in the CPU's cache.
@@ -48,6 +51,38 @@ def in_groups(items: Iterable[Item], size: int = MAX_IN) -> Iterator[list[Item]]
     remaining = iter(items)
     while group := list(islice(remaining, size)):
         yield group
+
+
+def fields_of(table: Table, names: Iterable[str]) -> Query:
+    return select(*(table.c[name] for name in names))
+
+
+def equal_to(table: Table, **values: object) -> list[ColumnElement[bool]]:
+    """A condition on each of these columns, but for those whose value is None."""
+    return [table.c[name] == value for name, value in values.items() if value is not None]
+
+
+def during(column: ColumnElement[Any], since: float, until: float) -> ColumnElement[bool]:
+    return (column >= since) & (column < until)
+
+
+def has_rows(connection: Connection, *conditions: ColumnElement[bool]) -> bool:
+    return bool(connection.scalar(select(exists().where(*conditions))))
+
+
+def highest(connection: Connection, column: Column[int], *conditions: ColumnElement[bool]) -> int | None:
+    return connection.execute(select(func.max(column)).where(*conditions)).scalar_one()
+
+
+def select_in(connection: Connection, query: Query, column: Column[Any], values: Iterable[Any]) -> Iterator[Any]:
+    """The query's rows in which the column has one of these values, however many they are."""
+    for group in in_groups(values):
+        yield from connection.execute(query.where(column.in_(group))).all()
+
+
+def change_in(connection: Connection, change: Update | Delete, column: Column[Any], values: Iterable[Any]) -> int:
+    """The same for a change. Returns how many rows it met."""
+    return sum(connection.execute(change.where(column.in_(group))).rowcount for group in in_groups(values))
 
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
@@ -73,7 +108,7 @@ def _insert_group(connection: Connection, table: Table, names: Sequence[str], ro
     quote = connection.dialect.identifier_preparer.quote
     # Else SQLite journals each statement, to undo it alone. A write that fails is rolled back whole in any case.
     verb = "INSERT OR FAIL" if connection.dialect.name == "sqlite" else "INSERT"
-    start = f"{verb} INTO {quote(table.name)} ({', '.join(map(quote, kept))}) VALUES "
+    start = f"{verb} INTO {quote(table.name)} ({', '.join(quote(table.c[name].name) for name in kept)}) VALUES "
     marks = f"({', '.join(['?' if connection.dialect.paramstyle == 'qmark' else '%s'] * len(kept))})"
     flat, in_full = tuple(values), (count - count % _ROWS_A_STATEMENT) * len(kept)
     for size, first, last in ((_ROWS_A_STATEMENT, 0, in_full), (1, in_full, len(flat))):
@@ -87,9 +122,7 @@ def insert_new(connection: Connection, table: Table, rows: Sequence[Row]) -> Non
         _insert_many(connection, ignoring_insert(connection.dialect.name, table), rows)
 
 
-def insert_selected(
-    connection: Connection, table: Table, query: Select[Any], each: Sequence[Row] | None = None
-) -> None:
+def insert_selected(connection: Connection, table: Table, query: Query, each: Sequence[Row] | None = None) -> None:
     """The same for a query that gives all the table's columns. `each` has sets of values for its `bindparam`s."""
     connection.execute(ignoring_insert(connection.dialect.name, table).from_select(table.c.keys(), query), each)
 
@@ -139,7 +172,7 @@ def maybe_in(connection: Connection, column: Column[Any], values: Collection[Key
     return values if len(held) == most else set(held).intersection(values)
 
 
-def select_each(connection: Connection, query: Select[Any], parameters: Sequence[Row]) -> Iterator[Sequence[Any]]:
+def select_each(connection: Connection, query: Query, parameters: Sequence[Row]) -> Iterator[Sequence[Any]]:
     """The rows of a query on whole numbers and text, for each of many sets of values for its `bindparam`s."""
     if len(parameters) < _MANY or not connection.dialect.positional:
         yield from (connection.execute(query, values).all() for values in parameters)
@@ -152,7 +185,7 @@ def select_each(connection: Connection, query: Select[Any], parameters: Sequence
             yield cursor.fetchall()
 
 
-def rows_by_id(connection: Connection, query: Select[Any], row_id: Column[int]) -> Iterator[Sequence[Any]]:
+def rows_by_id(connection: Connection, query: Query, row_id: Column[int]) -> Iterator[Sequence[Any]]:
     """In the order of `row_id`, which is the query's first column. It reads little more than the caller takes."""
     rest = query = query.order_by(row_id)
     if connection.dialect.name == "sqlite":
@@ -166,11 +199,6 @@ def rows_by_id(connection: Connection, query: Select[Any], row_id: Column[int]) 
         if len(rows) < size:
             return
         rest, size = query.where(row_id > rows[-1][0]), min(4 * size, _MAX_PAGE_ROWS)
-
-
-def float_sum(column: ColumnElement[Any]) -> ColumnElement[float]:
-    """Years of a large cluster's millijoules can overflow 64 bits."""
-    return func.sum(cast(column, Float))
 
 
 def read_note(connection: Connection, name: str) -> str | None:

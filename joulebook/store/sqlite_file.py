@@ -36,26 +36,6 @@ _NETWORK_TYPES = {
     **{name: name.upper() for name in ("afs", "dvs", "gfs2", "ocfs2", "9p", "sshfs")},
     **{name: name for name in ("quobyte", "juicefs", "s3fs", "gcsfuse", "rclone")},
 }
-
-
-def network_file_system(path: Path) -> str | None:
-    """Its name, or None for a local or unknown one. The path is absolute and free of links, and need not exist."""
-    os.path.exists(path)  # An automounted folder is listed under its real type only once it has been looked into.
-    try:
-        lines = MOUNTINFO.read_bytes().splitlines()
-    except OSError:
-        return None
-    found, depth = "", -1
-    for line in lines:
-        mount, _, source = (part.split(b" ") for part in line.partition(b" - "))
-        if len(mount) > 4:
-            point = Path(os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), mount[4])))
-            # Of two mounts on one folder, the later hides the earlier.
-            if len(point.parts) >= depth and path.is_relative_to(point):
-                found, depth = os.fsdecode(source[0]), len(point.parts)
-    return _NETWORK_TYPES.get(found.removeprefix("fuse."))
-
-
 _SMALLEST_PAGE_BYTES = 512
 _NEARLY_FULL_BYTES = 65_536
 _NOT_OURS = "--db names a database of joulebook's, and `joulebook import FILE` adds a listing to one."
@@ -199,7 +179,7 @@ def _is_writable(path: Path) -> bool:
 
 
 def _check_file_system(path: Path) -> None:
-    if (kind := network_file_system(path)) is None:
+    if (kind := _network_file_system(path)) is None:
         return
     risk = (
         f"{path} is on {kind}, a network file system, where a database is damaged if two machines open it. "
@@ -208,6 +188,24 @@ def _check_file_system(path: Path) -> None:
     if not path.exists():
         raise StoreError(f"{risk} If only this machine will ever open it, make the empty file first, with touch.")
     logger.warning("%s", printable(risk))
+
+
+def _network_file_system(path: Path) -> str | None:
+    """Its name, or None for a local or unknown one. The path is absolute and free of links, and need not exist."""
+    os.path.exists(path)  # An automounted folder is listed under its real type only once it has been looked into.
+    try:
+        lines = MOUNTINFO.read_bytes().splitlines()
+    except OSError:
+        return None
+    found, depth = "", -1
+    for line in lines:
+        mount, _, source = (part.split(b" ") for part in line.partition(b" - "))
+        if len(mount) > 4:
+            point = Path(os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), mount[4])))
+            # Of two mounts on one folder, the later hides the earlier.
+            if len(point.parts) >= depth and path.is_relative_to(point):
+                found, depth = os.fsdecode(source[0]), len(point.parts)
+    return _NETWORK_TYPES.get(found.removeprefix("fuse."))
 
 
 def _sqlite_engine(path: Path) -> Engine:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, func, select
 
 from joulebook.analyzer.footprint import Footprint
 from joulebook.analyzer.statement import Meter, Reading, Statement
@@ -12,8 +12,7 @@ from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import SLOT_S
 from joulebook.store.dashboard import Holder, days_of_jobs
-from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, stale_days, stale_jobs
-from joulebook.store.schema.jobs import summaries as summary_table
+from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, stale_days, stale_jobs, summaries
 from joulebook.store.schema.ledger import (
     CHARGES_EXPIRED,
     IDLE_HOLDER,
@@ -25,7 +24,7 @@ from joulebook.store.schema.ledger import (
 )
 from joulebook.store.schema.samples import nodes
 from joulebook.store.schema.site import closed_statements, facility_readings
-from joulebook.store.sql import insert_rows
+from joulebook.store.sql import during, has_rows, insert_rows
 from joulebook.store.summaries import ReportAssumptions, read_assumptions, read_reports
 
 UNHELD: dict[Holder, int] = {"idle": IDLE_HOLDER, "system": SYSTEM_HOLDER}
@@ -44,26 +43,24 @@ def unheld_profile(connection: Connection, holder: Holder, cluster: str, since_s
     energy_mj = sum(func.coalesce(charges.c[f"{domain}_mj"], 0) for domain in ("cpu", "memory", "gpu", "other"))
     query = select(charges.c.slot_s, func.sum(energy_mj)).where(
         charges.c.node_id.in_(select(nodes.c.id).where(nodes.c.cluster == cluster)),  # which leads the key
-        charges.c.slot_s >= since_s,
-        charges.c.slot_s < until_s,
+        during(charges.c.slot_s, since_s, until_s),
         charges.c.holder == UNHELD[holder],
     )
     return [(at_s, at_s + SLOT_S, int(mj) / 1000) for at_s, mj in connection.execute(query.group_by(charges.c.slot_s))]
 
 
 def charges_have_expired(connection: Connection, day_s: int) -> bool:
-    expired = select(node_days.c.day_s).where(node_days.c.day_s == day_s, node_days.c.expired >= CHARGES_EXPIRED)
-    return connection.scalar(expired.limit(1)) is not None
+    return has_rows(connection, node_days.c.day_s == day_s, node_days.c.expired >= CHARGES_EXPIRED)
 
 
 def assumptions_of(connection: Connection, since_s: int, until_s: int) -> list[ReportAssumptions]:
-    ids = select(summary_table.c.grounds_id).join(jobs, jobs.c.id == summary_table.c.job_row)
+    ids = select(summaries.c.assumptions_id).join(jobs, jobs.c.id == summaries.c.job_row)
     return read_assumptions(connection, connection.scalars(ids.where(*_overlapping(since_s, until_s)).distinct()).all())
 
 
 def jobs_without_energy(connection: Connection, since_s: int, until_s: int) -> int:
     """Those that held CPUs in the days that start in that time."""
-    unknown = (job_days.c.energy_mj.is_(None), job_days.c.cpu_hours > 0, *_during(job_days, since_s, until_s))
+    unknown = (job_days.c.energy_mj.is_(None), job_days.c.cpu_hours > 0, during(job_days.c.day_s, since_s, until_s))
     return connection.scalar(select(func.count(job_days.c.job_row.distinct())).where(*unknown)) or 0
 
 
@@ -74,13 +71,11 @@ def jobs_still_running(connection: Connection, until_s: int) -> int:
 
 def is_being_worked_out(connection: Connection, since_s: int, until_s: int) -> bool:
     """Whether anything in that time waits to be charged again or summed. `since_s` is a day's start."""
-    stale_ids = select(stale_jobs.c.job_row)
-    waiting = (
-        select(jobs.c.id).where(jobs.c.id.in_(stale_ids), *_overlapping(since_s, until_s), jobs.c.last_s < OPEN_END_S),
-        select(stale_slots.c.slot_s).where(stale_slots.c.slot_s >= since_s, stale_slots.c.slot_s < until_s),
-        *(select(table.c.day_s).where(*_during(table, since_s, until_s)) for table in (stale_days, stale_node_days)),
-    )
-    return any(connection.scalar(query.limit(1)) is not None for query in waiting)
+    ended = (*_overlapping(since_s, until_s), jobs.c.last_s < OPEN_END_S)
+    if has_rows(connection, jobs.c.id.in_(select(stale_jobs.c.job_row)), *ended):
+        return True
+    times_s = (stale_slots.c.slot_s, stale_days.c.day_s, stale_node_days.c.day_s)
+    return any(has_rows(connection, during(column, since_s, until_s)) for column in times_s)
 
 
 def put_readings(connection: Connection, meter: Meter, readings: Sequence[Reading]) -> int:
@@ -125,10 +120,6 @@ def close(connection: Connection, statement: Statement) -> Statement:
     row = {"since_s": statement.since_s, "until_s": statement.until_s, "data": msgspec.json.encode(statement).decode()}
     insert_rows(connection, closed_statements, [row])
     return statement
-
-
-def _during(table: Table, since_s: int, until_s: int) -> tuple[Any, Any]:
-    return table.c.day_s >= since_s, table.c.day_s < until_s
 
 
 def _overlapping(since_s: int, until_s: int) -> tuple[Any, Any]:

@@ -7,31 +7,24 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
-from sqlalchemy import ColumnElement, Connection, exists, func, literal, or_, select
+from sqlalchemy import ColumnElement, Connection, exists, func, or_, select
 
 from joulebook.analyzer.job_days import JobDay
 from joulebook.core.jobs import Job, JobKey, JobQuery
 from joulebook.core.results import JobReport
+from joulebook.store import sql
 from joulebook.store.accounts import leaving_out
 from joulebook.store.job_places import job_span_s
-from joulebook.store.jobs import Written, records_version
+from joulebook.store.jobs import Written, mark_their_days_stale, records_version
 from joulebook.store.schema.jobs import (
     OPEN_END_S,
+    assumptions,
     decode_job,
-    grounds,
     job_days,
     jobs,
     stale_days,
     stale_jobs,
     summaries,
-)
-from joulebook.store.sql import (
-    among,
-    in_groups,
-    insert_new,
-    insert_selected,
-    insert_tuples,
-    rows_by_id,
 )
 
 # Stands for the manager's record, where the samples added nothing to it.
@@ -79,16 +72,16 @@ def read_stale_jobs(connection: Connection, most: int, written: Written | None =
 
 def mark_summaries_stale(connection: Connection, since_s: int, until_s: int) -> None:
     """Those of the jobs that ran in that time. A job that only samples have named has none until they are summed."""
-    during = select(jobs.c.id).where(
-        jobs.c.last_s >= literal(since_s),
-        jobs.c.first_s < literal(until_s),
+    ran = select(jobs.c.id).where(
+        jobs.c.last_s >= since_s,
+        jobs.c.first_s < until_s,
         or_(jobs.c.record.is_not(None), exists().where(summaries.c.job_row == jobs.c.id)),
     )
-    insert_selected(connection, stale_jobs, during)
+    sql.insert_selected(connection, stale_jobs, ran)
 
 
 def forget_stale_jobs(connection: Connection, row_ids: Iterable[int]) -> None:
-    for theirs in among(stale_jobs.c.job_row, row_ids):
+    for theirs in sql.among(stale_jobs.c.job_row, row_ids):
         connection.execute(stale_jobs.delete().where(theirs))
 
 
@@ -99,21 +92,19 @@ def has_several_users(connection: Connection) -> bool:
 
 def save_summaries(connection: Connection, done: Sequence[Summary], rest_on: ReportAssumptions) -> None:
     text = msgspec.json.encode(rest_on).decode()
-    insert_new(connection, grounds, [{"data": text}])
-    grounds_id = connection.scalar(select(grounds.c.id).where(grounds.c.data == text))
-    days_s = {day.day_s for summary in done for day in summary.days}
+    sql.insert_new(connection, assumptions, [{"data": text}])
+    assumptions_id = connection.scalar(select(assumptions.c.id).where(assumptions.c.data == text))
     row_ids = [summary.row_id for summary in done]
-    for theirs in among(job_days.c.job_row, row_ids):
-        days_s.update(connection.scalars(select(job_days.c.day_s).where(theirs).distinct()))
-        connection.execute(job_days.delete().where(theirs))
-    for theirs in among(summaries.c.job_row, row_ids):
-        connection.execute(summaries.delete().where(theirs))
-    forget_stale_jobs(connection, row_ids)
-    rows = ((summary.row_id, grounds_id, _encoded(summary)) for summary in done)
-    insert_tuples(connection, summaries, ("job_row", "grounds_id", "data"), rows)
+    mark_their_days_stale(connection, row_ids)
+    for table in (job_days, summaries, stale_jobs):
+        for theirs in sql.among(table.c.job_row, row_ids):
+            connection.execute(table.delete().where(theirs))
+    rows = ((summary.row_id, assumptions_id, _encoded(summary)) for summary in done)
+    sql.insert_tuples(connection, summaries, ("job_row", "assumptions_id", "data"), rows)
     days = (astuple(day) + (summary.row_id,) for summary in done for day in summary.days)  # noqa: RUF005 (quicker)
-    insert_tuples(connection, job_days, (*JobDay.__struct_fields__, "job_row"), days)
-    insert_new(connection, stale_days, [{"day_s": day_s} for day_s in days_s])
+    sql.insert_tuples(connection, job_days, (*JobDay.__struct_fields__, "job_row"), days)
+    days_s = {day.day_s for summary in done for day in summary.days}
+    sql.insert_new(connection, stale_days, [{"day_s": day_s} for day_s in days_s])
     for summary in done:
         if summary.record is None:
             job = summary.report.job
@@ -127,21 +118,21 @@ def read_reports(
 ) -> Iterator[StoredReport]:
     """The summaries that match, in the order in which their jobs were first stored. `conditions` are on `jobs`."""
     statement = (
-        select(jobs.c.id, jobs.c.record, summaries.c.data, summaries.c.grounds_id)
+        select(jobs.c.id, jobs.c.record, summaries.c.data, summaries.c.assumptions_id)
         .join(summaries, summaries.c.job_row == jobs.c.id)
         .where(*job_conditions(query), *conditions, *([jobs.c.id > after_row_id] if after_row_id else []))
     )
-    for row_id, record, data, grounds_id in rows_by_id(connection, statement, jobs.c.id):
+    for row_id, record, data, assumptions_id in sql.rows_by_id(connection, statement, jobs.c.id):
         report = _decode_report(data)
         if not report.job.id:
             report = replace(report, job=decode_job(record))
         if query.matches(report.job):
-            yield StoredReport(row_id, report, grounds_id)
+            yield StoredReport(row_id, report, assumptions_id)
 
 
 def reports_by_row(connection: Connection, row_ids: Iterable[int]) -> Iterator[StoredReport]:
     """Of those that have a summary, and are not part of another job."""
-    for theirs in among(jobs.c.id, row_ids):
+    for theirs in sql.among(jobs.c.id, row_ids):
         yield from read_reports(connection, JobQuery(), theirs)
 
 
@@ -167,11 +158,9 @@ def job_conditions(query: JobQuery) -> list[ColumnElement[bool]]:
 
 def read_assumptions(connection: Connection, ids: Iterable[int]) -> list[ReportAssumptions]:
     """The newest first."""
-    return [
-        msgspec.json.decode(data, type=ReportAssumptions)
-        for group in in_groups(sorted(set(ids), reverse=True))
-        for data in connection.scalars(select(grounds.c.data).where(grounds.c.id.in_(group)).order_by(-grounds.c.id))
-    ]
+    query = select(assumptions.c.data).order_by(-assumptions.c.id)
+    rows = sql.select_in(connection, query, assumptions.c.id, sorted(set(ids), reverse=True))
+    return [msgspec.json.decode(data, type=ReportAssumptions) for (data,) in rows]
 
 
 def _stored_time(time_s: float) -> int:

@@ -6,26 +6,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select, true
 
-from joulebook.store.samples import Extent, NodeKey
+from joulebook.store.samples import EXTENT_COLUMNS, Extent, NodeKey
 from joulebook.store.schema.samples import batches, chunks
 from joulebook.store.schema.samples import series_figures as figures
 from joulebook.store.schema.samples import series_queue as queue
 from joulebook.store.schema.samples import series_receipts as receipts
-from joulebook.store.sql import in_groups, insert_new, upsert
+from joulebook.store.sql import change_in, fields_of, has_rows, insert_new, upsert
 
 _IDENTITY = ("node", "cluster", "boot_id", "first_uptime_ms", "last_uptime_ms")
-
-
-class Queued(NamedTuple):
-    id: int
-    cluster: str
-    node: str
-    boot_id: str
-    first_uptime_ms: int
-    last_uptime_ms: int
-    first_ms: int
-    last_ms: int
-    received_ms: int
 
 
 class Receipt(NamedTuple):
@@ -56,18 +44,19 @@ class Unsettled(NamedTuple):
 
 def enqueue(connection: Connection, batch_rows: Sequence[Mapping[str, Any]]) -> None:
     rows = sorted(batch_rows, key=itemgetter(*_IDENTITY))  # Two watchers with the same batches must not deadlock.
-    insert_new(connection, queue, [{name: row[name] for name in Queued._fields[1:]} for row in rows])
+    names = (*EXTENT_COLUMNS[1:], "received_ms")
+    insert_new(connection, queue, [{name: row[name] for name in names} for row in rows])
 
 
-def next_queued(connection: Connection, most: int) -> list[Queued]:
-    """The oldest, of those that have been charged."""
+def next_queued(connection: Connection, most: int) -> list[Extent]:
+    """The oldest, of those that have been charged. Their ids are the queue's."""
     uncharged = exists().where(*(batches.c[name] == queue.c[name] for name in _IDENTITY), batches.c.pending == true())
-    query = select(*(queue.c[name] for name in Queued._fields)).where(~uncharged).order_by(queue.c.id).limit(most)
-    return [Queued(*row) for row in connection.execute(query)]
+    query = fields_of(queue, EXTENT_COLUMNS).where(~uncharged).order_by(queue.c.id).limit(most)
+    return [Extent(*row) for row in connection.execute(query)]
 
 
 def dequeue(connection: Connection, ids: Iterable[int]) -> int:
-    return sum(connection.execute(queue.delete().where(queue.c.id.in_(group))).rowcount for group in in_groups(ids))
+    return change_in(connection, queue.delete(), queue.c.id, ids)
 
 
 def overflow(connection: Connection, room: int, most: int) -> list[int]:
@@ -97,7 +86,7 @@ def add_to_figure(connection: Connection, name: str, amount: int) -> None:
 
 
 def unsettled_chunks(connection: Connection, node: NodeKey) -> list[Unsettled]:
-    extent = [chunks.c[name] for name in Extent._fields[:8]]
+    extent = [chunks.c[name] for name in EXTENT_COLUMNS]
     query = (
         select(*extent, func.length(chunks.c.data), receipts.c.checked_ms, receipts.c.misses, receipts.c.seen)
         .select_from(chunks.outerjoin(receipts, _same_chunk()))
@@ -123,7 +112,7 @@ def save_receipts(connection: Connection, checked: Sequence[Receipt]) -> None:
 def receipts_between(connection: Connection, node: NodeKey, since_ms: int, until_ms: int) -> list[Receipt]:
     """Of the chunks that have left the database."""
     query = (
-        select(*(receipts.c[name] for name in Receipt._fields))
+        fields_of(receipts, Receipt._fields)
         .where(receipts.c.cluster == node[0], receipts.c.node == node[1], receipts.c.settled == true())
         .where(receipts.c.last_ms >= since_ms, receipts.c.first_ms <= until_ms, ~exists().where(_same_chunk()))
         .order_by(receipts.c.last_ms)
@@ -132,7 +121,7 @@ def receipts_between(connection: Connection, node: NodeKey, since_ms: int, until
 
 
 def has_receipts_before(connection: Connection, node: NodeKey, before_ms: int) -> bool:
-    return bool(connection.scalar(select(exists().where(*_old_receipts(node, before_ms)))))
+    return has_rows(connection, *_old_receipts(node, before_ms))
 
 
 def drop_receipts(connection: Connection, node: NodeKey, before_ms: int) -> None:

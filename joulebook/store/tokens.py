@@ -9,7 +9,9 @@ from sqlalchemy import Connection, or_, select
 
 from joulebook.core.wire import Role
 from joulebook.store.schema.tokens import sessions, tokens
-from joulebook.store.sql import read_note, write_note
+from joulebook.store.sql import fields_of, has_rows, read_note, write_note
+
+_URL_NOTE = "served_url"
 
 
 class Token(Struct, frozen=True, gc=False):
@@ -28,7 +30,7 @@ class Token(Struct, frozen=True, gc=False):
         return "expired" if self.expires_s is not None and now_s >= self.expires_s else "valid"
 
 
-_SELECT = select(*(tokens.c[name] for name in Token.__struct_fields__))
+_SELECT = fields_of(tokens, Token.__struct_fields__)
 
 
 def create_token(
@@ -70,10 +72,7 @@ def revoke_token(connection: Connection, token_id: int, now_s: float) -> bool:
     """Whether there is such a token. One that is revoked already keeps its date."""
     own = tokens.c.id == token_id
     connection.execute(tokens.update().where(own, tokens.c.revoked_s.is_(None)).values(revoked_s=int(now_s)))
-    return connection.scalar(select(tokens.c.id).where(own)) is not None
-
-
-_URL_NOTE = "served_url"
+    return has_rows(connection, own)
 
 
 class Grant(Struct, frozen=True, gc=False):

@@ -9,9 +9,9 @@ from joulebook.books.fairshare import ShareFeed, current_shares, keep_usage, sha
 from joulebook.books.site import Site
 from joulebook.core.accounts import Association
 from joulebook.core.units import DAY_S
-from joulebook.store import shares as stored
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
+from joulebook.store.summaries import reports_by_row
 from tests.support.estimates import NODE, START_S, job, settings_of
 
 SETTINGS = NODE + '[manager]\nkind = "none"\n[fairshare]\n'
@@ -94,9 +94,11 @@ def test_a_round_decodes_only_what_changed(books, monkeypatch):
     put(books, *map(daily, range(10)))
     assert keep_usage(books.database, books.site, NOW_S) == 10
     put(books, daily(11))
-    decoded, reports_of = [], stored.reports_of
+    decoded = []
     monkeypatch.setattr(
-        stored, "reports_of", lambda connection, ids: decoded.extend(ids) or reports_of(connection, ids)
+        shares_usage,
+        "reports_by_row",
+        lambda connection, ids: decoded.extend(ids) or reports_by_row(connection, ids),
     )
     with books.database.read() as connection:
         current_shares(connection, books.site, NOW_S)

@@ -15,7 +15,7 @@ from joulebook.store.budgets import completed_runs
 from joulebook.store.database import Database
 from joulebook.store.samples import add_batches, batch_row, pending_backlog
 from joulebook.store.schema.base import notes
-from joulebook.store.schema.jobs import grounds, stale_jobs
+from joulebook.store.schema.jobs import assumptions, stale_jobs
 from joulebook.store.sql import insert_new, insert_rows, insert_tuples, read_note, rows_by_id, write_note
 from tests.support.simulated_node import sampled
 from tests.support.small_site import SETTINGS
@@ -49,9 +49,9 @@ def test_a_run_with_no_times_is_not_among_the_latest(database):
 def test_a_long_text_is_stored_once(database):
     long = "".join(str(number**7) for number in range(2000))
     for _ in range(2):
-        database.write(partial(insert_new, table=grounds, rows=[{"data": long}]))
+        database.write(partial(insert_new, table=assumptions, rows=[{"data": long}]))
     with database.read() as connection:
-        assert connection.scalars(select(grounds.c.data)).all() == [long]
+        assert connection.scalars(select(assumptions.c.data)).all() == [long]
 
 
 def test_the_longest_names_that_a_batch_may_have_are_stored(database):

@@ -1,7 +1,9 @@
 """Job attempts, their totals, and the daily rollups. None of these expire."""
 
+from typing import Any
+
 import msgspec
-from sqlalchemy import Float, Index, LargeBinary, String, Table, text
+from sqlalchemy import BigInteger, Column, Float, Index, LargeBinary, String, Table, text
 
 from joulebook.core.jobs import Job
 from joulebook.store.schema.base import key, metadata, optional, required, row_id
@@ -55,12 +57,12 @@ summaries = Table(
     "summaries",
     metadata,
     key("job_row", row_id().type),
-    required("grounds_id"),
+    Column("grounds_id", BigInteger, key="assumptions_id", nullable=False),
     required("data", LargeBinary),
 )
 
-# The assumptions and sources that a summary rests on.
-grounds = Table(
+# The assumptions and sources that a summary rests on. The stored format calls them "grounds".
+assumptions = Table(
     "grounds",
     metadata,
     row_id(),
@@ -83,6 +85,17 @@ REAL_MEASURES = (
 )
 MEASURES = WHOLE_MEASURES + REAL_MEASURES
 DIMENSIONS = ("cluster", "user", "account", "partition", "state")
+WEEK_DIMENSIONS = ("cluster", "user", "account")
+
+
+def _measures() -> list[Column[Any]]:
+    return [*map(optional, WHOLE_MEASURES), *(optional(name, Float) for name in REAL_MEASURES)]
+
+
+def _rollup_table(name: str, dimensions: tuple[str, ...], *sums: Column[Any]) -> Table:
+    keys = (optional(dimension, String) for dimension in dimensions)
+    return Table(name, metadata, required("day_s"), *keys, *sums, Index(None, "day_s"))
+
 
 # A day begins at midnight in the site's zone, and a job is split there.
 job_days = Table(
@@ -90,8 +103,7 @@ job_days = Table(
     metadata,
     key("job_row"),
     key("day_s"),
-    *map(optional, WHOLE_MEASURES),
-    *(optional(name, Float) for name in REAL_MEASURES),
+    *_measures(),
     *(optional(name, String) for name in ("program", "nodes", "findings")),  # see JobDay
     # The last column spares the sum of a day's idle energy a visit to each row.
     Index("ix_job_days_day_s", "day_s", "job_row", "unsampled_baseline_mj"),
@@ -100,38 +112,11 @@ job_days = Table(
 
 stale_days = Table("stale_days", metadata, key("day_s"))
 
-rollups = Table(
-    "rollups",
-    metadata,
-    required("day_s"),
-    *(optional(name, String) for name in DIMENSIONS),
-    *map(optional, WHOLE_MEASURES),
-    *(optional(name, Float) for name in REAL_MEASURES),
-    Index(None, "day_s"),
-)
-
-WEEK_DIMENSIONS = ("cluster", "user", "account")
-
-week_rollups = Table(
-    "week_rollups",
-    metadata,
-    required("day_s"),  # its Monday
-    *(optional(name, String) for name in WEEK_DIMENSIONS),
-    *map(optional, WHOLE_MEASURES),
-    *(optional(name, Float) for name in REAL_MEASURES),
-    Index(None, "day_s"),
-)
+rollups = _rollup_table("rollups", DIMENSIONS, *_measures())
+week_rollups = _rollup_table("week_rollups", WEEK_DIMENSIONS, *_measures())  # `day_s` is its Monday
 
 # How many of the rollups' jobs have each set of findings. Those with none are left out.
-finding_rollups = Table(
-    "finding_rollups",
-    metadata,
-    required("day_s"),
-    *(optional(name, String) for name in DIMENSIONS),
-    required("findings", String),
-    required("jobs"),
-    Index(None, "day_s"),
-)
+finding_rollups = _rollup_table("finding_rollups", DIMENSIONS, required("findings", String), required("jobs"))
 
 # The modelled idle energy of the listed nodes, in the time for which they have no books.
 unsampled_idle_days = Table(

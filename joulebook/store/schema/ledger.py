@@ -79,4 +79,5 @@ tallies = Table(
 )
 
 # What the week before a day taught about a node ("node:ID") or a kind of node ("kind:KIND").
+# The stored format calls them "lessons".
 calibrations = Table("lessons", metadata, key("subject", String), key("day_s"), required("loads", LargeBinary))

@@ -4,7 +4,6 @@ from sqlalchemy import Boolean, Index, String, Table
 
 from joulebook.store.schema.base import key, metadata, optional, required, row_id
 
-# Tokens. Only the hash of each secret is kept.
 tokens = Table(
     "tokens",
     metadata,
@@ -22,7 +21,7 @@ tokens = Table(
 )
 
 
-# Sign-in links, and the browsers' sessions that they become. Only the hash of each secret is kept.
+# Sign-in links, and the browsers' sessions that they become.
 sessions = Table(
     "sessions",
     metadata,

@@ -29,7 +29,6 @@ from joulebook.store.database import StoreError
 from joulebook.store.nodes import SampledNode
 from joulebook.store.samples import Extent
 from joulebook.store.sql import MAX_IN
-from joulebook.store.timeseries import Queued
 from joulebook.watcher.timeseries import status
 from joulebook.watcher.timeseries.lines import line_start, probe_line, sample_lines
 from joulebook.watcher.timeseries.server import RefusedError, Server, ServerError
@@ -42,7 +41,7 @@ _odd_samples = Seldom(HOUR_S, most=20)
 
 
 class BatchLines:
-    def __init__(self, connection: Connection, site: Site, queued: Sequence[Queued]) -> None:
+    def __init__(self, connection: Connection, site: Site, queued: Sequence[Extent]) -> None:
         self._connection = connection
         self._exact = site.settings.timeseries.kind == "victoriametrics"
         self._batches = samples.batch_extents(connection, {(one.cluster, one.node) for one in queued})
@@ -55,7 +54,7 @@ class BatchLines:
         self._around = SlotInputs(connection, site.days(connection), known, slots_ms)
         self._fleet = site.fleet(connection)
 
-    def of(self, batch: Queued) -> list[str] | None:
+    def of(self, batch: Extent) -> list[str] | None:
         """None if its samples have left the database."""
         if not (extents := self._extents(batch)):
             return None
@@ -76,7 +75,7 @@ class BatchLines:
                 log.warning("samples of %s are streamed without power: %s", *map(printable, (batch.node, str(error))))
         return lines
 
-    def _extents(self, batch: Queued) -> list[Extent]:
+    def _extents(self, batch: Extent) -> list[Extent]:
         """Those that hold its samples, and the one before."""
         key = batch.cluster, batch.node
         own = [extent for extent in self._batches[key] if extent.boot_id == batch.boot_id]

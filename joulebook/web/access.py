@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct
 from sqlalchemy import Connection
@@ -24,6 +24,16 @@ from joulebook.web.bodies import RefusalError
 REVOCATION_DELAY_S = 2.0
 
 Proof = Literal["token", "munge", "proxy", "session"]
+Value = TypeVar("Value")
+
+SENDERS: tuple[Role, ...] = ("collector", "admin")
+JOB_EVENT_SENDERS: tuple[Role, ...] = ("scheduler", *SENDERS)
+JOB_READERS: tuple[Role, ...] = ("admin", "user")
+NODE_READERS: tuple[Role, ...] = ("admin", "user", "scheduler")
+METRICS_READERS: tuple[Role, ...] = ("admin", "scheduler")
+FACTOR_READERS: tuple[Role, ...] = (*JOB_READERS, "scheduler")
+BUDGET_KEEPERS: tuple[Role, ...] = ("admin",)
+CAP_KEEPERS: tuple[Role, ...] = ("admin",)
 
 
 class Caller(Struct, frozen=True, gc=False):
@@ -40,15 +50,30 @@ class Caller(Struct, frozen=True, gc=False):
         return self.user or self
 
 
+class Polled(Generic[Value]):
+    """A value that other processes change too, read from the database once in a period at most."""
+
+    def __init__(self, database: Database, read: Callable[[Connection], Value], period_s: float) -> None:
+        self._database, self._read, self._period_s = database, read, period_s
+        self._until_s = float("-inf")
+        self._asking = asyncio.Lock()
+
+    async def value(self) -> Value:
+        if time.monotonic() >= self._until_s:
+            async with self._asking:
+                if time.monotonic() >= self._until_s:
+                    self._value = await asyncio.to_thread(self._database.fetch, self._read)
+                    self._until_s = time.monotonic() + self._period_s
+        return self._value
+
+
 class Callers:
     """Remembers the tokens that it has seen, so that a batch costs no query. It lives on the event loop."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._known: dict[str, tuple[tokens.Token, Caller]] = {}  # by hash
-        self._revoked: frozenset[int] = frozenset()
-        self._revoked_until_s = float("-inf")
-        self._asking = asyncio.Lock()
+        self._revoked = Polled(database, tokens.revoked_ids, REVOCATION_DELAY_S)
 
     async def identify(self, authorization: str | None) -> Caller:
         """`authorization` is the header's value. Raises RefusalError."""
@@ -60,47 +85,23 @@ class Callers:
         key = tokens.hash_of(secret)
         if key not in self._known:
             self._known[key] = await asyncio.to_thread(self._look_up, secret)
-        if time.monotonic() >= self._revoked_until_s:
-            await self._read_revocations()
         token, caller = self._known[key]
-        state = "revoked" if token.id in self._revoked else token.state(time.time())
+        state = "revoked" if token.id in await self._revoked.value() else token.state(time.time())
         if state != "valid":
             raise RefusalError(401, f"the token is {state}. `joulebook token create` makes a new one.")
         return caller
 
     def _look_up(self, secret: str) -> tuple[tokens.Token, Caller]:
-        with self._database.read() as connection:
-            token = tokens.find_token(connection, secret)
+        token = self._database.fetch(tokens.find_token, secret)
         if token is None:
             raise RefusalError(401, "the token is not one of this watcher's. `joulebook token create` makes one.")
         nodes = None if token.nodes is None else _node_set(token.nodes)
         return token, Caller(token.role, token.user, nodes, token_id=token.id, cluster=token.cluster)
 
-    async def _read_revocations(self) -> None:
-        def read() -> frozenset[int]:
-            with self._database.read() as connection:
-                return tokens.revoked_ids(connection)
-
-        async with self._asking:
-            if time.monotonic() >= self._revoked_until_s:
-                self._revoked = await asyncio.to_thread(read)
-                self._revoked_until_s = time.monotonic() + REVOCATION_DELAY_S
-
 
 @lru_cache(maxsize=16)
 def _node_set(host_list: str) -> frozenset[str]:
     return frozenset(expand_hosts(host_list))
-
-
-# Who may do what. Every route takes its rule from here.
-SENDERS: tuple[Role, ...] = ("collector", "admin")
-JOB_EVENT_SENDERS: tuple[Role, ...] = ("scheduler", *SENDERS)
-JOB_READERS: tuple[Role, ...] = ("admin", "user")
-NODE_READERS: tuple[Role, ...] = ("admin", "user", "scheduler")
-METRICS_READERS: tuple[Role, ...] = ("admin", "scheduler")
-FACTOR_READERS: tuple[Role, ...] = (*JOB_READERS, "scheduler")
-BUDGET_KEEPERS: tuple[Role, ...] = ("admin",)
-CAP_KEEPERS: tuple[Role, ...] = ("admin",)
 
 
 def check_role(caller: Caller, allowed: Collection[Role]) -> None:

@@ -17,6 +17,10 @@ from joulebook.store.database import DiskFullError, StoreError
 
 # msgspec tells records of the same name apart only if it is given them all at once.
 _waiting: list[tuple[Any, dict[str, Any]]] = []
+_MAX_DETAIL_CHARACTERS = 1000
+_MAX_BODY_BYTES = 8 * MIB
+
+Record = TypeVar("Record")
 
 
 def schema_of(record: Any) -> dict[str, Any]:
@@ -51,9 +55,6 @@ def answers(record: Any, *statuses: int) -> dict[int | str, dict[str, Any]]:
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     "default": {"description": "Problem details", "content": {PROBLEM_TYPE: {"schema": schema_of(Problem)}}}
 }
-
-
-_MAX_DETAIL_CHARACTERS = 1000
 
 
 class RefusalError(Exception):
@@ -110,17 +111,12 @@ def _invalid_field(error: Mapping[str, Any]) -> str:
     return f"{'.'.join(map(str, error['loc'][1:] or error['loc']))}: {error['msg']}"
 
 
-MAX_BODY_BYTES = 8 * MIB
-
-Record = TypeVar("Record")
-
-
 def takes(record: Any) -> dict[str, Any]:
     """A route's `openapi_extra`."""
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema_of(record)}}}}
 
 
-async def read_body(request: Request, kind: type[Record], most_bytes: int = MAX_BODY_BYTES) -> Record:
+async def read_body(request: Request, kind: type[Record], most_bytes: int = _MAX_BODY_BYTES) -> Record:
     body = bytearray()
     async for part in request.stream():
         body += part

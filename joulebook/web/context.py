@@ -1,7 +1,6 @@
-"""What a route can ask for: the watcher's parts, the books and the caller."""
+"""What a route can ask for: the watcher's parts, the books, the caller, and the pending jobs' priorities."""
 
 import asyncio
-import contextlib
 import hashlib
 import math
 import threading
@@ -33,32 +32,46 @@ from joulebook.watcher.ingest import Ingest
 from joulebook.watcher.power.device_limits import LimitReplies
 from joulebook.watcher.service import Timers
 from joulebook.watcher.timeseries.status import StreamHealth
-from joulebook.web.access import JOB_READERS, Caller, Callers, check_role
+from joulebook.web.access import JOB_READERS, Caller, Callers, Polled, check_role
 from joulebook.web.bodies import RefusalError
 from joulebook.web.identity import SESSION_COOKIE, Identities
 
-MAX_STREAMS_PER_CALLER = 16
+_MAX_STREAMS_PER_CALLER = 16
 _POLL_S = 0.5
+# On top of the follower's own rests, since any user can ask, and for ids that do not exist.
+LEAST_GAP_S = 3
+LONGEST_WAIT_S = 15
+_CHECK_EVERY_S = 0.1
+# However often it is polled, working it out takes at most a twentieth of the time, or one turn in every_s.
+_KEPT_PER_WORK = 20
+Result = TypeVar("Result")
+
+# More would share the one core with ingest, and hold their pages in memory for longer.
+_REPORTS_AT_A_TIME = 2
+# Whose request this is. `require` sets it.
+_holder: ContextVar[object] = ContextVar("holder", default=None)
+
+BEARER = HTTPBearer(auto_error=False, description="A token from `joulebook token create`.")
+_SESSION = APIKeyCookie(
+    name=SESSION_COOKIE, scheme_name="Session", auto_error=False, description="From `joulebook login`."
+)
 
 
-class Streams:
-    """It lives on the event loop."""
+class _Streams:
+    """The open streams of events. It lives on the event loop."""
 
     def __init__(self, database: Database, most: int) -> None:
         self.stopping = asyncio.Event()
-        self._database = database
+        self.last_id = Polled(database, last_event_id, _POLL_S)
         self._most = most
         self._open: Counter[object] = Counter()
         self.count = 0
-        self._last_id = 0
-        self._last_id_until_s = float("-inf")
-        self._asking = asyncio.Lock()
 
     @contextmanager
     def place_for(self, caller: Caller) -> Iterator[None]:
         holder = caller.holder
-        if self._open[holder] >= MAX_STREAMS_PER_CALLER:
-            raise RefusalError(429, f"you have {MAX_STREAMS_PER_CALLER} streams open, which is the limit. Close one.")
+        if self._open[holder] >= _MAX_STREAMS_PER_CALLER:
+            raise RefusalError(429, f"you have {_MAX_STREAMS_PER_CALLER} streams open, which is the limit. Close one.")
         if self.count >= self._most:
             raise RefusalError(429, f"{self._most:,} streams are open, which is max_streams under [web]. Try later.")
         self._open[holder] += 1
@@ -73,29 +86,9 @@ class Streams:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.stopping.wait(), _POLL_S)
 
-    async def last_id(self) -> int:
-        """Asked of the database, since other processes add events too."""
 
-        def read() -> int:
-            with self._database.read() as connection:
-                return last_event_id(connection)
-
-        async with self._asking:
-            if time.monotonic() >= self._last_id_until_s:
-                self._last_id = await asyncio.to_thread(read)
-                self._last_id_until_s = time.monotonic() + _POLL_S
-        return self._last_id
-
-
-# Has the manager's queue read now, for callers who wait on it. However many they are, they share few rounds.
-# On top of the follower's own rests, since any user can ask, and for ids that do not exist.
-LEAST_GAP_S = 3
-LONGEST_WAIT_S = 15
-_CHECK_EVERY_S = 0.1
-
-
-class Asker:
-    """For one cluster, and one event loop."""
+class _Asker:
+    """Has one cluster's queue read now, for callers who wait on it. However many they are, they share few rounds."""
 
     def __init__(self, books: Books) -> None:
         self._books = books
@@ -109,7 +102,7 @@ class Asker:
             self._next = asyncio.create_task(self._look())
             self._under_way.add(self._next)
             self._next.add_done_callback(self._under_way.discard)
-        with contextlib.suppress(TimeoutError):
+        with suppress(TimeoutError):
             return await asyncio.wait_for(asyncio.shield(self._next), timeout_s)
         return False
 
@@ -118,7 +111,7 @@ class Asker:
         # Whoever comes from here on may mean a job that this round is too early for.
         self._next, self._asked_s = None, time.monotonic()
         since_s, until_s = time.time(), self._asked_s + LONGEST_WAIT_S
-        with contextlib.suppress(JoulebookError):
+        with suppress(JoulebookError):
             tell_of_job_event(self._books)
             # A manager that has long been silent, or has never answered, is not waited for.
             while (read_s := await asyncio.to_thread(self._read_until_s)) and time.monotonic() < until_s:
@@ -128,22 +121,8 @@ class Asker:
         return False
 
     def _read_until_s(self) -> float | None:
-        with self._books.database.read() as connection:
-            as_of_s, stale = freshness(connection, self._books.site, time.time())
+        as_of_s, stale = self._books.database.fetch(freshness, self._books.site, time.time())
         return None if stale else as_of_s
-
-
-Result = TypeVar("Result")
-
-# More would share the one core with ingest, and hold their pages in memory for longer.
-_REPORTS_AT_A_TIME = 2
-# Whose request this is. `require` sets it.
-_holder: ContextVar[object] = ContextVar("holder", default=None)
-
-BEARER = HTTPBearer(auto_error=False, description="A token from `joulebook token create`.")
-_SESSION = APIKeyCookie(
-    name=SESSION_COOKIE, scheme_name="Session", auto_error=False, description="From `joulebook login`."
-)
 
 
 class Context:
@@ -156,10 +135,10 @@ class Context:
         self.limits = LimitReplies(books)
         self.shares = ShareFeed(books)
         running = {state.name for state in timers.states}
-        self.askers = {own: Asker(own) for own in cluster_books(books) if task_name("manager", own) in running}
+        self.askers = {own: _Asker(own) for own in cluster_books(books) if task_name("manager", own) in running}
         self.callers = Callers(books.database)
         self.identities = Identities(books.database, books.site.settings, self.callers)
-        self.streams = Streams(books.database, books.site.settings.web.max_streams)
+        self.streams = _Streams(books.database, books.site.settings.web.max_streams)
         # By the page that each report goes on with, and with when it was last used.
         self.pagings: dict[object, tuple[Advisor, float]] = {}
         self.refused_batches: Counter[int] = Counter()  # by status
@@ -210,11 +189,7 @@ def require(*roles: Role) -> Any:
 JobReader = Annotated[Caller, require(*JOB_READERS)]
 
 
-# However often it is polled, working it out takes at most a twentieth of the time, or one turn in every_s.
-_KEPT_PER_WORK = 20
-
-
-class Reading(NamedTuple):
+class _Priorities(NamedTuple):
     outlook: Outlook
     jobs: list[JobPriority]
     encoded: bytes
@@ -222,11 +197,11 @@ class Reading(NamedTuple):
     until_s: float
 
 
-_readings: WeakKeyDictionary[Books, Reading] = WeakKeyDictionary()
+_readings: WeakKeyDictionary[Books, _Priorities] = WeakKeyDictionary()
 _working = threading.Lock()
 
 
-def current_reading(books: Books) -> Reading:
+def current_reading(books: Books) -> _Priorities:
     with _working:
         began_s = time.monotonic()
         if books not in _readings or began_s >= _readings[books].until_s:
@@ -236,7 +211,7 @@ def current_reading(books: Books) -> Reading:
             encoded, digest = encoded_jobs(jobs)
             ended_s = time.monotonic()
             kept_s = min(_KEPT_PER_WORK * (ended_s - began_s), books.site.settings.feedback.every_s)
-            _readings[books] = Reading(outlook, jobs, encoded, digest, ended_s + kept_s)
+            _readings[books] = _Priorities(outlook, jobs, encoded, digest, ended_s + kept_s)
         return _readings[books]
 
 

@@ -13,9 +13,9 @@ from joulebook.core.zones import parse_period
 from joulebook.web.bodies import RefusalError
 from joulebook.web.context import TheBooks
 
-MAX_NAMES = 1000  # in each of user, account, cluster and job
+_MAX_NAMES = 1000  # in each of user, account, cluster and job
 
-_Names = Annotated[list[str] | None, Query(description=f"Repeated, or with commas between; {MAX_NAMES:,} at most.")]
+_Names = Annotated[list[str] | None, Query(description=f"Repeated, or with commas between; {_MAX_NAMES:,} at most.")]
 _Accounts = Annotated[list[str] | None, Query(description="As `user`. Each includes the accounts below it.")]
 Time = Annotated[str | None, Query(max_length=64, description="ISO 8601, in the site's zone unless it has an offset.")]
 Name = Annotated[str | None, Query(max_length=256)]
@@ -42,12 +42,9 @@ async def _job_query(
         since_s=since_s,
         until_s=until_s,
     )
-    return await asyncio.to_thread(_with_subtrees, books, query) if query.accounts else query
-
-
-def _with_subtrees(books: Books, query: JobQuery) -> JobQuery:
-    with books.database.read() as connection:
-        return with_known_subtrees(connection, books.site.settings, query)
+    if not query.accounts:
+        return query
+    return await asyncio.to_thread(books.database.fetch, with_known_subtrees, books.site.settings, query)
 
 
 TheJobQuery = Annotated[JobQuery, Depends(_job_query)]
@@ -59,8 +56,8 @@ def period_s(books: Books, since: str | None, until: str | None) -> tuple[float 
 
 def _names(parameter: str, given: list[str] | None) -> tuple[str, ...]:
     names = tuple(name for text in given or () for name in map(str.strip, text.split(",")) if name)
-    if given and not 0 < len(names) <= MAX_NAMES:
-        raise RefusalError(422, f"{parameter} takes 1 to {MAX_NAMES:,} names, and has {len(names):,}.")
+    if given and not 0 < len(names) <= _MAX_NAMES:
+        raise RefusalError(422, f"{parameter} takes 1 to {_MAX_NAMES:,} names, and has {len(names):,}.")
     return names
 
 

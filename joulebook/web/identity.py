@@ -23,6 +23,11 @@ from joulebook.web.access import Caller, Callers, Proof
 from joulebook.web.bodies import RefusalError
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+log = logging.getLogger(__name__)
+
+SESSION_COOKIE = "joulebook_session"
+_PROXY_SECRET_HEADER = "Joulebook-Proxy-Secret"
+_MIN_PROXY_SECRET_CHARACTERS = 16
 
 
 def check_same_origin(request: Request, public_url: str | None) -> None:
@@ -44,13 +49,6 @@ def _is_from_own_page(request: Request, public_url: str | None) -> bool:
         parts = urlsplit(public_url)
         own.append(f"{parts.scheme}://{parts.netloc.lower()}")
     return request.headers.get("origin") in own
-
-
-log = logging.getLogger(__name__)
-
-SESSION_COOKIE = "joulebook_session"
-PROXY_SECRET_HEADER = "Joulebook-Proxy-Secret"
-MIN_PROXY_SECRET_CHARACTERS = 16
 
 
 class Identities:
@@ -120,12 +118,12 @@ class Identities:
         if self._proxy_secret is None or not any(names):
             return None
         peer = request.client.host if request.client else ""
-        secret = request.headers.get(PROXY_SECRET_HEADER, "").encode("latin-1")
+        secret = request.headers.get(_PROXY_SECRET_HEADER, "").encode("latin-1")
         user = names[0].encode("latin-1").decode(errors="replace")
         if not self._is_proxy(peer):
             fault = "the address is not in proxy_addresses"
         elif not hmac.compare_digest(secret, self._proxy_secret):
-            fault = f"{PROXY_SECRET_HEADER} is missing or wrong"
+            fault = f"{_PROXY_SECRET_HEADER} is missing or wrong"
         elif len(names) > 1 or not USER_NAME.fullmatch(user):
             # A proxy that adds its header to the browser's own would let the browser choose.
             fault = "it must hold one user's name, and replace any that the browser sent"
@@ -153,11 +151,7 @@ class Identities:
                 "you are not signed in. A browser needs a link from `joulebook login`, and a script the header "
                 "Authorization: Bearer TOKEN, with a token from `joulebook token create`.",
             )
-        return await asyncio.to_thread(self._look_up_session, secret)
-
-    def _look_up_session(self, secret: str) -> Caller:
-        with self._database.read() as connection:
-            grant = find_session(connection, secret, time.time())
+        grant = await asyncio.to_thread(self._database.fetch, find_session, secret, time.time())
         if grant is None:
             raise RefusalError(401, "your session has ended. Sign in again, with a new link.")
         return Caller(grant.role, grant.user, proof="session", token_id=grant.token_id)
@@ -167,9 +161,9 @@ def _proxy_secret(settings: Settings) -> bytes | None:
     if settings.web.proxy_secret_file is None:
         return None
     path = settings.path(settings.web.proxy_secret_file)
-    if len(secret := read_secret(path)) < MIN_PROXY_SECRET_CHARACTERS:
+    if len(secret := read_secret(path)) < _MIN_PROXY_SECRET_CHARACTERS:
         raise SettingsError(
-            f"the secret in {path} is under {MIN_PROXY_SECRET_CHARACTERS} characters. "
+            f"the secret in {path} is under {_MIN_PROXY_SECRET_CHARACTERS} characters. "
             "Make one with: openssl rand -hex 32"
         )
     return secret.encode()

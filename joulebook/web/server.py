@@ -33,6 +33,16 @@ from joulebook.web.headers import DATA_HEADERS, with_security_headers
 from joulebook.web.routes import all_routers
 from joulebook.web.routes.batches import take_batch
 
+log = logging.getLogger(__name__)
+
+# So that a collector keeps its connection, and shakes hands once, whatever its batch period.
+_KEEP_ALIVE_S = int(MAX_BATCH_S) + 60
+_REQUESTS_STOP_WAIT_S = 5
+_BACKLOG = 8192
+_SWITCH_INTERVAL_S = 0.0005
+_FIRST_GC_THRESHOLD = 50_000
+_MAX_HEAD_BYTES = 64 * 1024
+
 
 def create_api() -> FastAPI:
     """Every route. They need `state.context` to answer."""
@@ -76,10 +86,7 @@ def create_app(context: Context) -> ASGIApp:
     return app
 
 
-MAX_HEAD_BYTES = 64 * 1024
-
-
-def limited_protocol(timeout_s: float) -> type[asyncio.Protocol]:
+def _limited_protocol(timeout_s: float) -> type[asyncio.Protocol]:
     class Limited(HttpToolsProtocol):
         _request_timer: asyncio.TimerHandle | None = None
         _head_bytes: int | None = 0  # None while a body is coming
@@ -94,12 +101,12 @@ def limited_protocol(timeout_s: float) -> type[asyncio.Protocol]:
 
         def data_received(self, data: bytes) -> None:
             self._start_timer()
-            if self._head_bytes is not None and len(data) > (room := MAX_HEAD_BYTES - self._head_bytes):
+            if self._head_bytes is not None and len(data) > (room := _MAX_HEAD_BYTES - self._head_bytes):
                 # Only the parser knows whether the head ends within the limit.
                 if room > 0:
                     self.data_received(data[:room])
-                if self._head_bytes == MAX_HEAD_BYTES:
-                    self._refuse(431, f"the URL and the headers are over the limit of {MAX_HEAD_BYTES // 1024} KiB")
+                if self._head_bytes == _MAX_HEAD_BYTES:
+                    self._refuse(431, f"the URL and the headers are over the limit of {_MAX_HEAD_BYTES // 1024} KiB")
                 elif not self.transport.is_closing():
                     self.data_received(data[room:])
                 return
@@ -144,16 +151,6 @@ def limited_protocol(timeout_s: float) -> type[asyncio.Protocol]:
     return Limited
 
 
-log = logging.getLogger(__name__)
-
-# So that a collector keeps its connection, and shakes hands once, whatever its batch period.
-KEEP_ALIVE_S = int(MAX_BATCH_S) + 60
-REQUESTS_STOP_WAIT_S = 5
-_BACKLOG = 8192
-_SWITCH_INTERVAL_S = 0.0005
-_FIRST_GC_THRESHOLD = 50_000
-
-
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, context: Context) -> None:
         super().__init__(config)
@@ -172,7 +169,7 @@ def serve(books: Books, host: str, port: int) -> None:
     context = Context(books, timers)
     config = uvicorn.Config(
         create_app(context),
-        http=limited_protocol(settings.watcher.request_timeout_s),
+        http=_limited_protocol(settings.watcher.request_timeout_s),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -180,8 +177,8 @@ def serve(books: Books, host: str, port: int) -> None:
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=REQUESTS_STOP_WAIT_S,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_REQUESTS_STOP_WAIT_S,
         ssl_certfile=certificate,
         ssl_keyfile=key,
     )

@@ -28,6 +28,13 @@ def test_the_overview_has_the_jobs_total_and_leads_to_a_jobs_chart(tmp_path):
             page.wait_for_selector("#power .scatterlayer .trace")
 
 
+def test_the_names_of_the_apis_records_carry_no_module_path():
+    # msgspec puts the path in front where two records have one name.
+    names = create_api().openapi()["components"]["schemas"]
+    assert "Problem" in names
+    assert [name for name in names if not (name.isalnum() and name[0].isupper())] == []
+
+
 def test_the_manual_lists_every_route_of_the_api():
     manual = (Path(__file__).parents[2] / "docs" / "watcher.md").read_text()
     paths = create_api().openapi()["paths"]

@@ -35,7 +35,7 @@ from joulebook.web.pages.shell import NavigationLink, page, page_router
 router = page_router()
 NAVIGATION = NavigationLink(10, "Overview", "")
 
-MOST_BOOK_ROWS = 300_000
+_MOST_BOOK_ROWS = 300_000
 _MOST_DAILY_COLUMNS = 92
 _TOP_WASTERS = 5
 _PERCENTILES = {
@@ -95,7 +95,7 @@ def _overview(connection: Connection, books: Books, seen: Visibility, days: int)
             holders["declared"] += (
                 (day_s, one.footprint) for one in stored.declared(day_s, (start_s, min(end_s, now_s)))
             )
-        watts = dashboard.slot_watts(connection, span_s[0], min(span_s[1], int(now_s)), MOST_BOOK_ROWS)
+        watts = dashboard.slot_watts(connection, span_s[0], min(span_s[1], int(now_s)), _MOST_BOOK_ROWS)
         nodes = node_statuses(connection, now_s, settings.watcher.silent_after_s)
     waste_by = "user" if seen.everything or seen.accounts else "partition"
     by_waster = footprints(connection, "jobs", *span_s, [waste_by], theirs, figures=("energy_mj", "wasted_mj"))

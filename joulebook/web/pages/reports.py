@@ -1,4 +1,4 @@
-"""My reports: what the mail says, for the current period and every earlier one."""
+"""My reports: what the mail says, for the current period and every earlier one, with a tip of the day."""
 
 import logging
 from datetime import date, datetime
@@ -13,11 +13,13 @@ from joulebook.web.context import JobReader, TheBooks
 from joulebook.web.pages.shell import NavigationLink, page, page_router
 from joulebook.web.routes.reports import TheReports
 
-# The tip of the day. Text between backticks is shown as code.
 log = logging.getLogger(__name__)
+router = page_router()
+NAVIGATION = NavigationLink(31, "My reports", "reports")
 
 MAX_TIPS_BYTES = 256 * 1024
 
+# Text between backticks is shown as code.
 BUILT_IN_TIPS = (
     "Try a change on one short job before you submit a thousand. `joulebook run -- COMMAND` says what it used.",
     "More cores help only a program that can use them. Time a run on half as many: if it is about as fast, keep that.",
@@ -32,6 +34,23 @@ BUILT_IN_TIPS = (
     "Stop a sweep's hopeless runs early. The cheapest computation is the one that you do not run.",
     "Writing a paper? `joulebook report --cite` words the energy and carbon of your jobs for it.",
 )
+
+
+@router.get("/reports")
+def my_reports(request: Request, books: TheBooks, caller: JobReader, reports: TheReports) -> Response:
+    settings = books.site.settings
+    return page(
+        request,
+        "reports.html",
+        caller=caller,
+        reports=reports,
+        report=reports.report,
+        noun=period_noun(Period(reports.period.since_s, reports.period.until_s), settings.zone),
+        user_before=max((user for user in reports.users if user < (reports.user or "")), default=None),
+        user_after=min((user for user in reports.users if user > (reports.user or "")), default=None),
+        tip=tip_of_the_day(settings, datetime.now(settings.zone).date()),
+        wording=wording,
+    )
 
 
 def tip_of_the_day(settings: Settings, day: date) -> str | None:
@@ -56,24 +75,3 @@ def _tips(settings: Settings) -> tuple[str, ...]:
         return BUILT_IN_TIPS
     lines = (" ".join(line.split()) for line in decode(content).splitlines())
     return tuple(line for line in lines if line and not line.startswith("#"))
-
-
-router = page_router()
-NAVIGATION = NavigationLink(31, "My reports", "reports")
-
-
-@router.get("/reports")
-def my_reports(request: Request, books: TheBooks, caller: JobReader, reports: TheReports) -> Response:
-    settings = books.site.settings
-    return page(
-        request,
-        "reports.html",
-        caller=caller,
-        reports=reports,
-        report=reports.report,
-        noun=period_noun(Period(reports.period.since_s, reports.period.until_s), settings.zone),
-        user_before=max((user for user in reports.users if user < (reports.user or "")), default=None),
-        user_after=min((user for user in reports.users if user > (reports.user or "")), default=None),
-        tip=tip_of_the_day(settings, datetime.now(settings.zone).date()),
-        wording=wording,
-    )

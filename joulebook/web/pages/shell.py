@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from functools import cache
-from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -31,36 +30,36 @@ class NavigationLink(msgspec.Struct, frozen=True):
     path: str  # from the site's root, with no leading slash
 
 
-def page(request: Request, template: str, *, status: int = 200, **values: Any) -> HTMLResponse:
+def page(request: Request, template: str, **values: Any) -> HTMLResponse:
     """Renders templates/web/TEMPLATE. Give `caller=` so that the header can say who is signed in.
 
     Every address in a template begins with `root`, which is relative and so holds behind a proxy's path prefix.
     """
     books = request.app.state.context.books
     try:
-        with books.database.read() as connection:
-            simulated = read_note(connection, "simulated")
+        simulated = books.database.fetch(read_note, "simulated")
     except JoulebookError:  # the page may be the one that reports this
         simulated = None
     path = (request.scope.get("raw_path") or request.scope["path"].encode()).decode("latin-1").partition("?")[0]
     caller = values.setdefault("caller", None)
-    is_admin = caller is not None and caller.role == "admin"
     shared = {
         "root": "../" * (path.count("/") - 1) or "./",
         "section": path.split("/")[1],
         "navigation": _navigation(),
-        "is_admin": is_admin,
+        "is_admin": caller is not None and caller.role == "admin",
         "simulated": simulated,
         "zone": books.site.settings.zone,
     }
     text = _environment().get_template(f"web/{template}").render(shared | values)
-    return HTMLResponse(text.encode(errors="replace"), status)
+    return HTMLResponse(text.encode(errors="replace"))
 
 
-def _error_page(request: Request, status: int, message: str) -> HTMLResponse:
-    answer = page(request, "error.html", status=status, code=status, phrase=HTTPStatus(status).phrase, message=message)
-    if status == HTTPStatus.UNAUTHORIZED:
-        answer.headers["WWW-Authenticate"] = 'Bearer realm="joulebook"'
+def _error_page(request: Request, refusal: Response) -> HTMLResponse:
+    problem = msgspec.json.decode(refusal.body, type=Problem)
+    answer = page(request, "error.html", code=problem.status, phrase=problem.title, message=problem.detail)
+    answer.status_code = problem.status
+    if challenge := refusal.headers.get("WWW-Authenticate"):
+        answer.headers["WWW-Authenticate"] = challenge
     return answer
 
 
@@ -72,9 +71,8 @@ class _PageRoute(APIRoute):
             try:
                 return await handle(request)
             except (RefusalError, JoulebookError, RequestValidationError) as error:
-                problem = msgspec.json.decode(problem_response(error).body, type=Problem)
                 # A page reads the database, and waiting for a server that is away would hold up every request.
-                return await asyncio.to_thread(_error_page, request, problem.status, problem.detail)
+                return await asyncio.to_thread(_error_page, request, problem_response(error))
 
         return handle_for_people
 

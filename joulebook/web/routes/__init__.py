@@ -5,6 +5,10 @@ from pkgutil import iter_modules
 
 from fastapi import APIRouter
 
+from joulebook.web.pages import page_modules
+
 
 def all_routers() -> list[APIRouter]:
-    return [import_module(f"{__name__}.{module.name}").router for module in iter_modules(__path__)]
+    """With the pages' routers."""
+    modules = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
+    return [module.router for module in modules + page_modules() if "router" in vars(module)]

@@ -1,11 +1,11 @@
 """Budgets: anyone reads those that apply to them, and administrators change them."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import tzinfo
 from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from msgspec.structs import replace
 
 from joulebook.core.budgets import (
@@ -37,6 +37,7 @@ router = APIRouter()
 Administrator = Annotated[Caller, require(*BUDGET_KEEPERS)]
 Name = Annotated[str | None, Query(max_length=MAX_NAME_CHARACTERS)]
 Reason = Annotated[str | None, Query(max_length=MAX_REASON_CHARACTERS)]
+_Delete = Callable[[str | None, str | None], Awaitable[Response]]  # by account and user
 
 _ONE_ACCOUNT, _ONE_USER = f"{BUDGETS_PATH}/{{account}}", f"{USER_BUDGETS_PATH}/{{user}}"
 
@@ -79,33 +80,37 @@ async def set_budgets(request: Request, context: TheContext, caller: Administrat
     return await _save(context, caller, (await read_body(request, BudgetBatch)).budgets)
 
 
-@router.delete(_ONE_ACCOUNT, status_code=204, response_class=Response)
-async def delete_budget_of_account(
+async def _deletion(
     context: TheContext,
     caller: Administrator,
-    account: str,
-    user: Name = None,
     cluster: Name = None,
     since: Time = None,
     until: Time = None,
     reason: Reason = None,
-) -> Response:
+) -> _Delete:
+    def delete(account: str | None, user: str | None) -> Response:
+        zone = context.books.site.settings.zone
+        period = _time_s(since, zone), _time_s(until, zone)
+        if not client_for(context.books, caller).delete_budget((account, user), cluster, period, kept_reason(reason)):
+            raise RefusalError(404, f"{holder_name(account, user, cluster)} has no such budget.")
+        return Response(status_code=204)
+
+    return lambda account, user: context.in_turn(partial(delete, account, user))
+
+
+_Deletion = Annotated[_Delete, Depends(_deletion)]
+
+
+@router.delete(_ONE_ACCOUNT, status_code=204, response_class=Response)
+async def delete_budget_of_account(delete: _Deletion, account: str, user: Name = None) -> Response:
     """`since` and `until` say which, where there are several."""
-    return await context.in_turn(partial(_delete, context, caller, (account, user), cluster, since, until, reason))
+    return await delete(account, user)
 
 
 @router.delete(_ONE_USER, status_code=204, response_class=Response)
-async def delete_budget_of_user(
-    context: TheContext,
-    caller: Administrator,
-    user: str,
-    cluster: Name = None,
-    since: Time = None,
-    until: Time = None,
-    reason: Reason = None,
-) -> Response:
+async def delete_budget_of_user(delete: _Deletion, user: str) -> Response:
     """`since` and `until` say which, where there are several."""
-    return await context.in_turn(partial(_delete, context, caller, (None, user), cluster, since, until, reason))
+    return await delete(None, user)
 
 
 @router.get(BUDGET_CHANGES_PATH, responses=answers(BudgetChanges))
@@ -163,22 +168,6 @@ def _budget(terms: BudgetTerms, zone: tzinfo) -> Budget:
     )
     check_budget(budget)
     return budget
-
-
-def _delete(
-    context: Context,
-    caller: Caller,
-    holder: tuple[str | None, str | None],
-    cluster: str | None,
-    since: str | None,
-    until: str | None,
-    reason: str | None,
-) -> Response:
-    zone = context.books.site.settings.zone
-    period = _time_s(since, zone), _time_s(until, zone)
-    if not client_for(context.books, caller).delete_budget(holder, cluster, period, kept_reason(reason)):
-        raise RefusalError(404, f"{holder_name(*holder, cluster)} has no such budget.")
-    return Response(status_code=204)
 
 
 def _time_s(text: str | None, zone: tzinfo) -> int | None:

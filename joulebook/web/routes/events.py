@@ -11,11 +11,12 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec import Meta, Struct
+from sqlalchemy import Connection
 from starlette.types import Receive, Scope, Send
 
 from joulebook.core.units import HOUR_S
 from joulebook.core.wire.power import LevelEntry
-from joulebook.store.database import Database, StoreError
+from joulebook.store.database import StoreError
 from joulebook.store.events import Event, last_event_id, last_expired_id, read_events
 from joulebook.store.jobs import ENDED, STARTED, SUBMITTED, JobChange
 from joulebook.web.access import REVOCATION_DELAY_S, Caller, visibility
@@ -24,9 +25,9 @@ from joulebook.web.context import Context, JobReader, TheContext
 
 router = APIRouter()
 
-HEARTBEAT_S = 15
+_HEARTBEAT_S = 15
 # The client then comes back, and MUNGE or the proxy vouches for it anew.
-LONGEST_STREAM_S = HOUR_S
+_LONGEST_STREAM_S = HOUR_S
 _EVENTS_AT_A_TIME = 500
 _ID = "^[0-9]{1,18}$"
 _TYPE = "text/event-stream"
@@ -78,16 +79,15 @@ async def stream_events(
     A stream lasts an hour at most, and a caller may hold 16. `stream.gap` says that events have been missed.
     """
     given = last_event_id or after
-    start = await asyncio.to_thread(_start, context.books.database, None if given is None else int(given))
+    start = await asyncio.to_thread(context.books.database.fetch, _start, None if given is None else int(given))
     held = ExitStack()
     held.enter_context(context.streams.place_for(caller))
     return _Stream(_messages(request, context, caller, *start, follow), held)
 
 
-def _start(database: Database, asked_id: int | None) -> tuple[int, bool]:
+def _start(connection: Connection, asked_id: int | None) -> tuple[int, bool]:
     """The id to go on from, and whether events have been missed."""
-    with database.read() as connection:
-        first_id, last_id = last_expired_id(connection), last_event_id(connection)
+    first_id, last_id = last_expired_id(connection), last_event_id(connection)
     if asked_id is None:
         return last_id, False
     if asked_id > last_id:  # The database is another, or was restored from a backup.
@@ -103,21 +103,21 @@ async def _messages(
     yield (_GAP if missed else b"") + b"retry: 3000\nid: %d\n\n" % after_id
     opened_s = sent_s = checked_s = time.monotonic()
     try:
-        while not streams.stopping.is_set() and (now_s := time.monotonic()) < opened_s + LONGEST_STREAM_S:
-            behind = behind or await streams.last_id() > after_id
+        while not streams.stopping.is_set() and (now_s := time.monotonic()) < opened_s + _LONGEST_STREAM_S:
+            behind = behind or await streams.last_id.value() > after_id
             if behind or now_s >= checked_s + REVOCATION_DELAY_S:
                 if await request.is_disconnected() or not await context.identities.still_holds(request, caller):
                     return
                 checked_s = now_s
             if behind:
-                text, after_id, behind = await asyncio.to_thread(_read, context.books.database, caller, after_id)
+                text, after_id, behind = await asyncio.to_thread(context.books.database.fetch, _read, caller, after_id)
                 if text:
                     sent_s = now_s
                     yield text
             elif not follow:
                 yield b"id: %d\n\n" % after_id
                 return
-            elif now_s >= sent_s + HEARTBEAT_S:
+            elif now_s >= sent_s + _HEARTBEAT_S:
                 sent_s = now_s
                 yield b": heartbeat\nid: %d\n\n" % after_id
             else:
@@ -126,12 +126,11 @@ async def _messages(
         return  # The status has been sent. The client comes back, and is told then.
 
 
-def _read(database: Database, caller: Caller, after_id: int) -> tuple[bytes, int, bool]:
+def _read(connection: Connection, caller: Caller, after_id: int) -> tuple[bytes, int, bool]:
     """Some messages, the id that they reach, and whether there are more."""
-    with database.read() as connection:
-        events = read_events(connection, visibility(caller, connection), after_id, _EVENTS_AT_A_TIME)
-        more = len(events) == _EVENTS_AT_A_TIME
-        return b"".join(map(_message, events)), events[-1].id if more else last_event_id(connection), more
+    events = read_events(connection, visibility(caller, connection), after_id, _EVENTS_AT_A_TIME)
+    more = len(events) == _EVENTS_AT_A_TIME
+    return b"".join(map(_message, events)), events[-1].id if more else last_event_id(connection), more
 
 
 def _message(event: Event) -> bytes:

@@ -2,13 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Annotated, Literal, get_args
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 
@@ -25,8 +25,11 @@ from joulebook.web.access import METRICS_READERS, NODE_READERS, Caller, client_f
 from joulebook.web.bodies import answers, json_response
 from joulebook.web.context import Context, TheBooks, TheContext, require
 
+router = APIRouter()
+
+_PREFIX = "joulebook_watcher_"
 _POWER_PREFIX = "joulebook_power_"
-_GAUGES = (
+_POWER_GAUGES = (
     ("watts", "watts", "What counts against the level's cap."),
     ("cap_watts", "cap_watts", "The cap in force."),
     ("headroom_watts", "headroom_watts", "The cap less the power."),
@@ -36,35 +39,13 @@ _GAUGES = (
     ("silent_nodes", "silent_nodes", "Nodes that are neither heard nor powered down."),
     ("meter_silent", "meter_silent", "1 while the nodes stand in for the level's meter."),
 )
-
-
-def power_metrics(books: Books) -> Iterator[Metric]:
-    """Nothing at a site with no cap, level or meter."""
-    now_s, power = time.time(), books.site.settings.power
-    with books.database.read() as connection:
-        if not (power.levels or power.meters or has_caps(connection, books.site, now_s)):
-            return
-        signal = power_signal(connection, books.site, now_s)
-    # Each collector has its node's series, and thousands more here would only weigh on the scrape.
-    levels = [level_entry(level) for level in signal.levels if level.kind != "node"]
-    for name, field, meaning in _GAUGES:
-        gauge = Gauge(_POWER_PREFIX + name, meaning, labels=["level"])
-        for level in levels:
-            if (value := getattr(level, field)) is not None:
-                gauge.add_metric([level.name], value)
-        yield gauge
-    states = Gauge(f"{_POWER_PREFIX}state", "1 for the state that the level is in.", labels=["level", "state"])
-    for level in levels:
-        for state in get_args(State):
-            states.add_metric([level.name, state], level.state == state)
-    yield states
-    over = sum(level.kind == "node" and level.state == "over" for level in signal.levels)
-    yield Gauge(f"{_POWER_PREFIX}nodes_over_cap", "Nodes that are over a cap of their own.", over)
-
-
-router = APIRouter()
-
-_PREFIX = "joulebook_watcher_"
+_TASK_METRICS: tuple[tuple[type[Counter | Gauge], str, str, str], ...] = (
+    (Counter, "runs", "runs", "Turns of the timed work."),
+    (Counter, "failures", "failures", "Turns that failed."),
+    (Counter, "seconds", "spent_s", "The time that the turns took."),
+    (Gauge, "last_success_timestamp_seconds", "last_success_s", "When a turn last ended well."),
+    (Gauge, "leader", "leads", "1 on the watcher that does this work, 0 on the others."),
+)
 
 
 class _State:
@@ -72,11 +53,12 @@ class _State:
         self._context = context
 
     def collect(self) -> Iterator[Metric]:
+        yield from ProcessCollector(registry=None).collect()
         yield from _ingest(self._context)
         yield from _tasks(self._context)
         yield from _database(self._context)
         yield from _timeseries(self._context)
-        yield from power_metrics(self._context.books)
+        yield from _power(self._context.books)
         yield Gauge(f"{_PREFIX}event_streams", "Streams of events that are open.", self._context.streams.count)
 
 
@@ -84,10 +66,7 @@ class _State:
 @router.get("/metrics", dependencies=[require(*METRICS_READERS)], response_class=PlainTextResponse)
 def metrics(context: TheContext) -> Response:
     """Prometheus's text format."""
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(_State(context))
-    return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(generate_latest(_State(context)), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 def _ingest(context: Context) -> Iterator[Metric]:
@@ -98,25 +77,13 @@ def _ingest(context: Context) -> Iterator[Metric]:
     yield Counter(f"{_PREFIX}commits", "Commits of batches.", ingest.commits)
     yield Gauge(f"{_PREFIX}ingest_failing", "1 while batches cannot be stored.", ingest.failure is not None)
     refused = Counter(f"{_PREFIX}refused_batches", "Batches refused, by HTTP status.", labels=["status"])
-    for status, count in sorted(dict(context.refused_batches).items()):
-        refused.add_metric([str(status)], count)
-    yield refused
+    yield _labelled(refused, {(str(status),): count for status, count in sorted(dict(context.refused_batches).items())})
 
 
 def _tasks(context: Context) -> Iterator[Metric]:
-    runs = Counter(f"{_PREFIX}task_runs", "Turns of the timed work.", labels=["task"])
-    failures = Counter(f"{_PREFIX}task_failures", "Turns that failed.", labels=["task"])
-    spent = Counter(f"{_PREFIX}task_seconds", "The time that the turns took.", labels=["task"])
-    success = Gauge(f"{_PREFIX}task_last_success_timestamp_seconds", "When a turn last ended well.", labels=["task"])
-    leads = Gauge(f"{_PREFIX}task_leader", "1 on the watcher that does this work, 0 on the others.", labels=["task"])
-    for state in context.timers.states:
-        leads.add_metric([state.name], state.leads)
-        runs.add_metric([state.name], state.runs)
-        failures.add_metric([state.name], state.failures)
-        spent.add_metric([state.name], state.spent_s)
-        if state.last_success_s is not None:
-            success.add_metric([state.name], state.last_success_s)
-    yield from (runs, failures, spent, success, leads)
+    for kind, name, field, meaning in _TASK_METRICS:
+        values = {(state.name,): getattr(state, field) for state in context.timers.states}
+        yield _labelled(kind(f"{_PREFIX}task_{name}", meaning, labels=["task"]), values)
 
 
 def _timeseries(context: Context) -> Iterator[Metric]:
@@ -129,14 +96,11 @@ def _timeseries(context: Context) -> Iterator[Metric]:
         figures = defaultdict(int, read_figures(connection))
     yield Gauge(f"{prefix}queued_batches", "Batches that wait for the time-series server.", queued)
     yield Gauge(f"{prefix}buffer_batches", "How many may wait.", table.buffer_batches)
-    lag_s = 0 if oldest_ms is None else max(0, time.time() - oldest_ms / 1000)
-    yield Gauge(f"{prefix}lag_seconds", "How long the oldest of them has waited.", lag_s)
+    yield _lag(f"{prefix}lag_seconds", oldest_ms)
     yield Gauge(f"{prefix}failing", "1 while the server takes nothing.", figures[stream.STREAM_FAILING])
     yield Counter(f"{prefix}sent_batches", "Batches that the server took.", figures[stream.SENT])
     dropped = Counter(f"{prefix}dropped_batches", "Batches that left the queue unsent.", labels=["reason"])
-    for reason in stream.DROP_REASONS:
-        dropped.add_metric([reason], figures[reason])
-    yield dropped
+    yield _labelled(dropped, {(reason,): figures[reason] for reason in stream.DROP_REASONS})
     if table.archive:
         yield Counter(f"{prefix}archived_chunks", "Chunks that it gave back twice.", figures[stream.ARCHIVED])
         yield Counter(f"{prefix}kept_chunks", "Chunks that it will not hold.", figures[stream.KEPT])
@@ -150,8 +114,7 @@ def _database(context: Context) -> Iterator[Metric]:
         pending, oldest_ms = pending_backlog(connection)
         nodes = node_statuses(connection, now_s, context.books.site.settings.watcher.silent_after_s)
     yield Gauge(f"{_PREFIX}pending_batches", "Batches that are stored and not yet charged.", pending)
-    lag_s = 0 if oldest_ms is None else max(0, now_s - oldest_ms / 1000)
-    yield Gauge(f"{_PREFIX}charging_lag_seconds", "How long the oldest of them has waited.", lag_s)
+    yield _lag(f"{_PREFIX}charging_lag_seconds", oldest_ms)
     size_bytes, free_bytes = database.usage()
     if size_bytes is not None:
         yield Gauge(f"{_PREFIX}database_bytes", "The database, with SQLite's write-ahead log.", size_bytes)
@@ -169,6 +132,39 @@ def _database(context: Context) -> Iterator[Metric]:
         if node.clock_skew_ms is not None:
             skew.add_metric([node.cluster or "", node.name], node.clock_skew_ms / 1000)
     yield from (heard, skew)
+
+
+def _power(books: Books) -> Iterator[Metric]:
+    """Nothing at a site with no cap, level or meter."""
+    now_s, power = time.time(), books.site.settings.power
+    with books.database.read() as connection:
+        if not (power.levels or power.meters or has_caps(connection, books.site, now_s)):
+            return
+        signal = power_signal(connection, books.site, now_s)
+    # Each collector has its node's series, and thousands more here would only weigh on the scrape.
+    levels = [level_entry(level) for level in signal.levels if level.kind != "node"]
+    for name, field, meaning in _POWER_GAUGES:
+        values = {(level.name,): getattr(level, field) for level in levels}
+        yield _labelled(Gauge(_POWER_PREFIX + name, meaning, labels=["level"]), values)
+    states = Gauge(f"{_POWER_PREFIX}state", "1 for the state that the level is in.", labels=["level", "state"])
+    yield _labelled(
+        states, {(level.name, state): level.state == state for level in levels for state in get_args(State)}
+    )
+    over = sum(level.kind == "node" and level.state == "over" for level in signal.levels)
+    yield Gauge(f"{_POWER_PREFIX}nodes_over_cap", "Nodes that are over a cap of their own.", over)
+
+
+def _labelled(family: Counter | Gauge, values: Mapping[Any, float | None]) -> Metric:
+    """`values` are by tuples of labels. One that is unknown gets no series."""
+    for labels, value in values.items():
+        if value is not None:
+            family.add_metric(labels, value)
+    return family
+
+
+def _lag(name: str, oldest_ms: int | None) -> Metric:
+    lag_s = 0 if oldest_ms is None else max(0, time.time() - oldest_ms / 1000)
+    return Gauge(name, "How long the oldest of them has waited.", lag_s)
 
 
 class Health(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """A user's report on the current period, or on an earlier one."""
 
 import time
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -47,10 +48,8 @@ async def _reports(
         str | None, Query(max_length=64, description="A `key` of `periods`, or `current`. The latest with jobs.")
     ] = None,
 ) -> Reports:
-    def read() -> Reports:
-        with context.books.database.read() as connection:
-            return _read(connection, context.books.site.settings, caller, user or None, period or None)
-
+    books = context.books
+    read = partial(books.database.fetch, _read, books.site.settings, caller, user or None, period or None)
     return await context.in_turn(read)
 
 

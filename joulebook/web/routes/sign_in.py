@@ -78,17 +78,14 @@ router.include_router(_pages)
 
 
 def _grant(books: Books, code: str) -> tokens.Grant:
-    with books.database.read() as connection:
-        if (grant := tokens.find_link(connection, code, time.time())) is None:
-            raise RefusalError(401, _SPENT)
+    if (grant := books.database.fetch(tokens.find_link, code, time.time())) is None:
+        raise RefusalError(401, _SPENT)
     return grant
 
 
 def _end_session(request: Request, books: Books) -> None:
     secret = request.cookies.get(SESSION_COOKIE, "")
-    with books.database.read() as connection:
-        is_open = tokens.find_session(connection, secret, time.time()) is not None
-    if is_open:
+    if books.database.fetch(tokens.find_session, secret, time.time()) is not None:
         books.database.write(partial(tokens.end_session, secret=secret))
 
 

@@ -35,8 +35,7 @@ def confirm(token: str, books: TheBooks) -> HTMLResponse:
 @router.post(UNSUBSCRIBE_PATH + "/{token}")
 def change(token: str, books: TheBooks, subscribed: bool = False) -> HTMLResponse:
     """With no query it unsubscribes, which is what a mail program's one click asks for (RFC 8058)."""
-    with books.database.read() as connection:
-        claim = read_token(connection, token)
+    claim = books.database.fetch(read_token, token)
     if claim is not None:
         setting = partial(mail.set_subscribed, recipient=claim[0], topic=claim[1], now_s=int(time.time()))
         books.database.write(partial(setting, subscribed=subscribed))

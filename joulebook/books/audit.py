@@ -20,8 +20,7 @@ from joulebook.store.schema.jobs import OPEN_END_S
 def audit_database(database: Database, settings: Settings, since_s: int = 0, until_s: int = OPEN_END_S) -> Audit:
     """What waits to be charged is left out. Where the samples have expired, the books' own totals stand in."""
     audit, site = Audit(), Site(settings)
-    with database.read() as connection:
-        sampled = nodes.sampled_nodes(connection)
+    sampled = database.fetch(nodes.sampled_nodes)
     for node in sampled:
         # A view for each node, so that a long audit does not keep the write-ahead log from being emptied.
         with database.read() as connection:

@@ -149,8 +149,7 @@ class Books:
             spent_s += time.monotonic() - before_s
             return stop
 
-        with self.database.read() as connection:
-            stale = node_days.read_stale_node_days(connection)
+        stale = self.database.fetch(node_days.read_stale_node_days)
         for group in in_groups(stale, _NODE_DAYS_AT_A_TIME):
             with self.locked():
                 sum_node_days(self.database, self.site, group, int(self._clock()))
@@ -168,8 +167,7 @@ class Books:
 
     def compact(self, before_ms: int, received_before_ms: int, between: Callable[[], bool] = bool) -> None:
         """Merges into chunks the charged batches that start before that time, or come from a clock far ahead."""
-        with self.database.read() as connection:
-            due = samples.nodes_to_compact(connection, before_ms, received_before_ms)
+        due = self.database.fetch(samples.nodes_to_compact, before_ms, received_before_ms)
         for group in in_groups(due, _NODES_COMPACTED_AT_A_TIME):
             with self.locked():
                 with self.database.read() as connection:
@@ -193,8 +191,7 @@ class Books:
             while kept_days and not between():
                 with self.locked():
                     if series.archive and level == SAMPLES_EXPIRED:
-                        with self.database.read() as connection:
-                            before_s = timeseries.settled_until_s(connection, before_s)
+                        before_s = self.database.fetch(timeseries.settled_until_s, before_s)
                     step = partial(expiry.expire, level=level, before_s=before_s, day_end_s=day_end_s)
                     if not self.database.write(step):
                         break
@@ -258,8 +255,7 @@ class Books:
     def _close_unseen_jobs(self) -> None:
         """No manager will say that these have ended. All are looked at after a start, and then the recent ones."""
         before_s = int(self._clock()) - _UNSEEN_S
-        with self.database.read() as connection:
-            row_ids = node_days.unlisted_running_jobs(connection, self._unseen_since_s, before_s)
+        row_ids = self.database.fetch(node_days.unlisted_running_jobs, self._unseen_since_s, before_s)
         if row_ids:
             with self.locked():
                 self.database.write(partial(node_days.mark_gone, job_ids=row_ids, before_s=before_s))

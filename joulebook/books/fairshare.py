@@ -95,15 +95,13 @@ def keep_usage(database: Database, site: Site, now_s: float, stopping: Callable[
     """Stores what has changed, so that readers have little left to work out. Returns how many jobs that was."""
     count = 0
     with database.exclusively("shares"):
-        with database.read() as connection:
-            round_ = Round(connection, site, now_s)
+        round_ = database.fetch(Round, site, now_s)
         if not round_.builds_on_stored:
             database.write(partial(shares.start_over, method=round_.progress.method))
         for job_ids in in_groups(round_.suspects):
             if stopping():
                 return count
-            with database.read() as connection:
-                changes, touched = round_.count(connection, job_ids)
+            changes, touched = database.fetch(round_.count, job_ids)
             if changes:
                 database.write(partial(shares.save_changes, changes=changes, totals=round_.totals, touched=touched))
                 count += len(changes)
@@ -216,7 +214,6 @@ class ShareFeed:
         with self._lock:
             if (found := self.fresh()) is None:
                 started_s = self._clock()
-                with self._books.database.read() as connection:
-                    found = self._latest = share_list(connection, self._books.site, time.time())
+                found = self._latest = self._books.database.fetch(share_list, self._books.site, time.time())
                 self._until_s = self._clock() + min(max(_REST * (self._clock() - started_s), _LEAST_S), _MOST_S)
             return found

@@ -86,8 +86,7 @@ def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str
             if blocks != ():
                 read = [*read[: bool(listing.jobs)], show.count(samples, "sample")]
             skipped = f" Skipped {show.count(len(listing.skipped), 'row')}." if listing.skipped else ""
-            with database.read() as connection:
-                held = holder_sentences(connection, books.site)
+            held = database.fetch(holder_sentences, books.site)
     return listing, [f"Read {' and '.join(read)} into {database.name}.{skipped}", *held]
 
 

@@ -45,14 +45,12 @@ def run(arguments: Namespace, settings: Settings) -> None:
                 site.intensity(connection, Assumptions())  # Bad carbon data fails here, before anything is marked.
             first_day_s = books.site.days(connection).start_s(since_s)
         books.catch_up()  # What was waiting anyway is no change of this command's.
-        with database.read() as connection:
-            before = read_overview(connection, first_day_s, until_s)
+        before = database.fetch(read_overview, first_day_s, until_s)
         if before.first_day_s is None:
             raise JoulebookError(f"{database.name} holds nothing from {arguments.since} to {arguments.until}.")
         books.mark_for_recomputing(since_s, until_s, charges_too=not arguments.keep_charges)
         books.catch_up()
-        with database.read() as connection:
-            after = read_overview(connection, first_day_s, until_s)
+        after = database.fetch(read_overview, first_day_s, until_s)
     old, new = before.by_holder, after.by_holder
     changes = [
         (holder, figure, getattr(old.get(holder), field, None), getattr(new.get(holder), field, None))

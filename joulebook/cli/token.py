@@ -109,8 +109,7 @@ def _revoke(arguments: Namespace, settings: Settings) -> None:
         from joulebook.store.tokens import find_token, revoke_token
 
         if arguments.id is None:
-            with database.read() as connection:
-                token = find_token(connection, read_secret(arguments.token_file))
+            token = database.fetch(find_token, read_secret(arguments.token_file))
             token_id = token.id if token else None
         else:
             token_id = int(arguments.id)

@@ -189,8 +189,7 @@ class _Round:
         self._settings = books.site.settings.manager
         self._cluster = feed.cluster()
         self._note = PLACE_NOTE + self._cluster
-        with books.database.read() as connection:
-            saved = read_note(connection, self._note)
+        saved = books.database.fetch(read_note, self._note)
         if saved:
             self._place = msgspec.json.decode(saved, type=Place)
         else:

@@ -227,8 +227,7 @@ class Admitter:
         self._move("licence", lambda _, __: _reservation_wish(decision, supply), is_wanted=True)
 
     def _record(self, decision: Decision, now_s: float) -> None:
-        with self._database.read() as connection:
-            before = stored.read_verdicts(connection, self._cluster)
+        before = self._database.fetch(stored.read_verdicts, self._cluster)
         over_since_s = self._over_since_s(before.over_since_s if before else {}, now_s)
         waiting: dict[str, Waiting] = {}
         for target, job in decision.jobs.items():

@@ -68,8 +68,7 @@ class Webhook:
                 self._database.write(partial(alerts.drop_webhook_call, call=call))
 
     def _due(self) -> list[WebhookCall]:
-        with self._database.read() as connection:
-            due = alerts.due_webhook_calls(connection, self._clock(), _CALLS_AT_A_TIME)
+        due = self._database.fetch(alerts.due_webhook_calls, self._clock(), _CALLS_AT_A_TIME)
         oldest_s = int(self._clock() - DAY_S)
         if any(call.created_s < oldest_s for call in due):
             dropped = self._database.write(partial(alerts.drop_webhook_calls_before, created_s=oldest_s))

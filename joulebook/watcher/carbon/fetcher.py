@@ -124,8 +124,7 @@ class Fetcher:
 
     def _mark_footprints(self) -> None:
         """The database remembers what is news, so a watcher that dies just before this does it at its next start."""
-        with self._database.read() as connection:
-            times_s = intensities.news_times_s(connection, self._provider.feed)
+        times_s = self._database.fetch(intensities.news_times_s, self._provider.feed)
         for since_s, until_s in _spans_of(times_s):
             self._books.mark_footprints_stale(since_s, until_s - 1)
         if times_s:

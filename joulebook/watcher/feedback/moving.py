@@ -108,8 +108,7 @@ class Mover:
         new = {
             target: one for target, one in positions.items() if one.value == HELD_AT_SUBMISSION and target not in claims
         }
-        with self._database.read() as connection:
-            moved_s = journal.last_moves_s(connection, self.name, new)
+        moved_s = self._database.fetch(journal.last_moves_s, self.name, new)
         # Once it has been moved, the same hold is its owner's. An older entry is of another job that had the id.
         return {
             target: Claim(None, position.value)

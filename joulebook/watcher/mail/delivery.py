@@ -183,8 +183,7 @@ class Postman:
         """Fails for as long as the server is away, but asks it less and less often."""
         if self._outage and self._clock() < self._paused_until_s:
             raise NoServiceError(self._outage)
-        with self._database.read() as connection:
-            keys = mail.due_keys(connection, self._clock())
+        keys = self._database.fetch(mail.due_keys, self._clock())
         try:
             if keys:
                 self.deliver(keys, stopping)
@@ -201,8 +200,7 @@ class Postman:
             for key in keys:
                 if stopping():
                     break
-                with self._database.read() as connection:
-                    waiting = mail.waiting_mail(connection, key)
+                waiting = self._database.fetch(mail.waiting_mail, key)
                 if waiting:
                     self._database.confirm_locks()
                     fates[self._attempt(waiting, addresses, transport, stopping)] += 1

@@ -69,8 +69,7 @@ class Edition:
                 parts += digest_parts(user, period, jobs, settings, shared_names) if readers else []
                 report = user_report(user, period, jobs, settings, news) if user else None
                 if report:
-                    with self._database.read() as connection:
-                        report = with_green_starts(connection, self._site, report)
+                    report = self._database.fetch(with_green_starts, self._site, report)
             except JoulebookError:
                 raise
             except Exception:  # One odd job must not cost everyone else their mail.

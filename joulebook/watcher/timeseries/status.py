@@ -40,8 +40,7 @@ def note(database: Database, name: str, value: int) -> None:
 
 def problems(database: Database, archive: bool, now_s: float) -> list[str]:
     """For anyone to read, so they name no host."""
-    with database.read() as connection:
-        figures = timeseries.read_figures(connection)
+    figures = database.fetch(timeseries.read_figures)
     found = []
     if figures.get(STREAM_FAILING):
         found.append("the time-series server takes no samples, so they are queued")

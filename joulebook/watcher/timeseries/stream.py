@@ -166,8 +166,7 @@ class Stream:
         """Drops the oldest of a queue that is too long. It is a task of its own, since a slow server holds `send`."""
         room = self._site.settings.timeseries.buffer_batches
         while not stopping():
-            with self._database.read() as connection:
-                ids = timeseries.overflow(connection, room, MAX_IN)
+            ids = self._database.fetch(timeseries.overflow, room, MAX_IN)
             if not ids:
                 return
             self._drop(ids, status.OVERFLOW, f"more than buffer_batches ({room}) are waiting")

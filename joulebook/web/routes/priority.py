@@ -79,8 +79,7 @@ async def explain_job(
 
     def explained(job: Job) -> Why:
         own = books_of(books, job.cluster)
-        with books.database.read() as connection:
-            return why(connection, current_reading(own).outlook, job, own.site)
+        return books.database.fetch(why, current_reading(own).outlook, job, own.site)
 
     found, is_current = await asyncio.to_thread(find), True
     # Someone else's job takes the same way as one that does not exist.

@@ -17,7 +17,6 @@ from joulebook.client.places import require_server_libraries
 from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
 from joulebook.core.jobs import Job, Listing, Skipped
-from joulebook.core.results import Report
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -52,9 +51,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         gc.freeze()
         gc.enable()
     say(*(f"assumed: {note}" for note in listing.notes))
-    warn(
-        *(f"skipped {line}" for line in skipped_lines(Report(jobs=[], skipped=listing.skipped), _MAX_SKIPPED_WARNINGS))
-    )
+    warn(*(f"skipped {line}" for line in skipped_lines(listing.skipped, _MAX_SKIPPED_WARNINGS)))
     print(*map(printable, lines), sep="\n")
     check_strict(arguments, listing.skipped)
 

@@ -151,7 +151,7 @@ def _log_small_print(report: Report, view: View) -> None:
 
     say(view.scope, None if report.jobs else view.empty_advice)
     say(*(f"assumed: {sentence}" for sentence in report.assumptions))
-    warn(*(f"skipped {line}" for line in skipped_lines(report, _MAX_SKIPPED_WARNINGS)))
+    warn(*(f"skipped {line}" for line in skipped_lines(report.skipped, _MAX_SKIPPED_WARNINGS)))
     if len(report.skipped) > _MAX_SKIPPED_WARNINGS:
         warn(f"skipped {len(report.skipped)} rows in all; --format json lists them")
 

@@ -41,6 +41,7 @@ from joulebook.managers.lookup import manager_named, manager_names, read_listing
 from joulebook.managers.protocol import PowerSaving, Source
 from joulebook.reports import replay
 from joulebook.reports.csv_report import write_csv_rows
+from joulebook.reports.summary import skipped_lines
 from joulebook.scheduler.core import chain_named
 from joulebook.scheduler.replay.cluster import History
 from joulebook.scheduler.replay.comparison import Comparison, Question, compare
@@ -229,8 +230,8 @@ def _write(comparison: Comparison, arguments: Namespace, settings: Settings) -> 
         write_rows(rows, arguments, document=replay.document(comparison, lines), draw=draw)
     if form == "csv":
         say(replay.scope(comparison), *(f"assumed: {one}" for one in comparison.assumptions), *lines)
-    for row in comparison.unreadable[:_MAX_UNREADABLE] if form in ("table", "csv") else ():
-        warn(f"skipped {row.file}{f', line {row.line}' if row.line else ''}: {row.reason}")
+    if form in ("table", "csv"):
+        warn(*(f"skipped {line}" for line in skipped_lines(comparison.unreadable, _MAX_UNREADABLE)))
     warn(*comparison.warnings)
 
 

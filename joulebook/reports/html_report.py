@@ -3,14 +3,12 @@
 import heapq
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta, tzinfo
-from functools import cache
 from math import inf
 from typing import TextIO
 
 from markupsafe import Markup
 from msgspec import Struct
 
-from joulebook import __version__
 from joulebook.analyzer.footprint import clipped, cut, edges_at, energy_spreads, job_shares
 from joulebook.analyzer.totals import By, group, total
 from joulebook.core import quantities as show
@@ -20,7 +18,7 @@ from joulebook.core.zones import midnight_s
 from joulebook.reports import summary
 from joulebook.reports.charts import Part, Stack, stacked_columns
 from joulebook.reports.table import Table
-from joulebook.reports.templating import html_environment
+from joulebook.reports.templating import fill_page
 from joulebook.reports.usage import usage_tables
 from joulebook.reports.view import View
 
@@ -31,8 +29,6 @@ _MAX_ANALYSED_JOBS = 10
 _MAX_REMARKS = 50
 _MAX_COLUMNS = 60
 _SHORT_STEPS = {60: "minute", 900: "15 minutes", HOUR_S: "hour", 6 * HOUR_S: "6 hours"}
-
-_environment = cache(html_environment)
 
 
 class Bar(Struct, gc=False):
@@ -51,31 +47,29 @@ def write_html(report: Report, view: View, stream: TextIO) -> None:
     step, columns = energy_over_time(report.jobs, view.zone, report.span)
     cpu_use = _energy_by_cpu_use(report.jobs, report.span)
     examples = {finding.rule: finding for entry in report.jobs[::-1] for finding in entry.findings}
-    page = _environment().get_template("report.html")
-    stream.writelines(
-        page.generate(
-            report=report,
-            view=view,
-            version=__version__,
-            headline=summary.headline(report, view.zone),
-            period_remark=summary.period_remark(report),
-            figures=summary.figures(totals, report.currency, report.jobs),
-            changes=summary.best_changes(report, _MAX_CHANGES),
-            step=step,
-            time_chart=_chart(f"Energy per {step}", columns),
-            use_chart=_chart("Energy by CPU use", cpu_use) if totals.jobs > 1 else "",
-            by=by,
-            groups=shown_groups if view.by or len(groups) > 1 else [],
-            hidden_groups=len(groups) - len(shown_groups),
-            most_j=max((found.totals.energy_j or 0 for found in shown_groups), default=0),
-            findings=[(examples[rule], jobs) for rule, jobs in summary.finding_counts(report.jobs)],
-            analyses=_analyses(report, view),
-            rows=rows,
-            hidden_jobs=hidden_jobs,
-            notes=summary.job_notes(report.jobs),
-            skipped=summary.skipped_lines(report, _MAX_REMARKS),
-            max_remarks=_MAX_REMARKS,
-        )
+    fill_page(
+        "report.html",
+        stream,
+        report=report,
+        view=view,
+        headline=summary.headline(report, view.zone),
+        period_remark=summary.period_remark(report),
+        figures=summary.figures(totals, report.currency, report.jobs),
+        changes=summary.best_changes(report, _MAX_CHANGES),
+        step=step,
+        time_chart=_chart(f"Energy per {step}", columns),
+        use_chart=_chart("Energy by CPU use", cpu_use) if totals.jobs > 1 else "",
+        by=by,
+        groups=shown_groups if view.by or len(groups) > 1 else [],
+        hidden_groups=len(groups) - len(shown_groups),
+        most_j=max((found.totals.energy_j or 0 for found in shown_groups), default=0),
+        findings=[(examples[rule], jobs) for rule, jobs in summary.finding_counts(report.jobs)],
+        analyses=_analyses(report, view),
+        rows=rows,
+        hidden_jobs=hidden_jobs,
+        notes=summary.job_notes(report.jobs),
+        skipped=summary.skipped_lines(report.skipped, _MAX_REMARKS),
+        max_remarks=_MAX_REMARKS,
     )
 
 

@@ -1,7 +1,7 @@
 """What every view for people says: the totals in words, the best changes, and the rows worth showing."""
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from datetime import tzinfo
 from math import floor, log10
@@ -13,6 +13,8 @@ from joulebook.analyzer.gains import ANSWERED_BY, KILLS, Gains, add_gains
 from joulebook.analyzer.totals import Group, Totals, crosses_period, fold_arrays, time_span_s, total
 from joulebook.core import quantities as show
 from joulebook.core.families import in_families
+from joulebook.core.grouping import gathered
+from joulebook.core.jobs import Skipped
 from joulebook.core.results import Basis, Finding, JobReport, Report, Span, Suggestion
 from joulebook.core.units import J_PER_KWH
 
@@ -27,49 +29,6 @@ FLIGHTS_G = (
 HOME_J_PER_DAY = 10 * J_PER_KWH
 KETTLE_J = 0.1 * J_PER_KWH
 LAMP_WATTS = 10.0
-
-
-def equivalents(co2e_g: float | None, facility_energy_j: float | None) -> list[str]:
-    """Phrases that can follow "about as much as", each in a unit that suits the amount."""
-    phrases = []
-    if co2e_g is not None and co2e_g > 0:
-        km = co2e_g / CAR_G_PER_KM
-        if km >= 0.001:
-            phrases.append(f"{_about(km)} km by car" if km >= 1 else f"{_about(km * 1000)} m by car")
-        for route, flight_g in FLIGHTS_G:
-            if co2e_g >= flight_g:
-                phrases.append(f"{_counted(co2e_g / flight_g, 'flight')} from {route}")
-                break
-        years = co2e_g / TREE_G_PER_YEAR
-        for unit, count in (("year", years), ("month", years * 12), ("day", years * 365)):
-            if count >= 1:
-                phrases.append(f"what a tree absorbs in {_counted(count, unit)}")
-                break
-    if facility_energy_j is not None and facility_energy_j >= LAMP_WATTS:
-        phrases.append(_energy_phrase(facility_energy_j))
-    return phrases
-
-
-def _energy_phrase(energy_j: float) -> str:
-    days, seconds = energy_j / HOME_J_PER_DAY, energy_j / LAMP_WATTS
-    if days >= 1:
-        return f"a home's electricity for {_counted(days / 365, 'year') if days >= 365 else _counted(days, 'day')}"
-    if energy_j >= KETTLE_J:
-        return f"boiling {_counted(energy_j / KETTLE_J, 'litre')} of water"
-    lit = _counted(seconds / 60, "minute") if seconds >= 60 else _counted(seconds, "second")
-    return f"a {LAMP_WATTS:g} W lamp for {lit}"
-
-
-def _counted(count: float, unit: str) -> str:
-    number = _about(count)
-    return f"{number} {unit}" if number == "1" else f"{number} {unit}s"
-
-
-def _about(number: float) -> str:
-    """Two significant digits, for a number of 1 or more."""
-    return f"{round(number, 1 - floor(log10(number))):,.1f}".removesuffix(".0")
-
-
 BASIS_MEANINGS: dict[Basis, str] = {
     "measured": "read from meters on hardware held alone",
     "apportioned": "a share of what the nodes' meters read",
@@ -157,14 +116,10 @@ def figures(totals: Totals, currency: str | None, jobs: Sequence[JobReport] = ()
     def of_energy(part_j: float | None, what: str) -> str | None:
         return f"{show.share(part_j, totals.energy_j)} of it, {what}" if part_j and totals.energy_j else None
 
+    basis = "; ".join(filter(None, (_basis(totals), "before PUE")))
     wasted = of_energy(totals.wasted_energy_j, "for resources held and not used")
     found = [
-        figure(
-            "Energy",
-            show.energy(totals.energy_j),
-            "; ".join(filter(None, (_basis(totals), "before PUE"))),
-            left_out.energy_j,
-        ),
+        figure("Energy", show.energy(totals.energy_j), basis, left_out.energy_j),
         figure("Wasted", show.energy(totals.wasted_energy_j), wasted, left_out.wasted_energy_j),
     ]
     if totals.failed_jobs and totals.jobs > 1:
@@ -267,21 +222,15 @@ def finding_counts(jobs: Sequence[JobReport]) -> list[tuple[str, int]]:
 
 def job_notes(jobs: Sequence[JobReport]) -> list[str]:
     """Each note once, with the jobs that carry it, the most common first."""
-    ids: dict[str, list[str]] = defaultdict(list)
-    for entry in jobs:
-        for note in entry.job.notes:
-            ids[note].append(entry.job.id)
+    ids = gathered((note, entry.job.id) for entry in jobs for note in entry.job.notes)
     return [
         f"Job {found[0]}{f' and {len(found) - 1:,} more' if found[1:] else ''}: {note}"
         for note, found in sorted(ids.items(), key=lambda item: -len(item[1]))
     ]
 
 
-def skipped_lines(report: Report, limit: int) -> list[str]:
-    return [
-        f"{row.file}{'' if row.line is None else f', line {row.line}'}: {row.reason}"
-        for row in report.skipped[: limit or None]
-    ]
+def skipped_lines(skipped: Sequence[Skipped], limit: int) -> list[str]:
+    return [f"{row.file}{f', line {row.line}' if row.line else ''}: {row.reason}" for row in skipped[: limit or None]]
 
 
 def _basis(totals: Totals) -> str | None:
@@ -304,10 +253,9 @@ def _row(entries: list[JobReport], span: Span) -> Row:
     jobs = [entry.job for entry in entries]
     first = jobs[0]
     states = Counter(job.state or show.UNKNOWN for job in jobs)
+    own_id = first.id + (f"#{first.attempt}" if first.attempt else "")
     return Row(
-        id=first.id + (f"#{first.attempt}" if first.attempt else "")
-        if len(jobs) == 1
-        else f"{first.array_id} ×{len(jobs):,}",
+        id=own_id if len(jobs) == 1 else f"{first.array_id} ×{len(jobs):,}",
         name=first.name or "",
         user=first.user or show.UNKNOWN,
         state=_state_word(next(iter(states))) if len(states) == 1 else f"{states['COMPLETED']}/{len(jobs)} ok",
@@ -324,3 +272,44 @@ def _row(entries: list[JobReport], span: Span) -> Row:
 
 def _state_word(state: str) -> str:
     return {"COMPLETED": "ok", "OUT_OF_MEMORY": "OOM"}.get(state) or state.lower().replace("_", " ")
+
+
+def equivalents(co2e_g: float | None, facility_energy_j: float | None) -> list[str]:
+    """Phrases that can follow "about as much as", each in a unit that suits the amount."""
+    phrases = []
+    if co2e_g is not None and co2e_g > 0:
+        km = co2e_g / CAR_G_PER_KM
+        if km >= 0.001:
+            phrases.append(f"{_about(km)} km by car" if km >= 1 else f"{_about(km * 1000)} m by car")
+        for route, flight_g in FLIGHTS_G:
+            if co2e_g >= flight_g:
+                phrases.append(f"{_counted(co2e_g / flight_g, 'flight')} from {route}")
+                break
+        years = co2e_g / TREE_G_PER_YEAR
+        for unit, count in (("year", years), ("month", years * 12), ("day", years * 365)):
+            if count >= 1:
+                phrases.append(f"what a tree absorbs in {_counted(count, unit)}")
+                break
+    if facility_energy_j is not None and facility_energy_j >= LAMP_WATTS:
+        phrases.append(_energy_phrase(facility_energy_j))
+    return phrases
+
+
+def _energy_phrase(energy_j: float) -> str:
+    days, seconds = energy_j / HOME_J_PER_DAY, energy_j / LAMP_WATTS
+    if days >= 1:
+        return f"a home's electricity for {_counted(days / 365, 'year') if days >= 365 else _counted(days, 'day')}"
+    if energy_j >= KETTLE_J:
+        return f"boiling {_counted(energy_j / KETTLE_J, 'litre')} of water"
+    lit = _counted(seconds / 60, "minute") if seconds >= 60 else _counted(seconds, "second")
+    return f"a {LAMP_WATTS:g} W lamp for {lit}"
+
+
+def _counted(count: float, unit: str) -> str:
+    number = _about(count)
+    return f"{number} {unit}" if number == "1" else f"{number} {unit}s"
+
+
+def _about(number: float) -> str:
+    """Two significant digits, for a number of 1 or more."""
+    return f"{round(number, 1 - floor(log10(number))):,.1f}".removesuffix(".0")

@@ -9,6 +9,8 @@ from msgspec import Struct
 from joulebook.core.jobs import Job, Skipped
 from joulebook.core.parts import Breakdown
 
+MAX_JOBS_PER_PAGE = 10_000
+
 Domain = Literal["cpu", "memory", "gpu", "other"]
 DOMAINS: tuple[Domain, ...] = ("cpu", "memory", "gpu", "other")
 
@@ -149,3 +151,8 @@ class Report(Struct, frozen=True, kw_only=True):
     carbon_source: str | None = None  # a phrase that can be cited
     currency: str | None = None
     span: Span = ALWAYS  # the period that its totals count. The jobs are whole.
+
+
+class ReportPage(Struct, frozen=True, kw_only=True):
+    report: Report
+    next_cursor: str | None

@@ -63,7 +63,6 @@ class Level(Struct, frozen=True, gc=False, kw_only=True):
     kind: LevelKind = "group"
     parent: str | None = None
     nodes: tuple[str, ...] = ()  # keys of `Signal.nodes`, those of the levels below included
-    partitions: tuple[str, ...] = ()  # that have a node here
     watts: float
     cap: Cap | None = None
     coming: tuple[CapChange, ...] = ()  # in the next week

@@ -198,7 +198,7 @@ def test_levels_hold_their_own_nodes_and_their_childrens_each_once(cluster):
         site.send([0, 10], [power("node", watts)], name=name)
     levels = {level.name: level for level in site.signal(10).levels}
     assert [levels[name].watts for name in ("site", "row", "r1", "r2", "gpu")] == [770, 770, 230, 660, 260]
-    assert (levels["gpu"].state, levels["gpu"].headroom_watts, levels["r1"].partitions) == ("over", -10, ("cpu", "gpu"))
+    assert (levels["gpu"].state, levels["gpu"].headroom_watts) == ("over", -10)
     assert [(levels[n].parent, levels[n].cap_watts, levels[n].state) for n in ("n1", "n3")] == [
         ("r1", 105, "over"),
         ("r2", 390, "ok"),

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, tzinfo
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -39,7 +39,6 @@ class _Branch(Struct, frozen=True):
     parent: str | None
     settings: Limited
     nodes: tuple[str, ...]
-    partitions: tuple[str, ...]
 
 
 class Tree:
@@ -70,8 +69,9 @@ class Tree:
         for group in reversed(settings.levels):
             if group.parent != SITE:
                 members[group.parent] |= members[group.name]
-        self.branches = [self._branch(SITE, None, settings, self.nodes)]
-        self.branches += [self._branch(one.name, one.parent, one, members[one.name]) for one in settings.levels]
+        self.branches = [_Branch(SITE, None, settings, tuple(sorted(self.nodes)))]
+        for group in settings.levels:
+            self.branches.append(_Branch(group.name, group.parent, group, tuple(sorted(members[group.name]))))
 
         depths: Counter[str | None] = Counter()
         self.parents = dict.fromkeys(self.nodes, SITE)
@@ -99,10 +99,6 @@ class Tree:
             if (not partitions or not partitions.isdisjoint(self.nodes[key].partitions))
             and (group.cluster is None or group.cluster == self.nodes[key].cluster)
         }
-
-    def _branch(self, name: str, parent: str | None, settings: Limited, keys: Collection[str]) -> _Branch:
-        partitions = {partition for key in keys for partition in self.nodes[key].partitions}
-        return _Branch(name, parent, settings, tuple(sorted(keys)), tuple(sorted(partitions)))
 
 
 def _known_nodes(connection: Connection, settings: Power, now_s: float) -> list[NodeInfo]:
@@ -216,7 +212,7 @@ def power_signal(connection: Connection, site: Site, now_s: float) -> Signal:
         for branch in tree.branches
     ]
     for key in sorted((tree.node_caps.keys() | temporary.keys() & nodes.keys()) - settings.power.by_name().keys()):
-        branch = _Branch(key, tree.parents[key], tree.node_caps.get(key, _NO_CAP), (key,), nodes[key].partitions)
+        branch = _Branch(key, tree.parents[key], tree.node_caps.get(key, _NO_CAP), (key,))
         levels.append(judge.level(branch, "node", None, ()))
     return Signal(at_s=now_s, levels=tuple(levels), nodes=nodes)
 
@@ -265,7 +261,6 @@ class _Judge(NamedTuple):
             kind=kind,
             parent=branch.parent,
             nodes=branch.nodes,
-            partitions=branch.partitions,
             watts=watts,
             cap=cap,
             coming=tuple(coming),

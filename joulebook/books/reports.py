@@ -12,7 +12,7 @@ from joulebook.analyzer.advice import Advisor, jobs_by_user
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.breakdown import inner_report, with_breakdowns
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.footprint import edges_at, query_span
+from joulebook.analyzer.footprint import add, edges_at, query_span
 from joulebook.books.account_tree import with_known_subtrees
 from joulebook.books.footprints import StoredFootprints
 from joulebook.books.site import Site
@@ -138,7 +138,7 @@ def holder_sentences(
     *,
     only_with_idle: bool = False,
 ) -> list[str]:
-    """What the jobs, the idle hardware and the system drew, over the whole days that this time touches."""
+    """What the jobs, the idle hardware and the system drew in that time."""
     days = site.days(connection)
     held = read_overview(
         connection,
@@ -149,7 +149,12 @@ def holder_sentences(
     if held.first_day_s is None or held.last_day_s is None or (only_with_idle and not knows_idle):
         return []
     first, last = days.date(held.first_day_s), days.date(held.last_day_s)
-    parts = [f"{name} {show.energy(drawn.energy_j)}" for name, drawn in held.by_holder.items()]
+    drawn, whole = held.by_holder, (held.first_day_s, days.end_s(held.last_day_s))
+    span = max(whole[0], since_s or whole[0]), min(whole[1], until_s or whole[1])
+    if span != whole:
+        booked = list(StoredFootprints(connection, site).booked(*span, now_s=span[1]))
+        drawn = {name: add(one.footprint for one in booked if one.line == name) for name in drawn}
+    parts = [f"{name} {show.energy(own.energy_j or 0)}" for name, own in drawn.items()]
     sentences = [f"{f'On {first}' if first == last else f'From {first} to {last}'}: {', '.join(parts)}."]
     if "modelled idle" in held.by_holder:
         sentences.append("Where nodes were not sampled, all that no stored job held counts as idle.")

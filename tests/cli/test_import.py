@@ -120,6 +120,9 @@ def test_back_filled_time_shows_its_modelled_idle_energy(command):
     figures = "jobs 50.0 Wh, modelled idle 150 Wh"
     assert figures in command("import", listing("a.txt", row(1), row(2, 5400)), "--db", "a.db")
     assert figures in command("report", "--db", "a.db", "--format", "json")["scope"]
+    # The first half of that time has one of the sleepers.
+    half = command("report", "--db", "a.db", "--until", utc_text(START_S + 3600), "--format", "json")
+    assert "jobs 25.0 Wh, modelled idle 75 Wh" in half["scope"]
     assert "modelled idle" not in command("report", "--db", "a.db", "--user", "ana")
 
 

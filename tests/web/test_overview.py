@@ -114,3 +114,13 @@ def test_a_slots_power_is_over_the_time_for_which_each_node_was_sampled(tmp_path
         books.catch_up()
         with database.read() as connection:
             assert slot_watts(connection, START_S, START_S + 3600, 10_000) == {START_S: 500, START_S + 900: 500}
+
+
+def test_the_cost_names_a_cluster_that_has_no_price(tmp_path):
+    clusters = '[[clusters]]\nname = "north"\ncost = { price_per_kwh = 1 }\n[[clusters]]\nname = "south"\n'
+    watcher = Watcher(tmp_path, f'{ALONE}[cost]\ncurrency = "EUR"\n{clusters}')
+    with Database(watcher.db) as database:
+        jobs = [replace(job(1, "bob", "x", 0, week=OLD), cluster=name) for name in ("north", "south")]
+        store_jobs(database, jobs, load_settings(watcher.config))
+    with watcher:
+        assert "with facility overhead; no price on south<" in watcher.get("/", watcher.token("admin")).text

@@ -51,15 +51,15 @@ def output_of(
     nothing and complained with one of the words in `refusals`.
     """
     with tempfile.TemporaryFile() as output:
-        _run(words, output, timeout_s, advice, environment, refusals)
+        done = finished(words, timeout_s, advice, environment=environment, output=output)
+        _checked(done, advice, () if output.tell() else refusals)
         output.seek(0)
         yield cast(BinaryIO, output)
 
 
 def remarks_of(words: list[str], timeout_s: float, *, environment: Mapping[str, str] | None = None) -> str:
     """Runs a command for its effect, and returns what it said on its standard error although it succeeded."""
-    with tempfile.TemporaryFile() as output:
-        return _run(words, output, timeout_s, "", environment, ())
+    return _checked(finished(words, timeout_s, environment=environment))
 
 
 def finished(
@@ -84,20 +84,12 @@ def finished(
         raise JoulebookError(f"{words[0]} cannot be run: {error.strerror}. {advice}".strip()) from None
 
 
-def _run(
-    words: list[str],
-    output: IO[bytes],
-    timeout_s: float,
-    advice: str,
-    environment: Mapping[str, str] | None,
-    refusals: tuple[str, ...],
-) -> str:
-    done = finished(words, timeout_s, advice, environment=environment, output=output)
+def _checked(done: subprocess.CompletedProcess[bytes], advice: str = "", refusals: tuple[str, ...] = ()) -> str:
+    """What it said on its standard error, unless it failed."""
     complaints = done.stderr.decode(errors="replace").strip().splitlines()
-    refused = not output.tell() and any(word in line for line in complaints for word in refusals)
-    if done.returncode or refused:
+    if done.returncode or any(word in line for line in complaints for word in refusals):
         said = printable("; ".join(complaints[-3:])[:500]) or f"exit status {done.returncode}"
-        raise CommandRefusedError(f"{words[0]} failed: {said.rstrip('.')}. {advice}".strip(), said)
+        raise CommandRefusedError(f"{done.args[0]} failed: {said.rstrip('.')}. {advice}".strip(), said)
     return "\n".join(complaints)
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from joulebook.core.accounts import Association
+from joulebook.core.accounts import ROOT_ACCOUNT, Association
 from joulebook.core.jobs import Job, Wait
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -15,7 +15,9 @@ from joulebook.managers.protocol import Feed
 
 log = logging.getLogger(__name__)
 
-_ROOT = "root"
+TIMEOUT_S = 300
+MAX_REPLY_BYTES = GIB
+
 _MAX_COMMENT_CHARACTERS = 1024
 _MAX_WAIT_CHARACTERS = 400
 
@@ -50,15 +52,12 @@ def with_limits(feed: Feed, jobs: list[Job]) -> list[Job]:
 
 def flat_tree(cluster: str, accounts: Iterable[str], members: Iterable[tuple[str, str]]) -> list[Association]:
     """For a manager with no tree and no shares: one share for each account, and for each (account, user)."""
+    below = sorted({*accounts} - {ROOT_ACCOUNT})
     return [
-        Association(account=_ROOT, cluster=cluster, shares=1),
-        *(Association(account=name, cluster=cluster, parent=_ROOT, shares=1) for name in sorted({*accounts} - {_ROOT})),
+        Association(account=ROOT_ACCOUNT, cluster=cluster, shares=1),
+        *(Association(account=name, cluster=cluster, parent=ROOT_ACCOUNT, shares=1) for name in below),
         *(Association(account=name, user=user, cluster=cluster, shares=1) for name, user in sorted({*members})),
     ]
-
-
-TIMEOUT_S = 300
-MAX_REPLY_BYTES = GIB
 
 
 def token_file(settings: Settings) -> Path | None:

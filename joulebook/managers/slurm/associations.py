@@ -1,8 +1,9 @@
-"""Reads a saved `sacctmgr show assoc`."""
+"""Slurm's associations, and how a saved `sacctmgr show assoc` is read."""
 
+from collections.abc import Mapping, Sequence
 from typing import BinaryIO
 
-from joulebook.core.accounts import Association
+from joulebook.core.accounts import ROOT_ACCOUNT, Association
 from joulebook.core.errors import InputError, LimitError
 from joulebook.io.cells import parse_whole_number
 from joulebook.io.tables import header_key, read_table
@@ -10,10 +11,30 @@ from joulebook.io.tables import header_key, read_table
 EXPORT_COMMAND = "sacctmgr show assoc -P format=Account,User,ParentName,Share"
 MAX_ROWS = 1_000_000
 
-_ROOT = "root"
 _USE_PARENT = 0x7FFFFFFF  # how Slurm stores the share `parent`
 _TITLES = {"parname": "parentname", "parent": "parentname", "fairshare": "share", "shares": "share"}
 _NEEDED = {"account": "Account", "user": "User", "parentname": "ParentName", "share": "Share"}
+
+
+def association(
+    cluster: str | None,
+    account: str,
+    user: str | None,
+    partition: str | None,
+    parent: str | None,
+    shares: int | None,
+    coordinators: Mapping[str, Sequence[str]],
+) -> Association:
+    """From Slurm's own fields. `coordinators` are by account."""
+    return Association(
+        account=account,
+        user=user or None,
+        partition=partition or None,
+        cluster=cluster or None,
+        parent=None if user or account == ROOT_ACCOUNT else parent or None,
+        shares=None if shares == _USE_PARENT else shares,
+        coordinators=() if user else tuple(sorted(coordinators.get(account, ()))),
+    )
 
 
 def read_associations(stream: BinaryIO, name: str) -> list[Association]:
@@ -49,14 +70,8 @@ def read_associations(stream: BinaryIO, name: str) -> list[Association]:
 def _association(row: dict[str, str]) -> Association:
     if not row["account"]:
         raise ValueError("it names no account")
-    return Association(
-        account=row["account"],
-        user=row["user"] or None,
-        partition=row.get("partition") or None,
-        cluster=row.get("cluster") or None,
-        parent=None if row["user"] or row["account"] == _ROOT else row["parentname"] or None,
-        shares=_shares(row["share"]),
-    )
+    cluster, partition, shares = row.get("cluster"), row.get("partition"), _shares(row["share"])
+    return association(cluster, row["account"], row["user"], partition, row["parentname"], shares, {})
 
 
 def _shares(text: str) -> int | None:
@@ -68,14 +83,14 @@ def _shares(text: str) -> int | None:
         shares = -1
     if not 0 <= shares < 2**32:
         raise ValueError(f"the share {text[:40]!r} is neither a whole number from 0 up nor parent")
-    return None if shares == _USE_PARENT else shares
+    return shares
 
 
 def _check_parents(accounts: list[tuple[int, Association]], name: str) -> None:
     parents = {(one.cluster, one.account): one.parent for _, one in accounts}
     listed = set(parents)
     for line, one in accounts:
-        if one.parent not in (None, _ROOT) and (one.cluster, one.parent) not in listed:
+        if one.parent not in (None, ROOT_ACCOUNT) and (one.cluster, one.parent) not in listed:
             raise InputError(
                 f"{name}, line {line}: the parent {one.parent!r} has no row of its own. "
                 "Correct ParentName, or export the whole tree."

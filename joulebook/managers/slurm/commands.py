@@ -19,6 +19,9 @@ LISTING_TIMEOUT_S = 120
 _PERSONAL_PREFIXES = ("SACCT_", "SINFO_", "SQUEUE_", "SLURM_JSON", "SLURM_YAML")
 # sacct can exit 0 with nothing printed after the database has refused it.
 _REFUSALS = ("error", "disabled")
+_RIGHTS = "Feedback needs an operator's rights: sacctmgr modify user NAME set AdminLevel=Operator"
+_REFUSED = ("permission denied", "Invalid user id")
+_UNREACHABLE = ("Unable to contact", "timed out", "Connection refused", "Problem talking to the database")
 
 
 def output_of(words: list[str], timeout_s: float, advice: str = "") -> AbstractContextManager[BinaryIO]:
@@ -40,15 +43,21 @@ def lines_of(words: list[str], timeout_s: float = LISTING_TIMEOUT_S) -> list[str
 
 def configuration(timeout_s: float = LISTING_TIMEOUT_S, advice: str = "") -> dict[str, str]:
     """The controller's, with keys in lower case, since releases spell some differently."""
-    shown = text_of(["scontrol", "show", "config"], timeout_s, advice)
-    return {key.lower(): printable(value.strip()) for key, value in re.findall(r"(?m)^(\w+)[ \t]*=(.*)$", shown)}
+    listed = text_of(["scontrol", "show", "config"], timeout_s, advice)
+    return {key.lower(): printable(value.strip()) for key, value in re.findall(r"(?m)^(\w+)[ \t]*=(.*)$", listed)}
 
 
-def queue_rows(fields: Sequence[str], *options: str) -> list[list[str]]:
+def shown(what: str, *options: str, timeout_s: float = LISTING_TIMEOUT_S) -> list[dict[str, str]]:
+    """The fields of each partition, licence or reservation that `scontrol show` lists."""
+    lines = text_of(["scontrol", "--oneliner", *options, "show", what], timeout_s).splitlines()
+    return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
+
+
+def queue_rows(fields: Sequence[str], *options: str, timeout_s: float = LISTING_TIMEOUT_S) -> list[list[str]]:
     """squeue's cells for these fields of its --Format, whatever users have put in them. "(null)" is left empty."""
     delimiter = secret_delimiter()
     layout = ",".join(f"{field}:{delimiter}" for field in fields)
-    listed = text_of(["squeue", "--all", "--local", "--noheader", *options, f"--Format={layout}"])
+    listed = text_of(["squeue", "--all", "--local", "--noheader", *options, f"--Format={layout}"], timeout_s)
     *cells, rest = ("" if cell == "(null)" else cell for cell in map(str.strip, listed.split(delimiter)))
     if rest or len(cells) % len(fields):
         raise JoulebookError("squeue's answer was cut short, or is not in the format that was asked for")
@@ -57,18 +66,13 @@ def queue_rows(fields: Sequence[str], *options: str) -> list[list[str]]:
 
 def accounting_rows(*words: str, fields: Sequence[str], timeout_s: float = LISTING_TIMEOUT_S) -> list[list[str]]:
     """Of `sacctmgr show`."""
-    shown = lines_of(["sacctmgr", "--noheader", "--parsable2", "show", *words, f"format={','.join(fields)}"], timeout_s)
-    return [cells for line in shown if len(cells := line.split("|")) == len(fields)]
+    lines = lines_of(["sacctmgr", "--noheader", "--parsable2", "show", *words, f"format={','.join(fields)}"], timeout_s)
+    return [cells for line in lines if len(cells := line.split("|")) == len(fields)]
 
 
 def secret_delimiter() -> str:
     """No user can put this in a job's name. It has no %, which squeue would take for a field."""
     return "|" + "".join("!&*<>?@^~"[byte % 9] for byte in os.urandom(10)) + "|"
-
-
-_RIGHTS = "Feedback needs an operator's rights: sacctmgr modify user NAME set AdminLevel=Operator"
-_REFUSED = ("permission denied", "Invalid user id")
-_UNREACHABLE = ("Unable to contact", "timed out", "Connection refused", "Problem talking to the database")
 
 
 def order(words: list[str], lines: Sequence[str] = ()) -> str | None:

@@ -21,15 +21,9 @@ from joulebook.core.text import printable
 from joulebook.core.units import MIB
 from joulebook.managers.feeds import kept_comment, kept_wait, warn_of_unread
 from joulebook.managers.protocol import ReadOptions, Source
-from joulebook.managers.slurm import values
-from joulebook.managers.slurm.commands import (
-    QUICK_TIMEOUT_S,
-    accounting_rows,
-    configuration,
-    output_of,
-    queue_rows,
-    text_of,
-)
+from joulebook.managers.slurm import commands, values
+from joulebook.managers.slurm.associations import association
+from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, accounting_rows, configuration, queue_rows, text_of
 from joulebook.managers.slurm.qos_limits import Limits, limit_name
 from joulebook.managers.slurm.sacct import SACCT_TIMEOUT_S, read_dumps, sacct_command, sacct_time
 
@@ -44,9 +38,28 @@ _STILL_WAITING = frozenset({"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL
 # The reasons for which a job would start as soon as there was room. Any other is a hold, a limit or a dependency.
 _FOR_ROOM = ("None", "Resources", "Priority", "Licenses", "Prolog", "Cleaning", "Nodes required", "Nodes_required")
 
+_QUEUE_FIELDS = (
+    *("JobArrayID", "JobID", "UserName", "Account", "Partition", "State", "SubmitTime", "StartTime", "TimeUsed"),
+    *("TimeLimit", "NodeList", "tres-alloc", "RestartCnt", "Name"),
+    *("Comment", "Reason", "EligibleTime", "Dependency", "Licenses", "Reservation", "QOS", "admin_comment"),
+)
+# From this release on, OverSubscribe is NO for an ordinary job too, and a new field tells of whole nodes.
+_FIRST_WITH_EXCLUSIVE = (26, 5)
+_WHOLE_NODES = {"OverSubscribe": ("NO", "EXCLUSIVE"), "Exclusive": ("NODE", "TOPO")}
+_SWITCH = re.compile(r"^ +SuspendTime=(\w+) SecsPreSuspend=(\d+)", re.MULTILINE)
+
 
 class SlurmFeed(ABC):
     ids_at_a_time: int
+    _limits: Limits
+    _cluster: str | None = None
+
+    def cluster(self) -> str:
+        self._cluster = self._cluster or self._asked_cluster()
+        return self._cluster
+
+    def with_limits(self, jobs: list[Job]) -> list[Job]:
+        return list(map(self._limits.added_to, jobs))
 
     def ended(self, since_s: float, until_s: float) -> list[Job]:
         # A period shows only the rows within it, and an id shows those from before a resize or a requeue too.
@@ -69,6 +82,9 @@ class SlurmFeed(ABC):
         return jobs
 
     @abstractmethod
+    def _asked_cluster(self) -> str: ...
+
+    @abstractmethod
     def _raw_ids_ended(self, since_s: int, until_s: int) -> Iterable[str]: ...
 
     @abstractmethod
@@ -76,42 +92,20 @@ class SlurmFeed(ABC):
 
 
 class Pending(NamedTuple):
-    """What the controller says of a job's wait."""
+    """What the controller says of a job that matters only while it is pending."""
 
+    comment: str | None
     reason: str | None
-    deferred_until_s: float | None
     dependency: str | None
     licences: str | None
     reservation: str | None
     qos: str | None
     admin_comment: str | None
+    eligible_s: int | None
+    exclusive: bool
 
 
-def waiting_job(job: Job, comment: str | None, pending: Pending, *, exclusive: bool) -> Job:
-    """Adds what matters only while a job is pending."""
-    if job.state != "PENDING":
-        return job
-    return replace(
-        job,
-        comment=kept_comment(comment),
-        blocked=pending.deferred_until_s is not None or not (pending.reason or "None").startswith(_FOR_ROOM),
-        wait=_wait(job, pending),
-        exclusive=exclusive or None,
-    )
-
-
-def _wait(job: Job, pending: Pending) -> Wait:
-    code = pending.reason or "None"
-    if code == "BeginTime" or (code == "None" and pending.deferred_until_s):
-        return kept_wait("BeginTime", until_s=pending.deferred_until_s)
-    if (limit := limit_name(code)) and limit.of_qos:
-        return kept_wait(code, pending.qos)
-    about = {"Dependency": pending.dependency, "Licenses": pending.licences, "Reservation": pending.reservation}
-    ours = code == "JobHeldUser" and pending.admin_comment == MARK and not job.attempt
-    return kept_wait(code, about.get(code.removesuffix("NeverSatisfied")), ours=ours)
-
-
-def queued_job(job: Job, tres: str) -> Job:
+def queued_job(job: Job, tres: str, pending: Pending, now_s: int) -> Job:
     """Puts the controller's view of a job in accounting's terms."""
     state = "RUNNING" if job.state in _STILL_RUNNING else "PENDING" if job.state in _STILL_WAITING else job.state
     if state in ("COMPLETING", "STAGE_OUT"):
@@ -130,8 +124,28 @@ def queued_job(job: Job, tres: str) -> Job:
     )
     if state in UNFINISHED_STATES and state not in ("RUNNING", "SUSPENDED"):
         # Its start is only a forecast, and is set anew once its nodes have booted.
-        return replace(job, start_s=None, elapsed_s=0, suspended_s=0, node_list=None)
-    return job
+        job = replace(job, start_s=None, elapsed_s=0, suspended_s=0, node_list=None)
+    if state != "PENDING":
+        return job
+    deferred_until_s = pending.eligible_s if (pending.eligible_s or 0) > now_s + 1 else None
+    return replace(
+        job,
+        comment=kept_comment(pending.comment),
+        blocked=deferred_until_s is not None or not (pending.reason or "None").startswith(_FOR_ROOM),
+        wait=_wait(job, pending, deferred_until_s),
+        exclusive=pending.exclusive or None,
+    )
+
+
+def _wait(job: Job, pending: Pending, deferred_until_s: int | None) -> Wait:
+    code = pending.reason or "None"
+    if code == "BeginTime" or (code == "None" and deferred_until_s):
+        return kept_wait("BeginTime", until_s=deferred_until_s)
+    if (limit := limit_name(code)) and limit.of_qos:
+        return kept_wait(code, pending.qos)
+    about = {"Dependency": pending.dependency, "Licenses": pending.licences, "Reservation": pending.reservation}
+    ours = code == "JobHeldUser" and pending.admin_comment == MARK and not job.attempt
+    return kept_wait(code, about.get(code.removesuffix("NeverSatisfied")), ours=ours)
 
 
 def node_info(name: str, cpus: int, sockets: int, cores_per_socket: int, memory_mb: int, gres: str) -> NodeInfo:
@@ -149,30 +163,11 @@ def node_info(name: str, cpus: int, sockets: int, cores_per_socket: int, memory_
     )
 
 
-_QUEUE_FIELDS = (
-    *("JobArrayID", "JobID", "UserName", "Account", "Partition", "State", "SubmitTime", "StartTime", "TimeUsed"),
-    *("TimeLimit", "NodeList", "tres-alloc", "RestartCnt", "Name"),
-    *("Comment", "Reason", "EligibleTime", "Dependency", "Licenses", "Reservation", "QOS", "admin_comment"),
-)
-# From this release on, OverSubscribe is NO for an ordinary job too, and a new field tells of whole nodes.
-_FIRST_WITH_EXCLUSIVE = (26, 5)
-_WHOLE_NODES = {"OverSubscribe": ("NO", "EXCLUSIVE"), "Exclusive": ("NODE", "TOPO")}
-_SWITCH = re.compile(r"^ +SuspendTime=(\w+) SecsPreSuspend=(\d+)", re.MULTILINE)
-
-
 class CommandFeed(SlurmFeed):
     ids_at_a_time = 1000
 
     def __init__(self) -> None:
-        self._cluster: str | None = None
         self._limits = Limits(self.cluster)
-
-    def cluster(self) -> str:
-        if self._cluster is None:
-            if not (name := configuration(QUICK_TIMEOUT_S).get("clustername")):
-                raise JoulebookError("scontrol show config names no cluster")
-            self._cluster = name
-        return self._cluster
 
     def queue(self) -> list[Job]:
         cluster, asked_s = self.cluster(), int(time.time())
@@ -184,9 +179,6 @@ class CommandFeed(SlurmFeed):
             except ValueError as error:
                 warn_of_unread(f"job {printable(cells[0][:40])} of squeue", [str(error)])
         return jobs
-
-    def with_limits(self, jobs: list[Job]) -> list[Job]:
-        return list(map(self._limits.added_to, jobs))
 
     def last_switch(self, job: Job) -> tuple[float, float] | None:
         try:
@@ -227,21 +219,20 @@ class CommandFeed(SlurmFeed):
     def accounts(self) -> list[Association]:
         cluster = self.cluster()
         overseen = accounting_rows("account", "withcoord", fields=("Account", "Coordinators"))
-        coordinators = {account: tuple(sorted(filter(None, names.split(",")))) for account, names in overseen}
+        coordinators = {account: list(filter(None, names.split(","))) for account, names in overseen}
         fields = ("Account", "User", "Partition", "ParentName", "Share")
         rows = accounting_rows("assoc", f"cluster={cluster}", fields=fields)
         return [
-            Association(
-                account=account,
-                user=user or None,
-                partition=partition or None,
-                cluster=cluster,
-                parent=None if user else parent or None,
-                shares=int(shares) if shares.isdecimal() else None,
-                coordinators=() if user else coordinators.get(account, ()),
+            association(
+                cluster, account, user, partition, parent, int(share) if share.isdecimal() else None, coordinators
             )
-            for account, user, partition, parent, shares in rows
+            for account, user, partition, parent, share in rows
         ]
+
+    def _asked_cluster(self) -> str:
+        if not (name := configuration(QUICK_TIMEOUT_S).get("clustername")):
+            raise JoulebookError("scontrol show config names no cluster")
+        return name
 
     @cached_property
     def _sharing_field(self) -> str:
@@ -259,7 +250,7 @@ class CommandFeed(SlurmFeed):
         return text_of([*sacct, f"--state={','.join(ENDING_STATES)}", "--format=JobIDRaw"], SACCT_TIMEOUT_S).split()
 
     def _listing(self, raw_ids: Sequence[str]) -> Listing:
-        with output_of([*self._sacct, f"--jobs={','.join(raw_ids)}"], SACCT_TIMEOUT_S) as output:
+        with commands.output_of([*self._sacct, f"--jobs={','.join(raw_ids)}"], SACCT_TIMEOUT_S) as output:
             return read_dumps([Source("sacct", output, "utf-8")], ReadOptions(zone=UTC))
 
 
@@ -285,9 +276,9 @@ def _queued(cells: list[str], cluster: str, asked_s: int, *, exclusive: bool) ->
         time_limit_s=values.duration_s(limit) if limit[:1].isdigit() else None,
         node_list=values.host_list(hosts),
     )
-    deferred_s = int(eligible) if eligible.isdecimal() and int(eligible) > asked_s + 1 else None
-    pending = Pending(reason, deferred_s, dependency, licences, reservation, qos, admin_comment)
-    return waiting_job(queued_job(job, tres), comment, pending, exclusive=exclusive)
+    eligible_s = int(eligible) if eligible.isdecimal() else None
+    pending = Pending(comment, reason, dependency, licences, reservation, qos, admin_comment, eligible_s, exclusive)
+    return queued_job(job, tres, pending, asked_s)
 
 
 def _node(line: str) -> NodeInfo | None:

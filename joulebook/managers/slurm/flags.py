@@ -8,6 +8,7 @@ from joulebook.core.jobs import Job, Request
 from joulebook.core.results import Suggestion
 from joulebook.core.units import MIB
 from joulebook.managers.flags import task_layout, whole_memory, whole_minutes
+from joulebook.managers.slurm.values import duration_text
 
 _GRES_TYPE = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
 _NO_REQUEST = Request()
@@ -94,9 +95,7 @@ def _size(size_bytes: float) -> str:
 
 @lru_cache(maxsize=1024)
 def _time(limit_s: int) -> str:
-    hours, minutes = divmod(whole_minutes(limit_s), 60)
-    days, hours = divmod(hours, 24)
-    return f"{days}-{hours:02}:{minutes:02}:00" if days else f"{hours:02}:{minutes:02}:00"
+    return duration_text(60 * whole_minutes(limit_s))
 
 
 def _gres(job: Job, node_gpus: int) -> str:

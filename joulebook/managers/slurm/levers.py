@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from itertools import groupby
 
 from joulebook.core.chunks import chunks
@@ -12,33 +11,98 @@ from joulebook.core.jobs import Job
 from joulebook.core.settings.feedback import Feedback
 from joulebook.core.text import printable
 from joulebook.managers.levers import Lever
-from joulebook.managers.slurm.commands import (
-    QUICK_TIMEOUT_S,
-    accounting_rows,
-    configuration,
-    lines_of,
-    order,
-    secret_delimiter,
-    text_of,
-)
+from joulebook.managers.slurm import commands
+from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, lines_of, order, text_of
 from joulebook.managers.slurm.feeds import MARK, CommandFeed
-from joulebook.managers.slurm.queue_levers import Holds, JobLicences, StartTimes, split_licences
+from joulebook.managers.slurm.queue_levers import Holds, JobLicences, SlurmLever, StartTimes, split_licences
 
 # sacctmgr takes a comma for a list of names, and drops quotes.
 _AMBIGUOUS = re.compile(r"""[,"'\x00-\x1f]""")
 _ATTEMPT = re.compile(r".*/([0-9]+)@[0-9]+")
 _COMMENT = re.compile(r"[a-z0-9_=;.]*")
 
+_RESERVATION = "joulebook-power"
+_DRAIN_REASON = "joulebook: over the power cap"
+_NODE = re.compile(r"[\w.-]+", re.ASCII)
+_OUT_OF_USE = ("down", "drain", "fail", "future", "maint", "reboot")
 
-class GrpJobs:
+_NO_PLUGIN = ("", "(null)", "none", "site_factor/none")
+_QOS_JOB_LIMIT = re.compile(r"^QOS=(.+)\([0-9]+\)\n(?:[ \t].*\n)*?[ \t]+GrpJobs=[1-9]", re.MULTILINE)
+
+# Without --array, squeue folds the tasks that have a record of their own back into their array's line.
+# A job that has ended can be requeued, with its SiteFactor, for as long as the controller lists it.
+_SQUEUE = ["squeue", "--all", "--local", "--noheader", "--states=all", "--array", "--format=%A|%i|%u|%a"]
+_SPRIO = ["sprio", "--local", "--noheader", "--format=%i|%S|%Y|%A|%B|%F|%J|%P|%Q|%N|%T"]
+_JOB = re.compile(r"([0-9]+)(?:_([0-9]+)|\+[0-9]+)?")
+_NOT_ZERO = re.compile("[1-9]")
+# A build without readline takes lines of up to 4096 bytes.
+_MAX_ADDRESS_CHARACTERS = 4000
+
+# A job or one task. Never a range, a step or a part of a heterogeneous job.
+_ONE_JOB = re.compile(r"[0-9]+(?:_[0-9]+)?")
+_FIELDS = ("JobArrayID", "UserName", "SubmitTime", "StartTime", "HetJobID", "State")
+_CANCEL_ADVICE = "Cancelling needs Slurm's commands, and an operator's rights for the watcher's user."
+
+
+class SlurmLevers:
+    def __init__(self, licence: str = "watts") -> None:
+        self._feed, self._licence = CommandFeed(), licence
+
+    def cluster(self) -> str:
+        return self._feed.cluster()
+
+    def lever(self, name: LeverName) -> Lever:
+        kinds: dict[LeverName, Callable[[str, str], Lever]] = {
+            "job_limit": GrpJobs,
+            "site_factor": SiteFactors,
+            "comment": AdminComments,
+            "hold": Holds,
+            "start_time": StartTimes,
+            "watts": JobLicences,
+            "licence": ReservedLicences,
+            "drain": Drains,
+        }
+        return kinds[name](self.cluster(), self._licence)
+
+    def setup(self, table: Feedback) -> SchedulerSetup:
+        return scheduler_setup(commands.configuration(), table, _qos_with_job_limits())
+
+    def state_of(self, job: Job) -> str | None:
+        if not _ONE_JOB.fullmatch(job.id) or None in (job.user, job.submit_s, job.start_s):
+            return None
+        if job.manager != "slurm" or job.cluster != self._feed.cluster():
+            return None
+        # A bare id also lists the tasks of an array and the parts of a heterogeneous job, and none of them matches.
+        wanted = [job.id, job.user, f"{job.submit_s:.0f}", f"{job.start_s:.0f}", "N/A"]
+        return next((row[-1] for row in _listed(job.id) if row[:-1] == wanted), None)
+
+    def cancel(self, job: Job) -> bool:
+        if self.state_of(job) != "RUNNING":
+            return False
+        # Slurm cannot be told which attempt is meant. One that was requeued just now is pending, and so is spared.
+        text_of(["scancel", "--state=RUNNING", f"--user={job.user}", job.id], QUICK_TIMEOUT_S, _CANCEL_ADVICE)
+        # scancel exits 0 when its filters, which the environment can add to, leave it nothing to do.
+        state = self.state_of(job)
+        if state == "RUNNING":
+            raise JoulebookError(f"job {printable(job.id)} still runs after scancel. {_CANCEL_ADVICE}")
+        return state in ("CANCELLED", "COMPLETING")
+
+
+def _listed(job_id: str) -> list[list[str]]:
+    try:
+        return commands.queue_rows(_FIELDS, "--states=all", f"--jobs={job_id}", timeout_s=QUICK_TIMEOUT_S)
+    except JoulebookError as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
+
+
+class GrpJobs(SlurmLever):
     """A target is CLUSTER/ACCOUNT, CLUSTER/ACCOUNT/USER or CLUSTER/ACCOUNT/USER/PARTITION."""
-
-    def __init__(self, cluster: str) -> None:
-        self._cluster = cluster
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         fields, positions = ("Account", "User", "Partition", "GrpJobs"), {}
-        for *place, limit in accounting_rows("assoc", f"cluster={self._cluster}", fields=fields):
+        for *place, limit in commands.accounting_rows("assoc", f"cluster={self._cluster}", fields=fields):
             target = "/".join([self._cluster, *filter(None, place)])
             positions[target] = Position(limit or None, place[1] or None, place[0], address="|".join(place))
         if not positions:  # Every cluster has a root, so this is no sign that the others have gone.
@@ -66,15 +130,12 @@ class GrpJobs:
         )
 
 
-class AdminComments:
+class AdminComments(SlurmLever):
     """A target is CLUSTER/RAW_ID@SUBMIT_S. Only a job's last attempt is found, since sacctmgr changes no other."""
-
-    def __init__(self, cluster: str) -> None:
-        self._cluster = cluster
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         ids = sorted({found[1] for found in map(_ATTEMPT.fullmatch, targets) if found})
-        delimiter = secret_delimiter()
+        delimiter = commands.secret_delimiter()
         sacct = ["sacct", "--allusers", "--local", "--allocations", "--noheader", "--parsable"]
         sacct += [f"--delimiter={delimiter}", "--format=JobIDRaw,Submit,AdminComment"]
         positions = {}
@@ -93,30 +154,21 @@ class AdminComments:
         return order(["sacctmgr", "--immediate"], lines)
 
 
-RESERVATION = "joulebook-power"
-_DRAIN_REASON = "joulebook: over the power cap"
-_NODE = re.compile(r"[\w.-]+", re.ASCII)
-_OUT_OF_USE = ("down", "drain", "fail", "future", "maint", "reboot")
-
-
-class ReservedLicences:
+class ReservedLicences(SlurmLever):
     """The one target is CLUSTER/LICENCE. Lowering the licence's own count would have Slurm reject large jobs."""
 
-    def __init__(self, cluster: str, licence: str) -> None:
-        self._target, self._licence = f"{cluster}/{licence}", licence
-
     def read(self, targets: Collection[str]) -> dict[str, Position]:
-        counts = _shown("licenses", "LicenseName", self._licence)
+        counts = _named("licenses", "LicenseName", self._licence)
         if not counts:
             return {}
-        reserved, _ = split_licences(
-            _shown("reservations", "ReservationName", RESERVATION).get("Licenses", ""), self._licence
-        )
-        return {self._target: Position(reserved, total=int(counts["Total"]), used=int(counts["Used"]))}
+        reservation = _named("reservations", "ReservationName", _RESERVATION)
+        reserved, _ = split_licences(reservation.get("Licenses", ""), self._licence)
+        position = Position(reserved, total=int(counts["Total"]), used=int(counts["Used"]))
+        return {f"{self._cluster}/{self._licence}": position}
 
     def write(self, moves: Sequence[Move]) -> str | None:
         (move,) = moves
-        name, licences = f"ReservationName={RESERVATION}", f"Licenses={self._licence}:{int(move.value or 0)}"
+        name, licences = f"ReservationName={_RESERVATION}", f"Licenses={self._licence}:{int(move.value or 0)}"
         if move.value is None:
             return order(["scontrol", "delete", name])
         if move.position.value is not None:
@@ -125,11 +177,8 @@ class ReservedLicences:
         return order(["scontrol", "create", "reservation", name, licences, *terms])
 
 
-class Drains:
+class Drains(SlurmLever):
     """joulebook's own are known by their reason, so a node that someone drains again with theirs is left drained."""
-
-    def __init__(self, cluster: str) -> None:
-        self._cluster = cluster
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         positions = {}
@@ -157,30 +206,23 @@ class Drains:
             ) from None
 
 
-def _shown(what: str, key: str, name: str) -> dict[str, str]:
-    for line in lines_of(["scontrol", "--oneliner", "show", what]):
-        if line.startswith(f"{key}={name} "):
-            return dict(word.partition("=")[::2] for word in line.split())
-    return {}
+def _named(what: str, key: str, name: str) -> dict[str, str]:
+    return next((fields for fields in commands.shown(what) if fields.get(key) == name), {})
 
 
-_NO_PLUGIN = ("", "(null)", "none", "site_factor/none")
-_QOS_JOB_LIMIT = re.compile(r"^QOS=(.+)\([0-9]+\)\n(?:[ \t].*\n)*?[ \t]+GrpJobs=[1-9]", re.MULTILINE)
-
-
-def qos_with_job_limits() -> list[str]:
+def _qos_with_job_limits() -> list[str]:
     """From the controller, which answers while accounting is down."""
     listing = text_of(["scontrol", "show", "assoc_mgr", "flags=qos"])
     return [printable(name) for name in _QOS_JOB_LIMIT.findall(listing)]
 
 
-def shows_site_factors(config: Mapping[str, str]) -> bool:
+def _shows_site_factors(config: Mapping[str, str]) -> bool:
     return config.get("prioritytype") == "priority/multifactor"
 
 
 def scheduler_setup(config: Mapping[str, str], table: Feedback, limited_qos: Sequence[str] = ()) -> SchedulerSetup:
     no_site_factor = no_job_limit = None
-    if not shows_site_factors(config):
+    if not _shows_site_factors(config):
         no_site_factor = (
             f"PriorityType is {config.get('prioritytype', 'unknown')}, under which SiteFactor does nothing, so no "
             "priority is set. Put PriorityType=priority/multifactor in slurm.conf."
@@ -233,21 +275,8 @@ def _weight(config: Mapping[str, str], name: str) -> int | None:
     return int(value) if value.isdecimal() else None
 
 
-# Without --array, squeue folds the tasks that have a record of their own back into their array's line.
-# A job that has ended can be requeued, with its SiteFactor, for as long as the controller lists it.
-_SQUEUE = ["squeue", "--all", "--local", "--noheader", "--states=all", "--array", "--format=%A|%i|%u|%a"]
-_SPRIO = ["sprio", "--local", "--noheader", "--format=%i|%S|%Y|%A|%B|%F|%J|%P|%Q|%N|%T"]
-_JOB = re.compile(r"([0-9]+)(?:_([0-9]+)|\+[0-9]+)?")
-_NOT_ZERO = re.compile("[1-9]")
-# A build without readline takes lines of up to 4096 bytes.
-_MAX_ADDRESS_CHARACTERS = 4000
-
-
-class SiteFactors:
+class SiteFactors(SlurmLever):
     """A target is a job's raw id, which like its SiteFactor outlasts a requeue. An array's waiting tasks share one."""
-
-    def __init__(self, cluster: str) -> None:
-        self._cluster = cluster
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         owners: dict[str, tuple[str, str, str]] = {}
@@ -261,7 +290,7 @@ class SiteFactors:
             owners[raw_id] = (job_id if found else "", user, account)
             if found and found[2]:
                 tasks.setdefault(raw_id, []).append(int(found[2]))
-        values = _shown_values() if owners and shows_site_factors(configuration()) else {}
+        values = _shown_values() if owners and _shows_site_factors(commands.configuration()) else {}
         split_arrays = {array for raw_id in tasks if (array := owners[raw_id][0].partition("_")[0]) != raw_id}
         positions = {}
         for raw_id, (address, user, account) in owners.items():
@@ -303,65 +332,3 @@ def _shown_values() -> dict[str, str | None]:
 def _ranges(numbers: list[int]) -> str:
     runs = ([n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
     return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-
-
-# A job or one task. Never a range, a step or a part of a heterogeneous job.
-_ONE_JOB = re.compile(r"[0-9]+(?:_[0-9]+)?")
-_FIELDS = ("JobArrayID", "UserName", "SubmitTime", "StartTime", "HetJobID", "State")
-_CANCEL_ADVICE = "Cancelling needs Slurm's commands, and an operator's rights for the watcher's user."
-
-
-class SlurmLevers:
-    def __init__(self, licence: str = "watts") -> None:
-        self._feed, self._licence = CommandFeed(), licence
-
-    def cluster(self) -> str:
-        return self._feed.cluster()
-
-    def lever(self, name: LeverName) -> Lever:
-        kinds: dict[LeverName, Callable[[str], Lever]] = {
-            "job_limit": GrpJobs,
-            "site_factor": SiteFactors,
-            "comment": AdminComments,
-            "hold": Holds,
-            "start_time": StartTimes,
-            "watts": partial(JobLicences, licence=self._licence),
-            "licence": partial(ReservedLicences, licence=self._licence),
-            "drain": Drains,
-        }
-        return kinds[name](self.cluster())
-
-    def setup(self, table: Feedback) -> SchedulerSetup:
-        return scheduler_setup(configuration(), table, qos_with_job_limits())
-
-    def state_of(self, job: Job) -> str | None:
-        if not _ONE_JOB.fullmatch(job.id) or None in (job.user, job.submit_s, job.start_s):
-            return None
-        if job.manager != "slurm" or job.cluster != self._feed.cluster():
-            return None
-        # A bare id also lists the tasks of an array and the parts of a heterogeneous job, and none of them matches.
-        wanted = [job.id, job.user, f"{job.submit_s:.0f}", f"{job.start_s:.0f}", "N/A"]
-        return next((row[-1] for row in _listed(job.id) if row[:-1] == wanted), None)
-
-    def cancel(self, job: Job) -> bool:
-        if self.state_of(job) != "RUNNING":
-            return False
-        # Slurm cannot be told which attempt is meant. One that was requeued just now is pending, and so is spared.
-        text_of(["scancel", "--state=RUNNING", f"--user={job.user}", job.id], QUICK_TIMEOUT_S, _CANCEL_ADVICE)
-        # scancel exits 0 when its filters, which the environment can add to, leave it nothing to do.
-        state = self.state_of(job)
-        if state == "RUNNING":
-            raise JoulebookError(f"job {printable(job.id)} still runs after scancel. {_CANCEL_ADVICE}")
-        return state in ("CANCELLED", "COMPLETING")
-
-
-def _listed(job_id: str) -> list[list[str]]:
-    layout = ",".join(f"{field}:|" for field in _FIELDS)
-    squeue = ["squeue", "--all", "--local", "--noheader", "--states=all", f"--jobs={job_id}", f"--Format={layout}"]
-    try:
-        lines = text_of(squeue, QUICK_TIMEOUT_S).splitlines()
-    except JoulebookError as error:
-        if "Invalid job id" in str(error):
-            return []
-        raise
-    return [[cell.strip() for cell in line.split("|")[:-1]] for line in lines]

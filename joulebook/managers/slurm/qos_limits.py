@@ -5,6 +5,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from joulebook.core.text import printable
 from joulebook.core.units import HOUR_S, MIB
 from joulebook.io.backoff import Seldom
 from joulebook.managers.slurm import values
-from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, accounting_rows, text_of
+from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, accounting_rows, shown
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +69,10 @@ class Limits:
         self._tables: dict[str, tuple[float, _Table]] = {}
 
     def added_to(self, job: Job) -> Job:
-        try:
-            found = self._limit(job, job.wait) if job.wait else None
-        except ValueError:
-            found = None
-        return replace(job, wait=replace(job.wait, limit=found[0], limit_of=found[1])) if job.wait and found else job
+        with suppress(ValueError):
+            if job.wait and (found := self._limit(job, job.wait)):
+                return replace(job, wait=replace(job.wait, limit=found[0], limit_of=found[1]))
+        return job
 
     def _limit(self, job: Job, wait: Wait) -> tuple[float, str] | None:
         if wait.code in ("PartitionTimeLimit", "PartitionNodeLimit"):
@@ -121,9 +121,7 @@ class Limits:
         return self._table("partitions", self._read_partitions)
 
     def _read_partitions(self) -> _Table:
-        lines = text_of(["scontrol", "--oneliner", "--all", "show", "partition"], QUICK_TIMEOUT_S).splitlines()
-        rows = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines)
-        return {(row.get("PartitionName", ""),): row for row in rows}
+        return {(row.get("PartitionName", ""),): row for row in shown("partition", "--all", timeout_s=QUICK_TIMEOUT_S)}
 
     def _table(self, name: str, read: Callable[[], _Table]) -> _Table:
         read_s, table = self._tables.get(name, (-math.inf, {}))
@@ -149,7 +147,7 @@ class PartitionTimes(Limits):
 
     def _read_partitions(self) -> _Table:
         limits_s = (pair for node in self._nodes() for pair in node.time_limits_s)
-        return {(name,): {"MaxTime": f"{limit_s // 3600}:{limit_s // 60 % 60:02}:00"} for name, limit_s in limits_s}
+        return {(name,): {"MaxTime": values.duration_text(limit_s)} for name, limit_s in limits_s}
 
 
 def _accounting(words: list[str], fields: tuple[str, ...], keys: int) -> _Table:

@@ -8,10 +8,7 @@ from typing import NamedTuple
 
 from joulebook.core.chunks import chunks
 from joulebook.core.feedback import HELD, HELD_AT_SUBMISSION, Move, Position
-from joulebook.managers.slurm.commands import (
-    order,
-    queue_rows,
-)
+from joulebook.managers.slurm.commands import order, queue_rows
 from joulebook.managers.slurm.feeds import MARK
 
 _FIELDS = (
@@ -41,15 +38,13 @@ class _Row(NamedTuple):
     admin_comment: str
 
 
-class _OfQueuedJobs:
-    def __init__(self, cluster: str) -> None:
-        self._cluster = cluster
-
-    def _pending(self, rows: Iterable[_Row]) -> Iterator[tuple[str, _Row]]:
-        return ((f"{self._cluster}/{row.id}", row) for row in rows if row.state == "PENDING" and _JOB.fullmatch(row.id))
+class SlurmLever:
+    def __init__(self, cluster: str, licence: str = "watts") -> None:
+        """`licence` is the one that counts watts."""
+        self._cluster, self._licence = cluster, licence
 
 
-class Holds(_OfQueuedJobs):
+class Holds(SlurmLever):
     """An operator's hold, which the owner cannot release."""
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
@@ -62,7 +57,7 @@ class Holds(_OfQueuedJobs):
             for row in rows
             if row.state != "PENDING" and (target := f"{self._cluster}/{row.id}") in targets
         ]
-        for target, row in [*self._pending(rows), *started]:
+        for target, row in [*_pending(self._cluster, rows), *started]:
             # Slurm does not look at a held job's dependencies, so it goes on showing them as unfulfilled.
             awaited = [] if "?" in row.dependency else _AFTER_END.findall(row.dependency)
             value = _hold(row)
@@ -81,12 +76,12 @@ class Holds(_OfQueuedJobs):
         return order(["scontrol"], _lines(orders))
 
 
-class StartTimes(_OfQueuedJobs):
+class StartTimes(SlurmLever):
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         now_s = time.time()
         return {
             target: Position(_start_time(row, now_s), row.user, row.account or None, address=row.id)
-            for target, row in self._pending(_queue())
+            for target, row in _pending(self._cluster, _queue())
         }
 
     def write(self, moves: Sequence[Move]) -> str | None:
@@ -94,16 +89,12 @@ class StartTimes(_OfQueuedJobs):
         return order(["scontrol"], _lines((f"update job={{}} StartTime={at}", move) for at, move in zip(times, moves)))
 
 
-class JobLicences(_OfQueuedJobs):
+class JobLicences(SlurmLever):
     """The count of one licence. A job's others stay as they are."""
-
-    def __init__(self, cluster: str, licence: str) -> None:
-        super().__init__(cluster)
-        self._licence = licence
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         positions = {}
-        for target, row in self._pending(_queue()):
+        for target, row in _pending(self._cluster, _queue()):
             count, others = split_licences(row.licences, self._licence)
             positions[target] = Position(
                 count,
@@ -135,6 +126,10 @@ def split_licences(listed: str, licence: str) -> tuple[str | None, list[str]]:
 
 def _queue() -> list[_Row]:
     return [_Row(*cells) for cells in queue_rows(_FIELDS, "--array", f"--states={_ACTIVE}")]
+
+
+def _pending(cluster: str, rows: Iterable[_Row]) -> Iterator[tuple[str, _Row]]:
+    return ((f"{cluster}/{row.id}", row) for row in rows if row.state == "PENDING" and _JOB.fullmatch(row.id))
 
 
 def _hold(row: _Row) -> str | None:

@@ -6,8 +6,8 @@ import socket
 import time
 from collections.abc import Sequence
 from datetime import UTC
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlencode
 
 import msgspec
@@ -25,7 +25,8 @@ from joulebook.io.secrets import read_secret
 from joulebook.managers.feeds import MAX_REPLY_BYTES, TIMEOUT_S, http_client, token_file
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import values
-from joulebook.managers.slurm.feeds import ENDING_STATES, Pending, SlurmFeed, node_info, queued_job, waiting_job
+from joulebook.managers.slurm.associations import association
+from joulebook.managers.slurm.feeds import ENDING_STATES, Pending, SlurmFeed, node_info, queued_job
 from joulebook.managers.slurm.json_dump import Number, whole
 from joulebook.managers.slurm.qos_limits import PartitionTimes
 from joulebook.managers.slurm.sacct import read_dumps
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
 
 _NOTHING_FOUND = 9003
 _JOBS_PATH = re.compile(r"/(slurm|slurmdb)/(v\d+\.\d+\.\d+)/jobs/?")
+_OVERRIDING_FLAGS = ("COMPLETING", "CONFIGURING")
+
+_Entry = TypeVar("_Entry")
 
 
 class _Error(Struct):
@@ -67,7 +71,7 @@ class _SocketClient(HttpClient):
         return self._connection
 
 
-class RestClient:
+class _RestClient:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         url = settings.manager.rest_url or ""
@@ -90,7 +94,14 @@ class RestClient:
             del self._versions  # It may come back upgraded.
             raise
 
-    def read(self, data: bytes, kind: Any) -> Any:
+    def listed(self, service: str, path: str, kind: type[_Entry], **query: str) -> list[_Entry]:
+        return self.entries(self.get(service, path, **query), service, path, kind)
+
+    def entries(self, reply: bytes, service: str, path: str, kind: type[_Entry]) -> list[_Entry]:
+        entries: list[_Entry] = getattr(self._read(reply, _reply_type(service, path, cast(Any, kind))), path)
+        return entries
+
+    def _read(self, data: bytes, kind: Any) -> Any:
         try:
             return msgspec.json.decode(data.decode(errors="replace"), type=kind, strict=False)
         except (msgspec.DecodeError, RecursionError) as error:
@@ -98,7 +109,7 @@ class RestClient:
 
     @cached_property
     def _versions(self) -> dict[str, tuple[str, bytes]]:
-        paths = self.read(self._get("openapi/v3"), _Description).paths
+        paths = self._read(self._get("openapi/v3"), _Description).paths
         found = [match for path in paths if (match := _JOBS_PATH.fullmatch(path))]
         found.sort(key=lambda match: [int(number) for number in match[2][1:].split(".")])
         return {match[1]: (match[2], bytes(paths[match[0]])) for match in found}
@@ -114,7 +125,7 @@ class RestClient:
         finally:
             self._http.close()  # slurmrestd ties a connection to the first token that it was shown.
         try:
-            errors = self.read(reply.body, _Outcome).errors or []
+            errors = self._read(reply.body, _Outcome).errors or []
         except InputError:
             errors = [_Error(error=reply.body[:200].decode(errors="replace").strip())]
         failures = [error for error in errors if error.error_number != _NOTHING_FOUND]
@@ -129,8 +140,11 @@ class RestClient:
         return reply.body
 
 
-_SHARES_OF_PARENT = 2**31 - 1
-_OVERRIDING_FLAGS = ("COMPLETING", "CONFIGURING")
+@cache
+def _reply_type(service: str, path: str, kind: Any) -> type[Struct]:
+    """A reply lists its entries under the name of its path."""
+    is_needed = service == "slurm" and path != "partitions"  # Otherwise the list may be left out where it is empty.
+    return msgspec.defstruct("Reply", [(path, list[kind], msgspec.NODEFAULT if is_needed else [])])
 
 
 class _Queued(Struct, gc=False):
@@ -167,16 +181,8 @@ class _Queued(Struct, gc=False):
     shared: str | list[str] | None = None
 
 
-class _Queue(Struct):
-    jobs: list[_Queued]
-
-
 class _Listed(Struct, gc=False):
     job_id: int
-
-
-class _Accounted(Struct):
-    jobs: list[_Listed] = []
 
 
 class _Node(Struct):
@@ -191,10 +197,6 @@ class _Node(Struct):
     state_flags: list[str] | None = None  # where `state` is a single word
 
 
-class _Nodes(Struct):
-    nodes: list[_Node]
-
-
 class _Maximums(Struct):
     time: Number = None  # minutes
 
@@ -203,10 +205,6 @@ class _Partition(Struct):
     name: str
     maximums: _Maximums | None = None
     max_time_limit: Number = None  # up to v0.0.38
-
-
-class _Partitions(Struct):
-    partitions: list[_Partition] = []
 
 
 class _Named(Struct):
@@ -223,39 +221,17 @@ class _Association(Struct):
     shares_raw: Number = None
 
 
-class _Clusters(Struct):
-    clusters: list[_Named] = []
-
-
-class _Accounts(Struct):
-    accounts: list[_Named] = []
-    associations: list[_Association] = []
-
-
 class RestFeed(SlurmFeed):
     ids_at_a_time = 200
 
     def __init__(self, settings: Settings) -> None:
-        self._client = RestClient(settings)
-        self._cluster: str | None = None
+        self._client = _RestClient(settings)
         self._switches: dict[JobKey, tuple[float, float]] = {}
         self._limits = PartitionTimes(self.cluster, self.nodes)
 
-    def cluster(self) -> str:
-        if self._cluster is None:
-            # Old versions name the controller's cluster only in its jobs.
-            names = [job.cluster for job in self._queued() if job.cluster][:1]
-            if not names:
-                listed = self._client.read(self._client.get("slurmdb", "clusters"), _Clusters).clusters
-                names = [cluster.name for cluster in listed]
-            if len(names) != 1:
-                raise JoulebookError("slurmrestd does not say which cluster it serves until a job is in its queue")
-            self._cluster = names[0]
-        return self._cluster
-
     def queue(self) -> list[Job]:
         cluster, now_s = self.cluster(), int(time.time())
-        own = [queued for queued in self._queued() if queued.cluster in (cluster, "", None)]
+        own = [one for one in self._client.listed("slurm", "jobs", _Queued) if one.cluster in (cluster, "", None)]
         try:
             jobs = [_job(queued, cluster, now_s) for queued in own]
         except ValueError as error:
@@ -267,16 +243,13 @@ class RestFeed(SlurmFeed):
         }
         return jobs
 
-    def with_limits(self, jobs: list[Job]) -> list[Job]:
-        return list(map(self._limits.added_to, jobs))
-
     def last_switch(self, job: Job) -> tuple[float, float] | None:
         return self._switches.get(job.key)
 
     def nodes(self) -> list[NodeInfo]:
         limits_s = {
             one.name: minutes * 60
-            for one in self._client.read(self._client.get("slurm", "partitions"), _Partitions).partitions
+            for one in self._client.listed("slurm", "partitions", _Partition)
             if (minutes := whole(one.maximums.time if one.maximums else one.max_time_limit))
         }
         return [
@@ -286,46 +259,51 @@ class RestFeed(SlurmFeed):
                 partitions=tuple(node.partitions or ()),
                 time_limits_s=tuple((name, limits_s[name]) for name in node.partitions or () if name in limits_s),
             )
-            for node in self._client.read(self._client.get("slurm", "nodes"), _Nodes).nodes
+            for node in self._client.listed("slurm", "nodes", _Node)
         ]
 
     def powered_down(self) -> list[str]:
-        nodes = self._client.read(self._client.get("slurm", "nodes"), _Nodes).nodes
+        nodes = self._client.listed("slurm", "nodes", _Node)
         flags = {node.name: node.state if isinstance(node.state, list) else node.state_flags for node in nodes}
         return [name for name, own in flags.items() if "POWERED_DOWN" in (own or ())]
 
     def accounts(self) -> list[Association]:
-        accounts = self._client.read(self._client.get("slurmdb", "accounts"), _Accounts).accounts
-        coordinators = {one.name: tuple(sorted(user.name for user in one.coordinators or ())) for one in accounts}
+        accounts = self._client.listed("slurmdb", "accounts", _Named)
+        coordinators = {one.name: [user.name for user in one.coordinators or ()] for one in accounts}
         return [
-            Association(
-                account=one.account,
-                user=one.user or None,
-                partition=one.partition or None,
-                cluster=one.cluster,
-                parent=None if one.user else one.parent_account or None,
-                shares=None if (shares := whole(one.shares_raw)) == _SHARES_OF_PARENT else shares,
-                coordinators=() if one.user else coordinators.get(one.account, ()),
+            association(
+                one.cluster,
+                one.account,
+                one.user,
+                one.partition,
+                one.parent_account,
+                whole(one.shares_raw),
+                coordinators,
             )
-            for one in self._client.read(self._client.get("slurmdb", "associations"), _Accounts).associations
+            for one in self._client.listed("slurmdb", "associations", _Association)
             if one.cluster == self.cluster()
         ]
 
-    def _queued(self) -> list[_Queued]:
-        queue: _Queue = self._client.read(self._client.get("slurm", "jobs"), _Queue)
-        return queue.jobs
+    def _asked_cluster(self) -> str:
+        # Old versions name the controller's cluster only in its jobs.
+        names = [job.cluster for job in self._client.listed("slurm", "jobs", _Queued) if job.cluster][:1]
+        names = names or [cluster.name for cluster in self._client.listed("slurmdb", "clusters", _Named)]
+        if len(names) != 1:
+            raise JoulebookError("slurmrestd does not say which cluster it serves until a job is in its queue")
+        return names[0]
 
     def _raw_ids_ended(self, since_s: int, until_s: int) -> list[str]:
         # "uts" is how Slurm takes a time with no zone. 22.05 ignores a list of several states.
         query = {"start_time": f"uts{since_s}", "end_time": f"uts{until_s}", "skip_steps": "true"}
-        replies = (
-            self._client.get("slurmdb", "jobs", state=state, cluster=self.cluster(), **query) for state in ENDING_STATES
-        )
-        return [str(job.job_id) for reply in replies for job in self._client.read(reply, _Accounted).jobs]
+        return [
+            str(job.job_id)
+            for state in ENDING_STATES
+            for job in self._client.listed("slurmdb", "jobs", _Listed, state=state, cluster=self.cluster(), **query)
+        ]
 
     def _listing(self, raw_ids: Sequence[str]) -> Listing:
         reply = self._client.get("slurmdb", "jobs", step=",".join(raw_ids), cluster=self.cluster())
-        if not self._client.read(reply, _Accounted).jobs:
+        if not self._client.entries(reply, "slurmdb", "jobs", _Listed):
             return Listing([])
         return read_dumps([Source("slurmrestd", io.BytesIO(reply))], ReadOptions(zone=UTC))
 
@@ -352,18 +330,14 @@ def _job(queued: _Queued, cluster: str, now_s: int) -> Job:
         time_limit_s=(whole(queued.time_limit) or 0) * 60 or None,
         node_list=values.host_list(queued.nodes or ""),
     )
-    eligible_s = whole(queued.eligible_time) or 0
     pending = Pending(
-        queued.state_description or queued.state_reason,  # as squeue has it
-        eligible_s if eligible_s > now_s + 1 else None,
-        *(queued.dependency, queued.licenses, queued.resv_name, queued.qos, queued.admin_comment),
-    )
-    return waiting_job(
-        queued_job(job, queued.tres_alloc_str or queued.tres_req_str or ""),
         queued.comment,
-        pending,
+        queued.state_description or queued.state_reason,  # as squeue has it
+        *(queued.dependency, queued.licenses, queued.resv_name, queued.qos, queued.admin_comment),
+        eligible_s=whole(queued.eligible_time),
         exclusive=queued.shared in ("none", ["none"]),
     )
+    return queued_job(job, queued.tres_alloc_str or queued.tres_req_str or "", pending, now_s)
 
 
 def _job_id(queued: _Queued) -> str:

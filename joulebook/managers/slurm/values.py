@@ -13,7 +13,7 @@ from joulebook.core.units import DAY_S, MIB
 from joulebook.io.cells import MINUTES_AND_SECONDS, is_blank, parse_number, parse_whole_number
 
 # Slurm's markers for "unset" and "infinite" in 32 bits. Those in 64 bits lie above LARGEST.
-MARKERS = (2**32 - 2, 2**32 - 1)
+_MARKERS = (2**32 - 2, 2**32 - 1)
 LARGEST = 2**62
 # The last character of a value that sacct cut to fit its column.
 CUT = "+"
@@ -70,7 +70,7 @@ def is_unset(text: str) -> bool:
 
 
 def known(number: float) -> bool:
-    return 0 <= number < LARGEST and number not in MARKERS
+    return 0 <= number < LARGEST and number not in _MARKERS
 
 
 def job_and_step(text: str) -> tuple[str, str | None]:
@@ -143,11 +143,17 @@ def _any_duration_s(text: str) -> float | None:
     )
 
 
+def duration_text(length_s: float) -> str:
+    """As Slurm writes it: 1-02:03:04."""
+    days, rest_s = divmod(int(length_s), int(DAY_S))
+    return f"{days}-" * bool(days) + f"{rest_s // 3600:02}:{rest_s // 60 % 60:02}:{rest_s % 60:02}"
+
+
 @lru_cache(_CACHED)
 def count(text: str) -> int | None:
     """A whole number, which sacct may have shortened to 1.50K."""
     number = _scaled(text, 1024)
-    return None if number is None or number in MARKERS else round(number)
+    return None if number is None or number in _MARKERS else round(number)
 
 
 @lru_cache(_RECENT)

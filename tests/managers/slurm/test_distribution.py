@@ -18,12 +18,16 @@ OWN = "arts||normal|||||\nphysics||normal,short,urgent|||||"
 QOS = "normal|||||||\nshort|00:10:00||||||\nurgent||normal|||||"
 
 
+def rows(text):
+    return [line.split("|") for line in text.splitlines()]
+
+
 def offerings(*partitions, own=OWN, qos=QOS, preempt=False):
-    text = "\n".join(f"PartitionName={line}" for line in partitions)
+    shown = [dict(word.split("=") for word in f"PartitionName={line}".split()) for line in partitions]
     return Offerings(
-        partitions=read_partitions(text, tiers_preempt=preempt, is_root=False),
-        associations=None if own is None else read_associations(own, "physics", TREE),
-        qos=read_qos(qos, qos_preempt=True),
+        partitions=read_partitions(shown, tiers_preempt=preempt, is_root=False),
+        associations=None if own is None else read_associations(rows(own), "physics", rows(TREE)),
+        qos=read_qos(rows(qos), qos_preempt=True),
         groups=("staff",),
     )
 
@@ -83,8 +87,8 @@ def test_an_association_for_the_partition_replaces_the_general_one():
 
 
 def test_a_qos_that_admits_no_small_job_is_closed():
-    rows = "gpu||||gres/gpu=1|||\nspent|||||||0\nbooked|||RequiresReservation||||\nsmall||||cpu=1|||"
-    limits = {name: qos.limit_s for name, qos in read_qos(rows, qos_preempt=False).items()}
+    text = "gpu||||gres/gpu=1|||\nspent|||||||0\nbooked|||RequiresReservation||||\nsmall||||cpu=1|||"
+    limits = {name: qos.limit_s for name, qos in read_qos(rows(text), qos_preempt=False).items()}
     assert limits == {"gpu": 0, "spent": 0, "booked": 0, "small": inf}
 
 

@@ -7,110 +7,28 @@ import pwd
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from pathlib import Path
 
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.hostlist import expand_hosts
 from joulebook.core.settings.collector import Distribute
-from joulebook.managers.slurm.commands import configuration, text_of
-from joulebook.managers.slurm.distribute.round import Access, Association, Offerings, Partition, Phase, Qos, Route
+from joulebook.managers.slurm.commands import accounting_rows, configuration, shown, text_of
+from joulebook.managers.slurm.distribute.round import Access, Offerings, OwnAssociation, Partition, Phase, Qos, Route
 from joulebook.managers.slurm.values import duration_s
 
-ASSOCIATION_FIELDS = "Account,Partition,QOS,DefaultQOS,MaxWall,MaxJobs,MaxSubmit,GrpJobs"
-QOS_FIELDS = "Name,MaxWall,Preempt,Flags,MinTRES,MaxJobsPU,MaxSubmitPU,GrpJobs"
-
+_ASSOCIATION_FIELDS = ("Account", "Partition", "QOS", "DefaultQOS", "MaxWall", "MaxJobs", "MaxSubmit", "GrpJobs")
+_QOS_FIELDS = ("Name", "MaxWall", "Preempt", "Flags", "MinTRES", "MaxJobsPU", "MaxSubmitPU", "GrpJobs")
 _NOTHING = ("", "(null)", "N/A")
-
-
-def read_partitions(text: str, *, tiers_preempt: bool, is_root: bool) -> list[Partition]:
-    """`scontrol --oneliner show partition`."""
-    lines = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in text.splitlines())
-    return [
-        Partition(
-            name=fields["PartitionName"],
-            nodes=frozenset(() if fields.get("Nodes", "") in _NOTHING else expand_hosts(fields["Nodes"])),
-            limit_s=_limit_s(fields.get("MaxTime", "")),
-            accounts=_access(fields, "Accounts"),
-            qos=_access(fields, "Qos"),
-            groups=Access() if is_root else _access(fields, "Groups"),
-            own_qos=None if fields.get("QoS", "") in _NOTHING else fields["QoS"],
-            tier=int(fields.get("PriorityTier", 1)),
-            yields=tiers_preempt and fields.get("PreemptMode", "OFF") != "OFF",
-            obstacle=_obstacle(fields, is_root),
-        )
-        for fields in lines
-        if "PartitionName" in fields
-    ]
-
-
-def read_associations(text: str, default_account: str, tree: str) -> list[Association]:
-    """Rows of ASSOCIATION_FIELDS. `tree` has rows of Account and ParentName."""
-    parent_of = {account: parent for account, parent in _rows(tree, 2) if parent}
-    found = []
-    for account, partition, qos, default_qos, wall, *job_limits in _rows(text, ASSOCIATION_FIELDS.count(",") + 1):
-        line = [account]
-        while (parent := parent_of.get(line[-1])) and parent not in line:
-            line.append(parent)
-        found.append(
-            Association(
-                account=account,
-                parents=tuple(line[1:]),
-                partition=partition or None,
-                qos=tuple(filter(None, qos.split(","))),
-                default_qos=default_qos or None,
-                is_default=account == default_account,
-                limit_s=0 if "0" in job_limits else _limit_s(wall),
-            )
-        )
-    return found
-
-
-def read_qos(text: str, *, qos_preempt: bool) -> dict[str, Qos]:
-    """Rows of QOS_FIELDS."""
-    found = {}
-    for name, wall, preempted, flags, least, *job_limits in _rows(text, QOS_FIELDS.count(",") + 1):
-        needs_more = any(part not in ("", "cpu=1", "node=1") and part[:4] != "mem=" for part in least.split(","))
-        closed = needs_more or "0" in job_limits or "RequiresReservation" in flags
-        found[name] = Qos(limit_s=0 if closed else _limit_s(wall), preempts=qos_preempt and bool(preempted))
-    return found
-
-
-def _obstacle(fields: Mapping[str, str], is_root: bool) -> str | None:
-    exclusive = fields.get("Exclusive")  # From 26.05 on, it replaces both older signs.
-    obstacles = {
-        f"it is {fields.get('State')}": fields.get("State", "UP") != "UP",
-        "it gives out whole nodes": fields.get("OverSubscribe") == "EXCLUSIVE" or exclusive in ("NODE", "TOPO"),
-        "it keeps users on separate nodes": fields.get("ExclusiveUser") == "YES" or exclusive == "USER",
-        "its jobs need several nodes": fields.get("MinNodes", "0") not in ("0", "1"),
-        "its jobs need a reservation": fields.get("ReqResv") == "YES",
-        "it is for root": fields.get("RootOnly") == "YES" and not is_root,
-    }
-    return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
-
-
-def _access(fields: Mapping[str, str], kind: str) -> Access:
-    allowed, denied = fields.get(f"Allow{kind}", "ALL"), fields.get(f"Deny{kind}", "")
-    return Access(None if allowed == "ALL" else frozenset(allowed.split(",")), frozenset(denied.split(",")) - {""})
-
-
-def _limit_s(text: str) -> float:
-    limit_s = None if text in ("", "UNLIMITED", "INFINITE", "NONE") else duration_s(text)
-    return inf if limit_s is None else limit_s
-
-
-def _rows(text: str, width: int) -> list[list[str]]:
-    return [cells for line in text.splitlines() if len(cells := line.split("|")) == width]
-
-
 JOB_NAME_PREFIX = "joulebook-visit-"
-
 _ADVICE = "Run joulebook distribute where you can submit jobs."
 # A user's own defaults would give the collectors GPUs or whole nodes, or hide them from squeue and scancel.
 _PERSONAL_PREFIXES = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_HINT")
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 _RUNNING = ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING")
+
+_Rows = Iterable[Sequence[str]]
 
 
 class SubmitLimitError(JoulebookError):
@@ -138,19 +56,20 @@ class Cluster:
         preemption = config.get("preempttype", "")
         try:
             partitions = read_partitions(
-                _said("scontrol", "--oneliner", "show", "partition"),
+                shown("partition"),
                 tiers_preempt="partition_prio" in preemption,
                 is_root=self._uid == 0,
             )
             if "slurmdbd" not in config.get("accountingstoragetype", ""):
                 return Offerings(partitions=partitions, groups=_groups())
             user, here = pwd.getpwuid(self._uid).pw_name, f"cluster={config.get('clustername', '')}"
+            default = accounting_rows("user", "where", f"name={user}", fields=["DefaultAccount"])
             associations = read_associations(
-                _accounting("assoc", ASSOCIATION_FIELDS, f"user={user}", here),
-                _accounting("user", "DefaultAccount", f"name={user}").strip(),
-                _accounting("assoc", "Account,ParentName", "user=", here),
+                accounting_rows("assoc", "where", f"user={user}", here, fields=_ASSOCIATION_FIELDS),
+                default[0][0] if default else "",
+                accounting_rows("assoc", "where", "user=", here, fields=["Account", "ParentName"]),
             )
-            qos = read_qos(_accounting("qos", QOS_FIELDS), qos_preempt="qos" in preemption)
+            qos = read_qos(accounting_rows("qos", fields=_QOS_FIELDS), qos_preempt="qos" in preemption)
         except (ValueError, KeyError) as error:
             raise InputError(f"Slurm's partitions and accounts cannot be read: {error}") from None
         enforced = "associations" in config.get("accountingstorageenforce", "")
@@ -225,6 +144,80 @@ class Cluster:
             _said("scancel", "--quiet", *self._own, advice=f"Run: scancel --name={self.job_name}")
 
 
+def read_partitions(listed: Iterable[Mapping[str, str]], *, tiers_preempt: bool, is_root: bool) -> list[Partition]:
+    return [
+        Partition(
+            name=fields["PartitionName"],
+            nodes=frozenset(() if fields.get("Nodes", "") in _NOTHING else expand_hosts(fields["Nodes"])),
+            limit_s=_limit_s(fields.get("MaxTime", "")),
+            accounts=_access(fields, "Accounts"),
+            qos=_access(fields, "Qos"),
+            groups=Access() if is_root else _access(fields, "Groups"),
+            own_qos=None if fields.get("QoS", "") in _NOTHING else fields["QoS"],
+            tier=int(fields.get("PriorityTier", 1)),
+            yields=tiers_preempt and fields.get("PreemptMode", "OFF") != "OFF",
+            obstacle=_obstacle(fields, is_root),
+        )
+        for fields in listed
+        if "PartitionName" in fields
+    ]
+
+
+def read_associations(rows: _Rows, default_account: str, tree: _Rows) -> list[OwnAssociation]:
+    """Rows of _ASSOCIATION_FIELDS. `tree` has rows of Account and ParentName."""
+    parent_of = {account: parent for account, parent in tree if parent}
+    found = []
+    for account, partition, qos, default_qos, wall, *job_limits in rows:
+        line = [account]
+        while (parent := parent_of.get(line[-1])) and parent not in line:
+            line.append(parent)
+        found.append(
+            OwnAssociation(
+                account=account,
+                parents=tuple(line[1:]),
+                partition=partition or None,
+                qos=tuple(filter(None, qos.split(","))),
+                default_qos=default_qos or None,
+                is_default=account == default_account,
+                limit_s=0 if "0" in job_limits else _limit_s(wall),
+            )
+        )
+    return found
+
+
+def read_qos(rows: _Rows, *, qos_preempt: bool) -> dict[str, Qos]:
+    """Rows of _QOS_FIELDS."""
+    found = {}
+    for name, wall, preempted, flags, least, *job_limits in rows:
+        needs_more = any(part not in ("", "cpu=1", "node=1") and part[:4] != "mem=" for part in least.split(","))
+        closed = needs_more or "0" in job_limits or "RequiresReservation" in flags
+        found[name] = Qos(limit_s=0 if closed else _limit_s(wall), preempts=qos_preempt and bool(preempted))
+    return found
+
+
+def _obstacle(fields: Mapping[str, str], is_root: bool) -> str | None:
+    exclusive = fields.get("Exclusive")  # From 26.05 on, it replaces both older signs.
+    obstacles = {
+        f"it is {fields.get('State')}": fields.get("State", "UP") != "UP",
+        "it gives out whole nodes": fields.get("OverSubscribe") == "EXCLUSIVE" or exclusive in ("NODE", "TOPO"),
+        "it keeps users on separate nodes": fields.get("ExclusiveUser") == "YES" or exclusive == "USER",
+        "its jobs need several nodes": fields.get("MinNodes", "0") not in ("0", "1"),
+        "its jobs need a reservation": fields.get("ReqResv") == "YES",
+        "it is for root": fields.get("RootOnly") == "YES" and not is_root,
+    }
+    return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
+
+
+def _access(fields: Mapping[str, str], kind: str) -> Access:
+    allowed, denied = fields.get(f"Allow{kind}", "ALL"), fields.get(f"Deny{kind}", "")
+    return Access(None if allowed == "ALL" else frozenset(allowed.split(",")), frozenset(denied.split(",")) - {""})
+
+
+def _limit_s(text: str) -> float:
+    limit_s = None if text in ("", "UNLIMITED", "INFINITE", "NONE") else duration_s(text)
+    return inf if limit_s is None else limit_s
+
+
 def _phase(state: str, reason: str) -> tuple[Phase, str]:
     if state in _WAITING:
         return "waiting", reason
@@ -235,11 +228,6 @@ def _phase(state: str, reason: str) -> tuple[Phase, str]:
 
 def _said(*words: str, advice: str = "") -> str:
     return text_of(list(words), advice=advice)
-
-
-def _accounting(kind: str, fields: str, *conditions: str) -> str:
-    where = ("where", *conditions) if conditions else ()
-    return _said("sacctmgr", "--noheader", "--parsable2", "show", kind, *where, f"format={fields}")
 
 
 def _groups() -> tuple[str, ...]:

@@ -8,7 +8,10 @@ from msgspec import Struct
 
 from joulebook.core.settings.collector import Distribute
 
-# One round of visits: which nodes to offer Slurm next, and which offers to take back. It runs no command.
+_MAX_ROUTES_PER_PARTITION = 3
+# For the collector to start, and to hand over its last samples.
+_MARGIN_S = 60
+
 Phase = Literal["waiting", "running", "sampled", "failed"]
 
 
@@ -105,12 +108,6 @@ def _withdraw(visit: Visit) -> None:
     visit.job_id, visit.is_running = None, False
 
 
-MAX_ROUTES_PER_PARTITION = 3
-
-# For the collector to start, and to hand over its last samples.
-_MARGIN_S = 60
-
-
 class Access(Struct, frozen=True):
     """A pair of lists such as AllowAccounts and DenyAccounts."""
 
@@ -135,7 +132,7 @@ class Partition(Struct, frozen=True, kw_only=True):
     obstacle: str | None = None  # why no collector can run here, whoever submits it
 
 
-class Association(Struct, frozen=True, kw_only=True):
+class OwnAssociation(Struct, frozen=True, kw_only=True):
     account: str
     parents: tuple[str, ...] = ()
     partition: str | None = None
@@ -154,7 +151,7 @@ class Offerings(Struct, frozen=True, kw_only=True):
     """What the cluster has for one user."""
 
     partitions: Sequence[Partition]
-    associations: Sequence[Association] | None = None  # None where Slurm asks for no account
+    associations: Sequence[OwnAssociation] | None = None  # None where Slurm asks for no account
     qos: Mapping[str, Qos] = {}
     groups: tuple[str, ...] = ()
 
@@ -213,10 +210,10 @@ def _partition_routes(partition: Partition, offerings: Offerings, options: Distr
             for name, qos in _usable_qos(partition, association, offerings, options)
         ]
     found.sort(key=lambda route: -route.visit_s)
-    return [route for route in found if route.visit_s > 0][:MAX_ROUTES_PER_PARTITION]
+    return [route for route in found if route.visit_s > 0][:_MAX_ROUTES_PER_PARTITION]
 
 
-def _associations(partition: Partition, own: Sequence[Association], options: Distribute) -> list[Association]:
+def _associations(partition: Partition, own: Sequence[OwnAssociation], options: Distribute) -> list[OwnAssociation]:
     # One that is made for the partition takes the place of the account's general one.
     by_account = {one.account: one for name in (None, partition.name) for one in own if one.partition == name}
     usable = [one for one in by_account.values() if partition.accounts.admits(one.account, *one.parents)]
@@ -226,7 +223,7 @@ def _associations(partition: Partition, own: Sequence[Association], options: Dis
 
 
 def _usable_qos(
-    partition: Partition, association: Association, offerings: Offerings, options: Distribute
+    partition: Partition, association: OwnAssociation, offerings: Offerings, options: Distribute
 ) -> Iterator[tuple[str, Qos]]:
     def preference(name: str) -> tuple[bool, float, str]:
         return name != (association.default_qos or "normal"), offerings.qos.get(name, Qos()).limit_s, name

@@ -1,13 +1,12 @@
 """Asks Slurm whether it would take a script, and whether the job could ever start."""
 
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 
 from joulebook.core.errors import JoulebookError
 from joulebook.core.text import printable
 from joulebook.managers.commands import finished
-from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, accounting_rows, text_of
+from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, accounting_rows, shown
 from joulebook.managers.slurm.fix.job_script import JobScript
 from joulebook.managers.slurm.script import time_limit_s
 from joulebook.managers.slurm.values import resources
@@ -29,15 +28,13 @@ def objection_to(script: JobScript, user: str | None) -> str | None:
     # By default sbatch takes a job that is past a limit, even with --test-only, and the job then waits for ever.
     with suppress(JoulebookError, ValueError):
         if "clusters" not in script.asked and "reservation" not in script.asked:
-            return next(_limits_passed(script, user), None)
+            return _limit_passed(script, user)
     return None
 
 
-def _limits_passed(script: JobScript, user: str | None) -> Iterator[str]:
-    asked = script.asked
-    shown = text_of(["scontrol", "--oneliner", "show", "partition"], QUICK_TIMEOUT_S)
-    partitions = [dict(word.partition("=")[::2] for word in line.split()) for line in shown.splitlines()]
-    names = (asked.text("partition") or "").split(",")
+def _limit_passed(script: JobScript, user: str | None) -> str | None:
+    partitions = shown("partition", timeout_s=QUICK_TIMEOUT_S)
+    names = (script.asked.text("partition") or "").split(",")
     partitions = [one for one in partitions if one.get("PartitionName") in names] or [
         one for one in partitions if one.get("Default") == "YES"
     ]
@@ -54,8 +51,7 @@ def _limits_passed(script: JobScript, user: str | None) -> Iterator[str]:
         # Of these, the first that sets a limit counts.
         of_accounting = {key: value for one in reversed(in_order) for key, value in one.items() if value}
         problems.append(_passed(script, of_partition, title) or _passed(script, of_accounting, "its QOS or account"))
-    if problems and all(problems):  # It starts in any partition that allows it.
-        yield from filter(None, problems)
+    return problems[0] if problems and all(problems) else None  # It starts in any partition that allows it.
 
 
 def _accounting_limits(

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import repeat
 from operator import sub
@@ -148,7 +148,7 @@ class TimeReader:
             moment = moment.replace(tzinfo=self.zone)
         return moment.timestamp()
 
-    def read_local_column(self, texts: list[str]) -> list[float] | None:
+    def read_local_column(self, texts: Sequence[str]) -> list[float] | None:
         """Much quicker than `read`. None unless all are like 2026-03-01T14:30:00, and near no change of the clocks."""
         distinct = dict.fromkeys(texts)
         if "".join(distinct)[4::19] != "-" * len(distinct):

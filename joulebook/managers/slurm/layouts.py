@@ -4,115 +4,26 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
-from operator import itemgetter
 
 from joulebook.io.tables import DELIMITERS, split_quoted
 from joulebook.managers.slurm.columns import FREE_TEXT, SHAPES, delimited_header, id_position
 from joulebook.managers.slurm.values import JOB_ID
 
-MAX_STRAY_DELIMITERS = 200
-
-# sacct always fills these, though a spreadsheet's user may have emptied them.
-_NEVER_EMPTY = ("submit", "start", "end", "state", "elapsed", "elapsedraw", "ncpus", "nnodes", "totalcpu", "nodelist")
-
-
-class AmbiguousRowError(ValueError):
-    """The row fits its columns in several ways, which differ in more than free text."""
-
-
-def realign(
-    pieces: list[str], columns: Sequence[str], delimiter: str, used: Collection[str]
-) -> tuple[list[str], bool] | None:
-    """The likeliest cells and whether the job's name is in doubt, or None if the pieces fit in no way.
-
-    Every way of fitting must agree on each `used` column that is not free text.
-    """
-    try:
-        return _fit(pieces, columns, delimiter, used, as_sacct_writes=False)
-    except AmbiguousRowError:
-        if fitted := _fit(pieces, columns, delimiter, used, as_sacct_writes=True):
-            return fitted
-        raise
-
-
-def _fit(
-    pieces: list[str], columns: Sequence[str], delimiter: str, used: Collection[str], *, as_sacct_writes: bool
-) -> tuple[list[str], bool] | None:
-    spare = len(pieces) - len(columns)
-    if not 0 <= spare <= MAX_STRAY_DELIMITERS:
-        return None
-    # For each column, the runs of pieces that it could hold, given those before it.
-    runs: list[list[tuple[int, int, str]]] = []
-    starts = {0}
-    for position, column in enumerate(columns):
-        last_end = position + spare + 1
-        runs.append([run for start in sorted(starts) for run in _runs(column, pieces, delimiter, start, last_end)])
-        if as_sacct_writes:
-            runs[-1] = [run for run in runs[-1] if _is_as_sacct_writes(column, run[2])]
-        if not (starts := {end for _, end, _ in runs[-1]}):
-            return None
-    # Backwards, keeping the runs that let the rest of the row fit.
-    best: dict[int, tuple[int, list[str]]] = {len(pieces): (0, [])}
-    name_in_doubt = False
-    for column, candidates in zip(reversed(columns), reversed(runs)):
-        fitting = [run for run in candidates if run[1] in best]
-        if not fitting:
-            return None
-        if column in used and len({text for _, _, text in fitting}) > 1:
-            if column not in FREE_TEXT:
-                raise AmbiguousRowError(column)
-            name_in_doubt = True
-        following, best = best, {}
-        for start, end, text in fitting:
-            cost = following[end][0] + _cost(column, pieces, start, end)
-            if start not in best or cost < best[start][0]:
-                best[start] = cost, [text, *following[end][1]]
-    cost, cells = best[0]
-    return cells, name_in_doubt and cost > 0
-
-
-def _is_as_sacct_writes(column: str, text: str) -> bool:
-    if "tres" in column:
-        return text.split(",") == sorted(text.split(","))
-    return bool(text) or column not in _NEVER_EMPTY
-
-
-def _runs(column: str, pieces: list[str], delimiter: str, start: int, last_end: int) -> Iterator[tuple[int, int, str]]:
-    if column in FREE_TEXT:
-        for end in range(start + 1, last_end + 1):
-            yield start, end, delimiter.join(pieces[start:end])
-    elif shape := SHAPES.get(column):
-        # Only lists and ids hold commas, and no other value has more than three of any other delimiter.
-        widest = last_end if delimiter in ",=" else min(start + 4, last_end)
-        for end in range(start + 1, widest + 1):
-            text = delimiter.join(pieces[start:end])
-            if "\n" in text:
-                return
-            if shape.fullmatch(text.strip()) and not (column.startswith("jobid") and "," in text.rpartition("]")[2]):
-                yield start, end, text
-            elif end > start + 3 and "[" not in text:
-                return
-    elif "\n" not in pieces[start] and (column or not pieces[start].strip() or start + 1 < len(pieces)):
-        yield start, start + 1, pieces[start]
-
-
-def _cost(column: str, pieces: list[str], start: int, end: int) -> int:
-    """How unlikely it is that this value holds delimiters."""
-    if end == start + 1 or column not in FREE_TEXT:
-        return 0
-    # A comment in the form key=value is often a list. People seldom begin or end any text with a delimiter.
-    each = 2 if column == "jobname" else 1 if "=" in pieces[start] else 3
-    return each * (end - start - 1) + 10 * (not pieces[start]) + 10 * (not pieces[end - 1])
-
-
-MAX_LINES_IN_A_ROW = 200
 RULE = re.compile(r"-+(?: -+)* *")
 
-Line = tuple[int, str]
-
+MAX_STRAY_DELIMITERS = 200
+MAX_LINES_IN_A_ROW = 200
 _MAX_TRIES = 20
 _LINES_AT_ONCE = 200
 _NOT_DATA = re.compile(r'[\s,;|"=+-]*$|#|sep=.$|```|sacct: ')
+# sacct always fills these, though a spreadsheet's user may have emptied them.
+_NEVER_EMPTY = ("submit", "start", "end", "state", "elapsed", "elapsedraw", "ncpus", "nnodes", "totalcpu", "nodelist")
+
+Line = tuple[int, str]
+
+
+class _AmbiguousRowError(ValueError):
+    """The row fits its columns in several ways, which differ in more than free text."""
 
 
 class Lines:
@@ -149,22 +60,6 @@ class BadRowError(ValueError):
     """A row does not fit the columns."""
 
 
-class Grid:
-    """Rows of one width, with their cells in one list, of which a column is a slice. A line feed ends each row."""
-
-    def __init__(self, cells: list[str], width: int) -> None:
-        self._cells, self._stride = cells, width + 1
-
-    def __len__(self) -> int:
-        return len(self._cells) // self._stride
-
-    def column(self, at: int) -> list[str]:
-        return self._cells[at :: self._stride]
-
-    def rows(self) -> list[list[str]]:
-        return [self._cells[at : at + self._stride - 1] for at in range(0, len(self._cells), self._stride)]
-
-
 class Delimited:
     def __init__(self, columns: list[str], delimiter: str, used: Collection[str]) -> None:
         self.columns = columns
@@ -178,38 +73,17 @@ class Delimited:
         self.always_quoted = False
         self._may_quote = delimiter in DELIMITERS
 
-    def regular_rows(self, lines: Lines) -> Grid:
+    def regular_rows(self, lines: Lines) -> list[list[str]]:
         """The cells of the next lines, as far as each is plainly one whole row. The lines are not taken."""
-        waited = len(lines.waiting)
         lines.refill()
-        width = len(self.columns)
-        cells = (len(lines.waiting) > waited and self._all_at_once(lines)) or self._line_by_line(lines)
-        del cells[-width - 1 :]  # The last may go on in the line below it.
-        return Grid(cells, width)
-
-    def _all_at_once(self, lines: Lines) -> list[str] | None:
-        """None unless all the lines that wait are regular."""
-        delimiter, width, count = self._delimiter, len(self.columns), len(lines.waiting)
-        text = f"{delimiter}\n{delimiter}".join(map(itemgetter(1), reversed(lines.waiting)))
-        if self._quotes_matter() and '"' in text:
-            return None
-        cells = text.split(delimiter)
-        cells.append("\n")
-        if len(cells) != count * (width + 1) or cells[width :: width + 1].count("\n") != count:
-            return None
-        ids = cells[self._id_at :: width + 1]
-        return cells if min(ids)[:1] >= "0" and max(ids)[:1] <= "9" else None
-
-    def _line_by_line(self, lines: Lines) -> list[str]:
         delimiter, width, id_at, quotes_matter = self._delimiter, len(self.columns), self._id_at, self._quotes_matter()
-        found: list[str] = []
+        rows = []
         for _, text in reversed(lines.waiting):
             cells = text.split(delimiter)
             if len(cells) != width or not cells[id_at][:1].isdigit() or (quotes_matter and '"' in text):
                 break
-            found += cells
-            found.append("\n")
-        return found
+            rows.append(cells)
+        return rows[:-1]  # The last may go on in the line below it.
 
     def _quotes_matter(self) -> bool:
         return self._delimiter in ",;\t" or self.always_quoted
@@ -226,7 +100,7 @@ class Delimited:
         if lines.waiting and lines.waiting[-1][1].count(self._delimiter) + 1 == len(cells):
             return cells
         # A name with both a delimiter and a line break can leave the right number of cells by chance.
-        if self._first_free < len(cells) - 1 and not realign(cells, self.columns, self._delimiter, ()):
+        if self._first_free < len(cells) - 1 and not _realign(cells, self.columns, self._delimiter, ()):
             return self._odd_row(text, lines, goes_on=True)
         return self._with_rest_of_last_cell(cells, lines, sure=False) if self._ends_free else cells
 
@@ -255,7 +129,7 @@ class Delimited:
             lines.put_back(taken)
             if cells := self._unquoted(first, whole=True):  # The quote was only part of a name.
                 return cells
-        except AmbiguousRowError as error:
+        except _AmbiguousRowError as error:
             raise BadRowError(
                 f"a value holds the delimiter {self._delimiter!r}, which leaves {error} in doubt; "
                 "export again with another --delimiter"
@@ -274,7 +148,7 @@ class Delimited:
         pieces = text.split(self._delimiter)
         if whole and len(pieces) <= len(self.columns):
             return self._evened(pieces)
-        if fitted := realign(pieces, self.columns, self._delimiter, self._used):
+        if fitted := _realign(pieces, self.columns, self._delimiter, self._used):
             cells, self.name_in_doubt = fitted
             return cells
         return self._evened(pieces) if whole else None
@@ -309,7 +183,7 @@ class Delimited:
             return False
         if JOB_ID.fullmatch(pieces[self._id_at].strip('" ')) or delimited_header(text):
             return True
-        return realign(pieces, self.columns, self._delimiter, ()) is not None
+        return _realign(pieces, self.columns, self._delimiter, ()) is not None
 
     def _with_rest_of_last_cell(self, cells: list[str], lines: Lines, *, sure: bool) -> list[str]:
         """Stray lines go on with the last cell if the row has a line break already, or if its steps follow them."""
@@ -421,4 +295,89 @@ def _layout_fit(layout: Delimited, text: str, delimiter: str) -> float:
     if len(pieces) == len(layout.columns):
         has_id = JOB_ID.fullmatch(pieces[id_position(layout.columns)].strip())
         return 1 if has_id and (layout.columns[-1] or not pieces[-1]) else 0
-    return 0.5 if realign(pieces, layout.columns, delimiter, ()) else 0
+    return 0.5 if _realign(pieces, layout.columns, delimiter, ()) else 0
+
+
+def _realign(
+    pieces: list[str], columns: Sequence[str], delimiter: str, used: Collection[str]
+) -> tuple[list[str], bool] | None:
+    """The likeliest cells and whether the job's name is in doubt, or None if the pieces fit in no way.
+
+    Every way of fitting must agree on each `used` column that is not free text.
+    """
+    try:
+        return _fit(pieces, columns, delimiter, used, as_sacct_writes=False)
+    except _AmbiguousRowError:
+        if fitted := _fit(pieces, columns, delimiter, used, as_sacct_writes=True):
+            return fitted
+        raise
+
+
+def _fit(
+    pieces: list[str], columns: Sequence[str], delimiter: str, used: Collection[str], *, as_sacct_writes: bool
+) -> tuple[list[str], bool] | None:
+    spare = len(pieces) - len(columns)
+    if not 0 <= spare <= MAX_STRAY_DELIMITERS:
+        return None
+    # For each column, the runs of pieces that it could hold, given those before it.
+    runs: list[list[tuple[int, int, str]]] = []
+    starts = {0}
+    for position, column in enumerate(columns):
+        last_end = position + spare + 1
+        runs.append([run for start in sorted(starts) for run in _runs(column, pieces, delimiter, start, last_end)])
+        if as_sacct_writes:
+            runs[-1] = [run for run in runs[-1] if _is_as_sacct_writes(column, run[2])]
+        if not (starts := {end for _, end, _ in runs[-1]}):
+            return None
+    # Backwards, keeping the runs that let the rest of the row fit.
+    best: dict[int, tuple[int, list[str]]] = {len(pieces): (0, [])}
+    name_in_doubt = False
+    for column, candidates in zip(reversed(columns), reversed(runs)):
+        fitting = [run for run in candidates if run[1] in best]
+        if not fitting:
+            return None
+        if column in used and len({text for _, _, text in fitting}) > 1:
+            if column not in FREE_TEXT:
+                raise _AmbiguousRowError(column)
+            name_in_doubt = True
+        following, best = best, {}
+        for start, end, text in fitting:
+            cost = following[end][0] + _cost(column, pieces, start, end)
+            if start not in best or cost < best[start][0]:
+                best[start] = cost, [text, *following[end][1]]
+    cost, cells = best[0]
+    return cells, name_in_doubt and cost > 0
+
+
+def _is_as_sacct_writes(column: str, text: str) -> bool:
+    if "tres" in column:
+        return text.split(",") == sorted(text.split(","))
+    return bool(text) or column not in _NEVER_EMPTY
+
+
+def _runs(column: str, pieces: list[str], delimiter: str, start: int, last_end: int) -> Iterator[tuple[int, int, str]]:
+    if column in FREE_TEXT:
+        for end in range(start + 1, last_end + 1):
+            yield start, end, delimiter.join(pieces[start:end])
+    elif shape := SHAPES.get(column):
+        # Only lists and ids hold commas, and no other value has more than three of any other delimiter.
+        widest = last_end if delimiter in ",=" else min(start + 4, last_end)
+        for end in range(start + 1, widest + 1):
+            text = delimiter.join(pieces[start:end])
+            if "\n" in text:
+                return
+            if shape.fullmatch(text.strip()) and not (column.startswith("jobid") and "," in text.rpartition("]")[2]):
+                yield start, end, text
+            elif end > start + 3 and "[" not in text:
+                return
+    elif "\n" not in pieces[start] and (column or not pieces[start].strip() or start + 1 < len(pieces)):
+        yield start, start + 1, pieces[start]
+
+
+def _cost(column: str, pieces: list[str], start: int, end: int) -> int:
+    """How unlikely it is that this value holds delimiters."""
+    if end == start + 1 or column not in FREE_TEXT:
+        return 0
+    # A comment in the form key=value is often a list. People seldom begin or end any text with a delimiter.
+    each = 2 if column == "jobname" else 1 if "=" in pieces[start] else 3
+    return each * (end - start - 1) + 10 * (not pieces[start]) + 10 * (not pieces[end - 1])

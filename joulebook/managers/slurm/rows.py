@@ -1,7 +1,7 @@
 """One row of accounting, a job's or a step's, and how it is read from sacct's cells."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import product
 from operator import call, itemgetter
 from typing import Any, Literal
@@ -13,7 +13,6 @@ from joulebook.core.hostlist import count_hosts
 from joulebook.core.jobs import Request
 from joulebook.io.cells import DateOrderError, TimeReader
 from joulebook.managers.slurm import values
-from joulebook.managers.slurm.layouts import Grid
 from joulebook.managers.slurm.submit_line import script_of, with_submit_line
 from joulebook.managers.slurm.values import CUT, Resources, Usage
 
@@ -109,11 +108,6 @@ USED = frozenset({*_READ, *_LABELS, *_STAND_INS.values()})
 NAME_IN_DOUBT = "Its name may be wrong: the listing's delimiter occurs in it or in the text next to it."
 # Fewer rows than this are quicker to read one by one.
 _LEAST_TOGETHER = 8
-# Their values seldom recur, unless from a job to its steps.
-_VARIED = frozenset(
-    {"elapsed", "elapsedraw", "cputime", "cputimeraw", "totalcpu", "usercpu", "systemcpu", "maxrss"}
-    | {"avecpu", "mincpu", "averss", "maxdiskwrite", "consumedenergy", "consumedenergyraw"}
-)
 _MOST_KNOWN = 4096
 # Polls come in whole seconds for each task, so a smaller difference than this is no missed child.
 _POLLING_ERROR = 1.1
@@ -141,11 +135,6 @@ def request_of(asked_cpus: int | None, cpus: int | None, memory_per: Literal["no
     return Request(cpus=fewer, memory_per=memory_per) if fewer or memory_per else None
 
 
-def _take_submit_line(row: Row, submit_line: str) -> None:
-    row.script = script_of(submit_line)
-    row.request = with_submit_line(row.request, submit_line, row.cpus, row.nodes)
-
-
 class RowReader:
     """Reads rows that have these columns. A row that cannot be read raises ValueError with the reason."""
 
@@ -162,33 +151,24 @@ class RowReader:
         def time_s(text: str) -> float | None:
             return None if not text[:1].isdigit() and values.is_unset(text) else times.read(text)
 
-        def times_s(texts: list[str]) -> list[Any]:
-            return times.read_local_column(texts) or _read_varied(time_s, texts)
+        def times_s(texts: Sequence[str]) -> list[Any]:
+            # Nothing is kept for later rows, since the order of day and month may be taken back.
+            return times.read_local_column(texts) or _Known(time_s).read(texts)
 
         self._times = times
         self._time_positions = [columns.index(name) for name in _TIMES if name in columns]
-        self._label_positions = list(map(position, _LABELS))
-        self._labels = itemgetter(*self._label_positions)
-        readers: Sequence[Callable[[str], Any]] = (
-            values.job_and_step,
-            *[time_s] * 3,
-            *_ESSENTIAL.values(),
-            *_OPTIONAL.values(),
-        )
+        readers = {"jobid": values.job_and_step, **dict.fromkeys(_TIMES, time_s), **_ESSENTIAL, **_OPTIONAL}
         # Only the columns that are present are parsed. The rest share one empty cell at the end, which gives None.
         self._parsed = [*(column for column in _READ if position(column) >= 0), ""]
-        self._readers = [readers[_READ.index(column)] if column else values.count for column in self._parsed]
-        self._positions = [*map(position, self._parsed[:-1]), -1]
-        self._cells = itemgetter(*self._positions)
-        at_once: dict[str, Callable[[list[str]], list[Any]]] = dict.fromkeys(_TIMES, times_s)
+        self._readers: list[Callable[[str], Any]] = [readers.get(column, values.count) for column in self._parsed]
+        at_once: dict[str, Callable[[Sequence[str]], list[Any]]] = dict.fromkeys(_TIMES, times_s)
         at_once |= {"jobid": values.jobs_and_steps, "tresusageintot": values.usages}
-        self._column_readers: list[Callable[[list[str]], list[Any]]] = [
-            at_once.get(column) or (partial(_read_varied, reader) if column in _VARIED else _Known(reader).read)
-            for column, reader in zip(self._parsed, self._readers)
+        self._column_readers = [
+            at_once.get(column) or _Known(reader).read for column, reader in zip(self._parsed, self._readers)
         ]
+        self._cells = itemgetter(*map(position, self._parsed[:-1]), -1)
+        self._texts = itemgetter(*map(position, (*_LABELS, "submitline", "comment")))
         self._in_order = itemgetter(*(self._parsed.index(name) if name in self._parsed else -1 for name in _READ))
-        self._submit_line_at = position("submitline")
-        self._comment_at = position("comment")
         self._has_start = "start" in columns
         self._has_memory = position("maxrss") >= 0 or position("tresusageintot") >= 0
         self._usage_is_one_task = "tresusageintot" not in columns
@@ -196,32 +176,21 @@ class RowReader:
     def time_cells(self, cells: list[str]) -> list[str]:
         return [cells[at] for at in self._time_positions]
 
-    def read_together(self, rows: Grid) -> list[Row] | None:
+    def read_together(self, rows: list[list[str]]) -> list[Row] | None:
         """A column at a time, which is much quicker. None if these rows have to be read one by one."""
         if len(rows) < _LEAST_TOGETHER:
             return None
-        absent = [""] * len(rows)
-        texts, labels = (
-            [rows.column(at) if at >= 0 else absent for at in own] for own in (self._positions, self._label_positions)
-        )
+        columns = [*zip(*rows), [""] * len(rows)]
         day_first = self._times.day_first
         try:
-            parsed = list(map(_read_column, self._column_readers, texts))
+            parsed: list[Any] = list(map(call, self._column_readers, self._cells(columns)))
         except (ValueError, DateOrderError):
             parsed = []
         # The first date from the top settles the order of day and month, whichever column it is in.
         if not parsed or self._times.day_first != day_first:
             self._times.day_first = day_first
             return None
-        read = self._rows([*self._in_order(parsed), *labels])
-        if self._submit_line_at >= 0:
-            for row, submit_line in zip(read, rows.column(self._submit_line_at)):
-                if row.step is None:
-                    _take_submit_line(row, submit_line)
-        if self._comment_at >= 0:
-            for row, comment in zip(read, rows.column(self._comment_at)):
-                row.comment = green_words(comment)
-        return read
+        return self._rows(self._in_order(parsed) + self._texts(columns))
 
     def read(self, cells: list[str]) -> Row:
         cells = [*cells, ""]  # The last stands for every column that is absent.
@@ -231,12 +200,8 @@ class RowReader:
             parsed: list[Any] = list(map(call, self._readers, texts))
         except ValueError:
             parsed, notes = self._one_by_one(texts)
-        (row,) = self._rows(zip(self._in_order(parsed) + self._labels(cells)))
+        (row,) = self._rows(zip(self._in_order(parsed) + self._texts(cells)))
         row.notes = notes
-        if self._submit_line_at >= 0 and row.step is None:
-            _take_submit_line(row, cells[self._submit_line_at])
-        if self._comment_at >= 0:
-            row.comment = green_words(cells[self._comment_at])
         return row
 
     def _one_by_one(self, texts: Sequence[str]) -> tuple[list[Any], tuple[str, ...]]:
@@ -256,7 +221,7 @@ class RowReader:
         return parsed, tuple(notes)
 
     def _rows(self, columns: Iterable[Sequence[Any]]) -> list[Row]:
-        """From the parsed columns, and then the labels."""
+        """From the parsed columns, and then those of text."""
         rows, is_one_task, is_local = [], self._usage_is_one_task, self._times.saw_local_time
         for (
             (job_id, step), submit_s, start_s, end_s,
@@ -264,7 +229,7 @@ class RowReader:
             exit_code, suspended_s, limit_s, limit_minutes, tasks, asked_cpus, asked_memory, asked, gres,
             held_s, raw_held_s, cpu_time_s, user_s, system_s, mean_cpu_s, least_cpu_s,
             task_peak_bytes, mean_peak_bytes, written_bytes, used, raw_energy_j, energy_j,
-            raw_id, sluid, cluster, user, account, partition, name,
+            raw_id, sluid, cluster, user, account, partition, name, submit_line, comment,
         ) in zip(*columns):  # fmt: skip
             step, given, used = step or None, given or _NO_RESOURCES, used or _NO_USAGE
             if raw_elapsed_s is not None:
@@ -347,17 +312,20 @@ class RowReader:
             if energy_j := raw_energy_j or given.energy_j or energy_j or (None if is_one_task else used.energy_j):
                 row.energy_j = float(energy_j)
             if step is not None:
-                row.polled, row.mean_peak_bytes, row.least_task_cpu_s = (
-                    polled_s is not None,
-                    mean_peak_bytes,
-                    least_cpu_s,
-                )
+                row.polled = polled_s is not None
+                row.mean_peak_bytes = mean_peak_bytes
+                row.least_task_cpu_s = least_cpu_s
                 if used.cached_bytes is not None:
                     row.cached_bytes = max(used.cached_bytes, written_bytes or 0)
             elif asked_memory or asked_cpus or asked.cpus:
                 size, per = asked_memory or (None, "")
                 row.request = request_of(asked_cpus or asked.cpus, cpus, _MEMORY_PER.get(per))
                 row.node_memory_bytes = size if per == "n" and not memory_bytes else None
+            if submit_line and step is None:
+                row.script = script_of(submit_line)
+                row.request = with_submit_line(row.request, submit_line, cpus, nodes)
+            if comment:
+                row.comment = green_words(comment)
             rows.append(row)
         return rows
 
@@ -383,7 +351,7 @@ class RowReader:
 
 
 class _Known(dict[str, Any]):
-    """The values of a column in which few recur often."""
+    """The values of a column, by their text."""
 
     def __init__(self, reader: Callable[[str], Any]) -> None:
         self._reader = reader
@@ -392,23 +360,7 @@ class _Known(dict[str, Any]):
         value = self[text] = self._reader(text)
         return value
 
-    def read(self, texts: list[str]) -> list[Any]:
+    def read(self, texts: Sequence[str]) -> list[Any]:
         if len(self) > _MOST_KNOWN:
             self.clear()
         return list(map(self.__getitem__, texts))
-
-
-def _read_varied(reader: Callable[[str], Any], texts: list[str]) -> list[Any]:
-    """Reads each cell that differs from the one above it."""
-    read, above, value = [], texts[0], reader(texts[0])
-    for text in texts:
-        if text != above:
-            above, value = text, reader(text)
-        read.append(value)
-    return read
-
-
-def _read_column(read: Callable[[list[str]], list[Any]], texts: list[str]) -> list[Any]:
-    if texts[0] == texts[-1] and texts.count(texts[0]) == len(texts):
-        return read(texts[:1]) * len(texts)
-    return read(texts)

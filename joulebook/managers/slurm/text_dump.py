@@ -13,7 +13,7 @@ from joulebook.io.tables import MAX_TITLE_LINES, Rows, header_key, is_workbook, 
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import columns as sacct
 from joulebook.managers.slurm import layouts
-from joulebook.managers.slurm.layouts import BadRowError, Delimited, FixedWidth, Grid, Line, Lines
+from joulebook.managers.slurm.layouts import BadRowError, Delimited, FixedWidth, Line, Lines
 from joulebook.managers.slurm.rows import NAME_IN_DOUBT, USED, Row, RowReader
 from joulebook.managers.slurm.values import CUT, JOB_ID
 
@@ -23,11 +23,8 @@ class _Run(NamedTuple):
 
     lines: list[Line]  # Only their numbers matter.
     reader: RowReader
-    cells: Grid | list[list[str]]
+    cells: list[list[str]]
     name_in_doubt: bool = False
-
-    def rows(self) -> list[list[str]]:
-        return self.cells.rows() if isinstance(self.cells, Grid) else self.cells
 
 
 class _Unreadable(NamedTuple):
@@ -61,11 +58,11 @@ class TextDump:
                 self._skip(record.number, record.reason)
                 self._bad_text = f"{self._bad_text[-5000:]} {record.text[:5000]}"
                 continue
-            lines, reader, grid, name_in_doubt = record
-            if isinstance(grid, Grid) and (rows := reader.read_together(grid)):
+            lines, reader, cells, name_in_doubt = record
+            if rows := reader.read_together(cells):
                 yield self._placed(rows, name_in_doubt)
                 continue
-            at, cells = 0, record.rows()
+            at = 0
             while at < len(cells):
                 try:
                     yield self._placed([reader.read(cells[at])], name_in_doubt)
@@ -212,7 +209,7 @@ class TextDump:
 def _time_cells(records: list[_Record]) -> Iterator[str]:
     for record in records:
         if isinstance(record, _Run):
-            for cells in record.rows():
+            for cells in record.cells:
                 yield from record.reader.time_cells(cells)
 
 

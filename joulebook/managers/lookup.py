@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cache
+from itertools import tee
 from typing import Any, cast
 
 from joulebook.core.accounts import AccountTree, Association
@@ -18,11 +19,72 @@ from joulebook.managers.commands import added_environment
 from joulebook.managers.protocol import Abilities, Manager, ReadOptions, Source
 from joulebook.managers.saved_json import looks_like_json
 
+log = logging.getLogger(__name__)
+
+# Outermost first: Flux and HyperQueue run inside other managers' allocations, and a laptop's kubeconfig is the
+# weakest sign of all. A site's own adapter comes where the None is.
+_ORDER = ("slurm", "oar", "flux", None, "hyperqueue", "kubernetes")
+# The manager whose listings can come without a header, and so without anything to know them by.
+_HEADERLESS = "slurm"
 # The methods that hand out something that runs commands in its turn.
 _PARTS = ("feed", "levers", "lever")
 
 
-def bound(manager: Manager, settings: Settings) -> Manager:
+def manager_named(name: str, settings: Settings) -> Manager:
+    settings = settings.for_cluster(None)
+    return _bound(load_plugin("managers", name)(settings), settings)
+
+
+def manager_names() -> list[str]:
+    """The installed adapters in the order in which they are tried, none of them imported."""
+    return sorted(plugin_names("managers"), key=lambda name: _ORDER.index(name if name in _ORDER else None))
+
+
+def local_manager(settings: Settings) -> Manager | None:
+    """The manager that the settings name, else the first that can be asked from this machine."""
+    settings = settings.for_cluster(None)
+    kind = settings.manager.kind
+    if kind == "none":
+        return None
+    if kind == "auto":
+        return next((manager for _, manager in _adapters(settings) if manager.unavailable_reason() is None), None)
+    manager = manager_named(kind, settings)
+    if reason := manager.unavailable_reason():
+        raise JoulebookError(
+            f'manager.kind is "{kind}", but {reason}. Run this on a login node, or name a saved listing.'
+        )
+    return manager
+
+
+def read_listings(sources: Sequence[Source], options: ReadOptions, settings: Settings) -> Listing:
+    """The jobs of all the files, each read by the adapter that recognises its content."""
+    adapters = _adapters(settings)
+    by_manager: dict[str, list[Source]] = {}
+    for source in sources:
+        start = head(source.stream)
+        adapters, to_try = tee(adapters)  # so that each is loaded once
+        # No two adapters claim the same content, so those after the first need not be imported.
+        name = next((name for name, manager in to_try if manager.recognises(start)), None)
+        if name is None and not options.columns:
+            raise _unrecognised(source, start, settings)
+        by_manager.setdefault(name or _HEADERLESS, []).append(source)
+    listings = [manager_named(name, settings).read_listings(own, options) for name, own in by_manager.items()]
+    if len(listings) == 1:
+        return listings[0]
+    return Listing(
+        [job for listing in listings for job in listing.jobs],
+        [row for listing in listings for row in listing.skipped],
+        [note for listing in listings for note in listing.notes],
+    )
+
+
+def export_commands(settings: Settings) -> str:
+    """For a message: an indented line for each manager, with the command that saves a listing."""
+    declared = [manager.abilities for _, manager in _adapters(settings) if hasattr(manager, "abilities")]
+    return "\n".join(f"  {each.title}: {each.export_command}" for each in declared)
+
+
+def _bound(manager: Manager, settings: Settings) -> Manager:
     if settings.cluster is None and not settings.manager.environment:
         return manager
     return cast(Manager, _Bound(manager, settings))
@@ -57,89 +119,16 @@ class _Bound:
             )
 
 
-logger = logging.getLogger(__name__)
-
-# Outermost first: Flux and HyperQueue run inside other managers' allocations, and a laptop's kubeconfig is the
-# weakest sign of all. A site's own adapter comes where the None is.
-_ORDER = ("slurm", "oar", "flux", None, "hyperqueue", "kubernetes")
-# The manager whose listings can come without a header, and so without anything to know them by.
-_HEADERLESS = "slurm"
-
-
-def manager_named(name: str, settings: Settings) -> Manager:
-    settings = settings.for_cluster(None)
-    return bound(load_plugin("managers", name)(settings), settings)
-
-
-def manager_names() -> list[str]:
-    """The installed adapters in the order in which they are tried, none of them imported."""
-    return sorted(plugin_names("managers"), key=lambda name: _ORDER.index(name if name in _ORDER else None))
-
-
-def local_manager(settings: Settings) -> Manager | None:
-    """The manager that the settings name, else the first that can be asked from this machine."""
-    settings = settings.for_cluster(None)
-    kind = settings.manager.kind
-    if kind == "none":
-        return None
-    if kind == "auto":
-        return next((manager for _, manager in _Adapters(settings) if manager.unavailable_reason() is None), None)
-    manager = manager_named(kind, settings)
-    if reason := manager.unavailable_reason():
-        raise JoulebookError(
-            f'manager.kind is "{kind}", but {reason}. Run this on a login node, or name a saved listing.'
-        )
-    return manager
-
-
-def read_listings(sources: Sequence[Source], options: ReadOptions, settings: Settings) -> Listing:
-    """The jobs of all the files, each read by the adapter that recognises its content."""
-    adapters = _Adapters(settings)
-    by_manager: dict[str, list[Source]] = {}
-    for source in sources:
-        start = head(source.stream)
-        # No two adapters claim the same content, so those after the first need not be imported.
-        name = next((name for name, manager in adapters if manager.recognises(start)), None)
-        if name is None and not options.columns:
-            raise _unrecognised(source, start, settings)
-        by_manager.setdefault(name or _HEADERLESS, []).append(source)
-    listings = [manager_named(name, settings).read_listings(own, options) for name, own in by_manager.items()]
-    if len(listings) == 1:
-        return listings[0]
-    return Listing(
-        [job for listing in listings for job in listing.jobs],
-        [row for listing in listings for row in listing.skipped],
-        [note for listing in listings for note in listing.notes],
-    )
-
-
-def export_commands(settings: Settings) -> str:
-    """For a message: an indented line for each manager, with the command that saves a listing."""
-    declared = [manager.abilities for _, manager in _Adapters(settings) if hasattr(manager, "abilities")]
-    return "\n".join(f"  {each.title}: {each.export_command}" for each in declared)
-
-
-class _Adapters:
+def _adapters(settings: Settings) -> Iterator[tuple[str, Manager]]:
     """Each is imported when its turn comes. One that cannot be loaded does not stop the others."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings.for_cluster(None)
-        self._loaded: dict[str, Manager | None] = {}
-
-    def __iter__(self) -> Iterator[tuple[str, Manager]]:
-        for name in manager_names():
-            if name not in self._loaded:
-                self._loaded[name] = self._load(name)
-            if manager := self._loaded[name]:
-                yield name, manager
-
-    def _load(self, name: str) -> Manager | None:
+    settings = settings.for_cluster(None)
+    for name in manager_names():
         try:
             adapter = load_plugin("managers", name)
         except JoulebookError as error:
-            logger.warning("%s", error)
-            return None
-        return bound(adapter(self._settings), self._settings)
+            log.warning("%s", error)
+        else:
+            yield name, _bound(adapter(settings), settings)
 
 
 def _unrecognised(source: Source, start: bytes, settings: Settings) -> InputError:
@@ -199,7 +188,7 @@ def manager_tree(settings: Settings) -> list[Association]:
         manager = local_manager(settings)
         return manager.feed().accounts() if manager else []
     except JoulebookError as error:
-        logger.warning(
+        log.warning(
             "no account tree, so all shares are equal and no account is below another: %s", printable(str(error))
         )
         return []
@@ -220,5 +209,5 @@ def with_local_subtrees(query: JobQuery, settings: Settings, listing: Listing | 
         known = {one.account for one in listed}.union(job.account for job in listing.jobs if job.account)
         if unknown := ", ".join(name for name in query.accounts if name not in known):
             why = "nor has the account tree" if listed else "and no tree says what is below it. Set tree in [fairshare]"
-            logger.warning("no job has the account %s, %s.", printable(unknown), why)
+            log.warning("no job has the account %s, %s.", printable(unknown), why)
     return wider

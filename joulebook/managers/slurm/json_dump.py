@@ -162,13 +162,12 @@ class _Document(Struct):
     errors: list[Raw] | None = None
 
 
-def json_start(text: str) -> int | None:
-    """Where the JSON begins, in text that has at most a few lines of warnings above it."""
+def is_json(text: str) -> bool:
+    """Whether it is JSON below at most a few lines of warnings, and not a table with JSON in a cell."""
     if re.match(r'\s*(?:\[\s*[\[\]{]|\{\s*["}\[{])', text):
-        return 0
+        return True
     found = _OPENING.search(text, 0, 2000)
-    above = _PROMPT_LINE.sub("", text[: found.start()]) if found else ""
-    return found.start() if found and not re.search(r"(?i)jobid|\|", above) else None
+    return found is not None and not re.search(r"(?i)jobid|\|", _PROMPT_LINE.sub("", text[: found.start()]))
 
 
 def is_slurm_json(head: bytes) -> bool:
@@ -199,7 +198,7 @@ class JsonDump:
 
 
 def _rows(job: _Job) -> list[Row]:
-    tres = job.tres or _JobTres()
+    tres, required = job.tres or _JobTres(), job.required or _Required()
     given, asked = _resources(tres.allocated), _resources(tres.requested)
     held = given if tres.allocated else asked
     row = Row(
@@ -219,7 +218,7 @@ def _rows(job: _Job) -> list[Row]:
         time_limit_s=(_number(job.time.limit) or 0) * 60 or None,
         node_list=values.host_list(job.nodes or ""),
         nodes=given.nodes or whole(job.allocation_nodes) or asked.nodes,
-        cpus=held.cpus or whole(job.required.cpus if job.required else None) or None,
+        cpus=held.cpus or whole(required.cpus) or None,
         memory_bytes=given.memory_bytes or asked.memory_bytes,
         gpus=held.gpus,
         gpu_type=held.gpu_type,
@@ -227,7 +226,6 @@ def _rows(job: _Job) -> list[Row]:
     )
     _add_times(row, job.time)
     row.cpu_time_s = row.cpu_time_s or None
-    required = job.required or _Required()
     per_cpu, per_node = _number(required.memory_per_cpu), _number(required.memory_per_node)
     request = request_of(
         whole(required.cpus) or asked.cpus, row.cpus, "cpu" if per_cpu else "node" if per_node else None

@@ -1,6 +1,5 @@
 """Slurm's adapter: its jobs from sacct or from saved dumps, and the feed that the watcher follows."""
 
-import math
 import os
 import re
 import shutil
@@ -31,13 +30,15 @@ from joulebook.managers.protocol import (
 from joulebook.managers.slurm import columns, values
 from joulebook.managers.slurm.commands import output_of
 from joulebook.managers.slurm.flags import sbatch_flags
-from joulebook.managers.slurm.json_dump import is_slurm_json, json_start
+from joulebook.managers.slurm.json_dump import is_json, is_slurm_json
 from joulebook.managers.slurm.reasons import wait_reason
 from joulebook.managers.slurm.sacct import SACCT_ADVICE, SACCT_TIMEOUT_S, read_dumps, sacct_command, sacct_time
 
 # Slurm marks a node DOWN and requeues its jobs once ResumeTimeout has passed, so a slow boot needs room.
 _BOOT_ROOM = 2
 _LEAST_RESUME_TIMEOUT_S = 60
+
+_LOOKS_LIKE_ROWS = re.compile(r"\d\d:\d\d|" + "|".join(values.STATES))
 
 
 def power_saving_lines(saving: PowerSaving) -> list[str]:
@@ -65,9 +66,6 @@ def _kept_idle(nodes: Sequence[str], reserve: int) -> str:
             counted.append(f"{hosts}:{min(reserve, len(hosts))}")
         reserve -= len(hosts)
     return ",".join(counted)
-
-
-_LOOKS_LIKE_ROWS = re.compile(r"\d\d:\d\d|" + "|".join(values.STATES))
 
 
 class Slurm:
@@ -122,7 +120,7 @@ class Slurm:
         if is_workbook(head):
             return True
         text = decode(head)
-        if json_start(text) is not None:
+        if is_json(text):
             return is_slurm_json(head)
         top = text.splitlines()[:MAX_TITLE_LINES]
         if any(map(columns.delimited_header, top)):
@@ -155,5 +153,5 @@ def _selection(query: JobQuery, all_users: bool) -> list[str]:
     elif query.since_s is not None:
         words.append(f"--starttime={sacct_time(query.since_s)}")
     if query.until_s is not None and not query.ids:
-        words.append(f"--endtime={sacct_time(math.ceil(query.until_s))}")
+        words.append(f"--endtime={sacct_time(ceil(query.until_s))}")
     return words

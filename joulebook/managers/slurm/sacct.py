@@ -14,7 +14,7 @@ from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import columns
 from joulebook.managers.slurm.attempts import Ledger
 from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, secret_delimiter, text_of
-from joulebook.managers.slurm.json_dump import JsonDump, json_start
+from joulebook.managers.slurm.json_dump import JsonDump, is_json
 from joulebook.managers.slurm.text_dump import TextDump
 
 SACCT_TIMEOUT_S = 600
@@ -39,16 +39,16 @@ def sacct_time(time_s: float) -> str:
 def read_dumps(sources: Sequence[Source], options: ReadOptions) -> Listing:
     ledger, listing, count = Ledger(keep_steps=options.keep_steps), Listing([], [], []), 0
     for source in sources:
-        is_json = json_start(decode(head(source.stream))) is not None
-        dump = JsonDump(source) if is_json else TextDump(source, options)
+        is_text = not is_json(decode(head(source.stream)))
+        dump = TextDump(source, options) if is_text else JsonDump(source)
         count_before = count
         for _, own in groupby(dump.rows(), attrgetter("job_id")):
             rows = list(own)
-            ledger.add(rows, typed=not is_json)
+            ledger.add(rows, typed=is_text)
             count += len(rows)
             if options.progress and count % _PROGRESS_ROWS < len(rows):
                 options.progress(count - count % _PROGRESS_ROWS)
-        if is_json and count == count_before and dump.skipped:
+        if not is_text and count == count_before and dump.skipped:
             raise InputError(f"{source.name} has no job that sacct --json would write: {dump.skipped[0].reason}")
         listing.skipped.extend(dump.skipped)
         listing.notes.extend(note for note in dict.fromkeys(dump.notes) if note not in listing.notes)

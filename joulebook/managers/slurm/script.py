@@ -82,6 +82,15 @@ _VARIABLES = {
 }
 _HETEROGENEOUS = "a heterogeneous job cannot be taken as a whole. Give one part at a time, as a job of its own."
 
+_TIME = re.compile(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", re.ASCII)
+_COUNT = re.compile(r"(\d{1,9})([kKmM]?)", re.ASCII)
+_ARRAY_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", re.ASCII)
+_MAX_ARRAY_INDEX = 4_000_000  # the most that MaxArraySize allows
+
+MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
+
+Value = TypeVar("Value")
+
 
 class Place(NamedTuple):
     """Where some words stand in a script."""
@@ -194,16 +203,6 @@ def _next(word: str, remaining: Iterator[str], where: str) -> str:
     return value
 
 
-Value = TypeVar("Value")
-
-_TIME = re.compile(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", re.ASCII)
-_COUNT = re.compile(r"(\d{1,9})([kKmM]?)", re.ASCII)
-_ARRAY_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", re.ASCII)
-_MAX_ARRAY_INDEX = 4_000_000  # the most that MaxArraySize allows
-
-MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
-
-
 class Asked:
     """The options that count, and the job's shape as sbatch works it out from them."""
 
@@ -213,19 +212,19 @@ class Asked:
             if option.name in MEMORY_OPTIONS:
                 self.given = {name: one for name, one in self.given.items() if name not in MEMORY_OPTIONS}
             self.given[option.name] = option
-        nodes = self.read("nodes", lambda text: count_of(re.split("[-,]", text)[0]))
+        nodes = self.read("nodes", lambda text: _count_of(re.split("[-,]", text)[0]))
         nodes = nodes or self.read("nodelist", count_hosts, "n[01-04]")
-        tasks, self.node_tasks = self.read("ntasks", count_of), self.read("ntasks-per-node", count_of)
-        self.task_cpus = self.read("cpus-per-task", count_of) or 1
+        tasks, self.node_tasks = self.read("ntasks", _count_of), self.read("ntasks-per-node", _count_of)
+        self.task_cpus = self.read("cpus-per-task", _count_of) or 1
         # GPUs, by their type.
-        self.of_job = self.read("gpus", gpus_of, "a100:2") or {}
-        self.of_task = self.read("gpus-per-task", gpus_of, "a100:1") or {}
-        self.of_node = self.read("gpus-per-node", gpus_of, "a100:2") or {}
+        self.of_job = self.read("gpus", _gpus_of, "a100:2") or {}
+        self.of_task = self.read("gpus-per-task", _gpus_of, "a100:1") or {}
+        self.of_node = self.read("gpus-per-node", _gpus_of, "a100:2") or {}
         self.of_node = self.of_node or self.read("gres", gpus_in_gres, "gpu:a100:2") or {}
         if nodes is None and tasks and self.node_tasks:
             nodes = ceil(tasks / self.node_tasks)
         devices = max(sum(self.of_job.values()), sum(self.of_node.values()) * (nodes or 1))
-        if tasks_per_gpu := self.read("ntasks-per-gpu", count_of):
+        if tasks_per_gpu := self.read("ntasks-per-gpu", _count_of):
             if devices:
                 tasks = tasks or devices * tasks_per_gpu
             else:
@@ -235,8 +234,8 @@ class Asked:
         self.nodes = nodes
         self.tasks = tasks or (nodes or 1) * (self.node_tasks or 1)
         self.devices = max(devices, sum(self.of_task.values()) * self.tasks)
-        least_cpus = (self.read("mincpus", count_of) or 1) * (nodes or 1)
-        gpu_cpus = self.read("cpus-per-gpu", count_of) or 0
+        least_cpus = (self.read("mincpus", _count_of) or 1) * (nodes or 1)
+        gpu_cpus = self.read("cpus-per-gpu", _count_of) or 0
         self.cpus = max(self.tasks * self.task_cpus, gpu_cpus * self.devices, least_cpus)
 
     def __contains__(self, name: str) -> bool:
@@ -286,7 +285,7 @@ def job_request(options: Iterable[Option]) -> JobRequest:
         raise InputError(f"the job asks for more than can be estimated: {error}") from None
 
 
-def count_of(text: str) -> int:
+def _count_of(text: str) -> int:
     found = _COUNT.fullmatch(text)
     if not found or not int(found[1]):
         raise ValueError(text)
@@ -327,7 +326,7 @@ def _array_tasks(text: str) -> int:
     return named.count(1)
 
 
-def gpus_of(text: str) -> dict[str, int]:
+def _gpus_of(text: str) -> dict[str, int]:
     """By type, from a100:2,t4:1. A type alone is one."""
     counts: dict[str, int] = {}
     for part in text.split(","):
@@ -343,7 +342,7 @@ def gpus_of(text: str) -> dict[str, int]:
 def gpus_in_gres(text: str) -> dict[str, int]:
     parts = (part.removeprefix("gres/").removeprefix("gres:").partition(":") for part in text.split(","))
     wanted = ",".join(rest or "1" for name, _, rest in parts if name == "gpu")
-    return gpus_of(wanted) if wanted else {}
+    return _gpus_of(wanted) if wanted else {}
 
 
 def _boards(counts: dict[str, int]) -> float:

@@ -15,7 +15,7 @@ from joulebook.managers.slurm.fix.shell import ASSIGNMENT, PRINTERS, Command, Sh
 from joulebook.managers.slurm.script import MAX_SCRIPT_BYTES, bytes_of, time_limit_s
 from joulebook.managers.slurm.submit_line import option_takes
 
-LAUNCHER = re.compile(
+_LAUNCHER = re.compile(
     r"srun|mpi(?:run|exec)(?:[._][\w.]+)?|(?:orte|prte|osh|ap|ib|js|charm|mpp|horovod|caf|upc|upcxx-)run"
 )
 _MPI_RANKS = ("n", "np", "c")
@@ -28,66 +28,6 @@ _MPI_VALUES = {
 _MPI_HOSTS = ("H", "f", "host", "hostfile", "hosts", "machinefile")
 _MPI_LAYOUTS = ("app", "configfile", "cpu-list", "cpu-set", "npersocket", "rankfile", "rf", "use-hwthread-cpus")
 _SRUN_SHORT = {"c": "cpus-per-task", "G": "gpus", "N": "nodes", "n": "ntasks", "r": "relative", "t": "time"}
-
-
-def srun_options(words: list[str], at: int) -> tuple[dict[str, str], int]:
-    """By their long names, and where they end.
-
-    "unread" is added if that end is in doubt, "hosts" if nodes are named, and "layout" if CPUs may be.
-    """
-    options: dict[str, str] = {}
-    while at < len(words) and words[at].startswith("-"):
-        word, following = words[at], words[at + 1] if at + 1 < len(words) else ""
-        takes, attached = option_takes("srun", word)
-        if word.startswith("--"):
-            name, _, value = word[2:].partition("=")
-        else:
-            rest = word[1:].lstrip("EHlOQsuvXZ")
-            name, value = _SRUN_SHORT.get(rest[:1], "hosts" if rest[:1] == "w" else ""), rest[1:]
-        if not attached and takes != "nothing" and not following.startswith("-"):
-            value, at = following, at + 1
-            options |= {"unread": ""} if takes == "unknown" else {}
-        name = {"tasks-per-node": "ntasks-per-node", "nodelist": "hosts", "multi-prog": "hosts"}.get(name, name)
-        is_map = name in ("cpu-bind", "cpu_bind") and ("map" in value or "mask" in value)
-        options["layout" if is_map else name] = value
-        at += 1
-    if ":" in words[at:] or _may_be_options("".join(words[at : at + 1])):
-        options["layout"] = ""
-    return options, min(at, len(words))
-
-
-def mpi_options(words: list[str], at: int) -> tuple[dict[str, str], int]:
-    """The same, under srun's names."""
-    options: dict[str, str] = {}
-    while at < len(words) and words[at].startswith("-"):
-        name, equals, value = words[at].lstrip("-").partition("=")
-        skipped = 0 if equals else _MPI_VALUES.get(name, int(name in _MPI_HOSTS))
-        value = value or "".join(words[at + 1 : at + 1 + skipped])
-        at += 1 + skipped
-        if name in _MPI_RANKS:
-            options["ntasks"] = value
-        elif name in _MPI_NODE_RANKS:
-            options["ntasks-per-node"] = value
-        elif name.startswith("cpus-per-"):
-            options["cpus-per-task"] = value
-        elif name in _MPI_HOSTS:
-            options |= {"hosts": value, "unread": ""}
-        elif name in _MPI_LAYOUTS:
-            options["layout"] = value
-        elif name == "map-by":
-            if found := re.search(r"ppr:([^:]+):(\w+)", value):
-                options["ntasks-per-node" if found[2] == "node" else "layout"] = found[1]
-            if found := re.search(r"pe=([^:,]+)", value, re.IGNORECASE):
-                options["cpus-per-task"] = found[1]
-    rest = words[at:]
-    if ":" in rest or ("ntasks" not in options and ("-np" in rest or _may_be_options("".join(rest[:1])))):
-        options["layout"] = ""
-    return options, min(at, len(words))
-
-
-def _may_be_options(word: str) -> bool:
-    return word.startswith("$") and "/" not in word
-
 
 # CPUs, tasks and GPUs are counted over the job, memory in bytes on each node, and time in seconds.
 Resource = Literal["cpus", "tasks", "nodes", "memory", "gpus", "time"]
@@ -103,7 +43,7 @@ _MAYBE_THREADS = ("-t", "-T", "-p", "-c")
 # A program that takes one of these starts its ranks by itself.
 _RANK_OPTION = re.compile(r"--?np|--?n?ranks|-ntmpi|\+p")
 _POOL_IN_TEXT = re.compile(r"\blocal\[(\d{1,9})\]|\bparpool\((?:\w+, ?)?(\d{1,9})\)")
-_LAUNCHER_IN_LIST = re.compile(rf"(?:^|[\[,])(?:{LAUNCHER.pattern}),")
+_LAUNCHER_IN_LIST = re.compile(rf"(?:^|[\[,])(?:{_LAUNCHER.pattern}),")
 _PINNING = re.compile(
     r"\b(?:taskset (?!-\w*p)|likwid-pin|hwloc-bind|numactl\b.* -(?:-physcpubind|-cpunodebind|-membind|[CNm])|"
     r"GOMP_CPU_AFFINITY=|OMP_PLACES=\{|I_MPI_PIN_PROCESSOR_LIST=\d|KMP_AFFINITY=.*proclist)"
@@ -228,7 +168,7 @@ class Body:
             # Many an installed program begins with a shell script that only sets it up.
             is_own_shell = "/" in word and text.startswith("#!") and is_shell(text)
             is_script = is_run or is_own_shell or bool(_SCRIPT_NAME.fullmatch(word))
-            names_launcher = re.search(rf"\b(?:{LAUNCHER.pattern})\b", text)
+            names_launcher = re.search(rf"\b(?:{_LAUNCHER.pattern})\b", text)
             if path and (is_script or names_launcher) and "\0" not in text:
                 as_read = text if is_script else "#!\n" + text.partition("\n")[2]  # not as shell
                 self._take_over(called := Body(as_read, path, self._shape, self._called))
@@ -422,7 +362,7 @@ class Body:
             return _Launch()
         launcher, shape = basename(words[at]), self._shape
         self.launchers.add(launcher)
-        options, end = (srun_options if launcher == "srun" else mpi_options)(words, at + 1)
+        options, end = (_srun_options if launcher == "srun" else _mpi_options)(words, at + 1)
         has = self._has(*words[at:end])
         counted = {name: self._count(options[name]) for name in ("ntasks", "ntasks-per-node") if name in options}
         values = " ".join(value for name in counted for value in self._shell.values(options[name]))
@@ -462,6 +402,65 @@ class Body:
         return _Launch(ranks, nodes, rank_cpus, node_bytes, launcher == "srun", end)
 
 
+def _srun_options(words: list[str], at: int) -> tuple[dict[str, str], int]:
+    """By their long names, and where they end.
+
+    "unread" is added if that end is in doubt, "hosts" if nodes are named, and "layout" if CPUs may be.
+    """
+    options: dict[str, str] = {}
+    while at < len(words) and words[at].startswith("-"):
+        word, following = words[at], words[at + 1] if at + 1 < len(words) else ""
+        takes, attached = option_takes("srun", word)
+        if word.startswith("--"):
+            name, _, value = word[2:].partition("=")
+        else:
+            rest = word[1:].lstrip("EHlOQsuvXZ")
+            name, value = _SRUN_SHORT.get(rest[:1], "hosts" if rest[:1] == "w" else ""), rest[1:]
+        if not attached and takes != "nothing" and not following.startswith("-"):
+            value, at = following, at + 1
+            options |= {"unread": ""} if takes == "unknown" else {}
+        name = {"tasks-per-node": "ntasks-per-node", "nodelist": "hosts", "multi-prog": "hosts"}.get(name, name)
+        is_map = name in ("cpu-bind", "cpu_bind") and ("map" in value or "mask" in value)
+        options["layout" if is_map else name] = value
+        at += 1
+    if ":" in words[at:] or _may_be_options("".join(words[at : at + 1])):
+        options["layout"] = ""
+    return options, min(at, len(words))
+
+
+def _mpi_options(words: list[str], at: int) -> tuple[dict[str, str], int]:
+    """The same, under srun's names."""
+    options: dict[str, str] = {}
+    while at < len(words) and words[at].startswith("-"):
+        name, equals, value = words[at].lstrip("-").partition("=")
+        skipped = 0 if equals else _MPI_VALUES.get(name, int(name in _MPI_HOSTS))
+        value = value or "".join(words[at + 1 : at + 1 + skipped])
+        at += 1 + skipped
+        if name in _MPI_RANKS:
+            options["ntasks"] = value
+        elif name in _MPI_NODE_RANKS:
+            options["ntasks-per-node"] = value
+        elif name.startswith("cpus-per-"):
+            options["cpus-per-task"] = value
+        elif name in _MPI_HOSTS:
+            options |= {"hosts": value, "unread": ""}
+        elif name in _MPI_LAYOUTS:
+            options["layout"] = value
+        elif name == "map-by":
+            if found := re.search(r"ppr:([^:]+):(\w+)", value):
+                options["ntasks-per-node" if found[2] == "node" else "layout"] = found[1]
+            if found := re.search(r"pe=([^:,]+)", value, re.IGNORECASE):
+                options["cpus-per-task"] = found[1]
+    rest = words[at:]
+    if ":" in rest or ("ntasks" not in options and ("-np" in rest or _may_be_options("".join(rest[:1])))):
+        options["layout"] = ""
+    return options, min(at, len(words))
+
+
+def _may_be_options(word: str) -> bool:
+    return word.startswith("$") and "/" not in word
+
+
 def _program(words: list[str]) -> str | None:
     return next((word for word in words if not ASSIGNMENT.fullmatch(word) and word not in ("while", "until")), None)
 
@@ -473,7 +472,7 @@ def _may_be_program(word: str) -> bool:
 def _launcher_at(words: list[str]) -> int | None:
     if _program(words) in ("which", "type", "module", "ml"):
         return None
-    return next((at for at, word in enumerate(words) if LAUNCHER.fullmatch(basename(word))), None)
+    return next((at for at, word in enumerate(words) if _LAUNCHER.fullmatch(basename(word))), None)
 
 
 def _pairs(words: list[str]) -> Iterator[tuple[str, str]]:

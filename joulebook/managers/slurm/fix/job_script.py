@@ -156,13 +156,11 @@ def _is_about(size_bytes: float, other_bytes: float | None) -> bool:
     return other_bytes is not None and isclose(size_bytes, other_bytes, rel_tol=_ROUNDING)
 
 
-# Changes, removes and adds #SBATCH options, in the script's own spelling. No other byte changes.
-# New values by the option's long name. None removes it.
-Changes = Mapping[str, str | None]
+def edited(text: str, options: Sequence[Option], changes: Mapping[str, str | None]) -> str:
+    """With these values, by the options' long names, in the script's own spelling. No other byte changes.
 
-
-def edited(text: str, options: Sequence[Option], changes: Changes) -> str:
-    """`options` are all the script's. Of one that is repeated, only the last counts and is changed."""
+    None removes an option. `options` are all the script's. Of a repeated one, only the last counts and is changed.
+    """
     lines: list[str | None] = list(text.split("\n"))
     placed = sorted((option.place, option) for option in options if option.place)
     unchanged = {name: value for name, value in changes.items() if value is not None}

@@ -42,6 +42,7 @@ class Plan:
         job = latest.job
         self._script, self._job, self._asked = script, job, script.asked_in(job)
         asked = self._asked
+        self._names_memory = any(name in asked for name in MEMORY_OPTIONS)
         self._nodes, self._cpus = script.nodes_in(job), script.cpus_in(job)
         self._held_cpus = int(job.cpus or self._cpus) if script.is_exclusive else self._cpus
         # mpirun fills --ntasks-per-node on each node, and all of a whole node where no option gives the tasks.
@@ -76,7 +77,7 @@ class Plan:
             self._keep("tasks", "its --distribution places them")
         if not script.is_exclusive and (job.cpus or 0) > self._cpus * latest.threads_per_core + self._nodes:
             self._keep("cpus", f"Slurm gives it {job.cpus:,g} although it asks for {self._cpus:,}")
-        if not job.memory_bytes and not any(name in asked for name in MEMORY_OPTIONS):
+        if not job.memory_bytes and not self._names_memory:
             self._keep("cpus", "its memory may come with them, and neither the script nor the record says how much")
         if (script.limit_s or inf) < (job.time_limit_s or 0):
             self._keep("cpus", "it now asks for less time than its runs had, and would run longer on fewer")
@@ -113,7 +114,7 @@ class Plan:
 
     def _memory_form(self) -> Literal["node", "cpu", "gpu"]:
         script, body = self._script, self._body
-        if any(name in self._asked for name in MEMORY_OPTIONS):
+        if self._names_memory:
             return "cpu" if "mem-per-cpu" in self._asked else "gpu" if script.gpu_bytes else "node"
         if "SLURM_MEM_PER_NODE" in body.variables and "SLURM_MEM_PER_CPU" not in body.variables:
             return "node"
@@ -269,7 +270,7 @@ class Plan:
         if not node_bytes:
             # Memory that comes with the CPUs or the GPUs would shrink with them.
             follows = (cpus and form == "cpu") or (gpus is not None and form == "gpu")
-            is_default = not any(name in self._asked for name in MEMORY_OPTIONS) and (cpus or gpus is not None)
+            is_default = not self._names_memory and (cpus or gpus is not None)
             if not now_bytes or not (follows or is_default):
                 return
             node_bytes = now_bytes / self._nodes

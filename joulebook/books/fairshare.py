@@ -35,8 +35,14 @@ SWEPT_AT_A_TIME = 10_000
 # A job whose times are unknown or lie ahead counts as ending now, so it is worked out at every round.
 _NO_STAMP = -1
 
+_JOBS_SHOWN = 5
 
-class Round:
+# An answer is kept for this many times as long as it took, within these limits.
+_REST = 30
+_LEAST_S, _MOST_S = 2, 300
+
+
+class _Round:
     """Starts from the stored sums, or from nothing if they rest on other settings."""
 
     def __init__(self, connection: Connection, site: Site, now_s: float) -> None:
@@ -95,7 +101,7 @@ def keep_usage(database: Database, site: Site, now_s: float, stopping: Callable[
     """Stores what has changed, so that readers have little left to work out. Returns how many jobs that was."""
     count = 0
     with database.exclusively("shares"):
-        round_ = database.fetch(Round, site, now_s)
+        round_ = database.fetch(_Round, site, now_s)
         if not round_.builds_on_stored:
             database.write(partial(shares.start_over, method=round_.progress.method))
         for job_ids in in_groups(round_.suspects):
@@ -116,20 +122,12 @@ def _method(settings: Settings) -> str:
     return sha256(msgspec.json.encode((inputs, headrooms), order="sorted")).hexdigest()
 
 
-# Everyone's fair-share factor now. It only reads, and works out in memory whatever has not been stored yet.
-JOBS_SHOWN = 5
-
-
-def current_shares(connection: Connection, site: Site, now_s: float) -> list[Share]:
-    """The highest factor first, without the jobs behind the malus."""
-    return share_list(connection, site, now_s, with_jobs=False).shares
-
-
 def share_list(connection: Connection, site: Site, now_s: float, *, with_jobs: bool = True) -> ShareList:
+    """The highest factor first. It only reads, and works out in memory whatever has not been stored yet."""
     site = site.whole
     table = site.settings.fairshare
     source, listed = known_tree(connection, site.settings)
-    round_ = Round(connection, site, now_s)
+    round_ = _Round(connection, site, now_s)
     heaviest = _Heaviest(round_, now_s)
     for job_ids in in_groups(round_.suspects):
         changes, _ = round_.count(connection, job_ids)
@@ -150,7 +148,7 @@ def share_list(connection: Connection, site: Site, now_s: float, *, with_jobs: b
 class _Heaviest:
     """Each owner's jobs with the most malus left, among those stored and those that changed since."""
 
-    def __init__(self, round_: Round, now_s: float) -> None:
+    def __init__(self, round_: _Round, now_s: float) -> None:
         self._round, self._now_s = round_, now_s
         self._jobs: dict[Owner, list[tuple[float, int]]] = {}
         self._changed: set[int] = set()
@@ -165,7 +163,9 @@ class _Heaviest:
     def explained(self, connection: Connection, found: list[Standing]) -> list[Share]:
         if self._round.builds_on_stored:
             outdated = Counter(one.owner for one in shares.read_counted(connection, self._changed).values())
-            wanted = {owner: JOBS_SHOWN + outdated[owner] for one in found if one.share.malus_j for owner in one.owners}
+            wanted = {
+                owner: _JOBS_SHOWN + outdated[owner] for one in found if one.share.malus_j for owner in one.owners
+            }
             for owner, job_id, usage in shares.heaviest_jobs(connection, wanted):
                 if job_id not in self._changed:
                     self._offer(owner, job_id, usage)
@@ -184,19 +184,14 @@ class _Heaviest:
         }
         explained = []
         for share, owners in found:
-            top = heapq.nlargest(JOBS_SHOWN, (pair for owner in owners for pair in self._jobs.get(owner, ())))
+            top = heapq.nlargest(_JOBS_SHOWN, (pair for owner in owners for pair in self._jobs.get(owner, ())))
             explained.append(replace(share, jobs=tuple(described[id_] for _, id_ in top if id_ in described)))
         return explained
 
     def _offer(self, owner: Owner, job_id: int, usage: Usage) -> None:
         own = self._jobs.setdefault(owner, [])
-        push = heapq.heappush if len(own) < JOBS_SHOWN else heapq.heappushpop
+        push = heapq.heappush if len(own) < _JOBS_SHOWN else heapq.heappushpop
         push(own, (self._round.decay.at(usage, self._now_s).malus_j, job_id))
-
-
-# An answer is kept for this many times as long as it took, within these limits.
-_REST = 30
-_LEAST_S, _MOST_S = 2, 300
 
 
 class ShareFeed:

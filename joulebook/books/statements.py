@@ -30,7 +30,7 @@ from joulebook.store import statements as stored
 from joulebook.store.database import Database
 from joulebook.store.sql import read_note
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _METHOD = (
     "Jobs pay for what they held and what they used. Idle is what nobody held, and system is work outside any job. "
@@ -56,7 +56,7 @@ def issue_statement(
         except JoulebookError as error:
             if closed is None:
                 raise
-            logger.warning("the closed statement cannot be compared with the books: %s", error)
+            log.warning("the closed statement cannot be compared with the books: %s", error)
             return Issued(closed, True, compared=False)
     if close and closed is None:
         if until_s > now_s:

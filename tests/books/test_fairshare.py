@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from joulebook.books import fairshare as shares_usage
 from joulebook.books.books import Books
-from joulebook.books.fairshare import ShareFeed, current_shares, keep_usage, share_list
+from joulebook.books.fairshare import ShareFeed, keep_usage, share_list
 from joulebook.books.site import Site
 from joulebook.core.accounts import Association
 from joulebook.core.units import DAY_S
@@ -101,7 +101,7 @@ def test_a_round_decodes_only_what_changed(books, monkeypatch):
         lambda connection, ids: decoded.extend(ids) or reports_by_row(connection, ids),
     )
     with books.database.read() as connection:
-        current_shares(connection, books.site, NOW_S)
+        share_list(connection, books.site, NOW_S, with_jobs=False)
     assert decoded == [11]
     assert [keep_usage(books.database, books.site, NOW_S + 300) for _ in range(2)] == [1, 0]
     assert keep_usage(books.database, Site(settings_of(SETTINGS + "waste_malus = 2")), NOW_S) == 11

@@ -24,7 +24,7 @@ from joulebook.store.timeseries import Receipt, Unsettled
 from joulebook.watcher.timeseries import status
 from joulebook.watcher.timeseries.lines import PROBE, digest_of, outline_of, probe_line, sample_lines
 from joulebook.watcher.timeseries.reading import CHUNKS_AT_A_TIME, read_back
-from joulebook.watcher.timeseries.server import RefusedError, Server, ServerError
+from joulebook.watcher.timeseries.server import BadLinesError, Server, ServerError
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class Archive:
 
 def _write(server: Server, block: Block, now_ms: int) -> None:
     server.write([probe_line(now_ms)])
-    with suppress(RefusedError):  # It will be found missing.
+    with suppress(BadLinesError):  # It will be found missing.
         server.write(sample_lines(block, exact=True))
 
 

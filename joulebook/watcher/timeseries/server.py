@@ -29,7 +29,7 @@ class ServerError(JoulebookError):
     """The time-series server did not do what was asked."""
 
 
-class RefusedError(ServerError):
+class BadLinesError(ServerError):
     """It may be these lines that are at fault, and not the server."""
 
 
@@ -90,7 +90,7 @@ class Server:
                 table.org or "-", table.bucket, body, precision="ms", content_type="text/plain; charset=utf-8"
             )
         except ApiException as error:
-            kind = RefusedError if error.status in _ABOUT_THE_LINES else ServerError
+            kind = BadLinesError if error.status in _ABOUT_THE_LINES else ServerError
             raise kind(self._answered(self._write_url, error.status, error.body or error.reason)) from None
         except (HTTPError, OSError, UnicodeError) as error:
             raise ServerError(f"{_host(self._write_url)} did not take a write: {printable(str(error))}") from None

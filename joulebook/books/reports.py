@@ -35,34 +35,6 @@ from joulebook.store.nodes import known_hardware
 from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.summaries import StoredReport, reports_by_row
 
-
-# Gives stored reports their breakdowns. These are worked out when they are read, so they never lag the totals.
-def with_inner_jobs(connection: Connection, reports: Mapping[int, JobReport]) -> list[JobReport]:
-    """`reports` are by row. An inner job among them gets its share, or is left out if it is part of another of them."""
-    links = links_above(connection, [row_id for row_id, report in reports.items() if report.job.parent])
-    above = {row_id: list(_above(links, row_id)) for row_id in links if row_id in reports}
-    charged = {row_id: report for row_id, report in reports.items() if row_id not in links}
-    missing = {rows[-1] for rows in above.values()} - charged.keys()
-    charged |= {one.row_id: one.report for one in reports_by_row(connection, missing)}
-    nesting = nesting_below(connection, {row_id: report.job for row_id, report in charged.items()})
-    for row_id, report in charged.items():
-        if nesting or report.job.parts:
-            charged[row_id] = with_breakdowns(report, nesting)
-    found = []
-    for row_id, report in reports.items():
-        if row_id not in above:
-            found.append(charged[row_id])
-        elif reports.keys().isdisjoint(above[row_id]):
-            outermost = charged.get(above[row_id][-1])  # It may have yet to be summed up.
-            found.append(inner_report(report.job, outermost, nesting) if outermost else report)
-    return found
-
-
-def _above(links: Mapping[int, int], row_id: int) -> Iterator[int]:
-    while row_id in links:
-        yield (row_id := links[row_id])
-
-
 log = logging.getLogger(__name__)
 
 
@@ -93,7 +65,7 @@ def stored_report(
     advisor.user_jobs = lambda job: chain(shown(job), user_jobs(connection, job.cluster, job.user, at_hand))
     reports, explanations = advisor.advise(list(at_hand.values()), others, withheld)
     return Report(
-        jobs=with_inner_jobs(connection, {one.row_id: report for one, report in zip(found, reports)}),
+        jobs=_with_inner_jobs(connection, {one.row_id: report for one, report in zip(found, reports)}),
         assumptions=list(dict.fromkeys(sentence for one in assumed for sentence in one.assumptions)),
         explanations=explanations,
         carbon_source="; ".join(dict.fromkeys(one.carbon_source for one in assumed if one.carbon_source)) or None,
@@ -170,3 +142,32 @@ def stored_batches(database: Database, settings: Settings, query: JobQuery) -> I
         advisor = stored_advisor(connection, settings)
         for batch in report_batches(connection, with_known_subtrees(connection, settings, query)):
             yield stored_report(connection, map(without_steps, batch), advisor)
+
+
+def _with_inner_jobs(connection: Connection, reports: Mapping[int, JobReport]) -> list[JobReport]:
+    """Gives them their breakdowns, which are worked out when they are read, so that they never lag the totals.
+
+    `reports` are by row. An inner job among them gets its share, or is left out if it is part of another of them.
+    """
+    links = links_above(connection, [row_id for row_id, report in reports.items() if report.job.parent])
+    above = {row_id: list(_above(links, row_id)) for row_id in links if row_id in reports}
+    charged = {row_id: report for row_id, report in reports.items() if row_id not in links}
+    missing = {rows[-1] for rows in above.values()} - charged.keys()
+    charged |= {one.row_id: one.report for one in reports_by_row(connection, missing)}
+    nesting = nesting_below(connection, {row_id: report.job for row_id, report in charged.items()})
+    for row_id, report in charged.items():
+        if nesting or report.job.parts:
+            charged[row_id] = with_breakdowns(report, nesting)
+    found = []
+    for row_id, report in reports.items():
+        if row_id not in above:
+            found.append(charged[row_id])
+        elif reports.keys().isdisjoint(above[row_id]):
+            outermost = charged.get(above[row_id][-1])  # It may have yet to be summed up.
+            found.append(inner_report(report.job, outermost, nesting) if outermost else report)
+    return found
+
+
+def _above(links: Mapping[int, int], row_id: int) -> Iterator[int]:
+    while row_id in links:
+        yield (row_id := links[row_id])

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Sequence
 from datetime import UTC
-from functools import cache, cached_property
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlencode
 
@@ -74,6 +74,7 @@ class _SocketClient(HttpClient):
 class _RestClient:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._versions: dict[str, tuple[str, bytes]] | None = None
         url = settings.manager.rest_url or ""
         if url.startswith("unix:"):
             self._http: HttpClient = _SocketClient(str(settings.path(url.removeprefix("unix:"))))
@@ -82,6 +83,9 @@ class _RestClient:
 
     def get(self, service: str, path: str, **query: str) -> bytes:
         """`service` is slurm for the controller and slurmdb for accounting."""
+        # No cached_property: before Python 3.12 it has one lock for all instances, and so for all clusters.
+        if self._versions is None:
+            self._versions = self._offered_versions()
         if service not in self._versions:
             raise JoulebookError(f"slurmrestd at {self._http.server} offers no /{service}/. See its option -s.")
         version, description = self._versions[service]
@@ -91,7 +95,7 @@ class _RestClient:
         try:
             return self._get(f"{service}/{version}/{path}" + (f"?{urlencode(query)}" if query else ""))
         except JoulebookError:
-            del self._versions  # It may come back upgraded.
+            self._versions = None  # It may come back upgraded.
             raise
 
     def listed(self, service: str, path: str, kind: type[_Entry], **query: str) -> list[_Entry]:
@@ -107,8 +111,7 @@ class _RestClient:
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"the reply of {self._http.server} is not as slurmrestd writes them: {error}") from None
 
-    @cached_property
-    def _versions(self) -> dict[str, tuple[str, bytes]]:
+    def _offered_versions(self) -> dict[str, tuple[str, bytes]]:
         paths = self._read(self._get("openapi/v3"), _Description).paths
         found = [match for path in paths if (match := _JOBS_PATH.fullmatch(path))]
         found.sort(key=lambda match: [int(number) for number in match[2][1:].split(".")])

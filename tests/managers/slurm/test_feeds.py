@@ -1,6 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
 import msgspec
 import pytest
 
+from joulebook.core.settings import settings_from
 from joulebook.managers.slurm import rest_feed
 from joulebook.managers.slurm.feeds import CommandFeed
 from tests.support.contract import stand_in
@@ -56,3 +60,27 @@ def test_only_a_job_that_asks_for_whole_nodes_is_exclusive(tmp_path, monkeypatch
     stand_in(tmp_path, "scontrol", "print('ClusterName = lab')")
     monkeypatch.setenv("PATH", str(tmp_path))
     assert [job.exclusive for job in CommandFeed().queue()] == [None, True]
+
+
+def test_a_silent_slurmrestd_does_not_hold_up_another_clusters(monkeypatch):
+    asked, released = Event(), Event()
+
+    def answer(target):
+        return b'{"paths": {"/slurm/v0.0.40/jobs": {}}, "nodes": [{"name": "n1", "state": ["POWERED_DOWN"]}]}'
+
+    def answer_late(target):
+        asked.set()
+        released.wait()
+        return answer(target)
+
+    settings = settings_from({"manager": {"rest_url": "http://127.0.0.1:1"}})
+    silent, other = rest_feed.RestFeed(settings), rest_feed.RestFeed(settings)
+    monkeypatch.setattr(silent._client, "_get", answer_late)
+    monkeypatch.setattr(other._client, "_get", answer)
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            threads.submit(silent.powered_down)
+            assert asked.wait(20)
+            assert threads.submit(other.powered_down).result(20) == ["n1"]
+        finally:
+            released.set()

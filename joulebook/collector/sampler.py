@@ -27,6 +27,8 @@ _PROMPT_WAIT_S = 0.1  # in every round, for the sensors that were this quick las
 _EDGE_WAIT_S = 0.5  # in the first and the last round, for all
 _CLOSING_WAIT_S = 0.2
 _STUCK_AFTER_S = 0.9
+# Keeps a block far inside the codec's limits, and the collector small, whatever the batch and the number of jobs.
+_MAX_READINGS_PER_BLOCK = 4000
 # macOS has no CLOCK_BOOTTIME, and there the monotonic clock counts sleep.
 _UPTIME_CLOCK: int = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
@@ -163,10 +165,6 @@ def _distinct_gpus(readings: list[Readings]) -> list[GpuDevice]:
         if gpu.job_ids and not leader.job_ids:
             devices[gpu.reading.uuid] = replace(leader, job_ids=gpu.job_ids)
     return sorted(devices.values(), key=lambda gpu: gpu.reading.uuid)
-
-
-# Keeps a block far inside the codec's limits, and the collector small, whatever the batch and the number of jobs.
-_MAX_READINGS_PER_BLOCK = 4000
 
 
 class Destination(Protocol):

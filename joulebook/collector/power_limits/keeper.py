@@ -19,6 +19,13 @@ from joulebook.core.settings.collector import Kind
 from joulebook.io.backoff import Seldom
 from joulebook.io.files import replacing, sync_folder
 
+log = logging.getLogger(__name__)
+
+# A BMC's restart or a driver's reload can drop a limit, so even one that does not change is looked at this often.
+CHECK_EVERY_S = 60.0
+RETRY_S = 5.0
+_ROUNDING_WATTS = 1.0
+
 
 class Saved(Struct, frozen=True, kw_only=True):
     found: Setting
@@ -66,14 +73,6 @@ class SavedLimits:
         else:
             self._path.unlink(missing_ok=True)
         sync_folder(self._path.parent)
-
-
-log = logging.getLogger(__name__)
-
-# A BMC's restart or a driver's reload can drop a limit, so even one that does not change is looked at this often.
-CHECK_EVERY_S = 60.0
-RETRY_S = 5.0
-_ROUNDING_WATTS = 1.0
 
 
 class Order(Struct, frozen=True):

@@ -25,44 +25,6 @@ from joulebook.core.wire import Instruction
 from joulebook.core.wire.power import LIMIT_KIND, OFFER_HEADER, Lease, Offer
 from joulebook.io.backoff import Seldom
 
-# A slow sensor misses rounds, and its last reading stands for this many.
-_STANDS_ROUNDS = 3
-_STANDS_AT_LEAST_MS = 15_000
-
-_Meter = tuple[MeterDomain, int, str, str]  # with its priority, sensor and name
-
-
-class Draws:
-    def __init__(self, interval_s: float) -> None:
-        self._stands_ms = max(_STANDS_ROUNDS * interval_s * 1000, _STANDS_AT_LEAST_MS)
-        self._counts: dict[_Meter, tuple[int, int]] = {}
-        self._watts: dict[_Meter, tuple[int, float]] = {}
-
-    def add(self, sample: Sample) -> None:
-        now_ms = sample.uptime_ms
-        self._watts = {key: one for key, one in self._watts.items() if now_ms - one[0] <= self._stands_ms}
-        for meter in sample.meters:
-            key = meter.domain, meter.priority, meter.sensor, meter.name
-            if (watts := self._read(key, meter, now_ms)) is not None:
-                self._watts[key] = now_ms, watts
-
-    def watts(self, domain: MeterDomain, sensor: str) -> dict[str, float]:
-        return {key[3]: watts for key, (_, watts) in self._watts.items() if (key[0], key[2]) == (domain, sensor)}
-
-    def node_watts(self) -> float | None:
-        best = max((key[1:3] for key in self._watts if key[0] == "node"), default=None)
-        return None if best is None else sum(self.watts("node", best[1]).values())
-
-    def _read(self, key: _Meter, meter: MeterReading, now_ms: int) -> float | None:
-        if meter.energy_uj is None:
-            return None if meter.power_mw is None else meter.power_mw / 1000
-        before_ms, before_uj = self._counts.get(key, (now_ms, 0))
-        self._counts[key] = now_ms, meter.energy_uj
-        used_uj = meter.energy_uj - before_uj
-        used_uj += (meter.wraps_at_uj or 0) if used_uj < 0 else 0
-        return used_uj / (now_ms - before_ms) / 1000 if used_uj >= 0 and now_ms > before_ms else None
-
-
 log = logging.getLogger(__name__)
 
 _OPENING_WAIT_S = 1.0
@@ -72,6 +34,11 @@ _FAILURES_BORNE = 2  # A device that goes on failing is counted at what it draws
 _LAGGING_ROUNDS = 3
 _REST_STEP = 0.15  # The BMC lags the devices too, so what it reads beyond them is followed slowly.
 _MAX_PROBLEM_CHARACTERS = 150  # Escaped, they still fit in an offer.
+# A slow sensor misses rounds, and its last reading stands for this many.
+_STANDS_ROUNDS = 3
+_STANDS_AT_LEAST_MS = 15_000
+
+_Meter = tuple[MeterDomain, int, str, str]  # with its priority, sensor and name
 
 
 def lease_s(settings: Settings) -> float:
@@ -94,7 +61,7 @@ class NodeLimits:
         ]
         self._keepers = [keeper for keeper in self._every_keeper if keeper.kind in allowed]
         self._lock = threading.Lock()
-        self._draws = Draws(self._interval_s)
+        self._draws = _Draws(self._interval_s)
         self._past_limits: deque[dict[str, float]] = deque(maxlen=_LAGGING_ROUNDS)
         self._rest_watts: float | None = None
         self._given: dict[str, float] = {}
@@ -215,6 +182,37 @@ class NodeLimits:
         """The node's limit as far as all its devices have taken it: the highest that any kind still holds."""
         watts = [keeper.node_watts for keeper in self._keepers if keeper.states]
         return None if None in watts else max((one for one in watts if one is not None), default=None)
+
+
+class _Draws:
+    def __init__(self, interval_s: float) -> None:
+        self._stands_ms = max(_STANDS_ROUNDS * interval_s * 1000, _STANDS_AT_LEAST_MS)
+        self._counts: dict[_Meter, tuple[int, int]] = {}
+        self._watts: dict[_Meter, tuple[int, float]] = {}
+
+    def add(self, sample: Sample) -> None:
+        now_ms = sample.uptime_ms
+        self._watts = {key: one for key, one in self._watts.items() if now_ms - one[0] <= self._stands_ms}
+        for meter in sample.meters:
+            key = meter.domain, meter.priority, meter.sensor, meter.name
+            if (watts := self._read(key, meter, now_ms)) is not None:
+                self._watts[key] = now_ms, watts
+
+    def watts(self, domain: MeterDomain, sensor: str) -> dict[str, float]:
+        return {key[3]: watts for key, (_, watts) in self._watts.items() if (key[0], key[2]) == (domain, sensor)}
+
+    def node_watts(self) -> float | None:
+        best = max((key[1:3] for key in self._watts if key[0] == "node"), default=None)
+        return None if best is None else sum(self.watts("node", best[1]).values())
+
+    def _read(self, key: _Meter, meter: MeterReading, now_ms: int) -> float | None:
+        if meter.energy_uj is None:
+            return None if meter.power_mw is None else meter.power_mw / 1000
+        before_ms, before_uj = self._counts.get(key, (now_ms, 0))
+        self._counts[key] = now_ms, meter.energy_uj
+        used_uj = meter.energy_uj - before_uj
+        used_uj += (meter.wraps_at_uj or 0) if used_uj < 0 else 0
+        return used_uj / (now_ms - before_ms) / 1000 if used_uj >= 0 and now_ms > before_ms else None
 
 
 def open_devices(kind: Kind, settings: Settings, node: str) -> Sequence[Device]:

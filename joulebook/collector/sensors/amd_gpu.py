@@ -3,28 +3,21 @@
 import re
 from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import GpuDevice, Readings, SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.readings import has_value
 from joulebook.collector.sensors.sysfs import FileMeter, read_text, read_whole
 from joulebook.core.samples import GpuReading, MeterReading
-from joulebook.core.settings.tables import read_table
 
 _AMD = "0x1002"
 _MI250 = ("0x7408", "0x740c")
 _MI300A = "0x74a0"
 
 
-class Options(Struct, frozen=True):
-    """There are none."""
-
-
 class AmdGpu:
     def __init__(self, context: SensorContext) -> None:
-        read_table(context.options, Options, "sensors.amd-gpu")
+        readings.refuse_options(context, "amd-gpu")
         drm = context.sys_root / "class/drm"
         folders = {
             (card / "device").resolve(): card.name
@@ -53,7 +46,7 @@ class AmdGpu:
                 meters[first] = replace(meters[first], power_mw=module_mw - module_mw // 2)
                 meters[second] = replace(meters[second], power_mw=module_mw // 2)
         gpus = tuple(card.state() for card in self._cards)
-        if not any(map(has_value, meters)) and all(gpu.reading.utilization_percent is None for gpu in gpus):
+        if not any(map(readings.has_value, meters)) and all(gpu.reading.utilization_percent is None for gpu in gpus):
             raise SensorUnavailableError("no AMD GPU reports its power or its load. They may be suspended")
         return Readings(meters=tuple(meters), gpus=gpus)
 

@@ -2,14 +2,10 @@
 
 from pathlib import Path
 
-from msgspec import Struct
-
 from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.readings import MAX_WHOLE
 from joulebook.collector.sensors.sysfs import FileMeter, check_readable, in_order, read_meters, read_text, whole
 from joulebook.core.samples import MeterDomain, MeterReading
-from joulebook.core.settings.tables import read_table
 
 # For each domain, the first pattern that matches is used: a total and its parts are both listed.
 _PREFIXES: tuple[tuple[MeterDomain, int, tuple[str, ...]], ...] = (
@@ -20,13 +16,9 @@ _PREFIXES: tuple[tuple[MeterDomain, int, tuple[str, ...]], ...] = (
 )
 
 
-class Options(Struct, frozen=True):
-    """There are none."""
-
-
 class Cray:
     def __init__(self, context: SensorContext) -> None:
-        read_table(context.options, Options, "sensors.cray")
+        readings.refuse_options(context, "cray")
         folder = context.sys_root / "cray/pm_counters"
         self._freshness = folder / "freshness"
         self._meters = [meter for entry in _PREFIXES for meter in _find_meters(folder, *entry)]
@@ -38,10 +30,10 @@ class Cray:
         # The files belong to one scan only if `freshness` stood still while they were read.
         for _ in range(3):
             scan = read_text(self._freshness)
-            readings = read_meters(self._meters)
+            meters = read_meters(self._meters)
             if read_text(self._freshness) == scan:
                 break
-        return Readings(meters=readings)
+        return Readings(meters=meters)
 
     def close(self) -> None:
         pass
@@ -67,4 +59,4 @@ def _millionths(line: str) -> int | None:
     """Of a line such as `873 W 1734094386309238 us`. Without its unit, the number may have been cut short."""
     words = line.split()
     amount = whole(words[0]) if len(words) > 1 and words[1] in ("J", "W") else None
-    return amount * 1_000_000 if amount is not None and amount * 1_000_000 <= MAX_WHOLE else None
+    return amount * 1_000_000 if amount is not None and amount * 1_000_000 <= readings.MAX_WHOLE else None

@@ -8,15 +8,7 @@ from msgspec import Struct
 
 from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import GpuDevice, GpuSlice, Readings, SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.readings import (
-    WHOLE_DEVICE_PPM,
-    counter_includes_cpu,
-    counter_scope_is_known,
-    energy_uj,
-    pci_address,
-    power_mw,
-)
-from joulebook.collector.sensors.remote import Pace, Period, Timeout, fetch, file_for_node, for_node
+from joulebook.collector.sensors.remote import PacedSensor, Period, Timeout, fetch, file_for_node, for_node
 from joulebook.core.samples import GpuReading, MeterReading
 from joulebook.core.settings.tables import read_table
 from joulebook.core.units import MIB
@@ -42,7 +34,7 @@ class Options(Struct, frozen=True, kw_only=True):
     min_period_s: Period = 5  # The shortest time between readings, however fast the sampling is.
 
 
-class Dcgm:
+class Dcgm(PacedSensor):
     def __init__(self, context: SensorContext) -> None:
         options = read_table(context.options, Options, _TABLE)
         if options.url is None:
@@ -53,10 +45,7 @@ class Dcgm:
             max_reply_bytes=MAX_REPLY_BYTES,
             ca_file=file_for_node(options.ca_file, context),
         )
-        self._pace = Pace(options.min_period_s)
-
-    def read(self) -> Readings:
-        return self._pace.read(self._ask)
+        super().__init__(options.min_period_s)
 
     def close(self) -> None:
         self._client.close()
@@ -98,17 +87,17 @@ class _Gpu:
 
     def meter(self) -> MeterReading:
         counter_uj = None
-        if counter_scope_is_known(self._model):
-            counter_uj = energy_uj(self._of_board(_ENERGY), 0.001) or None
+        if readings.counter_scope_is_known(self._model):
+            counter_uj = readings.energy_uj(self._of_board(_ENERGY), 0.001) or None
         return MeterReading(
             sensor="dcgm",
             name=self._uuid,
             domain="gpu",
             priority=readings.DCGM,
             device=self._uuid,
-            includes_cpu=counter_uj is not None and counter_includes_cpu(self._model),
+            includes_cpu=counter_uj is not None and readings.counter_includes_cpu(self._model),
             energy_uj=counter_uj,
-            power_mw=power_mw(self._of_board("POWER_USAGE")) if counter_uj is None else None,
+            power_mw=readings.power_mw(self._of_board("POWER_USAGE")) if counter_uj is None else None,
         )
 
     def state(self) -> GpuDevice:
@@ -124,15 +113,17 @@ class _Gpu:
             memory_total_bytes=_rounded(total_mib, MIB),
             clock_mhz=_rounded(self._of_board("SM_CLOCK")),
             temperature_c=_rounded(self._of_board("GPU_TEMP")),
-            power_limit_mw=power_mw(self._of_board("ENFORCED_POWER_LIMIT") or self._of_board("POWER_MGMT_LIMIT")),
+            power_limit_mw=readings.power_mw(
+                self._of_board("ENFORCED_POWER_LIMIT") or self._of_board("POWER_MGMT_LIMIT")
+            ),
         )
         # The label `device` is made from the exporter's index, so it does not name a file in /dev.
         address = self._labels.get("pci_bus_id")
         return GpuDevice(
             reading=reading,
-            pci_bus_id=pci_address(address) if address else None,
+            pci_bus_id=readings.pci_address(address) if address else None,
             slices=tuple(
-                GpuSlice(uuid=f"MIG-{self._uuid}/{instance}", share_ppm=int(share * WHOLE_DEVICE_PPM))
+                GpuSlice(uuid=f"MIG-{self._uuid}/{instance}", share_ppm=int(share * readings.WHOLE_DEVICE_PPM))
                 for instance, share in self._shares.items()
             ),
             job_ids=tuple(sorted(self._job_ids)),

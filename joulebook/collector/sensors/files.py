@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.readings import energy_uj, has_value, power_mw
 from joulebook.collector.sensors.sysfs import read_bytes
 from joulebook.core.errors import InputError
 from joulebook.core.samples import MeterDomain, MeterReading
@@ -90,7 +89,7 @@ class Files:
                 value, problems[entry.name] = None, f"{entry.name}: {path} {error}"
             if entry.domain is not None:
                 meters.append(_meter(entry, entry.domain, value))
-                if not has_value(meters[-1]):
+                if not readings.has_value(meters[-1]):
                     problems.setdefault(entry.name, f"{entry.name}: {path} gives {value}, which is no {entry.meter}")
             elif value is not None:
                 metrics.append((entry.name, value))
@@ -138,6 +137,6 @@ def _read_value(entry: FileSource, path: Path) -> float:
 def _meter(entry: FileSource, domain: MeterDomain, value: float | None) -> MeterReading:
     blank = MeterReading(sensor="files", name=entry.name, domain=domain, priority=readings.SITE)
     if entry.meter == "power":
-        return replace(blank, power_mw=power_mw(value))
-    wraps_at_uj = None if entry.wraps_at is None else energy_uj(entry.wraps_at * entry.scale)
-    return replace(blank, energy_uj=energy_uj(value), wraps_at_uj=wraps_at_uj)
+        return replace(blank, power_mw=readings.power_mw(value))
+    wraps_at_uj = None if entry.wraps_at is None else readings.energy_uj(entry.wraps_at * entry.scale)
+    return replace(blank, energy_uj=readings.energy_uj(value), wraps_at_uj=wraps_at_uj)

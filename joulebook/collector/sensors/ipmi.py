@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from joulebook.collector.sensors.ipmi_options import TABLE, Options
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.remote import Pace, for_node, read_password
+from joulebook.collector.sensors.remote import PacedSensor, for_node, read_password
 from joulebook.core.settings.tables import read_table
 
 if TYPE_CHECKING:
@@ -15,14 +15,14 @@ _SIGNS_OF_A_BMC = ("firmware/dmi/entries/38-*", "bus/acpi/devices/IPI0001:*")
 _DRIVER_REMEDY = f"Load the drivers: modprobe -a ipmi_si ipmi_devintf. Or set the BMC's host under [{TABLE}]."
 
 
-class Ipmi:
+class Ipmi(PacedSensor):
     def __init__(self, context: SensorContext) -> None:
         options = read_table(context.options, Options, TABLE)
         self._bmc = find_bmc(context, options)
-        self._pace = Pace(options.min_period_s)
+        super().__init__(options.min_period_s)
 
-    def read(self) -> Readings:
-        return self._pace.read(lambda: Readings(meters=self._bmc.read()))
+    def _ask(self) -> Readings:
+        return Readings(meters=self._bmc.read())
 
     def close(self) -> None:
         self._bmc.close()

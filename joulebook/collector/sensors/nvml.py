@@ -2,21 +2,15 @@
 
 from pathlib import Path
 
-from msgspec import Struct
-
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
-from joulebook.core.settings.tables import read_table
+from joulebook.collector.sensors.readings import refuse_options
 
 _LIBRARY = "libnvidia-ml.so.1"
 
 
-class Options(Struct, frozen=True):
-    """There are none."""
-
-
 class Nvml:
     def __init__(self, context: SensorContext) -> None:
-        read_table(context.options, Options, "sensors.nvml")
+        refuse_options(context, "nvml")
         _check_library(context.sys_root)
         # The binding takes over 3 MiB, which a node without the driver is spared.
         from joulebook.collector.sensors.nvml_devices import Driver

@@ -4,26 +4,19 @@ import re
 import time
 from pathlib import Path
 
-from msgspec import Struct
-
 from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
 from joulebook.collector.sensors.sysfs import FileMeter, check_readable, in_order, read_meters, read_text, read_whole
 from joulebook.core.samples import MeterDomain, MeterReading
-from joulebook.core.settings.tables import read_table
 
 _DIE = re.compile(r"-die-\d+")
 # Distinct counters are this close once in 250,000 times, and part again at the next reading.
 _MIRROR_TOLERANCE_UJ = 500_000
 
 
-class Options(Struct, frozen=True):
-    """There are none."""
-
-
 class Rapl:
     def __init__(self, context: SensorContext) -> None:
-        read_table(context.options, Options, "sensors.rapl")
+        readings.refuse_options(context, "rapl")
         self._zones = find_zones(context.sys_root)
         if not self._zones:
             raise _no_zones(context.sys_root)

@@ -1,46 +1,25 @@
 """What the sensors share: their context, the units of a sample, and which sensor counts where two overlap.
 
+What a device reports becomes None where it cannot be a reading.
+
 The order follows three rules: a counter misses nothing between samples, so it beats a power reading; a fine, fresh
 reading beats a coarse or relayed one; and a meter that names its GPU beats one that cannot.
 """
 
 import re
 
+from msgspec import Struct
+
 from joulebook.collector.sensors.protocol import SensorContext
 from joulebook.core.samples import MeterReading
 from joulebook.core.settings import Settings
+from joulebook.core.settings.tables import read_table
 
-# Turns what devices report into the units of a sample. What cannot be a reading becomes None.
 MAX_WHOLE = 2**63 - 1
 # No node draws this much. Devices say "unknown" with numbers such as 0xFFFF.
 MAX_WATTS = 65_000
 
 WHOLE_DEVICE_PPM = 1_000_000
-
-
-def power_mw(watts: object) -> int | None:
-    """Hardware that is on draws something, so 0 W is a meter's way to say that it does not know."""
-    if isinstance(watts, bool) or not isinstance(watts, int | float) or not 0 < watts < MAX_WATTS:
-        return None
-    return round(watts * 1000) or None
-
-
-def energy_uj(amount: object, joules_each: float = 1) -> int | None:
-    if isinstance(amount, bool) or not isinstance(amount, int | float):
-        return None
-    microjoules = amount * round(joules_each * 1_000_000)
-    return round(microjoules) if 0 <= microjoules <= MAX_WHOLE else None
-
-
-def has_value(reading: MeterReading) -> bool:
-    return reading.energy_uj is not None or reading.power_mw is not None
-
-
-def pci_address(text: str) -> str:
-    """As the kernel writes it: NVIDIA's 00000000:3B:00.0 is 0000:3b:00.0."""
-    domain, _, rest = text.lower().partition(":")
-    return f"{domain.lstrip('0').zfill(4)}:{rest}"
-
 
 # Which sensor counts where several cover one domain or one GPU. The highest wins, and the others fill its gaps.
 # The site declared it for this very machine.
@@ -69,6 +48,30 @@ HWMON_MODULE = 30  # the CPU must be subtracted, and there is no UUID
 REDFISH_GPU = 20
 
 
+def power_mw(watts: object) -> int | None:
+    """Hardware that is on draws something, so 0 W is a meter's way to say that it does not know."""
+    if isinstance(watts, bool) or not isinstance(watts, int | float) or not 0 < watts < MAX_WATTS:
+        return None
+    return round(watts * 1000) or None
+
+
+def energy_uj(amount: object, joules_each: float = 1) -> int | None:
+    if isinstance(amount, bool) or not isinstance(amount, int | float):
+        return None
+    microjoules = amount * round(joules_each * 1_000_000)
+    return round(microjoules) if 0 <= microjoules <= MAX_WHOLE else None
+
+
+def has_value(reading: MeterReading) -> bool:
+    return reading.energy_uj is not None or reading.power_mw is not None
+
+
+def pci_address(text: str) -> str:
+    """As the kernel writes it: NVIDIA's 00000000:3B:00.0 is 0000:3b:00.0."""
+    domain, _, rest = text.lower().partition(":")
+    return f"{domain.lstrip('0').zfill(4)}:{rest}"
+
+
 def counter_includes_cpu(model: str | None) -> bool:
     """A Grace Hopper's counter is the whole module's. Its power reading is the GPU's alone."""
     return "GH200" in (model or "")
@@ -86,3 +89,8 @@ def sensor_context(name: str, settings: Settings, node: str) -> SensorContext:
         settings_folder=settings.path("."),
         options=settings.sensors.get(name, {}),
     )
+
+
+def refuse_options(context: SensorContext, name: str) -> None:
+    """For a sensor that has none."""
+    read_table(context.options, Struct, f"sensors.{name}")

@@ -11,8 +11,15 @@ from msgspec.structs import replace
 
 from joulebook.collector.sensors import readings
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.readings import energy_uj, has_value, power_mw
-from joulebook.collector.sensors.remote import Pace, Period, Timeout, fetch, file_for_node, for_node, read_password
+from joulebook.collector.sensors.remote import (
+    PacedSensor,
+    Period,
+    Timeout,
+    fetch,
+    file_for_node,
+    for_node,
+    read_password,
+)
 from joulebook.core.errors import SettingsError
 from joulebook.core.samples import MeterDomain, MeterReading
 from joulebook.core.settings.tables import read_table
@@ -23,57 +30,13 @@ from joulebook.io.http import HttpClient
 Quantity = Literal["joules", "watts", "kwh"]
 
 # Best first. Many BMCs count whole kilowatt-hours, and a node takes hours to use one.
-QUANTITIES: tuple[Quantity, ...] = ("joules", "watts", "kwh")
+_QUANTITIES: tuple[Quantity, ...] = ("joules", "watts", "kwh")
 
 _METRICS = {"joules": "EnergyJoules", "watts": "PowerWatts", "kwh": "EnergykWh"}
 _READING_TYPES = {"joules": "EnergyJoules", "watts": "Power", "kwh": "EnergykWh"}
 _QUOTED_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
 _PART = re.compile(r"cpu|gpu|processor|memory|sub-?system|fan|storage|accelerator", re.IGNORECASE)
-
-
-def reading(resource: Any, quantity: Quantity) -> int | None:
-    """In milliwatts for watts, and otherwise in microjoules."""
-    if not _is_enabled(resource):
-        return None
-    if dig(resource, "ReadingType") == _READING_TYPES[quantity]:
-        value = dig(resource, "Reading")
-    elif quantity == "watts" and dig(resource, "PowerControl") is not None:
-        value = _consumed_watts(resource)
-    else:
-        value = dig(resource, _METRICS[quantity], "Reading")
-    if isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value):
-        value = float(value)
-    if quantity == "watts":
-        return power_mw(value)
-    return energy_uj(value, J_PER_KWH if quantity == "kwh" else 1) or None
-
-
-def dig(resource: Any, *keys: str) -> Any:
-    """None wherever a reply lacks the shape that it should have."""
-    for key in keys:
-        resource = resource.get(key) if isinstance(resource, dict) else None
-    return resource
-
-
-def items(resource: Any, *keys: str) -> list[Any]:
-    found = dig(resource, *keys)
-    return found if isinstance(found, list) else []
-
-
-def _consumed_watts(power: Any) -> Any:
-    # After the server's own entry, Lenovo lists the CPUs and the memory, which are parts of it.
-    for control in items(power, "PowerControl"):
-        if not _PART.search(f"{dig(control, 'PhysicalContext')} {dig(control, 'Name')}"):
-            return dig(control, "PowerConsumedWatts") if _is_enabled(control) else None
-    return None
-
-
-def _is_enabled(resource: Any) -> bool:
-    return dig(resource, "Status", "State") in (None, "Enabled")
-
-
-MAX_MEMBERS = 256
-
+_MAX_MEMBERS = 256
 _TABLE = "sensors.redfish"
 _CHASSIS = "/redfish/v1/Chassis"
 _NO_SUCH_RESOURCE = (400, 404, 405, 410, 501)
@@ -120,7 +83,7 @@ class _Source(Struct, frozen=True):
     priority: int = readings.REDFISH_NODE
 
 
-class Redfish:
+class Redfish(PacedSensor):
     def __init__(self, context: SensorContext) -> None:
         options = read_table(context.options, Options, _TABLE)
         if options.url is None:
@@ -140,10 +103,7 @@ class Redfish:
             raise SettingsError(f"{_TABLE}.url: http would send the password in the clear. Use https.")
         self._chassis = options.chassis and for_node(options.chassis, context)
         self._sources = [_Source(for_node(options.resource, context), None)] if options.resource else []
-        self._pace = Pace(options.min_period_s)
-
-    def read(self) -> Readings:
-        return self._pace.read(self._ask)
+        super().__init__(options.min_period_s)
 
     def close(self) -> None:
         self._client.close()
@@ -151,7 +111,7 @@ class Redfish:
     def _ask(self) -> Readings:
         self._sources = self._sources or self._discover()
         meters = tuple(self._read_source(index) for index in range(len(self._sources)))
-        if not any(map(has_value, meters)):
+        if not any(map(readings.has_value, meters)):
             raise SensorUnavailableError(f"{self._client.server}{meters[0].name} has no power or energy reading")
         return Readings(meters=meters)
 
@@ -195,7 +155,7 @@ class Redfish:
             chassis = self.resource(path)
             if dig(chassis, "ChassisType") in _NOT_A_NODE:
                 continue
-            systems = len(items(chassis, "Links", "ComputerSystems"))
+            systems = len(_items(chassis, "Links", "ComputerSystems"))
             if systems == 1:
                 with_system.append(name)
             if systems <= 1 and (source := self._find_source(path, chassis)):
@@ -233,11 +193,11 @@ class Redfish:
     def _members(self, path: str) -> list[str]:
         members: list[str] = []
         page = self.resource(path)
-        while (found := list(filter(None, map(_link, items(page, "Members"))))) and len(members) < MAX_MEMBERS:
+        while (found := list(filter(None, map(_link, _items(page, "Members"))))) and len(members) < _MAX_MEMBERS:
             members += found
             more = dig(page, "Members@odata.nextLink")
             page = self.resource(more) if isinstance(more, str) else None
-        return members[:MAX_MEMBERS]
+        return members[:_MAX_MEMBERS]
 
     def resource(self, path: str) -> Any:
         """Its JSON, or None if there is no such resource."""
@@ -258,11 +218,52 @@ class Redfish:
             raise SensorUnavailableError(f"{where} does not answer in JSON", f"Check url under [{_TABLE}].") from None
 
 
+def reading(resource: Any, quantity: Quantity) -> int | None:
+    """In milliwatts for watts, and otherwise in microjoules."""
+    if not _is_enabled(resource):
+        return None
+    if dig(resource, "ReadingType") == _READING_TYPES[quantity]:
+        value = dig(resource, "Reading")
+    elif quantity == "watts" and dig(resource, "PowerControl") is not None:
+        value = _consumed_watts(resource)
+    else:
+        value = dig(resource, _METRICS[quantity], "Reading")
+    if isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value):
+        value = float(value)
+    if quantity == "watts":
+        return readings.power_mw(value)
+    return readings.energy_uj(value, J_PER_KWH if quantity == "kwh" else 1) or None
+
+
+def dig(resource: Any, *keys: str) -> Any:
+    """None wherever a reply lacks the shape that it should have."""
+    for key in keys:
+        resource = resource.get(key) if isinstance(resource, dict) else None
+    return resource
+
+
+def _items(resource: Any, *keys: str) -> list[Any]:
+    found = dig(resource, *keys)
+    return found if isinstance(found, list) else []
+
+
+def _consumed_watts(power: Any) -> Any:
+    # After the server's own entry, Lenovo lists the CPUs and the memory, which are parts of it.
+    for control in _items(power, "PowerControl"):
+        if not _PART.search(f"{dig(control, 'PhysicalContext')} {dig(control, 'Name')}"):
+            return dig(control, "PowerConsumedWatts") if _is_enabled(control) else None
+    return None
+
+
+def _is_enabled(resource: Any) -> bool:
+    return dig(resource, "Status", "State") in (None, "Enabled")
+
+
 def _best(resources: Iterable[tuple[str, Any]]) -> _Source | None:
     offers = [
         (rank, _Source(path, quantity))
         for path, resource in resources
-        for rank, quantity in enumerate(QUANTITIES)
+        for rank, quantity in enumerate(_QUANTITIES)
         if reading(resource, quantity) is not None
     ]
     return min(offers, key=lambda offer: offer[0])[1] if offers else None

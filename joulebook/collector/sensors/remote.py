@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +17,7 @@ Period = Annotated[float, Meta(ge=0, le=600)]
 Timeout = Annotated[float, Meta(gt=0, le=120)]
 
 
-class Pace:
+class PacedSensor(ABC):
     """Keeps fast sampling from hammering a slow device."""
 
     def __init__(self, min_period_s: float) -> None:
@@ -25,14 +25,17 @@ class Pace:
         self._period_s = 0.9 * min_period_s
         self._asked_s = -math.inf
 
-    def read(self, ask: Callable[[], Readings]) -> Readings:
+    def read(self) -> Readings:
         """A failure starts no pause: the empty readings would hide it from the sampler, which backs off by itself."""
         now_s = time.monotonic()
         if now_s - self._asked_s < self._period_s:
             return Readings()
-        readings = ask()
+        readings = self._ask()
         self._asked_s = now_s
         return readings
+
+    @abstractmethod
+    def _ask(self) -> Readings: ...
 
 
 def for_node(template: str, context: SensorContext) -> str:

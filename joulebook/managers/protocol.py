@@ -47,9 +47,11 @@ class Feed(Protocol):
 
     def last_switch(self, job: Job) -> tuple[float, float] | None:
         """When the attempt was last suspended or resumed, and its elapsed time by then. None if that is not known."""
+        return None
 
     def is_placeholder(self, job: Job) -> bool:
         """Whether the record only stands for jobs that have yet to be split off from it."""
+        return False
 
     def nodes(self) -> list[NodeInfo]: ...
 
@@ -115,7 +117,8 @@ class Manager(Protocol):
     def jobs(self, query: JobQuery, options: ReadOptions, *, all_users: bool = False) -> Listing:
         """At least the attempts that match. The caller's own, unless the query or `all_users` says otherwise."""
 
-    def nodes(self) -> list[NodeInfo]: ...
+    def nodes(self) -> list[NodeInfo]:
+        return self.feed().nodes()
 
     def feed(self) -> Feed:
         """Asks the manager nothing yet. Raises SettingsError for wrong settings."""

@@ -25,25 +25,8 @@ from joulebook.managers.flux.records import Allocation, Record, ResourceSet, Sha
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import SavedJson
 
-
-class Options(Struct, frozen=True, kw_only=True):
-    """Which instance of Flux is followed."""
-
-    uri: str | None = None  # The instance to ask. Left out, it is `FLUX_URI`, else the system instance.
-    recursive: bool = False  # Also lists the jobs inside your own running instances, one level down.
-
-
-def options_of(settings: Settings) -> Options:
-    return read_table(settings.managers.get("flux", {}), Options, "managers.flux")
-
-
-def cluster_name(settings: Settings) -> str:
-    """An instance has no name of its own."""
-    return settings.site.cluster or "flux"
-
-
-QUICK_TIMEOUT_S, LISTING_TIMEOUT_S = 30, 600
-IDS_AT_A_TIME = 1000
+QUICK_TIMEOUT_S, _LISTING_TIMEOUT_S = 30, 600
+_IDS_AT_A_TIME = 1000
 
 # Runs in Flux's own Python. `flux job info` would take two processes for each job.
 _LOOK_UP = """\
@@ -55,6 +38,13 @@ for job in flux.job.JobKVSLookup(flux.Flux(), sys.argv[2:], sys.argv[1].split(",
 _UNKNOWN_IDS = re.compile(r"(?:JobID \S+ unknown(?:; )?)+")
 # The period is counted back from when the command starts, which is later than now.
 _MARGIN_S = 120
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """Which instance of Flux is followed."""
+
+    uri: str | None = None  # The instance to ask. Left out, it is `FLUX_URI`, else the system instance.
+    recursive: bool = False  # Also lists the jobs inside your own running instances, one level down.
 
 
 class Answer(Struct):
@@ -71,7 +61,8 @@ class _Jobs(Struct):
 
 class Client:
     def __init__(self, settings: Settings) -> None:
-        self.options, self.cluster = options_of(settings), cluster_name(settings)
+        self.options = read_table(settings.managers.get("flux", {}), Options, "managers.flux")
+        self.cluster = settings.site.cluster or "flux"  # An instance has no name of its own.
         self._environment = {**os.environ, "FLUX_URI": self.options.uri} if self.options.uri else None
 
     def text(self, *words: str) -> str:
@@ -99,7 +90,7 @@ class Client:
         # The filters are for the inner jobs. They do not apply to those that are named.
         filters = ["--filter=active,inactive", "--user=all", "--count=0"]
         recursion = ["--recursive", *filters] if self._recursion(inner) else []
-        for batch in chunks(numbers, IDS_AT_A_TIME):
+        for batch in chunks(numbers, _IDS_AT_A_TIME):
             try:
                 part = self.jobs(*recursion, *batch)
             except CommandRefusedError as error:
@@ -111,7 +102,7 @@ class Client:
 
     def jobs(self, *words: str, parent: JobKey | None = None, above: bool = False) -> Answer:
         """`above` asks the instance that this one runs in."""
-        with self._output_of([*["--parent"] * above, "jobs", "--json", *words], LISTING_TIMEOUT_S) as output:
+        with self._output_of([*["--parent"] * above, "jobs", "--json", *words], _LISTING_TIMEOUT_S) as output:
             saved = SavedJson(Source("the answer of flux jobs", output), "flux jobs --json")
         raws = list(saved.values())
         documents = list(saved.records(raws, _Jobs))
@@ -125,9 +116,9 @@ class Client:
     def histories(self, numbers: Sequence[str], *, with_resources: bool = False) -> dict[str, History]:
         """Of the jobs that the caller may read: their own, or all for the instance's owner."""
         histories: dict[str, History] = defaultdict(History)
-        for batch in chunks(numbers, IDS_AT_A_TIME):
+        for batch in chunks(numbers, _IDS_AT_A_TIME):
             words = ["python", "-c", _LOOK_UP, "eventlog,R" if with_resources else "eventlog", *batch]
-            with self._output_of(words, LISTING_TIMEOUT_S) as output:
+            with self._output_of(words, _LISTING_TIMEOUT_S) as output:
                 saved = SavedJson(Source("the answer of flux python", output), "Flux")
             for event in saved.records(saved.values(), Event):
                 histories[event.number or ""].add(event)

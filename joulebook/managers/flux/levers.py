@@ -6,6 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from msgspec import Struct
+
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.feedback import DRAINED, HELD, LeverName, Move, Position, SchedulerSetup
 from joulebook.core.job_ids import decimal_id
@@ -39,12 +41,14 @@ class FluxLevers:
 
     def lever(self, name: LeverName) -> Lever:
         if name == "drain":
-            return Drains(self._client)
-        return Holds(self._client) if name == "hold" else Urgencies(self._client)
+            return _Drains(self._client)
+        return _Holds(self._client) if name == "hold" else _Urgencies(self._client)
 
     def setup(self, table: Feedback) -> SchedulerSetup:
+        if not (owner := self._client.text("getattr", "security.owner").strip()).isdecimal():
+            raise InputError("flux getattr security.owner gave no user id")
         # Whether root counts as the owner is the instance's setting, and shows only by trying.
-        if os.getuid() not in (0, owner := _whole(self._client.text("getattr", "security.owner"))):
+        if os.getuid() not in (0, int(owner)):
             return SchedulerSetup(no_site_factor=f"only the instance's owner, uid {owner}, can raise an urgency.")
         with contextlib.suppress(CommandRefusedError):
             if "mf_priority" in self._client.text("jobtap", "list"):
@@ -73,38 +77,36 @@ class FluxLevers:
         return True
 
 
-class Urgencies:
+class _Urgencies(Struct):
     """The lever "priority". A held job is not `readable`, since any urgency that it was given would release it."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    client: Client
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         return {
-            f"{self._client.cluster}/{record.number}": _position(
+            f"{self.client.cluster}/{record.number}": _position(
                 record,
                 None if record.urgency in (DEFAULT_URGENCY, HOLD_URGENCY, None) else str(record.urgency),
                 readable=record.urgency not in (HOLD_URGENCY, None),
             )
-            for record in _waiting(self._client).values()
+            for record in _waiting(self.client).values()
         }
 
     def write(self, moves: Sequence[Move]) -> str | None:
-        waiting, complaints = _waiting(self._client), []
+        waiting, complaints = _waiting(self.client), []
         for move in moves:
             was = int(move.position.value or DEFAULT_URGENCY)
             if (record := waiting.get(move.position.address)) and record.urgency == was:
-                complaints.append(_swap_urgency(self._client, record.number, was, int(move.value or DEFAULT_URGENCY)))
+                complaints.append(_swap_urgency(self.client, record.number, was, int(move.value or DEFAULT_URGENCY)))
             else:
                 complaints.append(_changed(move.position.address))
         return next(filter(None, complaints), None)
 
 
-class Holds:
+class _Holds(Struct):
     """The lever "hold". The job's eventlog, which its owner cannot write, says who held it and at which urgency."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    client: Client
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         waiting, held = self._look()
@@ -112,7 +114,7 @@ class Holds:
         for number, record in waiting.items():
             value = None if number not in held else HELD if held[number].holder() == os.getuid() else _THEIR_HOLD
             is_shown = record.urgency != HOLD_URGENCY or number in held
-            positions[f"{self._client.cluster}/{number}"] = _position(record, value, readable=is_shown)
+            positions[f"{self.client.cluster}/{number}"] = _position(record, value, readable=is_shown)
         return positions
 
     def write(self, moves: Sequence[Move]) -> str | None:
@@ -120,40 +122,39 @@ class Holds:
         for move in moves:
             number = move.position.address
             if move.value is not None and number in waiting and (was := waiting[number].urgency):
-                complaints.append(_swap_urgency(self._client, number, was, HOLD_URGENCY))
+                complaints.append(_swap_urgency(self.client, number, was, HOLD_URGENCY))
             elif move.value is None and number in held and held[number].holder() == os.getuid():
-                complaints.append(_swap_urgency(self._client, number, HOLD_URGENCY, held[number].urgency_before_hold()))
+                complaints.append(_swap_urgency(self.client, number, HOLD_URGENCY, held[number].urgency_before_hold()))
             else:
                 complaints.append(_changed(number))
         return next(filter(None, complaints), None)
 
     def _look(self) -> tuple[dict[str, Record], dict[str, History]]:
-        waiting = _waiting(self._client)
+        waiting = _waiting(self.client)
         held = [number for number, record in waiting.items() if record.urgency == HOLD_URGENCY]
-        return waiting, self._client.histories(held)
+        return waiting, self.client.histories(held)
 
 
-class Drains:
+class _Drains(Struct):
     """The lever "drain". joulebook knows its own drains by their reason, and neither replaces nor lifts any other."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    client: Client
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         reasons: dict[int, str] = {}
-        for line in self._client.text("resource", "drain", "--no-header", "--format=@{ranks} {reason}").splitlines():
+        for line in self.client.text("resource", "drain", "--no-header", "--format=@{ranks} {reason}").splitlines():
             ranks, _, reason = line.partition(" ")
             with contextlib.suppress(ValueError):  # A reason can run over several lines.
                 reasons |= dict.fromkeys(ids_in(ranks[1:]) if ranks.startswith("@") else (), reason.strip())
         by_host = defaultdict(list)
-        for rank, share in self._client.shares().items():
+        for rank, share in self.client.shares().items():
             by_host[share.host].append(rank)
         positions = {}
         for host, own in by_host.items():
             given = [reasons[rank] for rank in own if rank in reasons]
             theirs = [f"drained: {printable(reason[:200])}" for reason in given if not reason.startswith(_OUR_DRAIN)]
             value = theirs[0] if theirs else DRAINED if given else None
-            positions[f"{self._client.cluster}/{host}"] = Position(value, address=",".join(map(str, own)))
+            positions[f"{self.client.cluster}/{host}"] = Position(value, address=",".join(map(str, own)))
         return positions
 
     def write(self, moves: Sequence[Move]) -> str | None:
@@ -166,7 +167,7 @@ class Drains:
             # Without --force, Flux refuses to replace a reason that was given in between.
             drain = ["drain", position.address, f"{_OUR_DRAIN} {printable(move.reason)}"]
             try:
-                _order(self._client, "resource", *(["undrain", position.address] if move.value is None else drain))
+                _order(self.client, "resource", *(["undrain", position.address] if move.value is None else drain))
             except CommandRefusedError as error:
                 complaints.append(error.said)
         return next(iter(complaints), None)
@@ -211,9 +212,3 @@ def _order(client: Client, *words: str) -> str:
 
 def _changed(number: str) -> str:
     return f"job {number} has just started or ended, or someone else has changed its urgency"
-
-
-def _whole(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise InputError("flux getattr security.owner gave no user id")
-    return int(text)

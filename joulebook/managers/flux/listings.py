@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType, field
@@ -14,20 +14,20 @@ from joulebook.core.job_ids import decimal_id
 from joulebook.core.jobs import Job, JobKey, Listing, Skipped
 from joulebook.core.text import printable
 from joulebook.io.inputs import decode, head
-from joulebook.managers.flux.records import (
-    DEFAULT_URGENCY,
-    HOLD_URGENCY,
-    Allocation,
-    Record,
-    ResourceSet,
-    Seconds,
-    ids_in,
-    job_of,
-    shares_by_rank,
-)
+from joulebook.managers.flux import records
+from joulebook.managers.flux.records import Record, ResourceSet, job_of
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import Inside, SavedJson, key_paths
 
+_MAX_NESTING = 8
+GPUS_UNKNOWN = "flux jobs names no GPUs, so they are left out wherever a job's R, which does, could not be read."
+
+_UIDS = "Flux's events give users by their numeric ids. Read `flux jobs --json` with them for the names."
+_NO_ID = (
+    "an eventlog does not say whose it is. Name the file after the job, as in ƒ36DEHLB.eventlog, "
+    "or read the job's `flux jobs --json` with it"
+)
+_STATES = get_args(records.State)
 _STATE_AFTER = {"validate": "DEPEND", "depend": "PRIORITY", "priority": "SCHED"}
 _RESULT_OF_EXCEPTION = {"cancel": "CANCELED", "timeout": "TIMEOUT"}
 _FROM_JOBSPEC = {f"attributes.system.{name}": name for name in ("bank", "project", "queue", "duration")} | {
@@ -65,7 +65,7 @@ class _Jobspec(Struct):
 
 
 class Event(Struct, frozen=True):
-    timestamp: Seconds
+    timestamp: records.Seconds
     name: str
     context: dict[str, Any] | None = None
     # The journal adds these.
@@ -90,21 +90,21 @@ class History:
         if event.name in _TELLING and (event.jobspec or (event.timestamp, event.name) not in self._events):
             self._events[event.timestamp, event.name] = event
 
-    def holding(self) -> Allocation | None:
+    def holding(self) -> records.Allocation | None:
         if self.resources is None:
             return None
         releases = [
-            (event.timestamp, frozenset(ids_in(str(context.get("ranks", "")))))
+            (event.timestamp, frozenset(records.ids_in(str(context.get("ranks", "")))))
             for event, context in self._in_order()
             if event.name == "release" and not context.get("final") and context.get("ranks") != "all"
         ]
-        return Allocation(shares_by_rank(self.resources), releases)
+        return records.Allocation(records.shares_by_rank(self.resources), releases)
 
     def holder(self) -> int | None:
         """The user who put the job on its present hold. None if it is not held, or was submitted so."""
         holder, was_held = None, False
         for event, context in self._urgencies():
-            is_held = context["urgency"] == HOLD_URGENCY
+            is_held = context["urgency"] == records.HOLD_URGENCY
             if not (is_held and was_held):
                 holder = context.get("userid") if is_held and event.name == "urgency" else None
             was_held = is_held
@@ -112,7 +112,7 @@ class History:
 
     def urgency_before_hold(self) -> int:
         urgencies = (context["urgency"] for _, context in reversed(self._urgencies()))
-        return next((urgency for urgency in urgencies if urgency != HOLD_URGENCY), DEFAULT_URGENCY)
+        return next((urgency for urgency in urgencies if urgency != records.HOLD_URGENCY), records.DEFAULT_URGENCY)
 
     def record(self, number: str, now_s: float) -> Record:
         """What `flux jobs` would say, as far as the events tell it."""
@@ -172,17 +172,6 @@ def _asked(jobspec: _Jobspec | None) -> dict[str, Any]:
     return {"name": name} | {key: getattr(system, key) for key in ("bank", "project", "queue", "duration")}
 
 
-MAX_NESTING = 8
-GPUS_UNKNOWN = "flux jobs names no GPUs, so they are left out wherever a job's R, which does, could not be read."
-
-_UIDS = "Flux's events give users by their numeric ids. Read `flux jobs --json` with them for the names."
-_NO_ID = (
-    "an eventlog does not say whose it is. Name the file after the job, as in ƒ36DEHLB.eventlog, "
-    "or read the job's `flux jobs --json` with it"
-)
-_STATES = ("NEW", "DEPEND", "PRIORITY", "SCHED", "RUN", "CLEANUP", "INACTIVE")
-
-
 class _Shape(Struct):
     """Tells the kinds of value in a file apart."""
 
@@ -205,8 +194,8 @@ def is_flux_listing(start: bytes) -> bool:
 
 def listed(saved: SavedJson, raws: Iterable[Raw], parent: JobKey | None) -> Iterator[tuple[Record, Job]]:
     """Each good record with its job, and after it those that ran inside it."""
-    if parent and parent.id.count(".") >= MAX_NESTING:
-        raise LimitError(f"Flux's instances are nested more than {MAX_NESTING} deep in the listing, the limit.")
+    if parent and parent.id.count(".") >= _MAX_NESTING:
+        raise LimitError(f"Flux's instances are nested more than {_MAX_NESTING} deep in the listing, the limit.")
     for record, job in saved.each(raws, Record, lambda record: (record, job_of(record, parent=parent))):
         yield record, job
         if record.jobs:

@@ -26,51 +26,101 @@ from joulebook.managers.flux.levers import PRIORITY_RANGE, FluxLevers
 from joulebook.managers.flux.listings import GPUS_UNKNOWN, is_flux_listing, read_saved
 from joulebook.managers.flux.records import Allocation, Record, job_of, nodes_of
 from joulebook.managers.levers import Levers
-from joulebook.managers.protocol import Abilities, Feed, OwnerCommands, ReadOptions, Source
+from joulebook.managers.protocol import Abilities, Feed, Manager, OwnerCommands, ReadOptions, Source
 
 logger = logging.getLogger(__name__)
 
-
-def enclosing_job(client: Client) -> JobKey | None:
-    # The system's instance is reached without a URI, and one from the settings is taken to be a cluster's.
-    if client.options.uri or "FLUX_URI" not in os.environ:
-        return None
-    try:
-        slurm_job, path = _slurm_job(), _path(client)
-        if path is None:
-            return slurm_job
-        _, job = client.jobs(path.rpartition(INSIDE)[2], above=True).pairs[0]
-    except (JoulebookError, ValueError, IndexError) as error:
-        logger.warning("going on without the allocation that this Flux instance runs in: %s", error)
-        return None
-    if slurm_job:
-        return JobKey(slurm_job.cluster, f"{slurm_job.id}{INSIDE}{path}", job.submit_s)
-    return JobKey(client.cluster, path, job.submit_s)
+Row = TypeVar("Row", bound=Struct)
 
 
-def _path(client: Client) -> str | None:
-    try:
-        return decimal_path(client.text("getattr", "jobid-path").strip())
-    except CommandRefusedError:
-        return None  # An older Flux has no such attribute.
+def _wait_reason(job: Job, wait: Wait) -> WaitReason:
+    reason = partial(WaitReason, code=wait.code, remedy="Nothing.")
+    detail = f": {wait.detail}" if wait.detail else ""
+    if wait.code == "held":
+        # An inner job has no id that the outer instance takes.
+        command = job.raw_id and f"flux job urgency {job.raw_id} default"
+        return reason(kind="hold", text="Its urgency is 0.", waiting_helps=False, remedy="Release it.", command=command)
+    if wait.code == "DEPEND":
+        text = f"It waits for another job, a start time or a limit of its bank{detail}."
+        return reason(text=f"{text} Waiting helps if that can be met.", waiting_helps=None)
+    if wait.code == "SCHED":
+        text = f"It waits for the scheduler to give it resources{detail}. Waiting helps if its queue is started."
+        remedy = "Nothing. To see whether it is:"
+        return reason(kind="turn", text=text, waiting_helps=None, remedy=remedy, command="flux queue status")
+    remedy = "If this lasts, ask an administrator whether your user is in a bank."
+    return reason(text="It has not yet been given a priority.", waiting_helps=None, remedy=remedy)
 
 
-def _slurm_job() -> JobKey | None:
-    raw_id = os.environ.get("SLURM_JOB_ID", "")
-    if not raw_id.isdecimal():
-        return None
-    squeue = ["squeue", "--noheader", f"--jobs={raw_id}", "--format=%A %i %V"]
-    with output_of(squeue, QUICK_TIMEOUT_S, environment={**os.environ, "SLURM_TIME_FORMAT": "%s"}) as output:
-        rows = [line.split() for line in output.read().decode(errors="replace").splitlines()]
-    # The id of an array's last task lists the whole array.
-    own = [row for row in rows if row[:1] == [raw_id]]
-    if not own:
-        raise JoulebookError(f"squeue does not list job {raw_id}")
-    _, job_id, submit = own[0]
-    return JobKey(os.environ.get("SLURM_CLUSTER_NAME"), job_id, float(submit))
+class Flux(Manager):
+    abilities = Abilities(
+        title="Flux",
+        export_command="flux jobs -A -a -c 0 --json > jobs.json",
+        levers=("priority", "hold", "drain"),
+        priority_range=PRIORITY_RANGE,
+        cancels=True,
+        wait_reason=_wait_reason,
+        owner_commands=OwnerCommands(
+            look="flux exec --label-io --jobid={raw_id} {command}", cancel="flux cancel {ids}"
+        ),
+        lacks=(
+            "Flux records no CPU time, memory or energy, so a job's use is known only where it was sampled.",
+            "A job's owner can release it from a hold, so an exhausted budget steers and does not enforce.",
+            "Jobs ask for no memory, so none is suggested.",
+            "A job has no comment, so it cannot ask for a green start.",
+            "A job that Flux purges before the watcher has read it is lost.",
+            "The jobs of a nested instance can be listed only while it runs, and only by its owner.",
+        ),
+    )
 
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
 
-Row = TypeVar("Row")
+    def unavailable_reason(self) -> str | None:
+        if (path := shutil.which("flux")) is None:
+            return "flux is not on the PATH"
+        # Flux CD, a tool for Kubernetes, has a command of the same name.
+        prefix = os.path.dirname(os.path.dirname(os.path.realpath(path)))
+        is_meant = (
+            self._settings.manager.kind == "flux" or "flux" in self._settings.managers or "FLUX_URI" in os.environ
+        )
+        if is_meant or any(os.path.isdir(f"{prefix}/{folder}/flux") for folder in ("libexec", "lib", "lib64")):
+            return None
+        return "the flux on the PATH does not look like flux-core's"
+
+    def jobs(self, query: JobQuery, options: ReadOptions, *, all_users: bool = False) -> Listing:
+        client = Client(self._settings)
+        parent = None
+        if query.ids:
+            answer = _named(client, query.ids)
+        else:
+            parent = _enclosing_job(client)
+            user = "all" if all_users or query.users or query.accounts else str(os.getuid())
+            answer = client.since(query.since_s, user, parent)
+        # Looking up R is what takes time, so it is done for the wanted jobs alone.
+        own = {
+            record.number: job.id
+            for record, job in answer.pairs
+            if job.start_s and (job.parent and job.parent.id) == (parent and parent.id) and query.matches(job)
+        }
+        holdings = {own[number]: holding for number, holding in client.holdings(list(own)).items()}
+        jobs = _with_holdings(answer.pairs, holdings)
+        is_short = any(job.start_s and job.gpus is None and query.matches(job) for job in jobs)
+        return Listing(jobs, answer.skipped, [GPUS_UNKNOWN] if is_short else [])
+
+    def feed(self) -> Feed:
+        return _FluxFeed(Client(self._settings))
+
+    def levers(self) -> Levers:
+        return FluxLevers(Client(self._settings))
+
+    def recognises(self, head: bytes) -> bool:
+        return is_flux_listing(head)
+
+    def read_listings(self, sources: Sequence[Source], options: ReadOptions) -> Listing:
+        return read_saved(sources)
+
+    def flags(self, job: Job, suggestion: Suggestion) -> str | None:
+        return flux_flags(job, suggestion)
 
 
 class _Bank(Struct):
@@ -86,7 +136,7 @@ class _Member(Struct):
     active: int
 
 
-class FluxFeed:
+class _FluxFeed(Feed):
     def __init__(self, client: Client) -> None:
         self._client = client
         self._running: dict[tuple[str, float], Allocation] = {}
@@ -100,7 +150,7 @@ class FluxFeed:
         keys = [(record.number, record.t_submit) for record, job in pairs if job.start_s and not job.parent]
         new = self._client.holdings([key[0] for key in keys if key not in self._running])
         self._running = {key: holding for key in keys if (holding := self._running.get(key) or new.get(key[0]))}
-        return with_holdings(pairs, {number: holding for (number, _), holding in self._running.items()})
+        return _with_holdings(pairs, {number: holding for (number, _), holding in self._running.items()})
 
     def ended(self, since_s: float, until_s: float) -> list[Job]:
         pairs = _pairs(self._client.since(since_s))
@@ -109,12 +159,6 @@ class FluxFeed:
     def records(self, jobs: Sequence[Job]) -> list[Job]:
         numbers = {number for job in jobs if not job.parent and (number := decimal_id(job.id))}
         return self._whole(_pairs(self._client.named(sorted(numbers))))
-
-    def last_switch(self, job: Job) -> tuple[float, float] | None:
-        return None  # Flux does not suspend jobs.
-
-    def is_placeholder(self, job: Job) -> bool:
-        return False
 
     def nodes(self) -> list[NodeInfo]:
         return nodes_of(self._client.shares().values(), self.cluster())
@@ -138,7 +182,7 @@ class FluxFeed:
         ]
 
     def _accounting(self, command: str, row: type[Row]) -> list[Row]:
-        fields = ",".join(field.name for field in msgspec.structs.fields(row))  # type: ignore[arg-type]
+        fields = ",".join(row.__struct_fields__)
         try:
             text = self._client.text("account", command, "--json", f"--fields={fields}")
             return [msgspec.convert(each, row) for each in msgspec.json.decode(text, type=list)]
@@ -151,10 +195,10 @@ class FluxFeed:
 
     def _whole(self, pairs: list[tuple[Record, Job]]) -> list[Job]:
         started = [record.number for record, job in pairs if job.start_s and not job.parent]
-        return with_holdings(pairs, self._client.holdings(started))
+        return _with_holdings(pairs, self._client.holdings(started))
 
 
-def with_holdings(pairs: Iterable[tuple[Record, Job]], holdings: Mapping[str, Allocation]) -> list[Job]:
+def _with_holdings(pairs: Iterable[tuple[Record, Job]], holdings: Mapping[str, Allocation]) -> list[Job]:
     """`holdings` are by job id."""
     return [
         job_of(record, holdings[job.id], job.cluster, job.parent) if job.id in holdings else job
@@ -200,99 +244,6 @@ def _resources(job: Job, suggestion: Suggestion) -> list[str]:
     return [*flags, f"-g {gpus // tasks}"] if gpus or suggestion.gpus is not None else flags
 
 
-def wait_reason(job: Job, wait: Wait) -> WaitReason:
-    reason = partial(WaitReason, code=wait.code, remedy="Nothing.")
-    detail = f": {wait.detail}" if wait.detail else ""
-    if wait.code == "held":
-        # An inner job has no id that the outer instance takes.
-        command = job.raw_id and f"flux job urgency {job.raw_id} default"
-        return reason(kind="hold", text="Its urgency is 0.", waiting_helps=False, remedy="Release it.", command=command)
-    if wait.code == "DEPEND":
-        text = f"It waits for another job, a start time or a limit of its bank{detail}."
-        return reason(text=f"{text} Waiting helps if that can be met.", waiting_helps=None)
-    if wait.code == "SCHED":
-        text = f"It waits for the scheduler to give it resources{detail}. Waiting helps if its queue is started."
-        remedy = "Nothing. To see whether it is:"
-        return reason(kind="turn", text=text, waiting_helps=None, remedy=remedy, command="flux queue status")
-    remedy = "If this lasts, ask an administrator whether your user is in a bank."
-    return reason(text="It has not yet been given a priority.", waiting_helps=None, remedy=remedy)
-
-
-class Flux:
-    abilities = Abilities(
-        title="Flux",
-        export_command="flux jobs -A -a -c 0 --json > jobs.json",
-        levers=("priority", "hold", "drain"),
-        priority_range=PRIORITY_RANGE,
-        cancels=True,
-        wait_reason=wait_reason,
-        owner_commands=OwnerCommands(
-            look="flux exec --label-io --jobid={raw_id} {command}", cancel="flux cancel {ids}"
-        ),
-        lacks=(
-            "Flux records no CPU time, memory or energy, so a job's use is known only where it was sampled.",
-            "A job's owner can release it from a hold, so an exhausted budget steers and does not enforce.",
-            "Jobs ask for no memory, so none is suggested.",
-            "A job has no comment, so it cannot ask for a green start.",
-            "A job that Flux purges before the watcher has read it is lost.",
-            "The jobs of a nested instance can be listed only while it runs, and only by its owner.",
-        ),
-    )
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def unavailable_reason(self) -> str | None:
-        if (path := shutil.which("flux")) is None:
-            return "flux is not on the PATH"
-        # Flux CD, a tool for Kubernetes, has a command of the same name.
-        prefix = os.path.dirname(os.path.dirname(os.path.realpath(path)))
-        is_meant = (
-            self._settings.manager.kind == "flux" or "flux" in self._settings.managers or "FLUX_URI" in os.environ
-        )
-        if is_meant or any(os.path.isdir(f"{prefix}/{folder}/flux") for folder in ("libexec", "lib", "lib64")):
-            return None
-        return "the flux on the PATH does not look like flux-core's"
-
-    def jobs(self, query: JobQuery, options: ReadOptions, *, all_users: bool = False) -> Listing:
-        client = Client(self._settings)
-        parent = None
-        if query.ids:
-            answer = _named(client, query.ids)
-        else:
-            parent = enclosing_job(client)
-            user = "all" if all_users or query.users or query.accounts else str(os.getuid())
-            answer = client.since(query.since_s, user, parent)
-        # Looking up R is what takes time, so it is done for the wanted jobs alone.
-        own = {
-            record.number: job.id
-            for record, job in answer.pairs
-            if job.start_s and (job.parent and job.parent.id) == (parent and parent.id) and query.matches(job)
-        }
-        holdings = {own[number]: holding for number, holding in client.holdings(list(own)).items()}
-        jobs = with_holdings(answer.pairs, holdings)
-        is_short = any(job.start_s and job.gpus is None and query.matches(job) for job in jobs)
-        return Listing(jobs, answer.skipped, [GPUS_UNKNOWN] if is_short else [])
-
-    def nodes(self) -> list[NodeInfo]:
-        return self.feed().nodes()
-
-    def feed(self) -> Feed:
-        return FluxFeed(Client(self._settings))
-
-    def levers(self) -> Levers:
-        return FluxLevers(Client(self._settings))
-
-    def recognises(self, head: bytes) -> bool:
-        return is_flux_listing(head)
-
-    def read_listings(self, sources: Sequence[Source], options: ReadOptions) -> Listing:
-        return read_saved(sources)
-
-    def flags(self, job: Job, suggestion: Suggestion) -> str | None:
-        return flux_flags(job, suggestion)
-
-
 def _named(client: Client, ids: Sequence[str]) -> Answer:
     outermost = set()
     for job_id in ids:
@@ -300,3 +251,42 @@ def _named(client: Client, ids: Sequence[str]) -> Answer:
             raise UsageError(f"{job_id!r} is not a job id such as ƒ36DEHLB, f36DEHLB or 79557558272.")
         outermost.add(path.partition(INSIDE)[0])
     return client.named(sorted(outermost), inner=True)
+
+
+def _enclosing_job(client: Client) -> JobKey | None:
+    # The system's instance is reached without a URI, and one from the settings is taken to be a cluster's.
+    if client.options.uri or "FLUX_URI" not in os.environ:
+        return None
+    try:
+        slurm_job, path = _slurm_job(), _path(client)
+        if path is None:
+            return slurm_job
+        _, job = client.jobs(path.rpartition(INSIDE)[2], above=True).pairs[0]
+    except (JoulebookError, ValueError, IndexError) as error:
+        logger.warning("going on without the allocation that this Flux instance runs in: %s", error)
+        return None
+    if slurm_job:
+        return JobKey(slurm_job.cluster, f"{slurm_job.id}{INSIDE}{path}", job.submit_s)
+    return JobKey(client.cluster, path, job.submit_s)
+
+
+def _path(client: Client) -> str | None:
+    try:
+        return decimal_path(client.text("getattr", "jobid-path").strip())
+    except CommandRefusedError:
+        return None  # An older Flux has no such attribute.
+
+
+def _slurm_job() -> JobKey | None:
+    raw_id = os.environ.get("SLURM_JOB_ID", "")
+    if not raw_id.isdecimal():
+        return None
+    squeue = ["squeue", "--noheader", f"--jobs={raw_id}", "--format=%A %i %V"]
+    with output_of(squeue, QUICK_TIMEOUT_S, environment={**os.environ, "SLURM_TIME_FORMAT": "%s"}) as output:
+        rows = [line.split() for line in output.read().decode(errors="replace").splitlines()]
+    # The id of an array's last task lists the whole array.
+    own = [row for row in rows if row[:1] == [raw_id]]
+    if not own:
+        raise JoulebookError(f"squeue does not list job {raw_id}")
+    _, job_id, submit = own[0]
+    return JobKey(os.environ.get("SLURM_CLUSTER_NAME"), job_id, float(submit))

@@ -14,6 +14,13 @@ from joulebook.core.nodes import NodeInfo
 from joulebook.managers.commands import exit_code_of
 from joulebook.managers.feeds import kept_wait
 
+HOLD_URGENCY, DEFAULT_URGENCY = 0, 16
+
+Seconds = Annotated[float, Meta(ge=0, lt=4.2e9)]
+Count = Annotated[int, Meta(ge=0, lt=2**32)]
+State = Literal["NEW", "DEPEND", "PRIORITY", "SCHED", "RUN", "CLEANUP", "INACTIVE"]
+
+_RESULTS = {"COMPLETED": "COMPLETED", "CANCELED": "CANCELLED", "TIMEOUT": "TIMEOUT"}
 _SPAN = re.compile("([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _HOST_PATTERN = re.compile(r"([^,\[]*)\[([^\]]*)\]([^,]*)|[^,]+")
 
@@ -45,7 +52,7 @@ def shares_by_rank(resources: ResourceSet) -> dict[int, Share]:
     hosts = hosts_in_order(",".join(resources.execution.nodelist))
     sizes: dict[int, tuple[int, int]] = {}
     for entry in resources.execution.ranks:
-        size = (count_ids(entry.children.get("core", "")), count_ids(entry.children.get("gpu", "")))
+        size = (_count_ids(entry.children.get("core", "")), _count_ids(entry.children.get("gpu", "")))
         sizes |= dict.fromkeys(ids_in(entry.rank), size)
         if len(sizes) > len(hosts):
             break
@@ -65,12 +72,12 @@ def nodes_of(shares: Iterable[Share], cluster: str) -> list[NodeInfo]:
 
 
 def ids_in(id_set: str) -> list[int]:
-    if count_ids(id_set) > MAX_HOSTS:
+    if _count_ids(id_set) > MAX_HOSTS:
         raise ValueError(f"a set of ranks has more than {MAX_HOSTS:,} members, the limit")
     return [number for span in _spans(id_set) for number in span]
 
 
-def count_ids(id_set: str) -> int:
+def _count_ids(id_set: str) -> int:
     return sum(map(len, _spans(id_set)))
 
 
@@ -98,15 +105,6 @@ def _spans(id_set: str) -> list[range]:
             raise ValueError(f"{id_set[:60]!r} is not a set of ids such as 0-3,8")
         spans.append(span)
     return spans
-
-
-HOLD_URGENCY, DEFAULT_URGENCY = 0, 16
-
-Seconds = Annotated[float, Meta(ge=0, lt=4.2e9)]
-Count = Annotated[int, Meta(ge=0, lt=2**32)]
-State = Literal["NEW", "DEPEND", "PRIORITY", "SCHED", "RUN", "CLEANUP", "INACTIVE"]
-
-_RESULTS = {"COMPLETED": "COMPLETED", "CANCELED": "CANCELLED", "TIMEOUT": "TIMEOUT"}
 
 
 class JobException(Struct, frozen=True):
@@ -207,7 +205,7 @@ def job_of(
         account=record.account,
         partition=record.queue or None,
         name=record.name or None,
-        state=state_of(record),
+        state=_state_of(record),
         exit_code=None if record.waitstatus is None else exit_code_of(record.waitstatus),
         blocked=record.waits and (record.state == "DEPEND" or record.urgency == HOLD_URGENCY),
         wait=_wait(record) if record.waits else None,
@@ -225,7 +223,7 @@ def job_of(
     )
 
 
-def state_of(record: Record) -> str:
+def _state_of(record: Record) -> str:
     """In Slurm's words."""
     if record.state != "INACTIVE":
         return "PENDING" if record.waits else "RUNNING" if record.state == "RUN" else "COMPLETING"

@@ -17,11 +17,52 @@ from joulebook.managers.hyperqueue.records import Array, Details, Event, Request
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import Inside, SavedJson, key_paths
 
-MAX_TASKS = 50  # kept by name, for each record
-ONE_CPU_ASSUMED = "What some of its tasks asked for is not listed, so each of those is taken to hold one CPU."
+_MAX_TASKS = 50  # kept by name, for each record
+_ONE_CPU_ASSUMED = "What some of its tasks asked for is not listed, so each of those is taken to hold one CPU."
+NO_ALLOCATION = (
+    "Some of HyperQueue's tasks ran on workers that name no allocation, or are not listed, so their jobs count by "
+    "themselves. Beside the allocation's own record, that counts their energy twice: see docs/managers.md#hyperqueue."
+)
+_NO_TIMES = "`hq job list` gives no times, so its jobs' energy is unknown. Save `hq job info all`."
+_UNTIL_LATEST = (
+    "HyperQueue's output does not say when it was saved, so running tasks count up to the latest time in it."
+)
+_STATES = {"finished": "COMPLETED", "failed": "FAILED", "canceled": "CANCELLED", "aborted": "CANCELLED"}
+_MARKS = {"task_stats", "info/task_stats", "configuration/heartbeat_interval"}
+_LAST_YEAR = 2200
+_WORKER_SLACK_S = 60
 
 
-class Run(Struct, gc=False):
+def is_hyperqueue_listing(start: bytes) -> bool:
+    return _is_journal(start) or not _MARKS.isdisjoint(key_paths(start))
+
+
+def _is_journal(start: bytes) -> bool:
+    return {"time", "event/type"} <= key_paths(start)
+
+
+def read_saved(sources: Sequence[Source]) -> Listing:
+    workers: dict[int, dict[datetime, Worker]] = {}
+    histories: dict[tuple[int, float | None], _History] = {}
+    skipped: list[Skipped] = []
+    for source in sources:
+        file = _File(source, workers)
+        skipped += file.skipped
+        for history in file.histories:
+            key = history.number, history.submit_s
+            histories[key] = max(histories.get(key, history), history, key=_History.progress)
+    timed = {number for number, submit_s in histories if submit_s is not None}
+    kept = [one for one in histories.values() if one.submit_s is not None or one.runs or one.number not in timed]
+    jobs = [job for history in kept for job in _jobs_of(history, partial(_worker_at, workers))]
+    notes = {
+        NO_ALLOCATION: any(job.start_s and not job.parent for job in jobs),
+        _NO_TIMES: any(job.elapsed_s is None for job in jobs),
+        _UNTIL_LATEST: any(job.state == "RUNNING" for job in jobs),
+    }
+    return Listing(jobs, skipped, [note for note, applies in notes.items() if applies])
+
+
+class _Run(Struct, gc=False):
     """One execution of a task."""
 
     task: int
@@ -32,7 +73,7 @@ class Run(Struct, gc=False):
     state: str = "RUNNING"
 
 
-class History(Struct):
+class _History(Struct):
     number: int
     submit_s: float | None  # whole, since the journal and `job info` each read the clock for themselves
     inside: JobKey | None
@@ -41,14 +82,14 @@ class History(Struct):
     tasks: int | None = None
     end_s: float | None = None
     listed_s: float = 0  # the last moment that its file tells of
-    runs: list[Run] = []
+    runs: list[_Run] = []
 
     def progress(self) -> tuple[bool, int, float]:
         return self.state is not None, len(self.runs), self.listed_s
 
 
 class _Held(Struct, gc=False):
-    run: Run
+    run: _Run
     hosts: list[str]
     elapsed_s: float
     cpus: float | None
@@ -59,7 +100,7 @@ class _Held(Struct, gc=False):
         return (self.cpus or 1) * self.elapsed_s
 
 
-def jobs_of(history: History, worker_at: Callable[[int, float], Worker | None]) -> Iterator[Job]:
+def _jobs_of(history: _History, worker_at: Callable[[int, float], Worker | None]) -> Iterator[Job]:
     by_parent: dict[JobKey | None, list[_Held]] = {}
     for run in history.runs:
         elapsed_s = max((run.end_s or history.listed_s) - run.start_s, 0)
@@ -86,13 +127,13 @@ def _within(job: Job, parent: JobKey | None) -> Job:
     return replace(job, id=f"{parent.id}.{job.id}", parent=parent, cluster=parent.cluster) if parent else job
 
 
-def _ran(job: Job, history: History, held: list[_Held]) -> Job:
+def _ran(job: Job, history: _History, held: list[_Held]) -> Job:
     """Its CPUs and GPUs are means over its time."""
     start_s = min(one.run.start_s for one in held)
     last_s = max(one.run.start_s + one.elapsed_s for one in held)
     elapsed_s = last_s - start_s
     hosts = sorted({host for one in held for host in one.hosts})
-    longest = heapq.nlargest(MAX_TASKS, held, key=lambda one: one.cpu_s)
+    longest = heapq.nlargest(_MAX_TASKS, held, key=lambda one: one.cpu_s)
     return replace(
         job,
         state=history.state or "RUNNING",
@@ -105,7 +146,7 @@ def _ran(job: Job, history: History, held: list[_Held]) -> Job:
         gpus=sum(one.gpus * one.elapsed_s for one in held) / elapsed_s if elapsed_s else None,
         tasks=len({one.run.task for one in held}),
         steps=tuple(sorted({one.run.task: _step(one) for one in reversed(longest)}.values(), key=lambda s: int(s.id))),
-        notes=(ONE_CPU_ASSUMED,) if any(one.cpus is None for one in held) else (),
+        notes=(_ONE_CPU_ASSUMED,) if any(one.cpus is None for one in held) else (),
     )
 
 
@@ -122,55 +163,12 @@ def _step(held: _Held) -> Step:
     )
 
 
-NO_ALLOCATION = (
-    "Some of HyperQueue's tasks ran on workers that name no allocation, or are not listed, so their jobs count by "
-    "themselves. Beside the allocation's own record, that counts their energy twice: see docs/managers.md#hyperqueue."
-)
-_NO_TIMES = "`hq job list` gives no times, so its jobs' energy is unknown. Save `hq job info all`."
-_UNTIL_LATEST = (
-    "HyperQueue's output does not say when it was saved, so running tasks count up to the latest time in it."
-)
-_STATES = {"finished": "COMPLETED", "failed": "FAILED", "canceled": "CANCELLED", "aborted": "CANCELLED"}
-_MARKS = {"task_stats", "info/task_stats", "configuration/heartbeat_interval"}
-_LAST_YEAR = 2200
-_WORKER_SLACK_S = 60
-
-
 class _Shape(Struct):
     event: Raw = Raw()
     info: Raw = Raw()
     configuration: Raw = Raw()
     task_stats: Raw = Raw()
     inside: Inside | None = None
-
-
-def is_hyperqueue_listing(start: bytes) -> bool:
-    return _is_journal(start) or not _MARKS.isdisjoint(key_paths(start))
-
-
-def _is_journal(start: bytes) -> bool:
-    return {"time", "event/type"} <= key_paths(start)
-
-
-def read_saved(sources: Sequence[Source]) -> Listing:
-    workers: dict[int, dict[datetime, Worker]] = {}
-    histories: dict[tuple[int, float | None], History] = {}
-    skipped: list[Skipped] = []
-    for source in sources:
-        file = _File(source, workers)
-        skipped += file.skipped
-        for history in file.histories:
-            key = history.number, history.submit_s
-            histories[key] = max(histories.get(key, history), history, key=History.progress)
-    timed = {number for number, submit_s in histories if submit_s is not None}
-    kept = [one for one in histories.values() if one.submit_s is not None or one.runs or one.number not in timed]
-    jobs = [job for history in kept for job in jobs_of(history, partial(_worker_at, workers))]
-    notes = {
-        NO_ALLOCATION: any(job.start_s and not job.parent for job in jobs),
-        _NO_TIMES: any(job.elapsed_s is None for job in jobs),
-        _UNTIL_LATEST: any(job.state == "RUNNING" for job in jobs),
-    }
-    return Listing(jobs, skipped, [note for note, applies in notes.items() if applies])
 
 
 def _worker_at(workers: dict[int, dict[datetime, Worker]], number: int, at_s: float) -> Worker | None:
@@ -182,13 +180,13 @@ def _worker_at(workers: dict[int, dict[datetime, Worker]], number: int, at_s: fl
 
 class _File:
     def __init__(self, source: Source, workers: dict[int, dict[datetime, Worker]]) -> None:
-        self.histories: list[History] = []
+        self.histories: list[_History] = []
         self._workers = workers
         self._inside: JobKey | None = None
         self._latest_s = self._last_event_s = 0.0
         self._outcomes: dict[int, str] = {}  # of the jobs with a task that did not finish
-        self._open: dict[int, tuple[History, list[Array]]] = {}
-        self._running: dict[tuple[int, int], Run] = {}
+        self._open: dict[int, tuple[_History, list[Array]]] = {}
+        self._running: dict[tuple[int, int], _Run] = {}
         is_journal = _is_journal(head(source.stream))
         saved = SavedJson(source, "hq")
         for raw in saved.members(one_a_line=is_journal):
@@ -228,12 +226,12 @@ class _File:
         self._seconds(worker.started)
         self._workers.setdefault(worker.id, {})[worker.started] = worker
 
-    def _summarised(self, summary: Summary) -> History:
-        return History(
+    def _summarised(self, summary: Summary) -> _History:
+        return _History(
             summary.id, None, self._inside, summary.name, _state(summary.task_stats), summary.task_count or None
         )
 
-    def _detailed(self, details: Details) -> History:
+    def _detailed(self, details: Details) -> _History:
         history = self._summarised(details.info)
         history.submit_s = self._seconds(details.started_at) // 1
         history.end_s = self._seconds(details.finished_at) if details.finished_at else None
@@ -242,7 +240,7 @@ class _File:
                 workers = task.workers if task.worker is None else [task.worker]
                 end_s = self._seconds(task.finished_at) if task.finished_at else None
                 state = _STATES.get(task.state, "RUNNING")
-                history.runs.append(Run(task.id, self._seconds(task.started_at), workers, request, end_s, state))
+                history.runs.append(_Run(task.id, self._seconds(task.started_at), workers, request, end_s, state))
         return history
 
     def _event(self, line: Event) -> None:
@@ -269,7 +267,7 @@ class _File:
         # A stream may begin after a job's submission.
         if is_new or (number not in self._open and event.type in ("job-created", "task-started")):
             name = event.job_desc.name if event.job_desc else event.name
-            self.histories.append(History(number, at_s // 1 if is_new else None, self._inside, name))
+            self.histories.append(_History(number, at_s // 1 if is_new else None, self._inside, name))
             self._open[number] = self.histories[-1], []
             self._outcomes.pop(number, None)
         if number not in self._open:
@@ -284,7 +282,7 @@ class _File:
             self._end((number, event.task), "REQUEUED", at_s)
             variants = next((array.resources.variants for array in arrays if array.holds(event.task)), [])
             workers = event.workers if event.worker is None else [event.worker]
-            history.runs.append(Run(event.task, at_s, workers, next(iter(variants[event.variant :]), None)))
+            history.runs.append(_Run(event.task, at_s, workers, next(iter(variants[event.variant :]), None)))
             self._running[number, event.task] = history.runs[-1]
         elif event.task is not None and (state := _STATES.get(event.type.removeprefix("task-"))):
             self._end((number, event.task), state, at_s)

@@ -21,26 +21,20 @@ from joulebook.core.settings.feedback import Feedback
 from joulebook.core.units import HOUR_S
 from joulebook.managers.feeds import flat_tree
 from joulebook.managers.flags import whole_memory
+from joulebook.managers.kubernetes import pods
 from joulebook.managers.kubernetes.client import Client, RefusedError, each, server_url
-from joulebook.managers.kubernetes.pods import (
-    amounts,
-    following,
-    gpu_count,
-    is_pod_listing,
-    job_of,
-    raw_id,
-    read_saved,
-    user_of,
-)
 from joulebook.managers.kubernetes.records import Named, Page, Pod, cluster_name, options_of
 from joulebook.managers.levers import Lever, Levers
-from joulebook.managers.protocol import Abilities, Feed, ReadOptions, Source
+from joulebook.managers.protocol import Abilities, Feed, Manager, ReadOptions, Source
 
-# Follows pods. The API keeps no history, so each round asks what has changed, and remembers the pods that went.
 _DELETED_ARE_KEPT_S = HOUR_S
+# The pod has gone, or another has its name now.
+_RACES = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
-class KubernetesFeed:
+class _PodFeed(Feed):
+    """The API keeps no history, so each round asks what has changed, and remembers the pods that went."""
+
     def __init__(self, settings: Settings) -> None:
         self._client, self._options, self._cluster = Client(settings), options_of(settings), cluster_name(settings)
         self._version: str | None = None
@@ -60,12 +54,6 @@ class KubernetesFeed:
     def records(self, jobs: Sequence[Job]) -> list[Job]:
         ids = {job.id for job in jobs}
         return [job for job in self.known() if job.id in ids]
-
-    def last_switch(self, job: Job) -> tuple[float, float] | None:
-        return None
-
-    def is_placeholder(self, job: Job) -> bool:
-        return False
 
     def nodes(self) -> list[NodeInfo]:
         return self._client.listed("nodes", Named, self._node)
@@ -105,17 +93,19 @@ class KubernetesFeed:
         for event in self._client.changes("pods", version, labelSelector=self._options.label_selector):
             is_deleted = event.type == "DELETED"
             for job in self._jobs([] if event.type == "BOOKMARK" else [event.object], is_deleted=is_deleted):
-                self._present[job.raw_id] = following(self._present.get(job.raw_id), job)
+                self._present[job.raw_id] = pods.following(self._present.get(job.raw_id), job)
                 if is_deleted:
                     self._deleted.append((time.time(), self._present.pop(job.raw_id)))
             self._version = msgspec.json.decode(event.object, type=Page).metadata.resource_version
 
     def _jobs(self, items: Sequence[Raw], *, is_deleted: bool = False) -> list[Job]:
-        make = partial(job_of, cluster=self._cluster, options=self._options, now_s=time.time(), is_deleted=is_deleted)
+        make = partial(
+            pods.job_of, cluster=self._cluster, options=self._options, now_s=time.time(), is_deleted=is_deleted
+        )
         return list(each(items, Pod, make))
 
     def _node(self, node: Named) -> NodeInfo:
-        capacity = amounts(node.status.capacity)
+        capacity = pods.amounts(node.status.capacity)
         return NodeInfo(
             node.metadata.name,
             self._cluster,
@@ -123,24 +113,22 @@ class KubernetesFeed:
             cores=round(capacity["cpu"]) or None,
             threads_per_core=1 if capacity["cpu"] else None,
             memory_bytes=round(capacity["memory"]) or None,
-            gpus=round(gpu_count(capacity)),
+            gpus=round(pods.gpu_count(capacity)),
             gpu_type=node.metadata.labels.get("nvidia.com/gpu.product"),
         )
 
 
-# The pod has gone, or another has its name now.
-_RACES = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
+class _Gates:
+    """The levers, and the only one of them."""
 
-
-class KubernetesLevers:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._client, self._options, self._cluster = Client(settings), options_of(settings), cluster_name(settings)
 
     def cluster(self) -> str:
-        return cluster_name(self._settings)
+        return self._cluster
 
     def lever(self, name: LeverName) -> Lever:
-        return _Gates(self._settings)
+        return self
 
     def setup(self, table: Feedback) -> SchedulerSetup:
         return SchedulerSetup()
@@ -151,17 +139,12 @@ class KubernetesLevers:
     def cancel(self, job: Job) -> bool:
         raise JoulebookError("joulebook does not delete pods, since their controllers would make them again.")
 
-
-class _Gates:
-    def __init__(self, settings: Settings) -> None:
-        self._client, self._options, self._cluster = Client(settings), options_of(settings), cluster_name(settings)
-
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         # A pod that has just been let in may be on a node already, and is still to be seen as let in.
         phases = "status.phase!=Succeeded,status.phase!=Failed" if targets else "status.phase=Pending"
         selectors = {"fieldSelector": phases, "labelSelector": self._options.label_selector}
-        pods = self._client.listed("pods", Pod, self._position, **selectors)
-        return {target: position for target, position in pods if position.value or target in targets}
+        found = self._client.listed("pods", Pod, self._position, **selectors)
+        return {target: position for target, position in found if position.value or target in targets}
 
     def write(self, moves: Sequence[Move]) -> str | None:
         complaint = None
@@ -182,16 +165,16 @@ class _Gates:
 
     def _position(self, pod: Pod) -> tuple[str, Position]:
         about, gates = pod.metadata, {gate.name for gate in pod.spec.scheduling_gates}
-        return f"{self._cluster}/{raw_id(about)}", Position(
+        return f"{self._cluster}/{pods.raw_id(about)}", Position(
             HELD if self._options.gate in gates else None,
-            user=user_of(about, self._options),
+            user=pods.user_of(about, self._options),
             account=about.namespace,
             address=f"namespaces/{about.namespace}/pods/{about.name}",
             blocked=bool(gates - {self._options.gate}),
         )
 
 
-def wait_reason(job: Job, wait: Wait) -> WaitReason:
+def _wait_reason(job: Job, wait: Wait) -> WaitReason:
     name, _, namespace = job.id.rpartition(".")
     look = shlex.join(["kubectl", "describe", "pod", name, "--namespace", namespace])
     reason = partial(WaitReason, code=wait.code, waiting_helps=None, remedy="For its events:", command=look)
@@ -205,12 +188,12 @@ def wait_reason(job: Job, wait: Wait) -> WaitReason:
     return reason(text=f"{text} The scheduler says: {wait.detail}" if wait.detail else text)
 
 
-class Kubernetes:
+class Kubernetes(Manager):
     abilities = Abilities(
         title="Kubernetes",
         export_command="kubectl get pods -A -o json > pods.json",
         levers=("gate",),
-        wait_reason=wait_reason,
+        wait_reason=_wait_reason,
         lacks=(
             "Kubernetes records no CPU time, memory or energy, so a pod's use is known only where it was sampled.",
             "It keeps no history, so a pod that is deleted while the watcher is away has no end on record.",
@@ -232,22 +215,19 @@ class Kubernetes:
 
     def jobs(self, query: JobQuery, options: ReadOptions, *, all_users: bool = False) -> Listing:
         """All that the token may see, since a pod has no owner."""
-        return Listing(KubernetesFeed(self._settings).known())
-
-    def nodes(self) -> list[NodeInfo]:
-        return self.feed().nodes()
+        return Listing(_PodFeed(self._settings).known())
 
     def feed(self) -> Feed:
-        return KubernetesFeed(self._settings)
+        return _PodFeed(self._settings)
 
     def levers(self) -> Levers:
-        return KubernetesLevers(self._settings)
+        return _Gates(self._settings)
 
     def recognises(self, head: bytes) -> bool:
-        return is_pod_listing(head)
+        return pods.is_pod_listing(head)
 
     def read_listings(self, sources: Sequence[Source], options: ReadOptions) -> Listing:
-        return read_saved(sources, cluster_name(self._settings), options_of(self._settings))
+        return pods.read_saved(sources, cluster_name(self._settings), options_of(self._settings))
 
     def flags(self, job: Job, suggestion: Suggestion) -> str | None:
         """Fields of the pod's spec. Requests are totals over its containers."""

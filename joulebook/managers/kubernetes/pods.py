@@ -10,16 +10,8 @@ from msgspec.structs import replace
 from joulebook.core.jobs import Job, JobKey, Listing, Wait
 from joulebook.core.wire import MAX_CLOCK_SKEW_MS
 from joulebook.managers.feeds import kept_comment, kept_wait
-from joulebook.managers.kubernetes.records import (
-    Metadata,
-    Options,
-    Pod,
-    PodSpec,
-    Quantities,
-    Resources,
-    Termination,
-    amount,
-)
+from joulebook.managers.kubernetes import records
+from joulebook.managers.kubernetes.records import Metadata, Options, Pod
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import SavedJson, key_paths
 
@@ -32,6 +24,8 @@ _WORKLOAD_LABELS = ("batch.kubernetes.io/job-name", "job-name")
 _LAST_TIME_S = 4.2e9
 _COMMENT = "joulebook/comment"
 _MIRROR = "kubernetes.io/config.mirror"
+_WRITER = "kubectl get pods -o json"
+_UNTIL_LATEST = "A listing of pods does not say when it was saved, so running pods count up to the latest time in it."
 
 
 def job_of(pod: Pod, cluster: str, options: Options, now_s: float, *, is_deleted: bool = False) -> Job:
@@ -87,8 +81,8 @@ def user_of(about: Metadata, options: Options) -> str | None:
     return about.labels.get(options.user_label) or None
 
 
-def amounts(quantities: Quantities) -> Counter[str]:
-    return Counter({name: amount(quantity) for name, quantity in quantities.items()})
+def amounts(quantities: records.Quantities) -> Counter[str]:
+    return Counter({name: records.amount(quantity) for name, quantity in quantities.items()})
 
 
 def gpu_count(resources: Counter[str]) -> float:
@@ -97,7 +91,7 @@ def gpu_count(resources: Counter[str]) -> float:
     return whole + slices / _MIG_SLICES
 
 
-def times_s(pod: Pod) -> Iterator[float]:
+def _times_s(pod: Pod) -> Iterator[float]:
     """When things are known to have happened to it."""
     times = [pod.metadata.creation_timestamp, pod.status.start_time]
     times += [one.last_transition_time for one in pod.status.conditions]
@@ -115,7 +109,7 @@ def _wait(pod: Pod, options: Options) -> Wait:
     return kept_wait("Pending")
 
 
-def _requests(spec: PodSpec) -> Counter[str]:
+def _requests(spec: records.PodSpec) -> Counter[str]:
     """What the scheduler sets aside: the most that is needed at once, with the runtime's overhead."""
     sidecars: Counter[str] = Counter()
     starting: Counter[str] = Counter()
@@ -128,7 +122,7 @@ def _requests(spec: PodSpec) -> Counter[str]:
     return Counter({**needed, **amounts(spec.resources.requests)}) + amounts(spec.overhead)
 
 
-def _asked(resources: Resources) -> Counter[str]:
+def _asked(resources: records.Resources) -> Counter[str]:
     return amounts(resources.limits | resources.requests)
 
 
@@ -146,7 +140,7 @@ def _end_s(pod: Pod, now_s: float, is_deleted: bool) -> float | None:
     if pod.status.phase in ("Succeeded", "Failed"):
         # A container that the kubelet lost sight of has finished at the zero of time.
         finishes = [one.finished_at.timestamp() for one in _terminations(pod) if one.finished_at]
-        return max(filter(lambda time_s: time_s > 0, finishes), default=max(times_s(pod), default=0))
+        return max(filter(lambda time_s: time_s > 0, finishes), default=max(_times_s(pod), default=0))
     deadline = pod.metadata.deletion_timestamp
     return min(deadline.timestamp() if deadline else now_s, now_s) if is_deleted else None
 
@@ -166,7 +160,7 @@ def _final_state(pod: Pod, end_s: float) -> str:
     return "FAILED" if status.phase == "Failed" and not was_told_to_end else "CANCELLED"
 
 
-def _terminations(pod: Pod) -> list[Termination]:
+def _terminations(pod: Pod) -> list[records.Termination]:
     """Of its containers, or of the init containers where it never got further."""
     for statuses in (pod.status.container_statuses, pod.status.init_container_statuses):
         if ended := [one.state.terminated for one in statuses if one.state.terminated]:
@@ -179,10 +173,6 @@ def _family_name(about: Metadata) -> str:
     workload = next(filter(None, map(about.labels.get, _WORKLOAD_LABELS)), None)
     stem = (about.generate_name or "").removesuffix("-").removesuffix(f"-{about.labels.get('pod-template-hash')}")
     return workload or stem or about.name
-
-
-WRITER = "kubectl get pods -o json"
-_UNTIL_LATEST = "A listing of pods does not say when it was saved, so running pods count up to the latest time in it."
 
 
 class _Document(Struct):
@@ -202,9 +192,9 @@ def read_saved(sources: Sequence[Source], cluster: str, options: Options) -> Lis
     jobs: dict[JobKey, Job] = {}
     skipped = []
     for source in sources:
-        saved = SavedJson(source, WRITER)
+        saved = SavedJson(source, _WRITER)
         entries = [(pod, raw, is_deleted) for raw, is_deleted in _items(saved) for pod in saved.records([raw], Pod)]
-        latest_s = max((time_s for pod, _, _ in entries for time_s in times_s(pod)), default=0)
+        latest_s = max((time_s for pod, _, _ in entries for time_s in _times_s(pod)), default=0)
         for pod, raw, is_deleted in entries:
             deadline = pod.metadata.deletion_timestamp if is_deleted else None
             try:
@@ -212,7 +202,7 @@ def read_saved(sources: Sequence[Source], cluster: str, options: Options) -> Lis
                     pod, cluster, options, deadline.timestamp() if deadline else latest_s, is_deleted=is_deleted
                 )
             except ValueError as error:
-                saved.skip(raw, f"it is not as {WRITER} writes it: {error}")
+                saved.skip(raw, f"it is not as {_WRITER} writes it: {error}")
             else:
                 earlier = jobs.get(job.key, job)
                 jobs[job.key] = max(following(earlier, job), earlier, key=_progress)

@@ -9,7 +9,6 @@ from msgspec import Meta, Raw, Struct, field
 from joulebook.core.settings import Settings
 from joulebook.core.settings.tables import read_table
 
-# The parts of the API's objects that are read. A pod's environment and commands are not among them.
 Time = Annotated[datetime, Meta(tz=True)] | None
 Quantities = dict[str, str | float]
 _Name = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9.-]{0,252}\Z")]
@@ -112,14 +111,14 @@ class Named(_Record, frozen=True):
     status: NodeStatus = NodeStatus()
 
 
-class Position(_Record, frozen=True):
+class _ListPlace(_Record, frozen=True):
     resource_version: str = ""
     next_page: str = field(default="", name="continue")
 
 
 class Page(_Record, frozen=True):
     items: list[Raw] | None = None
-    metadata: Position = Position()
+    metadata: _ListPlace = _ListPlace()
 
 
 class Event(_Record, frozen=True):

@@ -23,6 +23,20 @@ from joulebook.managers.oar.records import ENDED, UNFINISHED, Event, Record
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import SavedJson
 
+Part = TypeVar("Part")
+
+QUICK_TIMEOUT_S = 120
+_HISTORY_TIMEOUT_S = 1800
+IDS_AT_A_TIME = 500
+PAGE_ITEMS = 500
+_IDS_IN_A_URL = 200
+_ADVICE = "Check that OAR's database answers oarstat on this machine."
+# OAR 2 prints nothing for no jobs, and also when its query has failed.
+_REFUSALS = ("DBD::", "DBI ", "ERROR")
+_SAFE_IN_SQL = re.compile(r"[A-Za-z0-9_.@-]+")
+# OAR 3 leaves ended jobs out unless it is given dates. They are local times, so the condition does the selecting.
+_ALL_TIME = "--gantt=1970-01-03 00:00:00, 2038-01-01 00:00:00"
+
 
 class Selection(Struct, frozen=True, kw_only=True):
     """With no ids and no period, the jobs that have not ended. A client may return more than was selected."""
@@ -40,20 +54,6 @@ class Client(Protocol):
     def resources(self) -> list[dict[str, Any]]: ...
 
 
-Part = TypeVar("Part")
-
-QUICK_TIMEOUT_S = 120
-HISTORY_TIMEOUT_S = 1800
-IDS_AT_A_TIME = 500
-
-_ADVICE = "Check that OAR's database answers oarstat on this machine."
-# OAR 2 prints nothing for no jobs, and also when its query has failed.
-_REFUSALS = ("DBD::", "DBI ", "ERROR")
-_SAFE_IN_SQL = re.compile(r"[A-Za-z0-9_.@-]+")
-# OAR 3 leaves ended jobs out unless it is given dates. They are local times, so the condition does the selecting.
-_ALL_TIME = "--gantt=1970-01-03 00:00:00, 2038-01-01 00:00:00"
-
-
 class _LocalEvent(Struct):
     """Its date is a local time of an unstated zone."""
 
@@ -67,7 +67,7 @@ class CommandClient:
         words = ["oarstat", "--full", "--json", f"--sql={_condition(selection)}"]
         if self._is_version_3 and is_history:
             words.append(_ALL_TIME)
-        contents = _contents(words, HISTORY_TIMEOUT_S if selection.period_s else QUICK_TIMEOUT_S)
+        contents = _contents(words, _HISTORY_TIMEOUT_S if selection.period_s else QUICK_TIMEOUT_S)
         if self._is_version_3:
             _complete(contents.records)
         return contents
@@ -137,10 +137,6 @@ def _parts(records: list[Record], option: str, kind: type[dict[str, Part]]) -> I
         for document in saved.documents(kind):
             for job_id in by_id.keys() & document.keys():
                 yield by_id[job_id], document[job_id]
-
-
-PAGE_ITEMS = 500
-_IDS_IN_A_URL = 200
 
 
 class RestClient:

@@ -19,8 +19,13 @@ from joulebook.managers.levers import Lever
 from joulebook.managers.oar.clients import IDS_AT_A_TIME, QUICK_TIMEOUT_S, Client, CommandClient, Selection
 from joulebook.managers.oar.jobs import Relations, job_of, pauses, state_of
 from joulebook.managers.oar.records import ENDED, Inventory, Options, Record, resource_of
+from joulebook.managers.protocol import Feed
 
 LAST_TIME_S = 2**31 - 2  # OAR's times are 32-bit integers.
+# The server does one thing at a time, and a pass of the scheduler can take a minute.
+SETTLING_S = 90.0
+
+_RIGHTS = "OAR lets only root and oar act on another user's job: see act_through under [managers.oar]."
 _INVENTORY_KEPT_S = 600
 
 
@@ -32,7 +37,7 @@ def whole_period(since_s: float, until_s: float) -> tuple[int, int]:
     return min(max(math.floor(since_s), 1), LAST_TIME_S), min(max(math.ceil(until_s), 1), LAST_TIME_S)
 
 
-class OarFeed:
+class OarFeed(Feed):
     def __init__(self, client: Client, cluster: str, options: Options) -> None:
         self._client, self._cluster, self._options = client, cluster, options
         self._inventory, self._inventory_read_s = Inventory((), options), -math.inf
@@ -68,9 +73,6 @@ class OarFeed:
                 switch_s = found[-1][1] or found[-1][0]
                 return switch_s, switch_s - record.start_time - paused_s
         return None
-
-    def is_placeholder(self, job: Job) -> bool:
-        return False
 
     def nodes(self) -> list[NodeInfo]:
         return self._read_inventory().nodes(self._cluster)
@@ -112,14 +114,9 @@ def _groups(texts: Iterable[str]) -> list[tuple[int, ...]]:
     return [tuple(some) for some in chunks(ids, IDS_AT_A_TIME)]
 
 
-# Acts on OAR through oarhold, oarresume and oardel. Each only leaves a request, which the server takes up later.
-# The server does one thing at a time, and a pass of the scheduler can take a minute.
-SETTLING_S = 90.0
-
-_RIGHTS = "OAR lets only root and oar act on another user's job: see act_through under [managers.oar]."
-
-
 class OarLevers:
+    """Its only lever too, the hold. A command just leaves a request, which the server takes up later."""
+
     def __init__(self, cluster: str, options: Options) -> None:
         self._client = CommandClient()
         self._feed = OarFeed(self._client, cluster, options)
@@ -129,7 +126,7 @@ class OarLevers:
         return self._feed.cluster()
 
     def lever(self, name: LeverName) -> Lever:
-        return Holds(self)
+        return self
 
     def setup(self, table: Feedback) -> SchedulerSetup:
         return SchedulerSetup(
@@ -147,55 +144,22 @@ class OarLevers:
         if record is None or record.state != "Running" or record.has_event("FRAG_JOB_REQUEST"):
             return False
         name = record.type_named("container")
-        if name is not None and any(one.type_named("inner") in (job.id, name or job.id) for one in self.queue()):
+        if name is not None and any(one.type_named("inner") in (job.id, name or job.id) for one in self._queue()):
             raise JoulebookError(f"job {job.id} is a container with jobs in it, which would lose their resources")
-        if complaint := self.order("oardel", [job.id]):
+        if complaint := self._order("oardel", [job.id]):
             if self.state_of(job) == "RUNNING":
                 raise JoulebookError(complaint)
             return False
         return True
 
-    def queue(self) -> list[Record]:
-        return self._client.jobs(Selection()).records
-
-    def order(self, command: str, ids: Sequence[str]) -> str | None:
-        """The command's complaint. It goes on to the other jobs after one that it cannot act on."""
-        try:
-            with output_of([*self._prefix, command, *ids], QUICK_TIMEOUT_S):
-                return None
-        except CommandRefusedError as error:
-            if "right user" in error.said or "sudo:" in error.said:
-                raise JoulebookError(f"{error} {_RIGHTS}") from None
-            return str(error)
-
-    def wait_until_none_is(self, state: str, ids: Sequence[str]) -> bool:
-        deadline_s, looks = time.monotonic() + SETTLING_S, 0
-        while ids := [str(record.id) for record in self._feed.records_of(ids) if record.state == state]:
-            if time.monotonic() >= deadline_s:
-                return False
-            looks += 1
-            time.sleep(backoff_s(looks, 0.1, 5))
-        return True
-
-    def _record(self, job: Job) -> Record | None:
-        if (job.manager, job.cluster) != ("oar", self.cluster()):
-            return None
-        records = self._feed.records_of([job.id])
-        return next((one for one in records if (one.submission_time, str(one.user)) == (job.submit_s, job.user)), None)
-
-
-class Holds:
-    def __init__(self, levers: OarLevers) -> None:
-        self._levers = levers
-
     def read(self, targets: Collection[str]) -> dict[str, Position]:
-        queue, positions = self._levers.queue(), {}
+        queue, positions = self._queue(), {}
         relations = Relations(queue)
         for record in queue:
             # A reservation that is held loses its slot.
             if record.state not in ("Waiting", "Hold") or record.is_reservation:
                 continue
-            target = f"{self._levers.cluster()}/{record.id}"
+            target = f"{self.cluster()}/{record.id}"
             # OAR has one kind of hold, so the admission rule's is an ordinary one as soon as joulebook knows of it.
             is_new = _is_held_by_the_rule(record) and target not in targets
             positions[target] = Position(
@@ -214,12 +178,40 @@ class Holds:
         releasing = [move.position.address for move in moves if not move.value]
         for command, ids, old_state in (("oarhold", holding, "Waiting"), ("oarresume", releasing, "Hold")):
             if ids:
-                complaint = self._levers.order(command, ids) or complaint
-                if not self._levers.wait_until_none_is(old_state, ids):
+                complaint = self._order(command, ids) or complaint
+                if not self._wait_until_none_is(old_state, ids):
                     raise CommandTimeoutError(
                         complaint or f"OAR's server has not acted on {command} in {SETTLING_S:g} s. Is it running?"
                     )
         return complaint
+
+    def _queue(self) -> list[Record]:
+        return self._client.jobs(Selection()).records
+
+    def _order(self, command: str, ids: Sequence[str]) -> str | None:
+        """The command's complaint. It goes on to the other jobs after one that it cannot act on."""
+        try:
+            with output_of([*self._prefix, command, *ids], QUICK_TIMEOUT_S):
+                return None
+        except CommandRefusedError as error:
+            if "right user" in error.said or "sudo:" in error.said:
+                raise JoulebookError(f"{error} {_RIGHTS}") from None
+            return str(error)
+
+    def _wait_until_none_is(self, state: str, ids: Sequence[str]) -> bool:
+        deadline_s, looks = time.monotonic() + SETTLING_S, 0
+        while ids := [str(record.id) for record in self._feed.records_of(ids) if record.state == state]:
+            if time.monotonic() >= deadline_s:
+                return False
+            looks += 1
+            time.sleep(backoff_s(looks, 0.1, 5))
+        return True
+
+    def _record(self, job: Job) -> Record | None:
+        if (job.manager, job.cluster) != ("oar", self.cluster()):
+            return None
+        records = self._feed.records_of([job.id])
+        return next((one for one in records if (one.submission_time, str(one.user)) == (job.submit_s, job.user)), None)
 
 
 def _is_held_by_the_rule(record: Record) -> bool:

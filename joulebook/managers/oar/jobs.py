@@ -1,4 +1,4 @@
-"""Turns OAR's records into job attempts, and a suggestion into oarsub's -l."""
+"""Reads OAR's listings, turns its records into job attempts, and a suggestion into oarsub's -l."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -37,6 +37,20 @@ _CONDITION = re.compile(r"\{[^{}]*\}")
 _OTHER_TYPE = re.compile(r"\btype\s*=\s*'(?!default')")
 _LEVEL = re.compile(r"(\w+)=(\w+)")
 _WALLTIME = re.compile(r"\bwalltime=([0-9]{1,6})(?::([0-9]{1,6}))?(?::([0-9]{1,6}))?")
+# The scheduler's message: the number of resources and the walltime, as 2:0:0 in OAR 2 and as 7200 in OAR 3.
+_MESSAGE = re.compile(r"R=([0-9]{1,9}),W=([0-9]{1,9}(?::[0-9]{1,2}){0,2})")
+_NODE_FAULTS = (
+    *("PING_CHECKER_NODE_SUSPECTED", "CPUSET_ERROR", "PROLOGUE_ERROR", "CANNOT_WRITE_NODE_FILE"),
+    *("CANNOT_WRITE_PID_FILE", "CANNOT_CREATE_TMP_DIRECTORY", "LAUNCHING_OAREXEC_TIMEOUT", "SSH_TRANSFER_TIMEOUT"),
+    *("RESERVATION_NO_NODE", "EXIT_VALUE_OAREXEC"),
+)
+_WRITER = "oarstat -f -J"
+# Perl writes keys in any order, and one job's resources can fill the head, so any of these will do.
+_OWN_PATH = re.compile(
+    r"(?:[0-9]+|items)/(?:Job_Id|submissionTime|launchingDirectory|launching_directory|resubmit_job_id|queue_name|"
+    r"assigned_resources|assigned_network_address|wanted_resources|api_timestamp|(?:resources/|nodes/)?network_address)"
+    r"|network_address"
+)
 
 
 class Request(Struct, frozen=True):
@@ -118,15 +132,6 @@ def _resources(job: Job, suggestion: Suggestion, options: Options) -> str:
     if suggestion.cpus and job.cpus and job.gpus and (each := ceil(cpus / gpus)) < job.cpus / job.gpus:
         request += f"/{options.resource_level}={each}"
     return request
-
-
-# The scheduler's message: the number of resources and the walltime, as 2:0:0 in OAR 2 and as 7200 in OAR 3.
-_MESSAGE = re.compile(r"R=([0-9]{1,9}),W=([0-9]{1,9}(?::[0-9]{1,2}){0,2})")
-_NODE_FAULTS = (
-    *("PING_CHECKER_NODE_SUSPECTED", "CPUSET_ERROR", "PROLOGUE_ERROR", "CANNOT_WRITE_NODE_FILE"),
-    *("CANNOT_WRITE_PID_FILE", "CANNOT_CREATE_TMP_DIRECTORY", "LAUNCHING_OAREXEC_TIMEOUT", "SSH_TRANSFER_TIMEOUT"),
-    *("RESERVATION_NO_NODE", "EXIT_VALUE_OAREXEC"),
-)
 
 
 class Relations:
@@ -328,16 +333,6 @@ def _text(value: Text) -> str | None:
     return None if value in (None, "") else str(value)
 
 
-WRITER = "oarstat -f -J"
-
-# Perl writes keys in any order, and one job's resources can fill the head, so any of these will do.
-_OWN_PATH = re.compile(
-    r"(?:[0-9]+|items)/(?:Job_Id|submissionTime|launchingDirectory|launching_directory|resubmit_job_id|queue_name|"
-    r"assigned_resources|assigned_network_address|wanted_resources|api_timestamp|(?:resources/|nodes/)?network_address)"
-    r"|network_address"
-)
-
-
 class _Probe(Struct):
     network_address: Any = msgspec.UNSET
 
@@ -360,7 +355,7 @@ def recognises(head: bytes) -> bool:
 
 
 def contents_of(source: Source) -> Contents:
-    saved, contents = SavedJson(source, WRITER), Contents()
+    saved, contents = SavedJson(source, _WRITER), Contents()
     document: dict[str, Raw] | list[Raw]
     for document in saved.documents(dict[str, Raw] | list[Raw]):
         if isinstance(document, dict) and "items" in document:
@@ -395,7 +390,7 @@ def read_saved(sources: Sequence[Source], reading: ReadOptions, options: Options
         if reading.progress:
             reading.progress(len(latest))
     if resources and not latest and not skipped:
-        raise InputError(f"{sources[0].name} lists OAR's resources, and no jobs. Name a file from {WRITER} with it.")
+        raise InputError(f"{sources[0].name} lists OAR's resources, and no jobs. Name a file from {_WRITER} with it.")
     records = [record for record, _ in latest.values()]
     relations, inventory = Relations(records), Inventory(resources, options)
     jobs = [job_of(record, relations, inventory, None, listed_s) for record, listed_s in latest.values()]

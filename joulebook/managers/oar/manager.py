@@ -8,24 +8,24 @@ from math import ceil
 
 from joulebook.core.errors import UsageError
 from joulebook.core.jobs import Job, JobQuery, Listing, Wait, WaitReason
-from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
+from joulebook.core.settings.tables import read_table
 from joulebook.core.zones import utc_moment
 from joulebook.io.caller import own_name
+from joulebook.managers import protocol
 from joulebook.managers.levers import Levers
 from joulebook.managers.oar import jobs
 from joulebook.managers.oar.clients import Client, CommandClient, RestClient, Selection
 from joulebook.managers.oar.feed import LAST_TIME_S, OarFeed, OarLevers, is_job_id, whole_period
-from joulebook.managers.oar.jobs import oarsub_flags
-from joulebook.managers.oar.records import Options, cluster_name, options_of
-from joulebook.managers.protocol import Abilities, OwnerCommands, PowerSaving, PowerSavingWords, ReadOptions, Source
+from joulebook.managers.oar.records import Options
+from joulebook.managers.protocol import Abilities, Manager, OwnerCommands, ReadOptions, Source
 
 # OAR suspects a node that has not woken up in time, so a slow boot needs room.
 _BOOT_ROOM = 2
 
 
-def power_saving_lines(saving: PowerSaving) -> list[str]:
+def _power_saving_lines(saving: protocol.PowerSaving) -> list[str]:
     """OAR has one window for waking and for shutting down, so the lower rate stands for both."""
     values = {
         "ENERGY_SAVING_INTERNAL": "yes",
@@ -42,7 +42,7 @@ def power_saving_lines(saving: PowerSaving) -> list[str]:
     ]
 
 
-def wait_reason(job: Job, wait: Wait) -> WaitReason:
+def _wait_reason(job: Job, wait: Wait) -> WaitReason:
     reason = partial(WaitReason, code=wait.code)
     look = f"oarstat -f -j {job.id}"
     if wait.code == "Hold":
@@ -62,19 +62,19 @@ def wait_reason(job: Job, wait: Wait) -> WaitReason:
     return reason(kind="turn", text="It waits for its turn.", waiting_helps=True, remedy=remedy, command=look)
 
 
-class Oar:
+class Oar(Manager):
     abilities = Abilities(
         title="OAR",
         export_command="oarstat -f -J --sql 'stop_time > 0'",
         levers=("hold",),
         cancels=True,
-        wait_reason=wait_reason,
+        wait_reason=_wait_reason,
         owner_commands=OwnerCommands(
             look="OAR_JOB_ID={raw_id} oarsh {node} {command}",
             cancel="oardel {ids}",
             cancel_array="oardel --array {array_id}",
         ),
-        power_saving=PowerSavingWords("oar.conf", power_saving_lines),
+        power_saving=protocol.PowerSavingWords("oar.conf", _power_saving_lines),
         lacks=(
             "OAR records no use of CPU, memory or energy, so efficiency and waste need collectors.",
             "OAR has no priority to set on a job, so fair share acts only by the admission rule's choice of queue.",
@@ -86,6 +86,7 @@ class Oar:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._cluster = settings.site.cluster or "oar"  # OAR has no name for its cluster.
 
     def unavailable_reason(self) -> str | None:
         return None if self._settings.manager.rest_url or shutil.which("oarstat") else "oarstat is not on the PATH"
@@ -100,15 +101,12 @@ class Oar:
         listing = self.feed().listing(Selection(period_s=period_s, user=users[0] if len(users) == 1 else None))
         return Listing([job for job in listing.jobs if not users or job.user in users], listing.skipped)
 
-    def nodes(self) -> list[NodeInfo]:
-        return self.feed().nodes()
-
     def feed(self) -> OarFeed:
         client: Client = RestClient(self._settings) if self._settings.manager.rest_url else CommandClient()
-        return OarFeed(client, cluster_name(self._settings), self._options)
+        return OarFeed(client, self._cluster, self._options)
 
     def levers(self) -> Levers:
-        return OarLevers(cluster_name(self._settings), self._options)
+        return OarLevers(self._cluster, self._options)
 
     def recognises(self, head: bytes) -> bool:
         return jobs.recognises(head)
@@ -117,11 +115,11 @@ class Oar:
         return jobs.read_saved(sources, options, self._options)
 
     def flags(self, job: Job, suggestion: Suggestion) -> str | None:
-        return oarsub_flags(job, suggestion, self._options)
+        return jobs.oarsub_flags(job, suggestion, self._options)
 
     @cached_property
     def _options(self) -> Options:
-        return options_of(self._settings)
+        return read_table(self._settings.managers.get("oar", {}), Options, "managers.oar")
 
     def _caller(self) -> str:
         if self._settings.manager.rest_url and self._settings.manager.rest_user:

@@ -10,23 +10,25 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.settings import Settings
-from joulebook.core.settings.tables import read_table
 from joulebook.core.units import MIB
 
 Time = Annotated[int, Meta(ge=0, le=2**33)]  # 0 for "not yet"
 Number = Annotated[int, Meta(ge=0, le=2**53)]
 Text = str | int | None  # Perl writes a name that is all digits as a number.
+Property = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")]
 
 WAITING = ("Waiting", "Hold", "toAckReservation", "toError")
 STARTING = ("toLaunch", "Launching")
 PAUSED = ("Suspended", "Resuming")
 ENDED = ("Terminated", "Error")
 UNFINISHED = (*WAITING, *STARTING, "Running", *PAUSED, "Finishing")
+NODE_LEVELS = ("network_address", "nodes", "host")
 
 _TYPE_OPTION = re.compile(r"\s(?:-t\s*|--type[\s=])([\w=]+)")
 _AFTER_OPTION = re.compile(r"\s(?:-a\s*|--(?:after|anterior)[\s=])([0-9]{1,10})\b")
 _LONGEST_REQUEST = 8192
+_UNIT_BYTES = {"MiB": MIB, "GiB": 1024 * MIB}
+_MOST_MEMORY_BYTES = 2**50
 
 
 class Event(Struct, frozen=True):
@@ -139,9 +141,6 @@ class Record(Struct, kw_only=True):
         return any(event.type in types for event in self.events or ())
 
 
-Property = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")]
-
-
 class Options(Struct, frozen=True, kw_only=True):
     """What the site calls the properties of OAR's resources, and how to act with OAR's rights."""
 
@@ -157,22 +156,9 @@ class Options(Struct, frozen=True, kw_only=True):
     act_through: tuple[str, ...] = ()
 
 
-def options_of(settings: Settings) -> Options:
-    return read_table(settings.managers.get("oar", {}), Options, "managers.oar")
-
-
-def cluster_name(settings: Settings) -> str:
-    """OAR has no name for its cluster."""
-    return settings.site.cluster or "oar"
-
-
-# OAR's table of resources. A row is the least that a job can get, and its properties say what it is part of.
-NODE_LEVELS = ("network_address", "nodes", "host")
-_UNIT_BYTES = {"MiB": MIB, "GiB": 1024 * MIB}
-_MOST_MEMORY_BYTES = 2**50
-
-
 class Resource(Struct, frozen=True, gc=False):
+    """A row of OAR's table of resources: the least that a job can get. Its properties say what it is part of."""
+
     id: str | None
     node: str | None  # None for what is no part of a node: a licence, a subnet, a disk
     socket: str | None

@@ -1,7 +1,6 @@
 """Finds plug-ins, built-in or a site's own, through entry points."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -28,6 +27,8 @@ def check_plugin_names(kind: str, names: Iterable[str]) -> None:
     known = plugin_names(kind)
     for name in names:
         if name not in known:
+            from difflib import get_close_matches  # A collector with the right settings is spared its memory.
+
             nearest = get_close_matches(name, known, n=1, cutoff=0.5)
             hint = f"Did you mean {nearest[0]}?" if nearest else f"They are: {', '.join(known)}."
             raise SettingsError(f"{name!r} is not one of the installed {kind}. {hint}")

@@ -153,3 +153,10 @@ def test_the_settings_size_the_batches_and_the_spool_and_serve_the_metrics(tree,
     assert (max(sizes), len(sizes) > 2) == (2, True)
     assert len(list((tmp_path / "waiting").iterdir())) == 2, "a file counts as 4 KiB"
     assert "metrics are at http://127.0.0.1:" in said
+
+
+def test_serving_metrics_loads_nothing_that_only_an_error_needs():
+    code = "import sys, joulebook.cli.collect, joulebook.collector.prometheus; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "prometheus_client" in modules
+    assert "difflib" not in modules

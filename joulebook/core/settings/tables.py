@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
@@ -65,6 +64,8 @@ def _check_keys(raw: Any, annotation: Any, where: str) -> None:
 
 def _hint(key: str, known: Mapping[str, Any]) -> str:
     """Names the nearest key, which may be in a table below this one."""
+    from difflib import get_close_matches  # A collector with the right settings is spared its memory.
+
     below = {
         field.encode_name: f"{field.encode_name} under [{name}]"
         # Where several tables have the key, a plain table wins over a list of them.

@@ -1,13 +1,9 @@
 """CPUs that were held and mostly idle."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
 from joulebook.analyzer.needs import cores_seen, ranks_of
-from joulebook.analyzer.rules.evidence import Evidence, Headroom, counted, has_cpu_use, percent
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, Headroom, counted, has_cpu_use, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import Ratio
 from joulebook.core.usage import IDLE_CORES
 
@@ -26,15 +22,15 @@ _UNSEEN = (
 )
 
 
-class CpuUnderuse(Struct, frozen=True, kw_only=True):
+class CpuUnderuse(BuiltInRule, frozen=True, kw_only=True):
     """Finds CPUs that were held and mostly idle."""
 
     below: Ratio = 0.5  # It fires when CPU time is under this share of the allocated time.
     headroom: Headroom = 1.25  # The advice asks for this many times the busy cores, and the malus allows as many.
 
-    traits: ClassVar[Traits] = Traits(stake="cpus")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(stake="cpus")
+    severity = "warning"
+    explanation = Explanation(
         title="CPUs held and not used",
         cause="The program runs fewer threads or ranks than the job has CPUs, or it waits for files, the network "
         "or a GPU.",

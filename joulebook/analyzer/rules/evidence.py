@@ -1,9 +1,9 @@
-"""What a rule is shown, of one job or of several runs together, and the thresholds and phrases that rules share."""
+"""What a rule is shown, of one job or of several runs together, and what the built-in rules share."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from math import ceil
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
@@ -11,13 +11,32 @@ from joulebook.analyzer.needs import ran_out_of_memory, sampled_usage
 from joulebook.core import quantities
 from joulebook.core.hostlist import fold_hosts
 from joulebook.core.jobs import Job
-from joulebook.core.results import JobReport
+from joulebook.core.results import Explanation, JobReport, Severity
 from joulebook.core.usage import GpuActivity, JobUsage, NodeUsage
 
 # A figure speaks for an array only if the tasks that have it ran for this share of the array's time.
 MIN_KNOWN_SHARE = 0.5
 # An array has shown all that it needs once this share of its tasks has run to the end.
 MIN_COMPLETED_SHARE = 0.9
+
+Headroom = Annotated[float, Meta(ge=1, le=100)]
+
+# A serial program's helper threads and a counter's ticks read as a little over one core.
+ONE_CORE = 1.05
+ONE_CORE_AT_PEAK = 1.25
+
+# Requests repeat from job to job.
+counted = lru_cache(maxsize=1024)(quantities.count)
+duration = lru_cache(maxsize=1024)(quantities.duration)
+size = lru_cache(maxsize=1024)(quantities.size)
+_PERCENTS = [quantities.percent(whole / 100) for whole in range(101)]
+
+
+class BuiltInRule(Struct, frozen=True):
+    """Declares the class variables of `protocol.Rule`, so that a rule need only give their values."""
+
+    severity: ClassVar[Severity]
+    explanation: ClassVar[Explanation]
 
 
 class Evidence(Struct, frozen=True, gc=False):
@@ -157,23 +176,9 @@ def at_worst(offenders: Sequence[tuple[str, GpuActivity]], worst_node: str) -> s
     return f"A GPU on {worst_node}" + (f", the worst of {len(offenders):,}," if len(offenders) > 1 else "")
 
 
-Headroom = Annotated[float, Meta(ge=1, le=100)]
-
-# A serial program's helper threads and a counter's ticks read as a little over one core.
-ONE_CORE = 1.05
-ONE_CORE_AT_PEAK = 1.25
-
-
 def whole(amount: float) -> int:
     """Rounds up, but not for an error in a float's last digit."""
     return ceil(amount - 1e-9)
-
-
-# Requests repeat from job to job.
-counted = lru_cache(maxsize=1024)(quantities.count)
-duration = lru_cache(maxsize=1024)(quantities.duration)
-size = lru_cache(maxsize=1024)(quantities.size)
-_PERCENTS = [quantities.percent(whole / 100) for whole in range(101)]
 
 
 def hosts(names: Sequence[str], how_many: int = 0) -> str:

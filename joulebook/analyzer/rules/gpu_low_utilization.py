@@ -1,23 +1,19 @@
 """GPUs that were used, but hardly ever much."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, at_worst, exact_percent, used_devices
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, at_worst, exact_percent, used_devices
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import Ratio
 
 
-class GpuLowUtilization(Struct, frozen=True, kw_only=True):
+class GpuLowUtilization(BuiltInRule, frozen=True, kw_only=True):
     """Finds, from samples, a GPU that was used but hardly ever much."""
 
     min_share: Ratio = 0.9  # It fires when this share of a GPU's samples are at 12.5% or less.
 
-    traits: ClassVar[Traits] = Traits(needs="samples", stake="gpus", replaces=("gpu-underuse",))
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="samples", stake="gpus", replaces=("gpu-underuse",))
+    severity = "warning"
+    explanation = Explanation(
         title="GPUs nearly always idle",
         cause="The program sends the GPU small pieces of work, or runs most of its code on the CPUs.",
         impact="The GPU draws its baseline throughout and speeds up very little.",

@@ -1,24 +1,20 @@
 """Work that a smaller card or a slice would hold."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, percent, size, used_devices
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, percent, size, used_devices
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import Ratio
 
 
-class GpuOversized(Struct, frozen=True, kw_only=True):
+class GpuOversized(BuiltInRule, frozen=True, kw_only=True):
     """Finds, from samples, work that a smaller card would hold. Every GPU in use must be under both limits."""
 
     below: Ratio = 0.3  # The limit on a GPU's mean utilisation.
     memory_below: Ratio = 0.25  # The limit on its peak memory, as a share of all that it has.
 
-    traits: ClassVar[Traits] = Traits(needs="samples", stake="gpus")
-    severity: ClassVar[Severity] = "hint"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="samples", stake="gpus")
+    severity = "hint"
+    explanation = Explanation(
         title="A smaller GPU would do",
         cause="The model or the problem is too small to fill this card.",
         impact="A large card draws more when idle than a small one, and has the longest queue.",

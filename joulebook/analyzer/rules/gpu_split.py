@@ -1,23 +1,19 @@
 """A long stretch in which a GPU did nothing."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, at_worst, duration, exact_percent, used_devices
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, at_worst, duration, exact_percent, used_devices
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import Ratio
 
 
-class GpuSplit(Struct, frozen=True, kw_only=True):
+class GpuSplit(BuiltInRule, frozen=True, kw_only=True):
     """Finds, from samples, a long stretch in which a GPU did nothing."""
 
     min_share: Ratio = 0.25  # It fires when a GPU's longest run at zero is this share of its samples.
 
-    traits: ClassVar[Traits] = Traits(needs="samples", stake="gpus", hides=("gpu-underuse", "gpu-oversized"))
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="samples", stake="gpus", hides=("gpu-underuse", "gpu-oversized"))
+    severity = "warning"
+    explanation = Explanation(
         title="A long stretch without GPU work",
         cause="The job prepares its data or analyses its results on CPUs while it holds a GPU.",
         impact="The GPU idles for that whole stretch, and others are queueing for it.",

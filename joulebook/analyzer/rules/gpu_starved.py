@@ -1,32 +1,28 @@
 """GPUs that wait for the job's CPUs or files."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, counted, percent
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import Ratio
 from joulebook.core.usage import Activity
 
 
-class GpuStarved(Struct, frozen=True, kw_only=True):
+class GpuStarved(BuiltInRule, frozen=True, kw_only=True):
     """Finds, from samples, GPUs that wait for the job's CPUs or files."""
 
     below: Ratio = 0.6  # It fires only where the GPUs in use on a node are less busy than this.
     min_cpu_use: Ratio = 0.9  # The CPUs hold them back if the job uses this share of its cores there.
     min_io_wait: Ratio = 0.2  # Files hold them back if the job waits for I/O for this share of the time.
 
-    traits: ClassVar[Traits] = Traits(
+    traits = Traits(
         needs="samples",
         stake="gpus",
         hides=("cpu-underuse", "gpu-oversized"),
         replaces=("gpu-underuse",),
         keeps_cpus=True,
     )
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    severity = "warning"
+    explanation = Explanation(
         title="GPUs waiting for data",
         cause="The CPUs or the file system cannot prepare data as fast as the GPU takes it.",
         impact="The GPU, which draws the most, sets the job's cost while the CPUs or the files set its pace.",

@@ -1,12 +1,8 @@
 """GPUs that were held and mostly idle."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, Headroom, counted, percent
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, Headroom, counted, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, JobReport, Severity
+from joulebook.core.results import Explanation, JobReport
 from joulebook.core.settings.tables import Ratio
 
 
@@ -14,16 +10,16 @@ def _has_gpu_use(report: JobReport) -> bool:
     return report.job.gpu_utilization is not None
 
 
-class GpuUnderuse(Struct, frozen=True, kw_only=True):
+class GpuUnderuse(BuiltInRule, frozen=True, kw_only=True):
     """Finds GPUs that were held and mostly idle."""
 
     # It fires when their mean utilisation is under this. Without samples, Slurm's highest reading counts.
     below: Ratio = 0.25
     headroom: Headroom = 1.25  # The malus allows this many times the busy GPUs.
 
-    traits: ClassVar[Traits] = Traits(needs="gpus", stake="gpus")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="gpus", stake="gpus")
+    severity = "warning"
+    explanation = Explanation(
         title="GPUs held and not used",
         cause="The program was built without GPU support, drives only one of its GPUs, or leaves them waiting "
         "for data.",
@@ -41,5 +37,5 @@ class GpuUnderuse(Struct, frozen=True, kw_only=True):
         bound = "" if all(run.job.usage for run in evidence.runs) else "at most "
         message = f"{evidence.subject} used {bound}{percent(utilization)} of {counted(gpus, 'GPU')}."
         if evidence.unseen_nodes:
-            return Verdict(f"{message} Some nodes were idle or unmeasured.", concerns=_has_gpu_use)
+            message += " Some nodes were idle or unmeasured."
         return Verdict(message, concerns=_has_gpu_use)

@@ -1,23 +1,19 @@
 """GPUs at zero in every sample."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, hosts
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, hosts
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import PositiveInt
 
 
-class GpuUnused(Struct, frozen=True, kw_only=True):
+class GpuUnused(BuiltInRule, frozen=True, kw_only=True):
     """Finds a GPU that was at zero in every sample."""
 
     min_samples: PositiveInt = 3  # The fewest samples that it takes to say so.
 
-    traits: ClassVar[Traits] = Traits(needs="samples", stake="gpus", replaces=("gpu-underuse",))
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="samples", stake="gpus", replaces=("gpu-underuse",))
+    severity = "warning"
+    explanation = Explanation(
         title="GPUs never used",
         cause="The program was built without GPU support, cannot find the driver or its libraries, or drives only "
         "the first GPU.",

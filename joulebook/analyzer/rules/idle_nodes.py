@@ -1,26 +1,23 @@
 """Nodes that did nothing while others worked."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, counted, hosts
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, hosts
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.analyzer.usage.adding import node_load
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import NonNegative
 from joulebook.core.usage import IDLE_CORES, NodeLoad
 
 
-class IdleNodes(Struct, frozen=True, kw_only=True):
+class IdleNodes(BuiltInRule, frozen=True, kw_only=True):
     """Finds, from samples, nodes that did nothing while the job's others worked."""
 
     max_mean_cores: NonNegative = IDLE_CORES  # A node that used no GPU and at most this many cores is idle.
 
-    traits: ClassVar[Traits] = Traits(needs="samples", stake="cpus")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="samples", stake="cpus")
+    severity = "warning"
+    explanation = Explanation(
         title="Nodes held and not used",
         cause="The program runs on one node only, or was started without srun or mpirun. Ranks that mpirun starts "
         "over ssh run outside the job and look the same.",

@@ -2,14 +2,11 @@
 
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import ClassVar
 
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, counted, duration
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, duration
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.core.jobs import Job
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import NonNegative, Ratio
 from joulebook.core.units import HOUR_S
 
@@ -28,7 +25,7 @@ _NAMES = (
 _PROGRAMS = ("jupyter-lab", "jupyter-noteboo*", "jupyterhub-sing*", "rsession", "code-server")
 
 
-class InteractiveIdle(Struct, frozen=True, kw_only=True):
+class InteractiveIdle(BuiltInRule, frozen=True, kw_only=True):
     """Finds an idle notebook or shell. A session is known by Slurm's interactive step, by work done over ssh on its
     only node, or by the patterns below, in which case does not matter.
     """
@@ -39,9 +36,9 @@ class InteractiveIdle(Struct, frozen=True, kw_only=True):
     names: tuple[str, ...] = _NAMES  # Patterns for the names of jobs that are sessions.
     programs: tuple[str, ...] = _PROGRAMS  # Patterns for their programs, whose names are cut at 15 characters.
 
-    traits: ClassVar[Traits] = Traits(stake="waste")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(stake="waste")
+    severity = "warning"
+    explanation = Explanation(
         title="An idle interactive session",
         cause="A notebook or a shell was left open, or is used for reading and editing.",
         impact="It holds its CPUs, memory and GPUs until its time limit, whether or not anybody is there.",

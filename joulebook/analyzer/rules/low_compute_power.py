@@ -1,25 +1,21 @@
 """Long, busy work on few cores."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, counted, duration
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, duration
 from joulebook.analyzer.rules.protocol import Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import NonNegative, Positive, Ratio
 from joulebook.core.units import DAY_S
 
 
-class LowComputePower(Struct, frozen=True, kw_only=True):
+class LowComputePower(BuiltInRule, frozen=True, kw_only=True):
     """Finds long, busy work on few cores and no GPU, outside an array."""
 
     max_cores: Positive = 8  # It fires only for a job with at most this many cores.
     min_busy: Ratio = 0.5  # The job must have kept at least this share of them busy.
     min_elapsed_s: NonNegative = DAY_S  # It must have run for at least this long.
 
-    severity: ClassVar[Severity] = "hint"
-    explanation: ClassVar[Explanation] = Explanation(
+    severity = "hint"
+    explanation = Explanation(
         title="Long work on few cores",
         cause="The job keeps no more cores busy than a laptop has, for a long time.",
         impact="Results come later than they could, and a failure loses more work.",

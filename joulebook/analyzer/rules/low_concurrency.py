@@ -1,26 +1,22 @@
 """A serial program on several cores."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
 from joulebook.analyzer.needs import ranks_of
-from joulebook.analyzer.rules.evidence import ONE_CORE, ONE_CORE_AT_PEAK, Evidence, counted, has_cpu_use
+from joulebook.analyzer.rules.evidence import ONE_CORE, ONE_CORE_AT_PEAK, BuiltInRule, Evidence, counted, has_cpu_use
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import NonNegative, Positive
 
 
-class LowConcurrency(Struct, frozen=True, kw_only=True):
+class LowConcurrency(BuiltInRule, frozen=True, kw_only=True):
     """Finds a serial program that holds several cores, with one task and no GPU."""
 
     min_mean_cores: NonNegative = 0.5  # A job with fewer busy cores on average is waiting, and not serial.
     max_mean_cores: Positive = ONE_CORE  # A job with more busy cores on average is not serial.
     max_peak_cores: Positive = ONE_CORE_AT_PEAK  # Nor is one with more than this in any step or sample.
 
-    traits: ClassVar[Traits] = Traits(stake="cpus")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(stake="cpus")
+    severity = "warning"
+    explanation = Explanation(
         title="One core at work out of several",
         cause="The program is serial, its parallel mode is off, or it was started without srun or mpirun.",
         impact="It ends no sooner than on one core, and pays for all of them.",

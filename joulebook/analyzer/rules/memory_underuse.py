@@ -1,13 +1,9 @@
 """Memory that was held and never touched."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, Headroom, percent, size
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, Headroom, percent, size
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.core import quantities
-from joulebook.core.results import Explanation, JobReport, Severity
+from joulebook.core.results import Explanation, JobReport
 from joulebook.core.settings.tables import NonNegative, Ratio
 from joulebook.core.units import GIB
 
@@ -16,7 +12,7 @@ def _has_peak(report: JobReport) -> bool:
     return bool(report.job.peak_memory_bytes)
 
 
-class MemoryUnderuse(Struct, frozen=True, kw_only=True):
+class MemoryUnderuse(BuiltInRule, frozen=True, kw_only=True):
     """Finds memory that was held and never touched."""
 
     below: Ratio = 0.5  # It fires when the peak is under this share of the request.
@@ -24,9 +20,9 @@ class MemoryUnderuse(Struct, frozen=True, kw_only=True):
     headroom: Headroom = 1.25  # The advice asks for this many times the peak, once enough runs agree.
     uncertain_headroom: Headroom = 2  # The same, where the advice rests on one run.
 
-    traits: ClassVar[Traits] = Traits(stake="memory")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(stake="memory")
+    severity = "warning"
+    explanation = Explanation(
         title="Memory held and not used",
         cause="The request is a guess, a default or left over from a larger input.",
         impact="The job waits longer to start, and keeps other jobs off cores that then idle.",

@@ -1,27 +1,23 @@
 """Nodes that worked far less than the job's busiest."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, counted, hosts, percent
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, hosts, percent
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.analyzer.usage.adding import node_load
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import NonNegative, Ratio
 from joulebook.core.usage import NodeLoad
 
 
-class NodeImbalance(Struct, frozen=True, kw_only=True):
+class NodeImbalance(BuiltInRule, frozen=True, kw_only=True):
     """Finds, from samples, nodes that worked far less than the job's busiest, where no GPU was used."""
 
     below: Ratio = 0.5  # It fires when a node's load is under this share of the busiest's.
     min_busiest: Ratio = 0.25  # The busiest must have used at least this share of its CPUs.
     idle_cores: NonNegative = 0.05  # A node with at most this many busy cores is left to `idle-nodes`.
 
-    traits: ClassVar[Traits] = Traits(needs="samples", stake="cpus")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="samples", stake="cpus")
+    severity = "warning"
+    explanation = Explanation(
         title="Nodes loaded unevenly",
         cause="The ranks are spread unevenly, or some have much more of the work than others.",
         impact="The lightly loaded nodes wait for the busiest, and draw their baseline meanwhile.",

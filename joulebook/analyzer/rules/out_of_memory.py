@@ -1,23 +1,19 @@
 """A job that was killed for memory."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
 from joulebook.analyzer.needs import ran_out_of_memory
-from joulebook.analyzer.rules.evidence import Evidence, Headroom, size
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, Headroom, size
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 
 
-class OutOfMemory(Struct, frozen=True, kw_only=True):
+class OutOfMemory(BuiltInRule, frozen=True, kw_only=True):
     """Finds a job or a step that was killed for memory."""
 
     growth: Headroom = 2  # The advice asks for this many times the memory that it had.
 
-    traits: ClassVar[Traits] = Traits(needs="kills", stake="energy")
-    severity: ClassVar[Severity] = "error"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="kills", stake="energy")
+    severity = "error"
+    explanation = Explanation(
         title="Out of memory",
         cause="The program needed more memory than the job had. The recorded peak may be far lower, because memory "
         "is polled.",

@@ -1,22 +1,18 @@
 """Waste that is worth explaining, in a job that sets off no other rule."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, counted, duration, percent, whole
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, duration, percent, whole
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 
 _LITTLE_TO_GAIN = 0.9
 _ROUNDING = 0.02  # of a GPU
 _NOTHING_TO_CHANGE = "Nothing, unless a profile shows a wait: the job uses nearly all that it holds, and is just large."
 
 
-class PartlyIdle(Struct, frozen=True, kw_only=True):
-    traits: ClassVar[Traits] = Traits(needs="waste", stake="waste")
-    severity: ClassVar[Severity] = "hint"
-    explanation: ClassVar[Explanation] = Explanation(
+class PartlyIdle(BuiltInRule, frozen=True, kw_only=True):
+    traits = Traits(needs="waste", stake="waste")
+    severity = "hint"
+    explanation = Explanation(
         title="Hardware idle for part of the time",
         cause="The program has serial parts, or waits for files, for the network or for its slowest task.",
         impact="On a job of this size, the idle share comes to real energy.",

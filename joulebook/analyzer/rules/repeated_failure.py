@@ -1,12 +1,12 @@
 """The same work, failing again and again."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from joulebook.analyzer.rules.evidence import Evidence, counted, duration
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, duration
 from joulebook.analyzer.rules.protocol import MIN_REPEATS, Traits, Verdict
-from joulebook.core.results import Explanation, JobReport, Severity
+from joulebook.core.results import Explanation, JobReport
 from joulebook.core.settings.tables import Ratio
 
 
@@ -14,7 +14,7 @@ def _failed(report: JobReport) -> bool:
     return report.job.state == "FAILED"
 
 
-class RepeatedFailure(Struct, frozen=True, kw_only=True):
+class RepeatedFailure(BuiltInRule, frozen=True, kw_only=True):
     """Finds the same work failing again and again."""
 
     # It fires when this many of a family's runs fail in a row, or this many of an array's tasks.
@@ -24,9 +24,9 @@ class RepeatedFailure(Struct, frozen=True, kw_only=True):
     # job the same name.
     ignore_names: tuple[str, ...] = ("bash", "sh", "zsh", "tcsh", "interactive", "wrap")
 
-    traits: ClassVar[Traits] = Traits(needs="repeats", stake="energy")
-    severity: ClassVar[Severity] = "error"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="repeats", stake="energy")
+    severity = "error"
+    explanation = Explanation(
         title="Failing again and again",
         cause="The job was submitted again, or as a whole array, before its error was found.",
         impact="Each failed run draws energy and gives no result.",

@@ -1,17 +1,17 @@
 """Work cut into pieces so small that starting them is much of the cost."""
 
 from statistics import median
-from typing import Annotated, ClassVar
+from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from joulebook.analyzer.rules.evidence import Evidence, counted, duration
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, duration
 from joulebook.analyzer.rules.protocol import MANY_STEPS, Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import NonNegative, Positive, PositiveInt
 
 
-class ShortTasks(Struct, frozen=True, kw_only=True):
+class ShortTasks(BuiltInRule, frozen=True, kw_only=True):
     """Finds work that is cut into pieces so small that starting them is much of the cost."""
 
     min_tasks: PositiveInt = 20  # It looks at an array with at least this many completed tasks.
@@ -21,9 +21,9 @@ class ShortTasks(Struct, frozen=True, kw_only=True):
     task_start_s: NonNegative = 10  # What starting a task is assumed to take, for the energy at stake.
     step_start_s: NonNegative = 0.5  # The same for a step.
 
-    traits: ClassVar[Traits] = Traits(needs="many", stake="energy")
-    severity: ClassVar[Severity] = "hint"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="many", stake="energy")
+    severity = "hint"
+    explanation = Explanation(
         title="Many very short tasks",
         cause="Each small input has an array task or an srun of its own.",
         impact="Cores idle while each one is scheduled, started and cleaned up, and the scheduler slows down for "

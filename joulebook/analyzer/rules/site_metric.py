@@ -1,12 +1,12 @@
 """A site's threshold on a metric of its own."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from msgspec import Struct
 
-from joulebook.analyzer.rules.evidence import Evidence
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import Ratio
 from joulebook.core.usage import Activity
 
@@ -38,12 +38,12 @@ class Limit(Struct, frozen=True, kw_only=True):
         return None
 
 
-class SiteMetric(Struct, frozen=True, kw_only=True):
+class SiteMetric(BuiltInRule, frozen=True, kw_only=True):
     limits: tuple[Limit, ...] = ()
 
-    traits: ClassVar[Traits] = Traits(needs="samples", stake="energy")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="samples", stake="energy")
+    severity = "warning"
+    explanation = Explanation(
         title="Past one of the site's limits",
         cause="A metric that this site measures on its nodes passed its limit while the job ran.",
         impact="The site watches it because it slows jobs down or wastes energy. On a shared node, another job may "

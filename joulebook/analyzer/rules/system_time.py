@@ -1,13 +1,9 @@
 """CPU time that went to the kernel and not to the program."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, counted, exact_percent, percent, size
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, counted, exact_percent, percent, size
 from joulebook.analyzer.rules.protocol import Traits, Verdict
 from joulebook.core.quantities import number
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import Positive
 from joulebook.core.units import MIB
 from joulebook.core.usage import CpuActivity, Events
@@ -21,16 +17,16 @@ _MOVED_BYTES = 50 * MIB
 _IO_WAIT_SHARE = 0.2
 
 
-class SystemTime(Struct, frozen=True, kw_only=True):
+class SystemTime(BuiltInRule, frozen=True, kw_only=True):
     """Finds, from samples, CPU time that went to the kernel and not to the program."""
 
     # It fires from this score, which is the mean weight of the intervals. By its ratio r of system to user time, one
     # weighs 0 up to ⅓, 1 up to ⅔, 2 up to 1, and 3r above that.
     min_score: Positive = 1
 
-    traits: ClassVar[Traits] = Traits(needs="samples", stake="energy")
-    severity: ClassVar[Severity] = "warning"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="samples", stake="energy")
+    severity = "warning"
+    explanation = Explanation(
         title="Much time in the kernel",
         cause="The program keeps getting memory from the kernel and giving it back, pages, reads or writes in small "
         "pieces, or starts many short processes.",

@@ -1,26 +1,22 @@
 """A time limit far beyond what the work takes."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, Headroom, duration
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, Headroom, duration
 from joulebook.analyzer.rules.protocol import Verdict
 from joulebook.core.jobs import Job
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import NonNegative, Ratio
 from joulebook.core.units import HOUR_S
 
 
-class TimeLimitOverestimate(Struct, frozen=True, kw_only=True):
+class TimeLimitOverestimate(BuiltInRule, frozen=True, kw_only=True):
     """Finds a time limit far beyond what a completed first attempt took."""
 
     below: Ratio = 0.2  # It fires when the run took under this share of its limit.
     min_unused_s: NonNegative = HOUR_S  # At least this much of the limit must have been left.
     headroom: Headroom = 3  # The advice asks for this many times the longest run.
 
-    severity: ClassVar[Severity] = "hint"
-    explanation: ClassVar[Explanation] = Explanation(
+    severity = "hint"
+    explanation = Explanation(
         title="Time limit far above the run time",
         cause="The limit is the partition's default, or a guess.",
         impact="The scheduler cannot fit the job into short gaps, so it waits while nodes idle.",

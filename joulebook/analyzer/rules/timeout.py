@@ -1,12 +1,8 @@
 """A job that was killed at its time limit."""
 
-from typing import ClassVar
-
-from msgspec import Struct
-
-from joulebook.analyzer.rules.evidence import Evidence, Headroom, duration, timed_out
+from joulebook.analyzer.rules.evidence import BuiltInRule, Evidence, Headroom, duration, timed_out
 from joulebook.analyzer.rules.protocol import Traits, Verdict
-from joulebook.core.results import Explanation, Severity
+from joulebook.core.results import Explanation
 from joulebook.core.settings.tables import Positive
 
 _HUNG = (
@@ -15,16 +11,16 @@ _HUNG = (
 )
 
 
-class Timeout(Struct, frozen=True, kw_only=True):
+class Timeout(BuiltInRule, frozen=True, kw_only=True):
     """Finds a job that was killed at its time limit, and is neither a session nor part of a checkpointed chain."""
 
     growth: Headroom = 1.5  # The advice asks for this many times the limit that it had.
     # The longest limit to advise. Set it where a QOS allows less than the partition, whose `MaxTime` counts otherwise.
     max_limit_s: Positive | None = None
 
-    traits: ClassVar[Traits] = Traits(needs="kills", stake="energy")
-    severity: ClassVar[Severity] = "error"
-    explanation: ClassVar[Explanation] = Explanation(
+    traits = Traits(needs="kills", stake="energy")
+    severity = "error"
+    explanation = Explanation(
         title="Killed at the time limit",
         cause="The work takes longer than the limit, or the program hung.",
         impact="The energy of the run is lost, unless it left a checkpoint.",

@@ -7,7 +7,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from joulebook.analyzer.accounting import estimate_energy
-from joulebook.analyzer.advice import Advisor, jobs_by_user
+from joulebook.analyzer.advice import Advisor, jobs_by_user, no_flags
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.recorded import Recorded
 from joulebook.analyzer.attribution.tally import (
@@ -36,7 +36,7 @@ from joulebook.core.families import name_key
 from joulebook.core.jobs import Job, JobKey, JobQuery, Listing
 from joulebook.core.ledger import SlotBook
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.results import Energy, Flags, JobReport, Report, Suggestion
+from joulebook.core.results import Energy, Flags, JobReport, Report
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.steps import with_step_summary
@@ -44,6 +44,52 @@ from joulebook.core.units import HOUR_S
 from joulebook.core.zones import Months
 
 _IMPOSSIBLE_CPU_TIME = "The CPU time recorded for job {} is more than its CPUs could give, so its use is unknown."
+_ALL_JOBS = JobQuery()
+
+
+def analyse(
+    listing: Listing,
+    settings: Settings,
+    *,
+    blocks: Iterable[Block] = (),
+    nodes: Iterable[NodeInfo] = (),
+    query: JobQuery = _ALL_JOBS,
+    flags: Flags = no_flags,
+    earlier: Sequence[Job] = (),
+) -> Report:
+    """`earlier` are more runs of the listing's families, for the advice alone."""
+    assumptions = Assumptions()
+    facilities = Facilities(settings, assumptions)
+    recorded = Recorded(blocks)
+    fleet = Fleet(settings, recorded.nodes(nodes), assumptions)
+    tallies = _tally_books(recorded.books(listing.jobs, fleet), assumptions) if recorded else {}
+    nesting = Nesting(listing.jobs)
+    charged = [job for job in listing.jobs if not nesting.is_inner(job)] if nesting else listing.jobs
+    readable = readable_gpus(chain(charged, earlier))
+    earlier = [with_gpu_reading(job, readable) for job in earlier]
+    jobs, energies = settle(charged, tallies, fleet, readable=readable)
+    report_on = partial(
+        build_report,
+        replace(listing, jobs=jobs),
+        energies,
+        fleet,
+        settings,
+        facilities=facilities,
+        flags=flags,
+        earlier=earlier,
+    )
+    report = report_on(query=query)
+    if not nesting and not tallies:
+        return report
+    reports = [with_breakdowns(entry, nesting) for entry in report.jobs]
+    # An inner job is listed only where its id is asked for, and then not beside a job that it is a part of.
+    asked = [job for job in listing.jobs if query.ids and nesting.is_inner(job) and query.matches(job)]
+    if asked := [job for job in asked if not any(map(query.matches, nesting.around(job)))]:
+        outer = report_on(query=JobQuery(ids=tuple({nesting.outermost(job).id for job in asked})))
+        by_key = {entry.job.key: with_breakdowns(entry, nesting) for entry in outer.jobs}
+        reports += (inner_report(job, by_key[nesting.outermost(job).key], nesting) for job in asked)
+        report = replace(report, assumptions=outer.assumptions)
+    return replace(report, jobs=reports)
 
 
 def build_report(
@@ -75,7 +121,7 @@ def build_report(
             others.append(job)
     sentences = fleet.assumptions.sentences()  # before the advice looks at other jobs' nodes
     groups = {name_key(report.job) for report in reports} if others else set()
-    known = [use_report(job, fleet) for job in others if name_key(job) in groups]
+    known = [_use_report(job, fleet) for job in others if name_key(job) in groups]
     advisor = Advisor(settings, flags, fleet, jobs_by_user(chain(listing.jobs, earlier)))
     reports, explanations = advisor.advise(reports, known)
     return Report(
@@ -89,7 +135,7 @@ def build_report(
     )
 
 
-def use_report(job: Job, fleet: Fleet) -> JobReport:
+def _use_report(job: Job, fleet: Fleet) -> JobReport:
     """All that advice needs of a run that is not shown."""
     threads = job_threads_per_core(job, fleet.job_model(job)) if job.elapsed_s else 1
     return JobReport(job=job, energy=None, threads_per_core=threads, cpu_efficiency=cpu_efficiency(job, threads))
@@ -121,59 +167,7 @@ def job_report(job: Job, energy: Energy | None, fleet: Fleet, facility: Facility
     )
 
 
-_ALL_JOBS = JobQuery()
-
-
-def no_flags(job: Job, suggestion: Suggestion) -> None:
-    return None
-
-
-def analyse(
-    listing: Listing,
-    settings: Settings,
-    *,
-    blocks: Iterable[Block] = (),
-    nodes: Iterable[NodeInfo] = (),
-    query: JobQuery = _ALL_JOBS,
-    flags: Flags = no_flags,
-    earlier: Sequence[Job] = (),
-) -> Report:
-    """`earlier` are more runs of the listing's families, for the advice alone."""
-    assumptions = Assumptions()
-    facilities = Facilities(settings, assumptions)
-    recorded = Recorded(blocks)
-    fleet = Fleet(settings, recorded.nodes(nodes), assumptions)
-    tallies = tally_books(recorded.books(listing.jobs, fleet), assumptions) if recorded else {}
-    nesting = Nesting(listing.jobs)
-    charged = [job for job in listing.jobs if not nesting.is_inner(job)] if nesting else listing.jobs
-    readable = readable_gpus(chain(charged, earlier))
-    earlier = [with_gpu_reading(job, readable) for job in earlier]
-    jobs, energies = settle(charged, tallies, fleet, readable=readable)
-    report_on = partial(
-        build_report,
-        replace(listing, jobs=jobs),
-        energies,
-        fleet,
-        settings,
-        facilities=facilities,
-        flags=flags,
-        earlier=earlier,
-    )
-    report = report_on(query=query)
-    if not nesting and not tallies:
-        return report
-    reports = [with_breakdowns(entry, nesting) for entry in report.jobs]
-    # An inner job is listed only where its id is asked for, and then not beside a job that it is a part of.
-    asked = [job for job in listing.jobs if query.ids and nesting.is_inner(job) and query.matches(job)]
-    if asked := [job for job in asked if not any(map(query.matches, nesting.around(job)))]:
-        outer = report_on(query=JobQuery(ids=tuple({nesting.outermost(job).id for job in asked})))
-        by_key = {entry.job.key: with_breakdowns(entry, nesting) for entry in outer.jobs}
-        reports += (inner_report(job, by_key[nesting.outermost(job).key], nesting) for job in asked)
-        report = replace(report, assumptions=outer.assumptions)
-    return replace(report, jobs=reports)
-
-
-def tally_books(books: Iterable[SlotBook], assumptions: Assumptions) -> dict[JobKey, Tally]:
+def _tally_books(books: Iterable[SlotBook], assumptions: Assumptions) -> dict[JobKey, Tally]:
     parts: dict[JobKey, list[tuple[str, NodeTally]]] = {}
     covered_ms = interpolated_ms = unmetered_ms = 0
     for book in books:

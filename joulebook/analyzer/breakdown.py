@@ -1,23 +1,24 @@
-"""Finds which jobs ran inside which, and divides an allocation's energy among them."""
+"""Finds which jobs ran inside which, and divides the energy of the outermost, which is charged, among them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from joulebook.analyzer.efficiency import allocated_cpu_s, allocated_gpu_s, waste_of
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.parts import HYPERQUEUE, TASK_SEPARATOR, UNNAMED_TASKS, WORKERS, Breakdown, Part, PartUse
 from joulebook.core.results import Basis, Energy, JobReport
 from joulebook.core.units import HOUR_S
 
-# Finds which jobs ran inside which. Only the outermost is charged.
 # One listing gives a time in whole seconds and another does not.
 _SAME_SUBMIT_S = 1.0
 _CLOCK_SLACK_S = 300.0
 MAX_DEPTH = 16
 
 
-def is_parent(outer: Job, job: Job) -> bool:
+def _is_parent(outer: Job, job: Job) -> bool:
     """Whether this is the attempt that the job names. Ids are reused, and an inner manager may know only a raw one."""
     named = job.parent
     if named is None or named.id not in (outer.id, outer.raw_id) or outer.key == job.key:
@@ -32,7 +33,7 @@ def is_parent(outer: Job, job: Job) -> bool:
 
 
 def parent_among(candidates: Iterable[Job], job: Job) -> Job | None:
-    found = [outer for outer in candidates if is_parent(outer, job)]
+    found = [outer for outer in candidates if _is_parent(outer, job)]
     return min(found, key=lambda outer: _distance_s(outer, job), default=None)
 
 
@@ -92,9 +93,7 @@ def outermost_jobs(jobs: list[Job]) -> list[Job]:
 
 def with_breakdowns(report: JobReport, nesting: Nesting) -> JobReport:
     job = report.job
-    by_manager: dict[str, list[Job]] = {}
-    for inner in nesting.within(job):
-        by_manager.setdefault(inner.manager, []).append(inner)
+    by_manager = grouped(nesting.within(job), attrgetter("manager"))
     found = []
     if report.energy and (seen := [part for part in job.parts if not part.is_listed]):
         found.append(_from_samples(seen, by_manager.pop(HYPERQUEUE, []), job, report.energy))
@@ -104,7 +103,8 @@ def with_breakdowns(report: JobReport, nesting: Nesting) -> JobReport:
 
 def inner_report(job: Job, outermost: JobReport, nesting: Nesting) -> JobReport:
     """An inner job that was asked for by its id, with its share of the figures of the job that is charged."""
-    part = next((part for part in every_part(outermost) if part.id == job.id), Part(kind="job"))
+    parts = (part for breakdown in outermost.breakdowns for _, part in walk(breakdown.parts, outermost.job.id))
+    part = next((part for part in parts if part.id == job.id), Part(kind="job"))
     note = f"It ran inside job {outermost.job.id}, which is charged for it. These figures are its part of that job's."
     allocated_s = allocated_cpu_s(job)
     report = JobReport(
@@ -124,10 +124,6 @@ def inner_report(job: Job, outermost: JobReport, nesting: Nesting) -> JobReport:
     return with_breakdowns(report, nesting)
 
 
-def every_part(report: JobReport) -> Iterator[Part]:
-    return (part for breakdown in report.breakdowns for _, part in walk(breakdown.parts, report.job.id))
-
-
 def walk(parts: Iterable[Part], owner: str) -> Iterator[tuple[str, Part]]:
     """Each part, followed by its own, with the id of what it is a part of."""
     for part in parts:
@@ -138,9 +134,7 @@ def walk(parts: Iterable[Part], owner: str) -> Iterator[tuple[str, Part]]:
 def _from_samples(seen: Sequence[PartUse], listed: Sequence[Job], outer: Job, energy: Energy) -> Breakdown:
     """A listing adds only the names here, since the samples know better."""
     records = {job.id.rpartition(".")[2]: job for job in listed}
-    tasks: dict[str, list[PartUse]] = {}
-    for task in filter(lambda use: use.is_task, seen):
-        tasks.setdefault(task.id.partition(TASK_SEPARATOR)[0], []).append(task)
+    tasks = gathered((use.id.partition(TASK_SEPARATOR)[0], use) for use in seen if use.is_task)
     jobs, others = [], []
     for use in seen:
         if use.id == WORKERS:

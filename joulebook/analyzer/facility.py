@@ -8,6 +8,7 @@ from operator import itemgetter
 from joulebook.analyzer.assumptions import Assumptions, OnCluster, on_cluster
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
 from joulebook.analyzer.footprint import Footprint, NextEdge, cut, edges_at, emitted_g, energy_spreads
+from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Job, period_span_s
 from joulebook.core.results import Energy, Spread, Stretch
 from joulebook.core.settings import Settings
@@ -83,14 +84,10 @@ class Facility:
 
     def stretches(self, drawn: Iterable[Spread], next_edge: NextEdge) -> tuple[Stretch, ...]:
         """One for each span between two edges in which something was drawn."""
-        between: dict[float, list[Spread]] = {}
-        for edge_s, spread in cut(drawn, next_edge):
-            between.setdefault(edge_s, []).append(spread)
-        stretches = []
-        for own in between.values():
-            energy_j = sum(map(_joules, own))
-            stretches.append(Stretch(min(own)[0], max(map(_end_s, own)), energy_j, *self._priced(own, None)))
-        return tuple(stretches)
+        return tuple(
+            Stretch(min(own)[0], max(map(_end_s, own)), sum(map(_joules, own)), *self._priced(own, None))
+            for own in gathered(cut(drawn, next_edge)).values()
+        )
 
     def _priced(self, drawn: Iterable[Spread], job_id: str | None) -> _Priced:
         if self._steady:

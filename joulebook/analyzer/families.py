@@ -1,20 +1,39 @@
 """Looks at each user's repeated work as a whole: its history, and the problems that stand or were fixed."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from joulebook.analyzer.advice.judging import Rulebook, load_rulebook, traits_of
 from joulebook.analyzer.efficiency import gpu_efficiency
-from joulebook.analyzer.rules.protocol import Traits
 from joulebook.analyzer.totals import time_span_s, total
 from joulebook.core.families import Family, Problem, Tally, family_key, in_families
+from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Job
 from joulebook.core.results import Finding, JobReport
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
 
 HISTORY_ROWS = 6
+
+_Hits = list[tuple[int, Finding]]  # with the position of the run
+
+
+def families(reports: Iterable[JobReport], settings: Settings) -> list[Family]:
+    """With the most energy first. A job that never ran is in none."""
+    rulebook = load_rulebook(settings)
+    found = []
+    for runs in in_families(report for report in reports if _ran(report.job)):
+        whole = tally(runs)
+        found.append(
+            Family(
+                key=family_key(next((run.job for run in runs if run.job.script), runs[0].job)),
+                runs=runs,
+                total=whole,
+                history=_history(runs) if len(runs) > 1 else (whole,),
+                problems=problems(runs, rulebook, rulebook.enough.runs),
+            )
+        )
+    return sorted(found, key=lambda family: -(family.total.energy_j or 0))
 
 
 def tally(runs: Sequence[JobReport]) -> Tally:
@@ -41,7 +60,7 @@ def tally(runs: Sequence[JobReport]) -> Tally:
     )
 
 
-def history(runs: Sequence[JobReport]) -> tuple[Tally, ...]:
+def _history(runs: Sequence[JobReport]) -> tuple[Tally, ...]:
     """A row for each run, or for equal stretches of them where there are too many."""
     rows = min(len(runs), HISTORY_ROWS)
     edges = [len(runs) * row // rows for row in range(rows + 1)]
@@ -58,30 +77,19 @@ def _gpu_utilization(runs: Sequence[JobReport]) -> float | None:
     return used_s / held_s if held_s else None
 
 
-def traits_found(run: JobReport, rulebook: Rulebook) -> list[Traits]:
-    """Those of the rules that found something in the run."""
-    rules = rulebook.rules_in(run.job.partition)
-    return [traits_of(rules.get(finding.rule)) for finding in run.findings]
-
-
-def may_be_hidden(rule: str, run: JobReport, rulebook: Rulebook) -> bool:
+def _may_be_hidden(rule: str, run: JobReport, rulebook: Rulebook) -> bool:
     """Whether another of the run's findings would stand in this rule's place."""
-    own = traits_of(rulebook.rules_in(run.job.partition).get(rule))
+    rules = rulebook.rules_in(run.job.partition)
+    own = traits_of(rules.get(rule))
     return any(
         rule in other.hides or rule in other.replaces or (other.keeps_cpus and own.stake == "cpus")
-        for other in traits_found(run, rulebook)
+        for other in (traits_of(rules.get(finding.rule)) for finding in run.findings)
     )
-
-
-_Hits = list[tuple[int, Finding]]  # with the position of the run
 
 
 def problems(runs: Sequence[JobReport], rulebook: Rulebook, min_runs: int) -> tuple[Problem, ...]:
     """`runs` are in the order of their submission."""
-    hits: defaultdict[str, _Hits] = defaultdict(list)
-    for index, run in enumerate(runs):
-        for finding in run.findings:
-            hits[finding.rule].append((index, finding))
+    hits = gathered((finding.rule, (index, finding)) for index, run in enumerate(runs) for finding in run.findings)
     found = [_problem(runs, own, rulebook, min_runs) for own in hits.values()]
     return tuple(sorted(found, key=lambda problem: (problem.fixed, -(problem.at_stake_j or 0))))
 
@@ -98,7 +106,7 @@ def _problem(runs: Sequence[JobReport], hits: _Hits, rulebook: Rulebook, min_run
             job.state == "COMPLETED"
             and (job.elapsed_s or 0) >= shortest_s
             and _shows_as_much(run, last)
-            and not may_be_hidden(finding.rule, run, rulebook)
+            and not _may_be_hidden(finding.rule, run, rulebook)
         )
 
     # The rest of a sweep that was already queued is no fix.
@@ -135,24 +143,6 @@ def _shows_as_much(run: JobReport, affected: JobReport) -> bool:
         and (job.gpu_utilization is not None or job.gpus == 0 or other.gpu_utilization is None)
         and (bool(job.sampled_share) or not other.sampled_share)
     )
-
-
-def families(reports: Iterable[JobReport], settings: Settings) -> list[Family]:
-    """With the most energy first. A job that never ran is in none."""
-    rulebook = load_rulebook(settings)
-    found = []
-    for runs in in_families(report for report in reports if _ran(report.job)):
-        total = tally(runs)
-        found.append(
-            Family(
-                key=family_key(next((run.job for run in runs if run.job.script), runs[0].job)),
-                runs=runs,
-                total=total,
-                history=history(runs) if len(runs) > 1 else (total,),
-                problems=problems(runs, rulebook, rulebook.enough.runs),
-            )
-        )
-    return sorted(found, key=lambda family: -(family.total.energy_j or 0))
 
 
 def _ran(job: Job) -> bool:

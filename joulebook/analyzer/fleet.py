@@ -35,11 +35,14 @@ class Partition(Struct, frozen=True):
     time_limit_s: int | None = None
 
 
-class _Selector(Struct, frozen=True):
-    nodes: frozenset[str] | None
-    partitions: frozenset[str]
-    since_s: float
-    until_s: float
+class _Selector:
+    """The nodes and the time that a [[hardware]] entry is for."""
+
+    def __init__(self, entry: Hardware, settings: Settings) -> None:
+        self.nodes = None if entry.nodes is None else frozenset(expand_hosts(entry.nodes))
+        self.partitions = frozenset(entry.partitions)
+        self.since_s = -inf if entry.since is None else midnight_s(entry.since, settings.zone)
+        self.until_s = inf if entry.until is None else midnight_s(entry.until, settings.zone)
 
     def matches(self, node: str | None, partitions: Iterable[str], at_s: float) -> bool:
         return (
@@ -63,7 +66,7 @@ class Fleet:
         )
         self._parts: dict[str | None, Fleet] = {}
         self._entries = (*settings.hardware, Hardware())
-        self._selectors = [_selector(entry, settings) for entry in self._entries]
+        self._selectors = [_Selector(entry, settings) for entry in self._entries]
         # Between two neighbouring dates the same entries hold, so answers are kept by era and not by time.
         self._era_starts_s = sorted({edge for s in self._selectors for edge in (s.since_s, s.until_s)} - {inf})
         self._detected = {info.name: info for info in self._nodes}
@@ -220,12 +223,3 @@ def _count(node_list: str | None) -> int | None:
         return count_hosts(node_list) if node_list else None
     except InputError:
         return None
-
-
-def _selector(entry: Hardware, settings: Settings) -> _Selector:
-    return _Selector(
-        None if entry.nodes is None else frozenset(expand_hosts(entry.nodes)),
-        frozenset(entry.partitions),
-        -inf if entry.since is None else midnight_s(entry.since, settings.zone),
-        inf if entry.until is None else midnight_s(entry.until, settings.zone),
-    )

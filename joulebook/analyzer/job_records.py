@@ -14,6 +14,17 @@ from msgspec.structs import asdict, replace
 from joulebook.core.jobs import Job, Period, period_span_s
 from joulebook.core.units import YEAR_S
 
+LOST = "The manager no longer has this job and recorded no end, so it is taken to have ended when it was last listed."
+
+_REQUEUED_STATES = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
+# What is true of a job at one moment says nothing about a later one.
+_LASTING = ("raw_id", "sluid", "cluster", "parent", "array_id", "user", "account", "partition", "name", "submit_s")
+# These hold only beside the rest of their own record.
+_NEVER_MIXED = ("notes", "periods", "comment", "step_summary", "peak_node_memory_bytes")
+
+MAX_JOB_YEARS = 2
+_MAX_HELD_S = 1e12  # ten million CPUs for a day
+
 
 class _Run(NamedTuple):
     start_s: float
@@ -37,7 +48,7 @@ def with_periods(job: Job, earlier: Job | None, switch: tuple[float, float] | No
     return replace(job, periods=() if is_plain else tuple(periods))
 
 
-def shows_suspensions(job: Job) -> bool:
+def _shows_suspensions(job: Job) -> bool:
     """Whether its periods say more than a listing of its sizes would."""
     return bool(job.periods) and (
         job.periods[-1].end_s != job.end_s
@@ -139,15 +150,6 @@ def _size(period: Period) -> tuple[object, ...]:
     return period.node_list, period.cpus, period.memory_bytes, period.gpus
 
 
-LOST = "The manager no longer has this job and recorded no end, so it is taken to have ended when it was last listed."
-
-_REQUEUED_STATES = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
-# What is true of a job at one moment says nothing about a later one.
-_LASTING = ("raw_id", "sluid", "cluster", "parent", "array_id", "user", "account", "partition", "name", "submit_s")
-# These hold only beside the rest of their own record.
-_NEVER_MIXED = ("notes", "periods", "comment", "step_summary", "peak_node_memory_bytes")
-
-
 def better_record(stored: Job, listed: Job) -> Job:
     """The later of the two, with what only the other knows. Applying it twice changes nothing more."""
     if stored == listed:
@@ -166,7 +168,7 @@ def better_record(stored: Job, listed: Job) -> Job:
     if best.id == best.raw_id and other.id != best.id:
         merged = replace(merged, id=other.id)  # An array's task can be on record before its place in the array is.
     knows_more = _progress(other) == _progress(best) and len(other.periods) > len(best.periods)
-    if other.periods and (knows_more or not shows_suspensions(best)):
+    if other.periods and (knows_more or not _shows_suspensions(best)):
         return with_periods(merged, other)
     return merged
 
@@ -206,10 +208,6 @@ def _progress(job: Job) -> tuple[bool, float, bool]:
 def _detail(job: Job) -> tuple[int, int, float]:
     known = sum(value not in (None, ()) for name, value in asdict(job).items() if name not in ("notes", "periods"))
     return known, len(job.steps), job.cpu_time_s or 0
-
-
-MAX_JOB_YEARS = 2
-_MAX_HELD_S = 1e12  # ten million CPUs for a day
 
 
 def past_the_limits(job: Job) -> str | None:

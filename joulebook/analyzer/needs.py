@@ -33,7 +33,7 @@ class Needs(Struct, frozen=True, gc=False):
 
 def needs_of(report: JobReport) -> Needs:
     """What the whole of its work needs, so nothing has an upper bound unless the run came to its end."""
-    seen = Needs(cores_seen(report), memory_seen(report), gpus_seen(report), time_seen(report))
+    seen = Needs(cores_seen(report), memory_seen(report), gpus_seen(report), _time_seen(report))
     if reached_its_end(report):
         return seen
     why = "it is still running" if not report.job.finished else "it was cut short, and may have needed more later"
@@ -143,7 +143,7 @@ def _may_be_needed(gpu: GpuActivity) -> bool:
     return gpu.used or (gpu.samples < _SURE_SAMPLES and (gpu.peak_memory_bytes or 0) > _CONTEXT_BYTES)
 
 
-def time_seen(report: JobReport) -> Bounds:
+def _time_seen(report: JobReport) -> Bounds:
     job = report.job
     elapsed_s = job.elapsed_s or 0
     if job.attempt:

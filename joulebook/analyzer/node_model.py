@@ -16,6 +16,64 @@ from joulebook.core.units import GIB
 TYPICAL_CPU_USE = 0.7
 TYPICAL_GPU_USE = 0.6
 
+# At 0%, 10% ... 100% load: wall watts for each watt of the sockets' TDP, and for each GB of memory.
+# A least-squares fit to SPECpower results; `python -m benchmarks.power_model` repeats it.
+COEFFICIENTS = (
+    (0.0778, 0.2129),
+    (0.23, 0.2246),
+    (0.2789, 0.2381),
+    (0.3311, 0.2419),
+    (0.384, 0.2433),
+    (0.4429, 0.2406),
+    (0.5152, 0.2315),
+    (0.5983, 0.226),
+    (0.7058, 0.2103),
+    (0.843, 0.1746),
+    (0.9771, 0.1526),
+)
+
+# Green Algorithms' figure, for each GB that a job asked for.
+GREEN_ALGORITHMS_WATTS_PER_GB = 0.3725
+
+TYPICAL_GPU_MAX_WATTS = 300.0
+GPU_IDLE_SHARE = 0.15  # of the board power
+
+# The words that a type's name must hold, the most specific first.
+_BOARD_WATTS = {
+    "H200": 700.0,
+    "H100 PCIe": 350.0,
+    "H100 NVL": 400.0,
+    "H100": 700.0,
+    "A100 PCIe 80GB": 300.0,
+    "A100 PCIe": 250.0,
+    "A100": 400.0,
+    "L40S": 350.0,
+    "A40": 300.0,
+    "A30": 165.0,
+    "L4": 72.0,
+    "V100S": 250.0,
+    "V100 PCIe": 250.0,
+    "V100": 300.0,
+    "P100": 250.0,
+    "T4": 70.0,
+    "P4": 75.0,
+    "MI100": 290.0,
+    "2080 Ti": 250.0,
+    "1080 Ti": 250.0,
+}
+
+TYPICAL_CORES = 64
+TYPICAL_GB_PER_CORE = 4
+# By the core, so that a laptop or a small virtual machine is not given a server's watts.
+TYPICAL_TDP_WATTS_PER_CORE = 7.0
+TYPICAL_MAX_TDP_WATTS = 250.0
+ASSUMED_TDP = (
+    f"A CPU's TDP is {TYPICAL_TDP_WATTS_PER_CORE:g} W a core, up to {TYPICAL_MAX_TDP_WATTS:g} W a socket. "
+    "Set sockets and cpu_tdp_watts in [[hardware]]."
+)
+_MOST_CORES_IN_ONE_SOCKET_NODE = 16
+_MOST_CORES_IN_A_SOCKET = 128
+
 
 class NodeModel(Struct, frozen=True, kw_only=True):
     cores: int  # physical
@@ -96,26 +154,6 @@ def watts_at(curve_watts: Sequence[float], load: float) -> float:
     return curve_watts[below] + (curve_watts[below + 1] - curve_watts[below]) * (position - below)
 
 
-# At 0%, 10% ... 100% load: wall watts for each watt of the sockets' TDP, and for each GB of memory.
-# A least-squares fit to SPECpower results; `python -m benchmarks.power_model` repeats it.
-COEFFICIENTS = (
-    (0.0778, 0.2129),
-    (0.23, 0.2246),
-    (0.2789, 0.2381),
-    (0.3311, 0.2419),
-    (0.384, 0.2433),
-    (0.4429, 0.2406),
-    (0.5152, 0.2315),
-    (0.5983, 0.226),
-    (0.7058, 0.2103),
-    (0.843, 0.1746),
-    (0.9771, 0.1526),
-)
-
-# Green Algorithms' figure, for each GB that a job asked for.
-GREEN_ALGORITHMS_WATTS_PER_GB = 0.3725
-
-
 def fitted_curve(
     tdp_watts: float, memory_gb: float, coefficients: Sequence[tuple[float, float]] = COEFFICIENTS
 ) -> tuple[float, ...]:
@@ -130,34 +168,6 @@ def green_algorithms_curve(tdp_watts: float, memory_gb: float) -> tuple[float, f
     return memory_watts, memory_watts + tdp_watts
 
 
-TYPICAL_GPU_MAX_WATTS = 300.0
-GPU_IDLE_SHARE = 0.15  # of the board power
-
-# The words that a type's name must hold, the most specific first.
-_BOARD_WATTS = {
-    "H200": 700.0,
-    "H100 PCIe": 350.0,
-    "H100 NVL": 400.0,
-    "H100": 700.0,
-    "A100 PCIe 80GB": 300.0,
-    "A100 PCIe": 250.0,
-    "A100": 400.0,
-    "L40S": 350.0,
-    "A40": 300.0,
-    "A30": 165.0,
-    "L4": 72.0,
-    "V100S": 250.0,
-    "V100 PCIe": 250.0,
-    "V100": 300.0,
-    "P100": 250.0,
-    "T4": 70.0,
-    "P4": 75.0,
-    "MI100": 290.0,
-    "2080 Ti": 250.0,
-    "1080 Ti": 250.0,
-}
-
-
 def board_power(gpu_type: str | None) -> tuple[str, float] | None:
     """The table's name and watts for a type as a site or a driver spells it: "a100_80gb", "Tesla V100-PCIE-32GB"."""
     spelled = (gpu_type or "").lower()
@@ -166,19 +176,6 @@ def board_power(gpu_type: str | None) -> tuple[str, float] | None:
         if all(re.search(rf"{word}(?!\d)", spelled) for word in name.lower().split()):
             return name, watts
     return None
-
-
-TYPICAL_CORES = 64
-TYPICAL_GB_PER_CORE = 4
-# By the core, so that a laptop or a small virtual machine is not given a server's watts.
-TYPICAL_TDP_WATTS_PER_CORE = 7.0
-TYPICAL_MAX_TDP_WATTS = 250.0
-ASSUMED_TDP = (
-    f"A CPU's TDP is {TYPICAL_TDP_WATTS_PER_CORE:g} W a core, up to {TYPICAL_MAX_TDP_WATTS:g} W a socket. "
-    "Set sockets and cpu_tdp_watts in [[hardware]]."
-)
-_MOST_CORES_IN_ONE_SOCKET_NODE = 16
-_MOST_CORES_IN_A_SOCKET = 128
 
 
 def make_model(

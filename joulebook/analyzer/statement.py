@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple, TypeVar, get_args
+from operator import attrgetter
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-Key = TypeVar("Key")
+from joulebook.core.grouping import Key, grouped
 
 By = Literal["account", "month"]
 Line = Literal["jobs", "idle", "modelled idle", "system", "declared", "overhead"]
@@ -101,10 +102,7 @@ def add(amounts: Iterable[Amount]) -> Amount:
 
 
 def summed(entries: Iterable[StatementEntry], key: Callable[[StatementEntry], Key]) -> dict[Key, Amount]:
-    members: dict[Key, list[Amount]] = {}
-    for entry in entries:
-        members.setdefault(key(entry), []).append(entry.amount)
-    return {name: add(amounts) for name, amounts in members.items()}
+    return {name: add(entry.amount for entry in own) for name, own in grouped(entries, key).items()}
 
 
 def by_line(entries: Iterable[StatementEntry]) -> dict[tuple[Line, str | None], Amount]:
@@ -114,9 +112,7 @@ def by_line(entries: Iterable[StatementEntry]) -> dict[tuple[Line, str | None], 
 
 def groups(entries: Sequence[StatementEntry], by: By) -> dict[str, list[StatementEntry]]:
     """Months in their order. Accounts with the most energy first, and what they share last."""
-    members: dict[str, list[StatementEntry]] = {}
-    for entry in entries:
-        members.setdefault(getattr(entry, by), []).append(entry)
+    members = grouped(entries, attrgetter(by))
     if by == "month":
         return dict(sorted(members.items()))
     energy_j = {name: sum(entry.amount.energy_j for entry in own) for name, own in members.items()}

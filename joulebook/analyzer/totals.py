@@ -1,21 +1,23 @@
 """Adds jobs up: all together, or by name, array, user, account, cluster or month."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import tzinfo
-from typing import Literal
+from operator import attrgetter
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from joulebook.analyzer.efficiency import allocated_gpu_s
 from joulebook.analyzer.footprint import WHOLE, Footprint, Shares, extent_s, job_shares
+from joulebook.core.grouping import grouped
 from joulebook.core.jobs import Job
 from joulebook.core.results import ALWAYS, BASES_WEAKEST_FIRST, Basis, JobReport, Span, weakest_basis
 from joulebook.core.units import HOUR_S
 from joulebook.core.zones import Months
 
 By = Literal["name", "array", "user", "account", "cluster", "month"]
-GROUPINGS: tuple[By, ...] = ("name", "array", "user", "account", "cluster", "month")
+GROUPINGS: tuple[By, ...] = get_args(By)
 
 FAILED_STATES = frozenset({"FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"})
 
@@ -68,10 +70,7 @@ def group(jobs: Sequence[JobReport], by: By, zone: tzinfo, span: Span = ALWAYS) 
         several_clusters = len({entry.job.cluster for entry in jobs}) > 1
         groups = [Group(_array_name(tasks[0].job, several_clusters), total(tasks, span)) for tasks in fold_arrays(jobs)]
     else:
-        members: dict[str | None, list[JobReport]] = defaultdict(list)
-        for entry in jobs:
-            members[_KEYS[by](entry.job)].append(entry)
-        groups = [Group(key, total(entries, span)) for key, entries in members.items()]
+        groups = [Group(key, total(own, span)) for key, own in grouped(jobs, attrgetter(f"job.{by}")).items()]
     return sorted(groups, key=lambda found: -(found.totals.energy_j or 0))
 
 
@@ -102,14 +101,6 @@ def time_span_s(jobs: Sequence[JobReport], span: Span = ALWAYS) -> Span | None:
     return first_s, last_s
 
 
-_KEYS: dict[str, Callable[[Job], str | None]] = {
-    "name": lambda job: job.name,
-    "user": lambda job: job.user,
-    "account": lambda job: job.account,
-    "cluster": lambda job: job.cluster,
-}
-
-
 def _array_name(job: Job, with_cluster: bool) -> str:
     name = job.array_id or job.id
     return f"{job.cluster}:{name}" if with_cluster and job.cluster else name
@@ -118,9 +109,9 @@ def _array_name(job: Job, with_cluster: bool) -> str:
 def _total(parts: Iterable[tuple[JobReport, Shares]]) -> Totals:
     # One pass with plain counters: a cluster's year is a million jobs.
     jobs = ran = failed = failed_ran = 0
-    with_hours = with_gpus = with_energy = with_waste = with_facility = with_co2e = with_embodied = with_cost = 0
-    with_cpu_use = with_memory_use = failed_with_energy = 0
-    cpu_hours = gpu_hours = wasted_j = failed_j = facility_j = co2e_g = embodied_g = cost = 0.0
+    with_hours = with_energy = with_waste = with_co2e = with_cpu_use = with_memory_use = 0
+    cpu_hours = wasted_j = co2e_g = 0.0
+    gpu_hours = failed_j = facility_j = embodied_g = cost = None
     cpu_held = cpu_used = memory_held = memory_used = 0.0
     basis_j: dict[Basis, float] = defaultdict(float)
     for entry, (drawn, of_facility, of_co2e, of_cost, held) in parts:
@@ -139,24 +130,19 @@ def _total(parts: Iterable[tuple[JobReport, Shares]]) -> Totals:
                 with_waste += 1
                 wasted_j += energy.wasted_j * drawn
             if has_failed:
-                failed_with_energy += 1
-                failed_j += energy.total_j * drawn
+                failed_j = (failed_j or 0.0) + energy.total_j * drawn
         if entry.facility_energy_j is not None:
-            with_facility += 1
-            facility_j += entry.facility_energy_j * of_facility
+            facility_j = (facility_j or 0.0) + entry.facility_energy_j * of_facility
         if entry.co2e_g is not None:
             with_co2e += 1
             co2e_g += entry.co2e_g * of_co2e
         if entry.cost is not None:
-            with_cost += 1
-            cost += entry.cost * of_cost
+            cost = (cost or 0.0) + entry.cost * of_cost
         if entry.embodied_co2e_g is not None:
-            with_embodied += 1
-            embodied_g += entry.embodied_co2e_g * held
+            embodied_g = (embodied_g or 0.0) + entry.embodied_co2e_g * held
         if job.gpus is not None:
-            with_gpus += 1
-            if job.gpus or job.periods:
-                gpu_hours += (allocated_gpu_s(job) or 0) / HOUR_S * held
+            gpu_s = allocated_gpu_s(job) if job.gpus or job.periods else 0
+            gpu_hours = (gpu_hours or 0.0) + (gpu_s or 0) / HOUR_S * held
         if entry.cpu_hours is not None:
             with_hours += 1
             hours = entry.cpu_hours * held
@@ -176,18 +162,18 @@ def _total(parts: Iterable[tuple[JobReport, Shares]]) -> Totals:
         unknown_energy_jobs=ran - with_energy,
         cpu_hours=cpu_hours if with_hours or not ran else None,
         energy_j=sum(basis_j.values(), 0.0) if with_energy or not ran else None,
-        facility_energy_j=facility_j if with_facility or not ran else None,
+        facility_energy_j=facility_j if ran else 0.0,
         wasted_energy_j=wasted_j if with_waste or not ran else None,
         co2e_g=co2e_g if with_co2e or not ran else None,
-        embodied_co2e_g=embodied_g if with_embodied else None,
-        cost=cost if with_cost else None,
-        gpu_hours=gpu_hours if with_gpus or not ran else None,
+        embodied_co2e_g=embodied_g,
+        cost=cost,
+        gpu_hours=gpu_hours if ran else 0.0,
         cpu_efficiency=cpu_used / cpu_held if cpu_held else None,
         memory_efficiency=memory_used / memory_held if memory_held else None,
         energy_basis=weakest_basis(basis_j) if basis_j else None,
         basis_j={basis: basis_j.get(basis, 0.0) for basis in BASES_WEAKEST_FIRST},
         failed_jobs=failed,
-        failed_energy_j=failed_j if failed_with_energy or not failed_ran else None,
+        failed_energy_j=failed_j if failed_ran else 0.0,
         jobs_left_out=LeftOut(
             *(ran - known for known in (with_hours, with_energy, with_waste, with_co2e, with_cpu_use, with_memory_use))
         ),

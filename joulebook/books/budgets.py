@@ -25,11 +25,11 @@ from joulebook.budget.budgets import (
     total,
     used_share,
 )
-from joulebook.budget.forecast import Remainder, estimate_job, fit, modelled_watts, remainder, runs_out_s
+from joulebook.budget.forecast import estimate_job, fit, modelled_watts, remainder, runs_out_s
 from joulebook.core.accounts import ROOT_ACCOUNT, AccountTree, Subtree
 from joulebook.core.budgets import Amounts, Budget, BudgetChanges, BudgetList, BudgetState, holder_name
 from joulebook.core.errors import UsageError
-from joulebook.core.results import JobReport
+from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.wire.estimate import FITS_WORST_FIRST, BudgetFit, Estimate, JobRequest
 from joulebook.store import budgets as stored
@@ -105,7 +105,7 @@ class _BudgetUse:
         return Fleet(self._site.settings, self._site.hardware(self._connection), Assumptions())
 
     @cached_property
-    def _running(self) -> ByHolder[tuple[str | None, Remainder]]:
+    def _running(self) -> ByHolder[tuple[str | None, Spread]]:
         return ByHolder(
             (report.job.cluster, report.job.account, report.job.user, (report.job.cluster, rest))
             for report in stored.running_jobs(self._connection)

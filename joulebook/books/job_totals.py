@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection
 
-from joulebook.analyzer.advice import rules_found
+from joulebook.analyzer.advice import Advisor
 from joulebook.analyzer.analysis import job_report, settle
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.tally import Tally, uncovered_share
@@ -43,7 +43,7 @@ def label_findings(connection: Connection, site: Site, done: Sequence[Summary]) 
     others = list(reports_by_row(connection, sorted(related)))
     reports |= {one.row_id: one.report for one in others}
     row_ids = sorted(sorted(reports), key=lambda row_id: reports[row_id].job.submit_s or 0)
-    rules = rules_found([reports[row_id] for row_id in row_ids], site.settings)
+    rules = Advisor(site.settings).rules_found([reports[row_id] for row_id in row_ids])
     found = {row_id: ",".join(own) or None for row_id, own in zip(row_ids, rules, strict=True)}
     for summary in done:
         for day in summary.days:

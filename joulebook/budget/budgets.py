@@ -12,6 +12,12 @@ from joulebook.core.units import J_PER_KWH, known_sum
 from joulebook.core.zones import utc_moment
 
 Span = tuple[int, int]
+Item = TypeVar("Item")
+
+NOTHING = Amounts(0.0, 0.0, 0.0)
+# Sums of parts can fall short of a limit that they meet exactly.
+_ROUNDING = 1e-9
+_SMALLEST = 1e-100  # keeps a share finite
 
 
 def periods_up_to(budget: Budget, time_s: float, zone: tzinfo) -> list[Span]:
@@ -42,14 +48,6 @@ def _months_later(first: datetime, months: int) -> datetime:
     """Counted from the first, so that a 31st comes back after a short month."""
     year, month = divmod(first.year * 12 + first.month - 1 + months, 12)
     return first.replace(year=year, month=month + 1, day=min(first.day, monthrange(year, month + 1)[1]))
-
-
-Item = TypeVar("Item")
-
-NOTHING = Amounts(0.0, 0.0, 0.0)
-# Sums of parts can fall short of a limit that they meet exactly.
-_ROUNDING = 1e-9
-_SMALLEST = 1e-100  # keeps a share finite
 
 
 class ByHolder(Generic[Item]):

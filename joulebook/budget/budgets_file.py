@@ -1,7 +1,6 @@
 """Reads budgets from a CSV file or a workbook."""
 
 import logging
-from contextlib import closing
 from datetime import tzinfo
 from itertools import islice
 
@@ -74,7 +73,7 @@ def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> 
 
 def _rows(path: str, name: str) -> tuple[list[tuple[int, dict[str, str]]], str | None]:
     """With the file's delimiter."""
-    with closing(open_input(path)) as stream:
+    with open_input(path) as stream:
         table = read_table(stream, name, _is_header)
         if table is None:
             raise InputError(f"{name} has no header line with a holder, a limit and since. Begin it with: {_EXAMPLE}")

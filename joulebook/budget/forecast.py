@@ -18,19 +18,13 @@ from joulebook.budget.budgets import amounts_of
 from joulebook.core.budgets import Amounts, BudgetEntry, BudgetState
 from joulebook.core.jobs import Job
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.results import JobReport
+from joulebook.core.results import JobReport, Spread
 from joulebook.core.settings import Settings
 from joulebook.core.settings.site import Hardware
 from joulebook.core.units import HOUR_S
 from joulebook.core.wire.estimate import Case, Estimate, Fit, JobRequest
 
-
-class Remainder(NamedTuple):
-    """The rest of a running job."""
-
-    start_s: float
-    end_s: float
-    energy_j: float  # before PUE
+_ANY_PARTITION = "any"
 
 
 class BurnDown(NamedTuple):
@@ -62,8 +56,11 @@ def burn_down(
     return BurnDown(unit, line, [line[-1], (1, max(rest - to_come / limit, 0))])
 
 
-def remainder(report: JobReport, watts: float, now_s: float) -> Remainder | None:
-    """It goes on at that power to its time limit. With no limit, it goes on for as long again, and an hour at least."""
+def remainder(report: JobReport, watts: float, now_s: float) -> Spread | None:
+    """The joules before PUE that a running job has yet to draw.
+
+    It goes on at that power to its time limit. With no limit, it goes on for as long again, and an hour at least.
+    """
     job = report.job
     if job.start_s is None:
         return None
@@ -74,7 +71,7 @@ def remainder(report: JobReport, watts: float, now_s: float) -> Remainder | None
     # An old listing shows jobs as running that have long ended.
     if left_s <= 0 or start_s + left_s <= now_s:
         return None
-    return Remainder(start_s, start_s + left_s, watts * left_s)
+    return start_s, start_s + left_s, watts * left_s
 
 
 def runs_out_s(
@@ -101,9 +98,6 @@ def _drained_after_s(rest: float, draws: list[tuple[float, float]]) -> float | N
         rest -= rate * (lasts_s - passed_s)
         rate, passed_s = rate - amount / lasts_s, lasts_s
     return None
-
-
-_ANY_PARTITION = "any"
 
 
 def modelled_watts(job: Job, fleet: Fleet, cpu_use: float = TYPICAL_CPU_USE, gpu_use: float = TYPICAL_GPU_USE) -> float:

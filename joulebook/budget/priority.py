@@ -9,7 +9,14 @@ from msgspec.structs import replace
 from joulebook.core.accounts import NEUTRAL_FACTOR, ROOT_ACCOUNT, Association, Share
 from joulebook.core.budgets import BudgetState, holder_name
 from joulebook.core.feedback import NO_JOBS, Claim, Move, Position, Reason
+from joulebook.core.grouping import grouped
 from joulebook.core.settings import Settings
+
+_OF_EXHAUSTION: dict[str, Reason] = {
+    "hold": "budget-held",
+    "deprioritise": "budget-deprioritised",
+    "warn": "budget-exhausted",
+}
 
 
 class Wish(NamedTuple):
@@ -69,12 +76,6 @@ def _inherited(position: Position, claims: Mapping[str, Claim]) -> Claim | None:
     return source
 
 
-_OF_EXHAUSTION: dict[str, Reason] = {
-    "hold": "budget-held",
-    "deprioritise": "budget-deprioritised",
-    "warn": "budget-exhausted",
-}
-
 _Place = tuple[str | None, str | None, str | None]  # user, account and cluster
 
 
@@ -104,9 +105,7 @@ class Standings:
         }
         listed = (settings.cluster, *(one.name for one in settings.clusters))
         self._ranked_apart = {*listed, *(one.cluster for one in shares)} - {None}
-        self._budgets: dict[tuple[str | None, str | None], list[BudgetState]] = {}
-        for budget in budgets:
-            self._budgets.setdefault((budget.user, budget.account), []).append(budget)
+        self._budgets = grouped(budgets, lambda budget: (budget.user, budget.account))
         self._known: dict[_Place, Standing] = {}
 
     def of(self, user: str | None, account: str | None, cluster: str | None) -> Standing:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.advice import suggest
+from joulebook.analyzer.advice import Advisor, jobs_by_user
 from joulebook.analyzer.advice.sizing.basis import latest_run
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
@@ -26,7 +26,7 @@ from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.families import in_order_of_submission
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.results import JobReport, Suggestion
+from joulebook.core.results import JobReport
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.io.caller import login_name, own_name
@@ -79,7 +79,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
         )
         return 0
     plan, fleet = Plan(script, runs, latest), Fleet(settings, nodes, Assumptions())
-    suggestion = suggest(runs, settings, flag_writer(settings), fleet, plan.request) or Suggestion()
+    advisor = Advisor(settings, flag_writer(settings), fleet, jobs_by_user(run.job for run in runs))
+    suggestion = advisor.suggest(runs, plan.request)
     changes = plan.changes(suggestion)
     _say(_use(runs, job), *filter(None, [suggestion.note]), *plan.remarks)
     if not changes:

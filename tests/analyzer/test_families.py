@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from joulebook.analyzer.advice import advise
 from joulebook.analyzer.advice.judging import Rulebook
 from joulebook.analyzer.efficiency import cpu_efficiency, memory_efficiency
 from joulebook.analyzer.families import families, problems
@@ -13,6 +12,7 @@ from joulebook.core.results import Energy, Finding, JobReport
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, GIB, HOUR_S
 from joulebook.managers.slurm.flags import sbatch_flags
+from tests.support.reports import advise
 
 FIRST_S = 1_772_000_000
 ENERGY = Energy(total_j=648_000, basis="modelled", wasted_j=270_000)

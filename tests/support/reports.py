@@ -3,6 +3,7 @@
 import io
 from datetime import datetime
 
+from joulebook.analyzer.advice import Advisor, jobs_by_user
 from joulebook.core.jobs import Job
 from joulebook.core.results import Energy, JobReport
 from joulebook.reports.view import View
@@ -28,6 +29,11 @@ def entry(id="1", *, kwh=1.0, hours=1.0, cpus=4, use=0.5, start="2026-03-02T10:0
         co2e_g=kwh * 150 if known else None,
         **(extra or {}),
     )
+
+
+def advise(reports, settings, flags):
+    """For reports that hold all the runs that are known."""
+    return Advisor(settings, flags, user_jobs=jobs_by_user(report.job for report in reports)).advise(reports)
 
 
 def written(writer, report, **view):

@@ -3,7 +3,6 @@
 from sqlalchemy import select
 
 from joulebook.analyzer.advice import Advisor
-from joulebook.analyzer.analysis import no_flags
 from joulebook.books.reports import stored_report
 from joulebook.core.codec import encode_block
 from joulebook.core.jobs import JobQuery
@@ -26,7 +25,7 @@ def stored_blocks(connection, node):
 def report_of(books, **query):
     with books.database.read() as connection:
         stored = summaries.read_reports(connection, JobQuery(**query))
-        return stored_report(connection, stored, Advisor(books.site.settings, no_flags))
+        return stored_report(connection, stored, Advisor(books.site.settings))
 
 
 def rows_of(books, table):

@@ -1,9 +1,9 @@
 """From a family's runs to each one's findings, and to one suggestion for them all."""
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from joulebook.analyzer.needs import ran_out_of_memory, reads_zero
 from joulebook.analyzer.rules.evidence import of_job, of_runs, use_is_recorded
 from joulebook.analyzer.rules.protocol import MIN_REPEATS, Verdict
 from joulebook.core.families import NameKey, in_families, in_order_of_submission, name_key
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.jobs import Job, JobKey, Request
 from joulebook.core.results import Ending, Explanation, Finding, Flags, JobReport, Suggestion
 from joulebook.core.settings import Settings
@@ -38,6 +39,10 @@ _NOTHING_WANTED = Verdict("")
 _CUTS = ANSWERED_BY.keys() - KILLS.keys()
 
 
+def no_flags(job: Job, suggestion: Suggestion) -> None:
+    return None
+
+
 class _Family(Struct, gc=False):
     """What takes all of a family's runs to know. It holds none of them."""
 
@@ -52,7 +57,11 @@ class Advisor:
     """It remembers the families that it is asked to, so that a long report can come in parts."""
 
     def __init__(
-        self, settings: Settings, flags: Flags, fleet: Fleet | None = None, user_jobs: UserJobs = lambda _: ()
+        self,
+        settings: Settings,
+        flags: Flags = no_flags,
+        fleet: Fleet | None = None,
+        user_jobs: UserJobs = lambda _: (),
     ) -> None:
         """Without a `fleet`, the nodes are as the settings describe them."""
         self.user_jobs = user_jobs
@@ -84,15 +93,16 @@ class Advisor:
         return advised, explanations
 
     def rules_found(self, reports: Sequence[JobReport]) -> list[list[str]]:
+        """The rule of each finding that `advise` would give each job, without the work of advising."""
         found: list[list[str]] = [[] for _ in reports]
         for at, _, _, verdicts in self._judged(reports, (), set(), sizes=False):
             found[at] = [judge.name for judge, _ in verdicts]
         return found
 
     def suggest(self, runs: Sequence[JobReport], script: Request | None) -> Suggestion:
+        """For these runs as one family, whoever owns them. `script` is their request as their script shows it."""
         runs = sorted(map(_with_summary, runs), key=in_order_of_submission)
-        family = self._study(runs)
-        return self._plan(runs, family, {}, script).suggestion
+        return self._plan(runs, self._study(runs), {}, script).suggestion
 
     def _judged(
         self, reports: Sequence[JobReport], others: Iterable[JobReport], withheld: set[NameKey], *, sizes: bool
@@ -134,10 +144,7 @@ class Advisor:
         for streak in _failures_in_a_row(runs):
             if verdicts := self._bench.judge_repeats(of_runs(streak, all_ended=True)):
                 family.repeats.update((run.job.key, verdicts) for run in streak)
-        arrays: defaultdict[str, list[JobReport]] = defaultdict(list)
-        for run in runs:
-            if run.job.array_id is not None and _started(run.job):
-                arrays[run.job.array_id].append(run)
+        arrays = gathered((run.job.array_id, run) for run in runs if run.job.array_id is not None and _started(run.job))
         for array_id, started in arrays.items():
             if len(started) > 1 and (tasks := [run for run in started if use_is_recorded(run.job)]):
                 all_ended = all(run.job.finished for run in started)
@@ -179,11 +186,8 @@ class Advisor:
     def _similar_runs(self, job: Job) -> Lengths | None:
         user = job.cluster, job.user
         if user not in self._similar:
-            alike: defaultdict[Hashable, list[Job]] = defaultdict(list)
-            for other in self.user_jobs(job):
-                alike[similarity(other)].append(other)
             self._similar[user] = learnt = {}
-            for key, jobs in alike.items():
+            for key, jobs in grouped(self.user_jobs(job), similarity).items():
                 if len(jobs) >= self._rulebook.enough.similar_runs:
                     learnt[key] = lengths = Lengths()
                     for other in jobs:
@@ -232,37 +236,10 @@ class Advisor:
         return replace(report, findings=tuple(findings), suggestion=suggestion)
 
 
-def advise(
-    reports: Sequence[JobReport], settings: Settings, flags: Flags, fleet: Fleet | None = None
-) -> tuple[list[JobReport], dict[str, Explanation]]:
-    """For reports that hold all the runs that are known."""
-    return Advisor(settings, flags, fleet, jobs_by_user(report.job for report in reports)).advise(reports)
-
-
-def rules_found(reports: Sequence[JobReport], settings: Settings) -> list[list[str]]:
-    """The rule of each finding that `advise` would give each job, without the work of advising."""
-    return Advisor(settings, lambda job, suggestion: None).rules_found(reports)
-
-
-def suggest(
-    runs: Sequence[JobReport],
-    settings: Settings,
-    flags: Flags,
-    fleet: Fleet | None = None,
-    request: Request | None = None,
-) -> Suggestion | None:
-    """For these runs as one family, whoever owns them. `request` is their form, as their script shows it."""
-    jobs = jobs_by_user(run.job for run in runs)
-    return Advisor(settings, flags, fleet, jobs).suggest(runs, request) if runs else None
-
-
 def jobs_by_user(jobs: Iterable[Job]) -> UserJobs:
     @cache
     def sorted_out() -> dict[tuple[str | None, str | None], list[Job]]:
-        found = defaultdict(list)
-        for job in jobs:
-            found[job.cluster, job.user].append(job)
-        return found
+        return grouped(jobs, attrgetter("cluster", "user"))
 
     return lambda job: sorted_out().get((job.cluster, job.user), ())
 
@@ -310,7 +287,5 @@ def _failures_in_a_row(runs: Sequence[JobReport]) -> Iterator[list[JobReport]]:
     if len(failed) < MIN_REPEATS:
         return
     successes_s = sorted(run.job.start_s or 0 for run in runs if run.job.state == "COMPLETED")
-    streaks: defaultdict[int, list[JobReport]] = defaultdict(list)
-    for run in failed:
-        streaks[bisect_left(successes_s, run.job.start_s or 0)].append(run)
+    streaks = grouped(failed, lambda run: bisect_left(successes_s, run.job.start_s or 0))
     yield from (streak for streak in streaks.values() if len(streak) >= MIN_REPEATS)

@@ -1,13 +1,13 @@
 """What became of the runs that were stopped: whether their work went on, was done again, or was none."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import inf
 
 from joulebook.analyzer.advice.judging import Rulebook
 from joulebook.analyzer.needs import sampled_usage
 from joulebook.analyzer.rules.interactive_idle import InteractiveIdle
+from joulebook.core.grouping import grouped
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.results import Ending, JobReport
 
@@ -63,10 +63,7 @@ def _lanes(jobs: list[Job]) -> Iterator[list[Job]]:
     if all(map(_follows, jobs, jobs[1:])) and len({job.array_id for job in jobs}) == 1:
         yield jobs
         return
-    by_task: defaultdict[str, list[Job]] = defaultdict(list)
-    for job in jobs:
-        by_task[job.id.partition("_")[2]].append(job)
-    for own in by_task.values():
+    for own in grouped(jobs, lambda job: job.id.partition("_")[2]).values():
         yield from [own] if all(map(_follows, own, own[1:])) else _side_by_side(own)
 
 

@@ -16,6 +16,8 @@ from joulebook.core.results import EASIEST_FIRST, Explanation, JobReport, Severi
 from joulebook.core.settings import Settings
 from joulebook.core.settings.tables import NonNegative, PositiveInt, read_table
 
+logger = logging.getLogger(__name__)
+
 _GRAVEST_FIRST = ("error", "warning", "hint")
 _NO_TRAITS = Traits()
 
@@ -61,25 +63,17 @@ def load_rulebook(settings: Settings) -> Rulebook:
     for name, table in settings.rules.items():
         if name in kinds and isinstance(table, dict) and "partitions" in table:
             general[name] = {key: value for key, value in table.items() if key != "partitions"}
-    min_elapsed_s, enough, rules = _read_rules(general, kinds)
+    names = {f"rule_{index}": name for index, name in enumerate(kinds)}
+    fields = [(attribute, kinds[name], kinds[name]()) for attribute, name in names.items()]
+    tables: Any = read_table(general, defstruct("Rules", fields, bases=(General,), rename=names), "rules")
+    rules = {name: getattr(tables, attribute) for attribute, name in names.items()}
     for name, table in settings.rules.items():
         if general[name] is not table:
             for partition, changes in _partition_tables(name, table["partitions"]).items():
                 rule: Any = read_table(general[name] | changes, kinds[name], f"rules.{name}.partitions.{partition}")
                 own.setdefault(partition, {})[name] = rule
     partitions = {partition: _in_order(rules | changed) for partition, changed in own.items()}
-    return Rulebook(min_elapsed_s, _in_order(rules), partitions, enough)
-
-
-def _read_rules(raw: Mapping[str, Any], kinds: Mapping[str, type[Struct]]) -> tuple[float, Enough, dict[str, Rule]]:
-    names = {f"rule_{index}": name for index, name in enumerate(kinds)}
-    fields = [(attribute, kinds[name], kinds[name]()) for attribute, name in names.items()]
-    tables: Any = read_table(raw, defstruct("Rules", fields, bases=(General,), rename=names), "rules")
-    return (
-        tables.min_elapsed_s,
-        tables.families,
-        {name: getattr(tables, attribute) for attribute, name in names.items()},
-    )
+    return Rulebook(tables.min_elapsed_s, _in_order(rules), partitions, tables.families)
 
 
 def _partition_tables(name: str, raw: object) -> dict[str, dict[str, Any]]:
@@ -109,9 +103,6 @@ def _switchable(name: str) -> type[Struct]:
 
 def traits_of(rule: Rule | None) -> Traits:
     return getattr(rule, "traits", _NO_TRAITS)
-
-
-logger = logging.getLogger(__name__)
 
 
 class Judge(Struct, frozen=True):
@@ -163,9 +154,7 @@ class Bench:
         """For separate jobs that failed in a row, each of which is judged on its own as well."""
         if evidence.elapsed_s < self.min_elapsed_s:
             return []
-        case = (evidence.job.partition, False, False, False, False, True, False)
-        judges = self._judges.get(case) or self._select(case)
-        return self._ask([judge for judge in judges if judge.traits.needs == "repeats"], evidence)
+        return self._ask(self._needing("repeats", evidence.job.partition), evidence)
 
     def with_waste_explained(self, run: JobReport, verdicts: Verdicts) -> Verdicts:
         energy = run.energy
@@ -173,13 +162,11 @@ class Bench:
             return verdicts
         stakes = {judge.traits.stake for judge, _ in verdicts}
         of_gpus_j = energy.wasted_gpu_j or 0
-        left_j = (0 if "cpus" in stakes else (energy.wasted_j or 0) - of_gpus_j) + (
-            0 if "gpus" in stakes else of_gpus_j
-        )
+        of_cpus_j = (energy.wasted_j or 0) - of_gpus_j
+        left_j = (0 if "cpus" in stakes else of_cpus_j) + (0 if "gpus" in stakes else of_gpus_j)
         if "waste" in stakes or left_j <= self._floor_j:
             return verdicts
-        case = (run.job.partition, False, False, False, False, False, True)
-        judges = [judge for judge in self._judges.get(case) or self._select(case) if judge.traits.needs == "waste"]
+        judges = self._needing("waste", run.job.partition)
         share = left_j / (energy.wasted_j or 1)
         evidence = of_job(run)  # The rule is to speak only of what no other has.
         evidence = replace(evidence, cpu_efficiency=None) if "cpus" in stakes else evidence
@@ -202,6 +189,10 @@ class Bench:
             if verdict is not None:
                 verdicts.append((judge, verdict))
         return verdicts
+
+    def _needing(self, need: Needs, partition: str | None) -> list[Judge]:
+        case = (partition, False, False, False, False, need == "repeats", need == "waste")
+        return [judge for judge in self._judges.get(case) or self._select(case) if judge.traits.needs == need]
 
     def _select(self, case: _Case) -> list[Judge]:
         partition, *has = case

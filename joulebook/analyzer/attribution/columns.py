@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import mul, sub
-from typing import TypeVar, cast
+from typing import cast
 
-Number = TypeVar("Number", int, float)
+from joulebook.core.units import Number
 
 
 def dot(left: Iterable[float], right: Iterable[float]) -> float:

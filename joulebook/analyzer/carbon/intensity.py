@@ -14,6 +14,9 @@ from joulebook.core.settings import Settings
 from joulebook.core.zones import utc_text
 
 CREDIT = "Ember and Energy Institute, through Our World in Data, CC BY 4.0"
+WORLD_G_PER_KWH = 475.0
+
+_NEGLIGIBLE_S = 1e-3
 
 
 class Country(NamedTuple):
@@ -100,25 +103,6 @@ _OTHER_NAMES = {
 }
 
 
-def find_country(text: str) -> Country:
-    """By its ISO 3166 code of two or three letters, or its English name."""
-    known = {key.lower(): country for country in COUNTRIES for key in (country.alpha_2, country.alpha_3, country.name)}
-    wanted = " ".join(text.lower().split()).removeprefix("the ")
-    if country := known.get(_OTHER_NAMES.get(wanted, wanted)):
-        return country
-    nearest = get_close_matches(wanted, [country.name.lower() for country in COUNTRIES], n=1, cutoff=0.8)
-    hint = f" Did you mean {known[nearest[0]].name}?" if nearest else ""
-    raise SettingsError(
-        f"carbon.country: {text!r} is not among the {len(COUNTRIES)} built-in countries.{hint} "
-        'Use a code such as "FR", or set carbon.intensity in g/kWh.'
-    )
-
-
-WORLD_G_PER_KWH = 475.0
-
-_NEGLIGIBLE_S = 1e-3
-
-
 class Intensity:
     """g CO₂e per kWh: a series where it has values, and the average elsewhere."""
 
@@ -192,7 +176,7 @@ def load_intensity(
 
 def _average(settings: Settings, assumptions: Assumptions) -> tuple[float, str] | None:
     carbon = settings.carbon
-    country = None if carbon.country is None else find_country(carbon.country)
+    country = None if carbon.country is None else _find_country(carbon.country)
     if carbon.intensity is not None:
         return carbon.intensity, f"a constant {carbon.intensity:g} g/kWh"
     if country is None:
@@ -201,3 +185,17 @@ def _average(settings: Settings, assumptions: Assumptions) -> tuple[float, str] 
     if carbon.file is None and carbon.provider is None:
         assumptions.add(f"The grid's carbon intensity is {source}. Set carbon.file for hourly figures.")
     return country.g_per_kwh, source
+
+
+def _find_country(text: str) -> Country:
+    """By its ISO 3166 code of two or three letters, or its English name."""
+    known = {key.lower(): country for country in COUNTRIES for key in (country.alpha_2, country.alpha_3, country.name)}
+    wanted = " ".join(text.lower().split()).removeprefix("the ")
+    if country := known.get(_OTHER_NAMES.get(wanted, wanted)):
+        return country
+    nearest = get_close_matches(wanted, [country.name.lower() for country in COUNTRIES], n=1, cutoff=0.8)
+    hint = f" Did you mean {known[nearest[0]].name}?" if nearest else ""
+    raise SettingsError(
+        f"carbon.country: {text!r} is not among the {len(COUNTRIES)} built-in countries.{hint} "
+        'Use a code such as "FR", or set carbon.intensity in g/kWh.'
+    )

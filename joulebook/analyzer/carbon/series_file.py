@@ -17,6 +17,13 @@ from joulebook.io.cells import DateOrderError, TimeReader, is_blank, parse_numbe
 from joulebook.io.inputs import open_input
 from joulebook.io.tables import Table, header_key, read_table
 
+MAX_ROWS = 1_000_000
+# Lignite, the dirtiest fuel, gives about half of this.
+MAX_G_PER_KWH = 2_500.0
+
+# A line's number, its time and its intensity, as written.
+_Row = tuple[int, str, str]
+
 _TIME = re.compile(r"datetime|timestamp|^(point|start|local|utc)?(time|date)|^(from|start|hour|period|utc)(utc|gmt)?$")
 _INTENSITY = re.compile(r"intensity|co2|carbon|kwh|^(value|actual|ci)$")
 _NO_INTENSITY = re.compile(r"percent|lowcarbon|carbonfree|price|cost|index|unit|type|method|source|estimated")
@@ -30,79 +37,13 @@ _UNITS = (
 )
 
 
-class Columns(Struct, frozen=True):
+class _Columns(Struct, frozen=True):
     time: tuple[int, ...]  # a date and a time of day may stand apart
     intensity: int
     zone: int | None
     in_utc: bool
     to_g_per_kwh: float
     basis: str | None
-
-
-def has_both_columns(titles: list[str], carbon: Carbon) -> bool:
-    keys = [header_key(title) for title in titles]
-    times = _time_columns(keys, carbon)
-    return bool(times and _intensity_columns(keys, times, carbon))
-
-
-def find_columns(titles: list[str], carbon: Carbon, name: str) -> Columns:
-    keys = [header_key(title) for title in titles]
-    times = _time_columns(keys, carbon)
-    found = _intensity_columns(keys, times, carbon)
-    found = [i for i in found if _basis(keys[i]) == carbon.basis] or found
-    found = [i for i in found if "forecast" not in keys[i]] or found
-    if len(found) > 1:
-        choices = " and ".join(repr(titles[i]) for i in found[:4])
-        raise InputError(f"{name}: {choices} could each be the intensity. Name one with carbon.intensity_column.")
-    zone = next((keys.index(key) for key in _ZONE_TITLES if key in keys), None)
-    return columns_at(keys, times, found[0], zone)
-
-
-def columns_at(keys: list[str], times: tuple[int, ...], intensity: int, zone: int | None) -> Columns:
-    return Columns(
-        times,
-        intensity,
-        zone,
-        in_utc=any("utc" in keys[i] or "gmt" in keys[i] for i in times),
-        to_g_per_kwh=next((factor for unit, factor in _UNITS if unit.search(keys[intensity])), 1.0),
-        basis=_basis(keys[intensity]),
-    )
-
-
-def _time_columns(keys: list[str], carbon: Carbon) -> tuple[int, ...]:
-    if carbon.time_column is not None:
-        return _titled(keys, carbon.time_column)
-    found = [i for i, key in enumerate(keys) if _TIME.search(key) and "zone" not in key]
-    bare = {keys[i].removesuffix("utc").removesuffix("gmt"): i for i in found}
-    if "date" in bare and "time" in bare:
-        return bare["date"], bare["time"]
-    if "date" in bare and "hour" in bare:
-        return bare["date"], bare["hour"]
-    return tuple(sorted(found, key=lambda i: ("utc" not in keys[i], keys[i] == "date"))[:1])
-
-
-def _intensity_columns(keys: list[str], times: tuple[int, ...], carbon: Carbon) -> list[int]:
-    if carbon.intensity_column is not None:
-        return list(_titled(keys, carbon.intensity_column))
-    found = [i for i, key in enumerate(keys) if i not in times and _INTENSITY.search(key)]
-    found = [i for i in found if not _NO_INTENSITY.search(keys[i])]
-    return [i for i in found if "intensity" in keys[i]] or found
-
-
-def _titled(keys: list[str], title: str) -> tuple[int, ...]:
-    return (keys.index(header_key(title)),) if header_key(title) in keys else ()
-
-
-def _basis(key: str) -> str | None:
-    return "lifecycle" if _LIFE_CYCLE.search(key) else "direct" if "direct" in key else None
-
-
-MAX_ROWS = 1_000_000
-# Lignite, the dirtiest fuel, gives about half of this.
-MAX_G_PER_KWH = 2_500.0
-
-# A line's number, its time and its intensity, as written.
-_Row = tuple[int, str, str]
 
 
 def read_series_file(settings: Settings, assumptions: Assumptions) -> tuple[list[Point], str]:
@@ -150,16 +91,16 @@ def _read(path: Path, settings: Settings, assumptions: Assumptions) -> tuple[lis
     return points, f"the {basis}time series in {name}"
 
 
-def _titled_rows(path: Path, carbon: Carbon) -> tuple[Columns, list[_Row]] | None:
+def _titled_rows(path: Path, carbon: Carbon) -> tuple[_Columns, list[_Row]] | None:
     with open_input(str(path)) as stream:
-        table = read_table(stream, path.name, lambda titles: has_both_columns(titles, carbon))
+        table = read_table(stream, path.name, lambda titles: _has_both_columns(titles, carbon))
         if table is None:
             return None
-        columns = find_columns(table.header, carbon, path.name)
+        columns = _find_columns(table.header, carbon, path.name)
         return columns, _rows(table, columns, carbon, path.name)
 
 
-def _untitled_rows(path: Path, carbon: Carbon, assumptions: Assumptions) -> tuple[Columns, list[_Row]]:
+def _untitled_rows(path: Path, carbon: Carbon, assumptions: Assumptions) -> tuple[_Columns, list[_Row]]:
     """Two columns under any titles, or none: the table starts at the first time with a number beside it."""
     above: list[list[str]] = []
 
@@ -183,12 +124,12 @@ def _untitled_rows(path: Path, carbon: Carbon, assumptions: Assumptions) -> tupl
                 "Add one, or give their titles as time_column and intensity_column in [carbon]."
             )
         titles = above[-2] if len(above) > 1 and len(above[-2]) == 2 else ["", ""]
-        columns = columns_at([header_key(title) for title in titles], (0,), 1, None)
+        columns = _columns_at([header_key(title) for title in titles], (0,), 1, None)
         assumptions.add(f"The second column of {path.name} is the carbon intensity. Title it intensity to confirm.")
         return columns, [(len(above), table.header[0], table.header[1]), *_rows(table, columns, carbon, path.name)]
 
 
-def _rows(table: Table, columns: Columns, carbon: Carbon, name: str) -> list[_Row]:
+def _rows(table: Table, columns: _Columns, carbon: Carbon, name: str) -> list[_Row]:
     by_zone: dict[str, list[_Row]] = {}
     zone_keys: dict[str, str] = {}  # by spelling
     for count, (line, cells) in enumerate(table.rows):
@@ -216,7 +157,7 @@ def _rows(table: Table, columns: Columns, carbon: Carbon, name: str) -> list[_Ro
     return sorted(row for rows in by_zone.values() for row in rows)
 
 
-def _g_per_kwh(text: str, decimal_comma: bool, columns: Columns) -> float:
+def _g_per_kwh(text: str, decimal_comma: bool, columns: _Columns) -> float:
     g_per_kwh = parse_number(text, decimal_comma) * columns.to_g_per_kwh
     if not 0 <= g_per_kwh <= MAX_G_PER_KWH:
         raise ValueError(f"{text[:40]!r} is not an intensity from 0 to {MAX_G_PER_KWH:,.0f} g/kWh")
@@ -240,3 +181,60 @@ def _zone(settings: Settings) -> tzinfo:
         return site_zone(settings.carbon.timezone)
     except SettingsError as error:
         raise SettingsError(str(error).replace("site.timezone", "carbon.timezone")) from None
+
+
+def _has_both_columns(titles: list[str], carbon: Carbon) -> bool:
+    keys = [header_key(title) for title in titles]
+    times = _time_columns(keys, carbon)
+    return bool(times and _intensity_columns(keys, times, carbon))
+
+
+def _find_columns(titles: list[str], carbon: Carbon, name: str) -> _Columns:
+    keys = [header_key(title) for title in titles]
+    times = _time_columns(keys, carbon)
+    found = _intensity_columns(keys, times, carbon)
+    found = [i for i in found if _basis(keys[i]) == carbon.basis] or found
+    found = [i for i in found if "forecast" not in keys[i]] or found
+    if len(found) > 1:
+        choices = " and ".join(repr(titles[i]) for i in found[:4])
+        raise InputError(f"{name}: {choices} could each be the intensity. Name one with carbon.intensity_column.")
+    zone = next((keys.index(key) for key in _ZONE_TITLES if key in keys), None)
+    return _columns_at(keys, times, found[0], zone)
+
+
+def _columns_at(keys: list[str], times: tuple[int, ...], intensity: int, zone: int | None) -> _Columns:
+    return _Columns(
+        times,
+        intensity,
+        zone,
+        in_utc=any("utc" in keys[i] or "gmt" in keys[i] for i in times),
+        to_g_per_kwh=next((factor for unit, factor in _UNITS if unit.search(keys[intensity])), 1.0),
+        basis=_basis(keys[intensity]),
+    )
+
+
+def _time_columns(keys: list[str], carbon: Carbon) -> tuple[int, ...]:
+    if carbon.time_column is not None:
+        return _titled(keys, carbon.time_column)
+    found = [i for i, key in enumerate(keys) if _TIME.search(key) and "zone" not in key]
+    bare = {keys[i].removesuffix("utc").removesuffix("gmt"): i for i in found}
+    for clock in ("time", "hour"):
+        if "date" in bare and clock in bare:
+            return bare["date"], bare[clock]
+    return tuple(sorted(found, key=lambda i: ("utc" not in keys[i], keys[i] == "date"))[:1])
+
+
+def _intensity_columns(keys: list[str], times: tuple[int, ...], carbon: Carbon) -> list[int]:
+    if carbon.intensity_column is not None:
+        return list(_titled(keys, carbon.intensity_column))
+    found = [i for i, key in enumerate(keys) if i not in times and _INTENSITY.search(key)]
+    found = [i for i in found if not _NO_INTENSITY.search(keys[i])]
+    return [i for i in found if "intensity" in keys[i]] or found
+
+
+def _titled(keys: list[str], title: str) -> tuple[int, ...]:
+    return (keys.index(header_key(title)),) if header_key(title) in keys else ()
+
+
+def _basis(key: str) -> str | None:
+    return "lifecycle" if _LIFE_CYCLE.search(key) else "direct" if "direct" in key else None

@@ -1,7 +1,7 @@
 """From each user's usage and the account tree to their factors, by Fair Tree or Slurm's classic formula."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import fsum, inf, isclose
 from typing import NamedTuple
@@ -10,9 +10,13 @@ from msgspec import Struct
 
 from joulebook.budget.fairshare.usage import Decay, Usage
 from joulebook.core.accounts import ROOT_ACCOUNT, Association, Share
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.settings.feedback import FairShare
 
 Member = tuple[str, str | None]  # a user and an account
+
+# The same usage, added up in another order, differs in its last digits.
+_TIE = 1e-9
 
 
 class Node(Struct, eq=False):
@@ -38,18 +42,15 @@ class Node(Struct, eq=False):
 class Tree:
     """Whoever has usage and is not listed joins with one share, and an account that is not listed joins the root."""
 
-    def __init__(self, listed: Iterable[Association], usage_j: Mapping[Member, float]) -> None:
+    def __init__(self, listed: Sequence[Association], usage_j: Mapping[Member, float]) -> None:
         self.root = Node(1)
         self.leaves: dict[Member, Node] = {}
         self._nodes = [self.root]  # parents before their children
-        self._listed: dict[str, Association] = {}
+        self._listed = {one.account: one for one in listed if one.user is None}
         self._accounts: dict[str | None, Node] = {None: self.root, ROOT_ACCOUNT: self.root}
-        places: dict[Member, list[Association]] = {}
-        for one in listed:
-            if one.user is None:
-                self._listed[one.account] = one
-            else:
-                places.setdefault((one.user, one.account), []).append(one)
+        places: dict[Member, list[Association]] = gathered(
+            ((one.user, one.account), one) for one in listed if one.user is not None
+        )
         for name in self._listed:
             self._account(name)
         for member in (*places, *(member for member in usage_j if member not in places)):
@@ -106,10 +107,6 @@ class Classic:
         if effective is None:  # The user stands for the root, which has all the usage and all the shares.
             effective = 1.0 if total_j > 0 else 0.0
         return 2 ** -(effective / share) if share else 0.0
-
-
-# The same usage, added up in another order, differs in its last digits.
-_TIE = 1e-9
 
 
 class FairTree:
@@ -196,9 +193,7 @@ def standings(
     listed: Sequence[Association], usages: Mapping[Owner, Usage], table: FairShare, now_s: float
 ) -> list[Standing]:
     """The highest factor first. Each cluster is ranked by itself, unless the tree names none."""
-    trees: dict[str | None, list[Association]] = {}
-    for one in listed:
-        trees.setdefault(one.cluster, []).append(one)
+    trees = grouped(listed, lambda one: one.cluster)
     pooled, only = not any(trees), next(iter(trees)) if len(trees) == 1 else None
     owners: dict[str | None, list[Owner]] = {cluster: [] for cluster in trees}
     for owner in usages:

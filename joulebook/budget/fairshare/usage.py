@@ -9,18 +9,22 @@ from joulebook.analyzer.accounting.model import held_share, holds_whole_nodes
 from joulebook.analyzer.advice.judging import load_rulebook
 from joulebook.analyzer.efficiency import cores_blocked, gpu_efficiency
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.footprint import energy_spreads
+from joulebook.analyzer.footprint import energy_spreads, held_spreads
 from joulebook.analyzer.node_model import NodeSet
 from joulebook.analyzer.rules.evidence import whole
 from joulebook.budget.policies.protocol import Holding, Policy
 from joulebook.core.errors import JoulebookError
-from joulebook.core.jobs import Job, Period, period_span_s
+from joulebook.core.jobs import Job, Period
 from joulebook.core.plugins import check_plugin_names, load_plugin
 from joulebook.core.results import JobReport, Spread
 from joulebook.core.settings import Settings
 from joulebook.core.settings.feedback import Forced
 from joulebook.core.settings.tables import read_table
 from joulebook.core.units import DAY_S, GIB
+
+_POLICIES = "fairshare_policies"
+# Taking a job out of a sum leaves this much of it behind at most.
+_ROUNDING = 1e-12
 
 
 class Allowance(Struct, frozen=True, kw_only=True):
@@ -33,7 +37,7 @@ class Allowance(Struct, frozen=True, kw_only=True):
     forced: Forced
 
 
-def job_holding(report: JobReport, fleet: Fleet, allowance: Allowance) -> Holding:
+def _job_holding(report: JobReport, fleet: Fleet, allowance: Allowance) -> Holding:
     held_j = used_j = unused_j = 0.0
     for period in report.job.held_periods():
         if period.elapsed_s and period.elapsed_s > 0:
@@ -106,11 +110,6 @@ def _forced(job: Job, period: Period, nodes: NodeSet, forced: Forced, cores: flo
     return max(for_memory, for_gpus), 0
 
 
-_POLICIES = "fairshare_policies"
-# Taking a job out of a sum leaves this much of it behind at most.
-_ROUNDING = 1e-12
-
-
 class Usage(Struct, frozen=True, gc=False):
     """Joules as they count at `at_s`."""
 
@@ -173,24 +172,18 @@ class Assessor:
         job = report.job
         if report.energy is None:
             return None
-        holding = job_holding(report, fleet, self._allowance(job.partition))
+        holding = _job_holding(report, fleet, self._allowance(job.partition))
         try:
             adjustment = self._policy.judge(report, holding, self._table.waste_malus)
             if not (0 <= adjustment.malus_j < math.inf and adjustment.bonus_j >= 0):
                 raise ValueError(f"{adjustment} is not an amount of energy")
         except Exception as error:  # A site's policy can fail in any way.
             raise JoulebookError(f"the policy {self._table.policy} failed on job {job.id}: {error!r}") from error
-        drawn = list(energy_spreads(job, report.energy))
-        held = [
-            (span[0], span[1], (period.elapsed_s or 0) * (period.cpus or 1))
-            for period in job.periods
-            if (span := period_span_s(job, period))
-        ] or ([(drawn[0][0], drawn[-1][1], 1.0)] if drawn else [])
+        drawn = energy_spreads(job, report.energy)
+        held = held_spreads(job) if job.periods else [(drawn[0][0], drawn[-1][1], 1.0)] if drawn else []
         at_s = min(max((end_s for _, end_s, _ in (*drawn, *held)), default=now_s), now_s)
-        energy_j, held_left = (
-            report.energy.total_j * self.decay.part_left(drawn, at_s),
-            self.decay.part_left(held, at_s),
-        )
+        energy_j = report.energy.total_j * self.decay.part_left(drawn, at_s)
+        held_left = self.decay.part_left(held, at_s)
         return Usage(at_s, energy_j, adjustment.malus_j * held_left, min(adjustment.bonus_j * held_left, energy_j))
 
     def _allowance(self, partition: str | None) -> Allowance:

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from joulebook.analyzer.advice import advise
 from joulebook.analyzer.advice.judging import load_rulebook
 from joulebook.analyzer.rules.low_compute_power import LowComputePower
 from joulebook.analyzer.rules.protocol import Verdict
@@ -17,6 +16,7 @@ from joulebook.core.settings import Settings, settings_from
 from joulebook.core.units import DAY_S, GIB, HOUR_S, MIB
 from joulebook.managers.slurm.flags import sbatch_flags
 from tests.support.needs import PROJECT
+from tests.support.reports import advise
 
 ENERGY = Energy(total_j=648_000, basis="modelled", wasted_j=270_000)
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest import approx
 
-from joulebook.analyzer.advice import advise
 from joulebook.analyzer.analysis import analyse
 from joulebook.analyzer.usage import measuring
 from joulebook.books.books import Books
@@ -22,6 +21,7 @@ from joulebook.reports.json_report import write_json
 from joulebook.reports.mail.digest import hot_gpus
 from joulebook.reports.view import View
 from joulebook.store.database import Database
+from tests.support.reports import advise
 from tests.support.simulated_node import NODE, START_S, Work, every, sampled
 from tests.support.stored import receive, report_of
 from tests.support.usage import INTERVAL_S, TURING_GPU, TURING_SYSTEM_SHARES, gpu_job, site, system_job, wide_job

@@ -15,7 +15,13 @@ from joulebook.analyzer.rules.timeout import Timeout
 from joulebook.core.jobs import Job
 from joulebook.core.units import HOUR_S
 
-_SIMILAR = attrgetter("cluster", "user", "account", "script", "partition", "nodes", "cpus", "gpus", "time_limit_s")
+_NO_SLOWER = 1.01
+_CHECKPOINTS = "Write checkpoints, and go on in a second job"
+
+# Many sweeps give each run a name of its own, but keep the script and the request.
+similarity: Callable[[Job], Hashable] = attrgetter(
+    "cluster", "user", "account", "script", "partition", "nodes", "cpus", "gpus", "time_limit_s"
+)
 Size = tuple[int | None, float | None, float]
 
 
@@ -45,19 +51,18 @@ class Lengths(Struct, gc=False):
         ):
             self.completed += 1
             self.completed_long += elapsed_s >= min_elapsed_s
-            self.sizes.add(size_of(job))
+            self.sizes.add(_size_of(job))
 
 
-def size_of(job: Job) -> Size:
+# The lengths of the user's runs that have this job's request, whatever their names.
+Similar = Callable[[Job], Lengths | None]
+
+
+def _size_of(job: Job) -> Size:
     return job.nodes, job.cpus, job.gpus or 0
 
 
-def similarity(job: Job) -> Hashable:
-    """Many sweeps give each run a name of its own, but keep the script and the request."""
-    return _SIMILAR(job)
-
-
-def overestimate_rule(job: Job, own: Lengths, rulebook: Rulebook) -> TimeLimitOverestimate | None:
+def _overestimate_rule(job: Job, own: Lengths, rulebook: Rulebook) -> TimeLimitOverestimate | None:
     """The rule, if it finds the job's limit too long for its family's runs."""
     rule = rulebook.rules_in(job.partition).get("time-limit-overestimate")
     if isinstance(rule, TimeLimitOverestimate) and not own.timed_out and rule.is_far_below(own.longest_s, job):
@@ -66,33 +71,26 @@ def overestimate_rule(job: Job, own: Lengths, rulebook: Rulebook) -> TimeLimitOv
 
 
 def shorter_limit(
-    job: Job, own: Lengths, similar: Callable[[Job], Lengths | None], rulebook: Rulebook, slowdown: float = 1
+    job: Job, own: Lengths, similar: Similar, rulebook: Rulebook, slowdown: float = 1
 ) -> ShorterLimit | None:
     """A limit below the job's own. It reads only what is known at submission. `slowdown` is that of another cut."""
-    rule, enough = overestimate_rule(job, own, rulebook), rulebook.enough
+    rule, enough = _overestimate_rule(job, own, rulebook), rulebook.enough
     if rule is None or any(nodes != job.nodes for nodes, _, _ in own.sizes):
         return None
     longest_s, similar_runs = own.longest_s, 0
-    if size_of(job) not in own.sizes or (own.completed_long < enough.runs and own.completed < enough.short_runs):
+    if _size_of(job) not in own.sizes or (own.completed_long < enough.runs and own.completed < enough.short_runs):
         others = similar(job)
         if others is None or others.completed < enough.similar_runs or others.timed_out:
             return None
         longest_s, similar_runs = max(longest_s, others.longest_s), others.completed
-    limit_s = time_request(longest_s * slowdown * rule.headroom)
+    limit_s = _time_request(longest_s * slowdown * rule.headroom)
     return ShorterLimit(limit_s, similar_runs) if limit_s < (job.time_limit_s or 0) else None
 
 
-def time_request(needed_s: float) -> int:
+def _time_request(needed_s: float) -> int:
     """A limit that a person would type."""
     step_s = HOUR_S if needed_s > 4 * HOUR_S else HOUR_S // 4
     return (whole(needed_s / step_s) or 1) * step_s
-
-
-# The lengths of the user's runs that have this job's request, whatever their names.
-Similar = Callable[[Job], Lengths | None]
-
-_NO_SLOWER = 1.01
-_CHECKPOINTS = "Write checkpoints, and go on in a second job"
 
 
 def longest_allowed_s(basis: Basis) -> float | None:
@@ -122,7 +120,7 @@ def sized_time_s(basis: Basis, wanted: int | None, slowdown: float, similar: Sim
     if max(needed_s, wanted or 0) > held_s:
         if for_cut_s > max(held_s, for_kill_s):
             basis.say("The time limit grows, because work that comes in bursts takes longer on fewer CPUs.")
-        limit_s = wanted if wanted and wanted >= needed_s else time_request(needed_s)
+        limit_s = wanted if wanted and wanted >= needed_s else _time_request(needed_s)
         if not is_limit_known(basis) and limit_s > basis.longest_granted_s():
             basis.is_time_in_doubt = not for_kill_s and not wanted
             if not basis.is_time_in_doubt:
@@ -172,7 +170,7 @@ def _fitted_s(basis: Basis, limit_s: int, held_s: float, *, after_kill: bool) ->
 
 def _shorter_s(basis: Basis, wanted: int | None, slowdown: float, similar: Similar) -> int | None:
     job, rulebook, own = basis.job, basis.rulebook, Lengths()
-    if not wanted and not overestimate_rule(job, Lengths(longest_s=basis.longest_whole_s), rulebook):
+    if not wanted and not _overestimate_rule(job, Lengths(longest_s=basis.longest_whole_s), rulebook):
         return None
     for run in basis.ended:
         own.learn(run.job, rulebook.min_elapsed_s)
@@ -187,7 +185,7 @@ def _shorter_s(basis: Basis, wanted: int | None, slowdown: float, similar: Simil
     if wanted and own.completed and not own.timed_out and own.longest_s * slowdown <= wanted < (job.time_limit_s or 0):
         return wanted
     enough = rulebook.enough
-    if own.completed and own.completed_long < enough.runs and overestimate_rule(job, own, rulebook):
+    if own.completed and own.completed_long < enough.runs and _overestimate_rule(job, own, rulebook):
         runs = enough.runs if own.completed_long else enough.short_runs
         if own.completed < runs:
             basis.say(f"The time limit is cut once {runs} runs have completed.")

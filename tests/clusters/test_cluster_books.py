@@ -13,7 +13,7 @@ from joulebook.cli import replay as replay_sources
 from joulebook.cli.progress import Progress
 from joulebook.core.jobs import Job, JobKey, JobQuery, Listing
 from joulebook.core.settings import load_settings
-from joulebook.watcher.alerts.cancelling import Letters
+from joulebook.reports.alerts import cancelled_letter
 
 SETTINGS = """
 [site]
@@ -174,9 +174,9 @@ def test_replay_leaves_out_an_inner_job_that_names_its_parent_without_a_time(run
 
 
 def test_an_alert_names_the_cluster_in_which_its_job_is(run, tmp_path):
-    letters = Letters(load_settings(str(tmp_path / "site.toml")))
-    subject, *_ = letters.cancelled([Job(id="7", cluster="south")], ["It was idle."])
-    assert subject.startswith("Your job 7 on south was cancelled")
+    settings = load_settings(str(tmp_path / "site.toml"))
+    letter = cancelled_letter([Job(id="7", cluster="south")], ["It was idle."], settings)
+    assert letter.subject.startswith("Your job 7 on south was cancelled")
 
 
 def test_tokens_are_listed_like_any_other_table_and_never_over_the_database(run, tmp_path):

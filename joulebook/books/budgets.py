@@ -123,7 +123,7 @@ def _amounts(drawn: Footprint) -> Amounts:
     return amounts_of(drawn.facility_energy_j or 0, drawn.co2e_g, drawn.cost)
 
 
-class Standing:
+class StoredBudgets:
     """For one transaction."""
 
     def __init__(self, connection: Connection, site: Site, now_s: float) -> None:
@@ -269,11 +269,11 @@ def save_budgets(
     for cluster in {budget.cluster for budget, _ in wanted if budget.cluster}:
         site.settings.check_cluster(cluster)
     with database.read() as connection:
-        _ = Standing(connection, site, now_s).tree  # One that cannot be read must fail before anything is changed.
+        _ = StoredBudgets(connection, site, now_s).tree  # One that cannot be read must fail before anything is changed.
     database.write(partial(stored.set_budgets, wanted=wanted, by=by, now_s=now_s))
     keys = {budget.key for budget, _ in wanted}
     with database.read() as connection:
-        standing = Standing(connection, site, now_s)
+        standing = StoredBudgets(connection, site, now_s)
         budgets = standing.budgets()
         listing = standing.listing(one for one in budgets if one.key in keys)
         for column in ("account", "user"):
@@ -338,7 +338,7 @@ def _some(names: Sequence[str]) -> str:
 def stored_estimate(
     connection: Connection, site: Site, request: JobRequest, visibility: Visibility, now_s: float
 ) -> Estimate:
-    assumptions, standing, user = Assumptions(), Standing(connection, site, now_s), request.user
+    assumptions, standing, user = Assumptions(), StoredBudgets(connection, site, now_s), request.user
     if request.cluster is not None:
         site.settings.check_cluster(request.cluster)
     cluster = request.cluster or site.settings.site.cluster

@@ -23,35 +23,7 @@ from joulebook.store.jobs import Written
 from joulebook.store.sql import in_groups
 from joulebook.store.summaries import ReportAssumptions, Summary, reports_by_row
 
-
-def label_place(days: Sequence[JobDay], job: Job, charged_mj: Mapping[str, int] | None) -> None:
-    """`charged_mj` is by node. It divides the job among its nodes if it covers them all."""
-    nodes = job.node_list
-    if job.periods:
-        nodes = ",".join(period.node_list for period in job.periods if period.node_list) or nodes
-    if charged_mj and len(charged_mj) >= max(job.nodes or 0, 2) and any(charged_mj.values()):
-        nodes = pivot_labels.weighted_nodes(charged_mj)
-    program = ", ".join(job.programs) or job.script
-    for day in days:
-        day.program, day.nodes = program, nodes
-
-
-def label_findings(connection: Connection, site: Site, done: Sequence[Summary]) -> dict[int, str | None]:
-    """Returns the new findings of other jobs, which change because they are judged together with these."""
-    reports = {summary.row_id: summary.report for summary in done}
-    related = pivot_labels.judged_together(connection, {row_id: report.job for row_id, report in reports.items()})
-    others = list(reports_by_row(connection, sorted(related)))
-    reports |= {one.row_id: one.report for one in others}
-    row_ids = sorted(sorted(reports), key=lambda row_id: reports[row_id].job.submit_s or 0)
-    rules = Advisor(site.settings).rules_found([reports[row_id] for row_id in row_ids])
-    found = {row_id: ",".join(own) or None for row_id, own in zip(row_ids, rules, strict=True)}
-    for summary in done:
-        for day in summary.days:
-            day.findings = found[summary.row_id]
-    return pivot_labels.changed_findings(connection, {one.row_id: found[one.row_id] for one in others})
-
-
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 JOBS_AT_A_TIME = 5000
 # Each round has a cost of its own, and without samples a long one keeps no charging waiting.
@@ -87,7 +59,7 @@ def _summarise_or_narrow_down(database: Database, site: Site, stale: dict[int, J
                 _summarise_or_narrow_down(database, site, dict(half))
             return
         (job,) = stale.values()
-        logger.exception("the totals of job %s cannot be worked out. Its record is kept.", printable(job.id))
+        log.exception("the totals of job %s cannot be worked out. Its record is kept.", printable(job.id))
         database.write(lambda connection: summaries.forget_stale_jobs(connection, stale))
 
 
@@ -96,7 +68,7 @@ def _summarise_and_save(database: Database, site: Site, stale: dict[int, JobKey 
         inner = _inner_jobs(connection, stale)
         charged = {row_id: job for row_id, job in stale.items() if row_id not in inner} if inner else stale
         done, assumed = _summarise(connection, site, charged)
-        rejudged = label_findings(connection, site, done)
+        rejudged = _label_findings(connection, site, done)
     # Having no figures and no days, these are in no total. Their share of the parent's is worked out when it is read.
     done += (Summary(row_id, job, JobReport(job=job, energy=None), []) for row_id, job in inner.items())
     # Jobs that only samples had named, and whose charges have all gone to a listed attempt.
@@ -158,7 +130,7 @@ def _summarise(
             split = split_by_day(
                 report, days, fleet, facility, unsampled_share=unsampled, modelled_j=_modelled_j(job, energy, tally)
             )
-            label_place(split, job, charged_mj.get(row_id))
+            _label_place(split, job, charged_mj.get(row_id))
             done.append(Summary(row_id, records.get(row_id), report, split))
     if site is not site.whole and site.cluster is None:
         for cluster in sorted({job.cluster or "" for job in settled}):
@@ -191,3 +163,30 @@ def _modelled_j(job: Job, energy: Energy | None, tally: Tally | None) -> float:
         return energy.total_j if energy.basis == "modelled" else 0.0
     estimated_j = max(energy.total_j - tally.charge.energy_mj / 1000, 0) if job.node_energy_j is None else 0
     return tally.charge.modelled_mj / 1000 + estimated_j
+
+
+def _label_place(days: Sequence[JobDay], job: Job, charged_mj: Mapping[str, int] | None) -> None:
+    """`charged_mj` is by node. It divides the job among its nodes if it covers them all."""
+    nodes = job.node_list
+    if job.periods:
+        nodes = ",".join(period.node_list for period in job.periods if period.node_list) or nodes
+    if charged_mj and len(charged_mj) >= max(job.nodes or 0, 2) and any(charged_mj.values()):
+        nodes = pivot_labels.weighted_nodes(charged_mj)
+    program = ", ".join(job.programs) or job.script
+    for day in days:
+        day.program, day.nodes = program, nodes
+
+
+def _label_findings(connection: Connection, site: Site, done: Sequence[Summary]) -> dict[int, str | None]:
+    """Returns the new findings of other jobs, which change because they are judged together with these."""
+    reports = {summary.row_id: summary.report for summary in done}
+    related = pivot_labels.judged_together(connection, {row_id: report.job for row_id, report in reports.items()})
+    others = list(reports_by_row(connection, sorted(related)))
+    reports |= {one.row_id: one.report for one in others}
+    row_ids = sorted(sorted(reports), key=lambda row_id: reports[row_id].job.submit_s or 0)
+    rules = Advisor(site.settings).rules_found([reports[row_id] for row_id in row_ids])
+    found = {row_id: ",".join(own) or None for row_id, own in zip(row_ids, rules, strict=True)}
+    for summary in done:
+        for day in summary.days:
+            day.findings = found[summary.row_id]
+    return pivot_labels.changed_findings(connection, {one.row_id: found[one.row_id] for one in others})

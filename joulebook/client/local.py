@@ -120,10 +120,10 @@ class LocalClient:
         only_own: bool = False,
     ) -> BudgetList:
         """`only_own` leaves out those of the accounts above `account`."""
-        from joulebook.books.budgets import Standing
+        from joulebook.books.budgets import StoredBudgets
 
         with self._database.read() as connection:
-            standing = Standing(connection, self._site, time.time())
+            standing = StoredBudgets(connection, self._site, time.time())
             budgets = standing.budgets(sees(connection), account, user)
             return standing.listing([one for one in budgets if one.account == account or not only_own], at_s)
 

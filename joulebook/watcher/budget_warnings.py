@@ -4,7 +4,7 @@ import logging
 
 from sqlalchemy import Connection
 
-from joulebook.books.budgets import Standing
+from joulebook.books.budgets import StoredBudgets
 from joulebook.books.site import Site
 from joulebook.budget.budgets import entry_of, reached
 from joulebook.core import quantities as show
@@ -25,7 +25,7 @@ def warn_of_budgets(database: Database, site: Site, now_s: float) -> int:
     """Returns how many budgets it warned of. Of thresholds that were passed together, only the highest is told."""
     settings, due = site.settings, []
     with database.read() as connection:
-        standing, given = Standing(connection, site, now_s), warnings_given(connection, now_s)
+        standing, given = StoredBudgets(connection, site, now_s), warnings_given(connection, now_s)
         for state in standing.in_force():
             threshold = reached(state.used_share, settings.budgets.warn_at)
             # A budget that was topped up and runs out again holds jobs again, so its people are told again.

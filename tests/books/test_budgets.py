@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 from pytest import approx
 
-from joulebook.books.budgets import Standing
+from joulebook.books.budgets import StoredBudgets
 from joulebook.budget.budgets import periods_up_to
 from joulebook.core.accounts import Association
 from joulebook.managers import lookup
@@ -148,7 +148,7 @@ def test_only_budgets_in_force_are_handed_to_feedback(tmp_path):
         grant(books, budget(kwh=0), budget("optics", "2026-04-01", "2026-05-01", kwh=0))
         with books.database.read() as connection:
             for now, accounts in (("2026-02-01", []), ("2026-03-01", ["physics"]), ("2026-04-01", ["optics"])):
-                assert [one.account for one in Standing(connection, books.site, at(now)).in_force()] == accounts
+                assert [one.account for one in StoredBudgets(connection, books.site, at(now)).in_force()] == accounts
 
 
 def test_a_warning_goes_once_for_each_threshold_and_period(tmp_path):

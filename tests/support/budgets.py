@@ -5,7 +5,7 @@ from datetime import UTC
 from functools import partial
 
 from joulebook.books.books import Books
-from joulebook.books.budgets import Standing, save_budgets
+from joulebook.books.budgets import StoredBudgets, save_budgets
 from joulebook.core.budgets import Amounts, Budget
 from joulebook.core.jobs import Job
 from joulebook.core.settings import load_settings
@@ -73,5 +73,5 @@ def grant(books, *budgets, now="2026-01-01"):
 def standing(books, now, *budgets):
     """Of these budgets, else of the stored ones."""
     with books.database.read() as connection:
-        found = Standing(connection, books.site, at(now))
+        found = StoredBudgets(connection, books.site, at(now))
         return found.states(budgets or found.budgets())

@@ -9,7 +9,7 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from joulebook.books.account_tree import known_tree
-from joulebook.books.budgets import Standing
+from joulebook.books.budgets import StoredBudgets
 from joulebook.books.fairshare import share_list
 from joulebook.books.site import Site
 from joulebook.budget.priority import Standings
@@ -37,7 +37,7 @@ def read_outlook(
 ) -> Outlook:
     as_of_s, stale = freshness(connection, site, now_s, cluster)
     own = cluster or site.cluster
-    budgets = Standing(connection, site, now_s).in_force()
+    budgets = StoredBudgets(connection, site, now_s).in_force()
     standings = Standings(
         share_list(connection, site, now_s, with_jobs=False).shares if with_shares else [],
         [one for one in budgets if own is None or one.cluster in (None, own)],

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastapi import Request, Response
 from markupsafe import Markup
 
-from joulebook.books.budgets import Standing
+from joulebook.books.budgets import StoredBudgets
 from joulebook.budget.budgets import entry_of
 from joulebook.budget.forecast import burn_down
 from joulebook.core import quantities as show
@@ -42,7 +42,7 @@ async def budgets_page(
 
     def render() -> Response:
         with context.books.database.read() as connection:
-            standing = Standing(connection, site, now_s)
+            standing = StoredBudgets(connection, site, now_s)
             states = standing.states(standing.budgets(visibility(caller, connection), account or None, user or None))
             states.sort(key=lambda one: (not one.since_s <= now_s < one.until_s, -(one.used_share or 0)))
             named_first = sorted(states, key=lambda one: (one.account, one.user) != (account or None, user or None))
@@ -65,7 +65,7 @@ async def budgets_page(
     return await context.in_turn(render)
 
 
-def _chart(state: BudgetState, standing: Standing, settings: Settings, now_s: float) -> _Chart | None:
+def _chart(state: BudgetState, standing: StoredBudgets, settings: Settings, now_s: float) -> _Chart | None:
     so_far = (state.since_s, int(min(max(now_s, state.since_s), state.until_s)))
     burn = burn_down(
         state,

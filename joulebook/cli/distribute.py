@@ -1,6 +1,5 @@
 """`joulebook distribute`: samples a Slurm cluster through short jobs."""
 
-import logging
 import os
 import sys
 from argparse import ArgumentParser, Namespace
@@ -13,6 +12,7 @@ import msgspec
 
 from joulebook.cli.arguments import add_watcher_arguments, places_of
 from joulebook.cli.output import ROW_FORMATS, write_rows
+from joulebook.cli.progress import say, warn
 from joulebook.collector.sampler import stop_on_signals
 from joulebook.core.errors import InputError, JoulebookError, SettingsError, UsageError
 from joulebook.core.hostlist import count_hosts
@@ -23,8 +23,6 @@ from joulebook.io.caller import state_folder
 from joulebook.managers.slurm.distribute.commands import Cluster, forget_personal_defaults
 from joulebook.managers.slurm.distribute.distributor import NO_ROUTE, Distributor
 from joulebook.managers.slurm.distribute.round import Visit
-
-log = logging.getLogger(__name__)
 
 _FLAGS = {"at_once": "--at-once", "visit_s": "--visit", "wait_s": "--wait", "nodes": "--nodes"}
 
@@ -44,9 +42,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--format", choices=ROW_FORMATS, help="of the list of visits (default: table)")
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     options = _options(arguments, settings)
-    folder = _log_folder(arguments)
+    folder = Path(os.path.abspath(arguments.logs or arguments.output or state_folder() / "visits"))
     command = [] if arguments.dry_run else _shared_command(arguments, settings, options)
     forget_personal_defaults()
     with stop_on_signals() as stop:
@@ -54,14 +52,13 @@ def run(arguments: Namespace, settings: Settings) -> int:
         distributor = Distributor(Cluster(options), options, collector, folder, stop.wait)
         if arguments.dry_run:
             _show([_planned(visit, distributor) for visit in distributor.plan().queue], arguments)
-            return 0
+            return
         for needed in filter(None, (arguments.output, folder)):
             _make_folder(Path(needed))
         visits = distributor.run(arguments.rounds)
     _show([_outcome(visit) for visit in sorted(visits, key=lambda one: (-one.jobs, one.node))], arguments)
     if not distributor.stopped and not distributor.has_sampled and any(visit.problem for visit in visits):
         raise JoulebookError("no node could be sampled. A collector's job needs a free CPU on the node.")
-    return 0
 
 
 def _options(arguments: Namespace, settings: Settings) -> Distribute:
@@ -80,10 +77,6 @@ def _options(arguments: Namespace, settings: Settings) -> Distribute:
     if arguments.interval is not None and not MIN_INTERVAL_S <= arguments.interval <= MAX_INTERVAL_S:
         raise UsageError(f"--interval must be from {MIN_INTERVAL_S:g} to {MAX_INTERVAL_S:g} seconds")
     return options
-
-
-def _log_folder(arguments: Namespace) -> Path:
-    return Path(os.path.abspath(arguments.logs or arguments.output or state_folder() / "visits"))
 
 
 def _make_folder(folder: Path) -> None:
@@ -121,7 +114,7 @@ def _check_watcher(arguments: Namespace, settings: Settings) -> None:
         except UsageError:
             raise
         except JoulebookError as error:
-            log.warning("%s. Samples that it does not take wait for the next visit to their node.", error)
+            warn(f"{error}. Samples that it does not take wait for the next visit to their node.")
 
 
 def _collector(shared: Sequence[str], output: str | None, node: str, duration_s: float) -> list[str]:
@@ -143,6 +136,6 @@ def _outcome(visit: Visit) -> dict[str, object]:
 
 def _show(rows: list[dict[str, object]], arguments: Namespace) -> None:
     if not rows:
-        log.info("no node is running a job")
+        say("no node is running a job")
     if rows or arguments.format == "json":
         write_rows(rows, Namespace(format=arguments.format, output=None), document={"visits": rows})

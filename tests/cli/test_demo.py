@@ -26,7 +26,7 @@ def test_the_demo_measures_its_workloads_and_leaves_nothing(joulebook, tmp_path)
     use = {name: int(share) for name, share in re.findall(r" (busy|sleeping) +ok .*? <?(\d+)%", done.stdout)}
     assert use["busy"] > use["sleeping"]
     assert "31 jobs" in done.stdout and " serial " in done.stdout
-    assert re.search(r"balanced +yes", done.stdout) and re.search(r"\nslots +[12] ", done.stdout)
+    assert re.search(r"balanced +yes", done.stdout) and re.search(r"\nslots +[12]\n", done.stdout)
     assert re.search(r"The watcher took [1-9][\d,]+ samples", done.stdout) and " vision " in done.stdout
     assert not os.listdir(tmp_path)
 

@@ -51,7 +51,7 @@ def stored_report(
     It rests on all of each family's runs. One who may not see them all gets none of its suggestion.
     """
     found = sorted(stored, key=lambda one: (one.report.job.key.submit_s or 0, one.row_id))
-    assumed = summaries.read_assumptions(connection, (one.grounds_id for one in found))
+    assumed = summaries.read_assumptions(connection, (one.assumptions_id for one in found))
     at_hand = {one.row_id: one.report for one in found}
     rows = family_rows(connection, (one.report.job for one in found if not advisor.remembers(one.report.job)))
     others, withheld = [], set()

@@ -51,7 +51,7 @@ class Summary(Struct, frozen=True, gc=False):
 class StoredReport(NamedTuple):
     row_id: int
     report: JobReport
-    grounds_id: int
+    assumptions_id: int
 
 
 def read_stale_jobs(connection: Connection, most: int, written: Written | None = None) -> dict[int, JobKey | Job]:

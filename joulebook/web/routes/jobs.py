@@ -35,6 +35,8 @@ router = APIRouter()
 _PAGING_S = 60
 _MOST_PAGINGS = 4
 _PARTIAL = "This is one page of the jobs, and the totals are its own. The Link header leads to the next."
+_MAX_EVENT_BYTES = 4096
+_Node = Annotated[str | None, Query(max_length=256, description="The job's first node, unless one is named.")]
 
 
 class JobsDocument(msgspec.Struct):
@@ -111,19 +113,12 @@ def hardware(books: TheBooks, caller: JobReader, cluster: Cluster = None) -> Res
     return json_response(client_for(books, caller).hardware(cluster))
 
 
-_Node = Annotated[str | None, Query(max_length=256, description="The job's first node, unless one is named.")]
-
-
 @router.get(JOBS_PATH + "/{job_id}/series", responses=answers(JobSeries))
 def series(books: TheBooks, found: TheJob, node: _Node = None, since: Time = None, until: Time = None) -> Response:
     """Power by domain, and use against what was allocated, on one node: about 300 points at most, over 31 days."""
     window_s = period_s(books, since, until)
-    with books.database.read() as connection:
-        answer = job_series(connection, books.site, found, node, *window_s)
+    answer = books.database.fetch(job_series, books.site, found, node, *window_s)
     return json_response(answer)
-
-
-MAX_EVENT_BYTES = 4096
 
 
 class JobEvent(Struct, frozen=True):
@@ -141,7 +136,7 @@ class JobEvent(Struct, frozen=True):
 )
 async def send_job_event(request: Request, books: TheBooks) -> Response:
     """Has the watcher ask the manager without waiting for its timer. Nothing that the event says is stored."""
-    event = await read_body(request, JobEvent, MAX_EVENT_BYTES)
+    event = await read_body(request, JobEvent, _MAX_EVENT_BYTES)
     for own in cluster_books(books_of(books, event.cluster)):
         tell_of_job_event(own)
     return Response(status_code=202)

@@ -184,10 +184,10 @@ class StoredBudgets:
             notes.append("Some of the books are still being worked out, so the use may change.")
         if jobs_without_energy(self._connection, *span):
             notes.append("The energy of some of the site's jobs is unknown, and counts against no budget.")
-        if any(one.limit_cost is not None and one.used_cost is None for one in states):
+        if any(one.limits.cost is not None and one.used.cost is None for one in states):
             notes.append("A limit in money does nothing without a price. Set price_per_kwh in [cost], and recompute.")
         unpriced = [own.cluster for own in self._settings.each_cluster() if own.cost.price_per_kwh in (None, ())]
-        costed = {one.cluster for one in states if one.limit_cost is not None and one.used_cost is not None}
+        costed = {one.cluster for one in states if one.limits.cost is not None and one.used.cost is not None}
         if free := [name for name in unpriced if name and not costed.isdisjoint((None, name))]:
             notes.append(f"Jobs on {', '.join(free)} have no price, and count against no limit in money.")
         accounts = {one.account for one in states if one.account and one.account != ROOT_ACCOUNT}
@@ -235,12 +235,8 @@ class StoredBudgets:
             until_s=until_s,
             accounts=accounts,
             budget=budget,
-            limit_kwh=limits.kwh,
-            used_kwh=used.kwh or 0.0,
-            limit_co2e_kg=limits.co2e_kg,
-            used_co2e_kg=used.co2e_kg,
-            limit_cost=limits.cost,
-            used_cost=used.cost,
+            limits=limits,
+            used=used._replace(kwh=used.kwh or 0.0),
             committed=self._priced(total(amounts for _, amounts in running)),
             carried=carried,
             used_share=share,

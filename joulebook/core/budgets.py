@@ -76,33 +76,17 @@ class BudgetState(Struct, frozen=True, kw_only=True):
     until_s: int
     accounts: Subtree = Subtree()  # `account` and those below it
     budget: Budget | None = None
-    limit_kwh: float | None = None
-    used_kwh: float = 0
-    limit_co2e_kg: float | None = None
-    used_co2e_kg: float | None = None
-    limit_cost: float | None = None
-    used_cost: float | None = None
+    limits: Amounts
+    used: Amounts
     committed: Amounts = Amounts()  # what running jobs are expected to draw yet in this period
     carried: Amounts = Amounts()
     used_share: float | None = None  # of the limit that is nearest to running out
     runs_out_s: float | None = None  # None if it lasts the period, or has run out
 
     @property
-    def limits(self) -> Amounts:
-        return Amounts(self.limit_kwh, self.limit_co2e_kg, self.limit_cost)
-
-    @property
-    def used(self) -> Amounts:
-        return Amounts(self.used_kwh, self.used_co2e_kg, self.used_cost)
-
-    @property
     def left(self) -> Amounts:
         pairs = zip(self.limits, self.used)
         return Amounts(*(None if limit is None or used is None else max(limit - used, 0) for limit, used in pairs))
-
-    def covers(self, user: str | None, account: str | None, cluster: str | None = None) -> bool:
-        """Whether a job of that user in that account, on that cluster, draws on it."""
-        return self.user in (None, user) and self.cluster in (None, cluster) and self.accounts.holds(cluster, account)
 
 
 class BudgetEntry(Struct, frozen=True, kw_only=True):

@@ -32,17 +32,17 @@ def test_use_rolls_up_the_tree_in_every_unit(tmp_path):
     holders += [budget(None, kwh=10, user="alice"), budget("physics", kwh=10, user="bobby")]
     with books_with(tmp_path, jobs) as books:
         states = standing(books, "2026-03-20", *holders)
-    assert [one.used_kwh for one in states] == approx([5, 8, 15, 10, 5])
+    assert [one.used.kwh for one in states] == approx([5, 8, 15, 10, 5])
     assert [one.state for one in states] == ["ok", "warning", "exhausted", "exhausted", "ok"]
     assert states[1].used == approx((8, 0.8, 2))
-    assert states[1].covers("bobby", "optics")
-    assert not states[1].covers("alice", "chemistry")
+    assert states[1].accounts.holds(None, "optics")
+    assert not states[1].accounts.holds(None, "chemistry")
 
 
 def test_the_tree_may_come_from_a_file(tmp_path):
     (tmp_path / "tree.txt").write_text("Account|User|ParentName|Share\nroot|||1\nlab||root|1\nphysics||lab|1\n")
     with books_with(tmp_path, [busy(1, "2026-03-02", 3)], '[fairshare]\ntree = "tree.txt"\n', tree=[]) as books:
-        assert standing(books, "2026-03-20", budget("lab", kwh=10))[0].used_kwh == approx(3)
+        assert standing(books, "2026-03-20", budget("lab", kwh=10))[0].used.kwh == approx(3)
 
 
 def test_with_no_stored_tree_the_manager_is_asked_and_with_none_at_all_a_note_says_so(tmp_path, monkeypatch):
@@ -50,7 +50,7 @@ def test_with_no_stored_tree_the_manager_is_asked_and_with_none_at_all_a_note_sa
         assert "No account tree" in grant(books, budget("lab", kwh=10)).notes[0]
         feed = SimpleNamespace(accounts=lambda: [Association(account="physics", parent="lab")])
         monkeypatch.setattr(lookup, "local_manager", lambda _: SimpleNamespace(feed=lambda: feed))
-        assert standing(books, "2026-03-20")[0].used_kwh == approx(3)
+        assert standing(books, "2026-03-20")[0].used.kwh == approx(3)
 
 
 @pytest.mark.slow
@@ -95,7 +95,7 @@ def test_an_accounts_use_is_the_sum_of_its_childrens(parents, runs, edges):
 )
 def test_a_job_is_split_at_the_periods_edges(tmp_path, since, until, kwh):
     with books_with(tmp_path, [busy(1, "2026-02-28T20:00", 48)]) as books:
-        assert standing(books, "2026-06-01", budget(since=since, until=until, kwh=100))[0].used_kwh == approx(kwh)
+        assert standing(books, "2026-06-01", budget(since=since, until=until, kwh=100))[0].used.kwh == approx(kwh)
 
 
 def test_running_jobs_count_and_commit_up_to_their_limit_or_the_periods_end(tmp_path):
@@ -104,7 +104,7 @@ def test_running_jobs_count_and_commit_up_to_their_limit_or_the_periods_end(tmp_
     with books_with(tmp_path, jobs) as books:
         ours, just_started = standing(books, "2026-03-31T12:00", budget(kwh=8), budget("chemistry", kwh=100))
         (long_after,) = standing(books, "2026-06-01", budget(until="2027-01-01", kwh=8))
-    assert (ours.used_kwh, ours.committed.kwh, ours.left.kwh, ours.state) == (approx(2), approx(12), approx(6), "ok")
+    assert (ours.used.kwh, ours.committed.kwh, ours.left.kwh, ours.state) == (approx(2), approx(12), approx(6), "ok")
     assert ours.runs_out_s == approx(at("2026-03-31T18:00"), abs=1)
     assert just_started.committed.kwh == approx(12 * 2 * (0.1 + 0.4 * 0.7))
     assert long_after.committed.kwh == 0
@@ -131,10 +131,10 @@ def test_a_new_period_starts_afresh_and_a_top_up_leaves_the_past_alone(tmp_path)
         grant(books, monthly(10))
         assert standing(books, "2026-01-20")[0].state == "exhausted"
         (march,) = standing(books, "2026-03-20")
-        assert (march.state, march.since_s, march.limit_kwh) == ("ok", at("2026-03-01"), approx(16))
+        assert (march.state, march.since_s, march.limits.kwh) == ("ok", at("2026-03-01"), approx(16))
         grant(books, monthly(50), now="2026-03-20")
-        assert standing(books, "2026-03-21")[0].limit_kwh == approx(56)
-        assert standing(books, "2026-04-21")[0].limit_kwh == approx(106)
+        assert standing(books, "2026-03-21")[0].limits.kwh == approx(56)
+        assert standing(books, "2026-04-21")[0].limits.kwh == approx(106)
 
 
 def test_periods_keep_their_day_and_the_sites_midnight():

@@ -29,9 +29,9 @@ from joulebook.books.books import Books
 from joulebook.cli.main import main
 from joulebook.core import quantities as show
 from joulebook.core.accounts import Association
-from joulebook.core.results import ReportPage
 from joulebook.core.settings import load_settings
 from joulebook.core.wire import MSGPACK_TYPE
+from joulebook.core.wire.reports import ReportPage
 from joulebook.io.recording import RecordingWriter
 from joulebook.reports.mail.periods import Period
 from joulebook.store.accounts import save_account_tree

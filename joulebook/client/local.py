@@ -19,7 +19,8 @@ from joulebook.books.site import Site
 from joulebook.client.protocol import Found, Holder, Period
 from joulebook.core.errors import JoulebookError, NotFoundError, UsageError
 from joulebook.core.jobs import Job, JobQuery
-from joulebook.core.results import Report, SiteHardware
+from joulebook.core.results import Report
+from joulebook.core.wire.reports import SiteHardware
 from joulebook.reports.view import View
 from joulebook.store.accounts import EVERYTHING, Visibility
 from joulebook.store.database import Database

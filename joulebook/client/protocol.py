@@ -11,10 +11,11 @@ if TYPE_CHECKING:  # A report on a file has no use for most of these, and would 
     from joulebook.core.feedback import Why
     from joulebook.core.jobs import JobQuery
     from joulebook.core.nodes import NodeInfo
-    from joulebook.core.results import Report, SiteHardware
+    from joulebook.core.results import Report
     from joulebook.core.wire import NodeList, SignInLink
     from joulebook.core.wire.estimate import Estimate, JobRequest
     from joulebook.core.wire.power import CapReceipt, CapTerms, PowerView
+    from joulebook.core.wire.reports import SiteHardware
     from joulebook.reports.view import View
 
 Holder = tuple[str | None, str | None]  # an account, a user, or both

@@ -22,10 +22,11 @@ from joulebook.core.budgets import (
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.feedback import PRIORITY_PATH, Why
 from joulebook.core.jobs import JobQuery
-from joulebook.core.results import MAX_JOBS_PER_PAGE, Report, ReportPage, SiteHardware
+from joulebook.core.results import Report
 from joulebook.core.wire import HARDWARE_PATH, JOBS_PATH, LINKS_PATH, MSGPACK_TYPE, NODES_PATH, NodeList, SignInLink
 from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
 from joulebook.core.wire.power import CAPS_PATH, POWER_PATH, CapReceipt, CapTerms, PowerView
+from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
 from joulebook.core.zones import midnight_s, utc_text
 from joulebook.io.remote import Record, WatcherClient, WatcherError, with_query
 from joulebook.reports.view import View

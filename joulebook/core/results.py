@@ -7,11 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from joulebook.core.jobs import Job, Skipped
-from joulebook.core.nodes import NodeInfo
 from joulebook.core.parts import Breakdown
-from joulebook.core.settings.site import Hardware
-
-MAX_JOBS_PER_PAGE = 10_000
 
 Domain = Literal["cpu", "memory", "gpu", "other"]
 DOMAINS: tuple[Domain, ...] = ("cpu", "memory", "gpu", "other")
@@ -153,15 +149,3 @@ class Report(Struct, frozen=True, kw_only=True):
     carbon_source: str | None = None  # a phrase that can be cited
     currency: str | None = None
     span: Span = ALWAYS  # the period that its totals count. The jobs are whole.
-
-
-class ReportPage(Struct, frozen=True, kw_only=True):
-    report: Report
-    next_cursor: str | None
-
-
-class SiteHardware(Struct, frozen=True):
-    """What advice must stay within."""
-
-    nodes: list[NodeInfo]  # as the manager and the collectors describe them
-    entries: tuple[Hardware, ...]  # the site's [[hardware]]

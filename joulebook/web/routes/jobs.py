@@ -13,9 +13,10 @@ from joulebook.analyzer.totals import Totals
 from joulebook.books.clusters import books_of, cluster_books
 from joulebook.books.reports import period_report, stored_advisor
 from joulebook.core.jobs import JobQuery, Skipped
-from joulebook.core.results import MAX_JOBS_PER_PAGE, Explanation, ReportPage, SiteHardware
+from joulebook.core.results import Explanation
 from joulebook.core.units import DAY_S
 from joulebook.core.wire import HARDWARE_PATH, JOBS_PATH, MSGPACK_TYPE
+from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
 from joulebook.reports.json_report import JobFields, write_json
 from joulebook.reports.view import View
 from joulebook.store.accounts import visible

@@ -1,56 +1,36 @@
 """The digest for administrators and coordinators. It is made of parts, to hold one user's jobs at a time."""
 
-from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from heapq import nlargest
 
 from msgspec import Struct
 
 from joulebook.analyzer.footprint import Footprint, add
-from joulebook.analyzer.usage.adding import add_gauges
 from joulebook.core import quantities as show
 from joulebook.core.accounts import ClusterAccount
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.jobs import Job
-from joulebook.core.results import JobReport, Report
+from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
-from joulebook.core.usage import GpuActivity
 from joulebook.reports.mail.fixes import active_families, best_fixes, period_problems, worthwhile_fixes
 from joulebook.reports.mail.periods import Period, footprint_in, period_before, ran_in
 from joulebook.reports.mail.records import Digest, Fix, PeriodProblem, clipped
 from joulebook.reports.mail.user_report import first_and_rest
 from joulebook.reports.table import Row, Table
 
+_FIXES = 5
+_ROWS = 10
 
-# GPUs that run hot. That is the site's to fix and not the user's, so it is no finding.
+
 class HotGpu(Struct, frozen=True):
-    """Its figures are over the jobs in which it reached the limit."""
+    """A GPU that reached the limit in one job. That is the site's to fix and not the user's, so it is no finding."""
 
     cluster: str | None
     node: str
     uuid: str
     model: str | None
     hottest_c: float
-    job_ids: tuple[str, ...]
-
-
-def hot_gpus(jobs: Iterable[Job], limit_c: float) -> list[HotGpu]:
-    """The devices that reached the limit while one of these jobs held them, the hottest first."""
-    holds: dict[tuple[str | None, str, str], list[tuple[str, GpuActivity]]] = {}
-    for job in jobs:
-        for node, gpu in job.usage.devices() if job.usage else ():
-            if gpu.temperature_c and gpu.temperature_c.highest >= limit_c:
-                holds.setdefault((job.cluster, node, gpu.uuid), []).append((job.id, gpu))
-    found = []
-    for place, own in holds.items():
-        if heat := add_gauges(gpu.temperature_c for _, gpu in own):
-            job_ids = tuple(job_id for job_id, _ in own)
-            found.append(HotGpu(*place, own[0][1].model, heat.highest, job_ids))
-    return sorted(found, key=lambda gpu: (-gpu.hottest_c, gpu.node, gpu.uuid))
-
-
-_FIXES = 5
-_ROWS = 10
 
 
 class Part(Struct, frozen=True, kw_only=True):
@@ -73,15 +53,12 @@ def digest_parts(
     shared_names: Container[tuple[str | None, str | None]] = (),
 ) -> list[Part]:
     """`shared_names` are the clusters and job names under which the user has ever run in more than one account."""
-    by_account: dict[ClusterAccount, list[JobReport]] = defaultdict(list)
-    for entry in report.jobs:
-        by_account[entry.job.cluster, entry.job.account].append(entry)
     # A family is sized on all its runs. One that spans accounts is left out, since a coordinator may not see them all.
     every = active_families(report.jobs, period, settings)
     active = [one for one in every if len({run.job.account for run in one.family.runs}) == 1]
     active = [one for one in active if not _goes_by(one.family.latest, shared_names)]
     parts = []
-    for account, jobs in by_account.items():
+    for account, jobs in grouped(report.jobs, lambda entry: (entry.job.cluster, entry.job.account)).items():
         runs = ran_in(jobs, period)
         own = [one for one in active if (one.family.latest.cluster, one.family.latest.account) == account]
         parts.append(
@@ -96,6 +73,17 @@ def digest_parts(
             )
         )
     return parts
+
+
+def hot_gpus(jobs: Iterable[Job], limit_c: float) -> list[HotGpu]:
+    """The hottest first."""
+    found = [
+        HotGpu(job.cluster, node, gpu.uuid, gpu.model, gpu.temperature_c.highest)
+        for job in jobs
+        for node, gpu in (job.usage.devices() if job.usage else ())
+        if gpu.temperature_c and gpu.temperature_c.highest >= limit_c
+    ]
+    return sorted(found, key=lambda gpu: (-gpu.hottest_c, gpu.node, gpu.uuid))
 
 
 def _goes_by(job: Job, names: Container[tuple[str | None, str | None]]) -> bool:
@@ -130,18 +118,13 @@ def _is_among(account: ClusterAccount, accounts: set[ClusterAccount]) -> bool:
 
 
 def _ranked(parts: Iterable[Part], name: Callable[[Part], str | None]) -> list[tuple[str, Footprint]]:
-    grouped: dict[str | None, list[Footprint]] = defaultdict(list)
-    for part in parts:
-        grouped[name(part)].append(part.sums)
-    named = [(clipped(key or "(unknown)"), add(sums)) for key, sums in grouped.items()]
+    by_name = gathered((name(part), part.sums) for part in parts)
+    named = [(clipped(key or "(unknown)"), add(sums)) for key, sums in by_name.items()]
     return sorted(named, key=lambda pair: (-(pair[1].wasted_energy_j or 0), -(pair[1].energy_j or 0)))
 
 
 def _problem_table(parts: Iterable[Part]) -> Table:
-    by_rule: dict[str, list[tuple[str | None, PeriodProblem]]] = defaultdict(list)
-    for part in parts:
-        for problem in part.problems:
-            by_rule[problem.rule].append((part.user, problem))
+    by_rule = gathered((problem.rule, (part.user, problem)) for part in parts for problem in part.problems)
     stakes_j = {rule: known_sum(problem.at_stake_j for _, problem in own) for rule, own in by_rule.items()}
     rows = []
     for rule in nlargest(_ROWS, by_rule, key=lambda rule: stakes_j[rule] or 0):
@@ -153,13 +136,8 @@ def _problem_table(parts: Iterable[Part]) -> Table:
 
 
 def _hot_gpu_table(parts: Iterable[Part]) -> Table:
-    devices: dict[tuple[str | None, str, str], list[HotGpu]] = defaultdict(list)
-    for part in parts:
-        for gpu in part.hot_gpus:
-            devices[gpu.cluster, gpu.node, gpu.uuid].append(gpu)
-    peaks = [
-        (max(own, key=lambda gpu: gpu.hottest_c), sum(len(gpu.job_ids) for gpu in own)) for own in devices.values()
-    ]
+    devices = gathered(((gpu.cluster, gpu.node, gpu.uuid), gpu) for part in parts for gpu in part.hot_gpus)
+    peaks = [(max(own, key=lambda gpu: gpu.hottest_c), len(own)) for own in devices.values()]
     rows = tuple(
         Row((clipped(gpu.node), clipped(gpu.model or "?"), f"{gpu.hottest_c:.0f} °C", f"{jobs:,}"), clipped(gpu.uuid))
         for gpu, jobs in nlargest(_ROWS, peaks, key=lambda pair: pair[0].hottest_c)

@@ -217,7 +217,7 @@ def test_steps_have_their_own_histograms_and_spans():
 def test_a_hot_gpu_is_listed_for_administrators_and_is_no_finding():
     entry = only(gpu_job([90] * 60, temperature_c=88))
     (hot,) = hot_gpus([entry.job], limit_c=85)
-    assert (hot.node, hot.uuid, hot.hottest_c, hot.job_ids, found(entry)) == ("n1", "GPU-n1-0", 88, ("1",), [])
+    assert (hot.node, hot.uuid, hot.hottest_c, found(entry)) == ("n1", "GPU-n1-0", 88, [])
     assert hot_gpus([entry.job], limit_c=89) == []
 
 

@@ -2,7 +2,6 @@
 
 import difflib
 import io
-import logging
 import os
 import shutil
 import stat
@@ -17,7 +16,8 @@ from joulebook.analyzer.advice import Advisor, jobs_by_user
 from joulebook.analyzer.advice.sizing.basis import latest_run
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
-from joulebook.cli.arguments import add_database_argument, add_watcher_arguments, places_of
+from joulebook.cli.arguments import add_source_arguments, places_of
+from joulebook.cli.progress import say
 from joulebook.cli.report import found_jobs
 from joulebook.cli.sources import add_reading_arguments, check_strict, period_of
 from joulebook.client.jobs import DEFAULT_DAYS
@@ -28,7 +28,6 @@ from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import JobReport
 from joulebook.core.settings import Settings
-from joulebook.core.text import printable
 from joulebook.io.caller import login_name, own_name
 from joulebook.io.files import replacing
 from joulebook.managers.lookup import flag_writer
@@ -36,8 +35,6 @@ from joulebook.managers.slurm.fix.check import has_slurm, objection_to
 from joulebook.managers.slurm.fix.job_script import JobScript, edited
 from joulebook.managers.slurm.fix.plan import Plan
 from joulebook.managers.slurm.script import MAX_SCRIPT_BYTES, environment_options
-
-log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -54,18 +51,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--since", metavar="T", help=f"only runs at or after T (default from the manager: {DEFAULT_DAYS} days back)")
     add("--cluster", metavar="NAME", help="only runs on this cluster (default: that of the latest)")
     parser.set_defaults(until=None, all_users=False)
-    add_database_argument(parser)
-    add_watcher_arguments(parser)
+    add_source_arguments(parser)
     add_reading_arguments(parser)
 
 
-def run(arguments: Namespace, settings: Settings) -> int:
+def run(arguments: Namespace, settings: Settings) -> None:
     script = JobScript(_read(arguments.script), arguments.script)
-    _say(*script.notes)
+    say(*script.notes)
     runs, nodes = _runs(script, arguments, settings)
     if (latest := latest_run(runs)) is None:
-        _say(f"No run of {script.name} has ended yet, so there is nothing to go by.")
-        return 0
+        say(f"No run of {script.name} has ended yet, so there is nothing to go by.")
+        return
     job, settings = latest.job, settings.filtered_to(arguments.cluster)
     if (places := places_of(arguments, settings)).source():
         with places.open_client() as client:
@@ -73,36 +69,30 @@ def run(arguments: Namespace, settings: Settings) -> int:
         nodes, settings = site.nodes, settings.for_cluster(job.cluster)
         settings = replace(settings, hardware=site.entries or settings.hardware)
     if difference := script.difference_from(latest, nodes):
-        _say(
+        say(
             f"{script.name} asks for {difference} than its latest run, job {job.id}. It has been edited since, or "
             "that run had flags of its own. It is left alone until it has run as it is now."
         )
-        return 0
+        return
     plan, fleet = Plan(script, runs, latest), Fleet(settings, nodes, Assumptions())
     advisor = Advisor(settings, flag_writer(settings), fleet, jobs_by_user(run.job for run in runs))
     suggestion = advisor.suggest(runs, plan.request)
     changes = plan.changes(suggestion)
-    _say(_use(runs, job), *filter(None, [suggestion.note]), *plan.remarks)
+    say(_use(runs, job), suggestion.note, *plan.remarks)
     if not changes:
-        _say(f"There is nothing to change in {script.name}.")
-        return 0
+        say(f"There is nothing to change in {script.name}.")
+        return
     fixed = JobScript(edited(script.text, script.options, changes).encode(errors="surrogateescape"), script.name)
     for option in environment_options(os.environ):
         if option.name in changes:
-            _say(f"{option.where} is set, and overrides the script's --{option.name}. Unset it.")
+            say(f"{option.where} is set, and overrides the script's --{option.name}. Unset it.")
     if job.submit_s and os.path.getmtime(script.name) > job.submit_s + 1:
-        _say(f"{script.name} is newer than that run. If it now does larger work, run it once before you change it.")
+        say(f"{script.name} is newer than that run. If it now does larger work, run it once before you change it.")
     _check(script, fixed)
     if arguments.write:
         _write(script, fixed.data)
     sys.stdout.buffer.writelines(_diff(script, fixed))
-    _say(f"{script.name} has been changed." if arguments.write else "Add --write to make this change.")
-    return 0
-
-
-def _say(*sentences: str) -> None:
-    for sentence in sentences:
-        log.info("%s", printable(sentence))
+    say(f"{script.name} has been changed." if arguments.write else "Add --write to make this change.")
 
 
 def _read(name: str) -> bytes:
@@ -124,7 +114,7 @@ def _runs(script: JobScript, arguments: Namespace, settings: Settings) -> tuple[
     report, view, nodes = found_jobs(arguments, settings, JobQuery(users=users, clusters=clusters, since_s=since_s))
     check_strict(arguments, report.skipped)
     if report.skipped:
-        _say(f"{show.count(len(report.skipped), 'row')} could not be read. `joulebook report` lists them.")
+        say(f"{show.count(len(report.skipped), 'row')} could not be read. `joulebook report` lists them.")
     reports = [one for one in report.jobs if one.job.manager == "slurm"]
     if arguments.job is not None:
         named = named or _named(report.jobs, by_id)
@@ -172,11 +162,11 @@ def _use(runs: Sequence[JobReport], latest: Job) -> str:
 
 def _check(script: JobScript, fixed: JobScript) -> None:
     if not has_slurm():
-        _say("There is no sbatch here, so the result has not been checked.")
+        say("There is no sbatch here, so the result has not been checked.")
     elif (objection := objection_to(fixed, own_name())) is None:
-        _say("sbatch --test-only takes the result.")
+        say("sbatch --test-only takes the result.")
     elif objection == objection_to(script, own_name()):
-        _say(f"The result could not be checked, since the script as it is fares no better here: {objection}.")
+        say(f"The result could not be checked, since the script as it is fares no better here: {objection}.")
     else:
         raise JoulebookError(f"{script.name} is left alone, because Slurm would not run it once changed: {objection}.")
 

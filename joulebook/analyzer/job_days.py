@@ -81,7 +81,9 @@ def _add_held(by_day: dict[int, JobDay], report: JobReport, days: Days, fleet: F
             continue
         baseline_watts = None if unsampled is None else unsampled and unsampled * _baseline_watts(job, period, fleet)
         first_s, last_s = span
-        parts: Iterable[tuple[int, float, float]] = days.split(first_s, last_s)
+        day_s, midnight_s = days.around(first_s)
+        parts: Iterable[tuple[int, float, float]]
+        parts = ((day_s, first_s, last_s),) if last_s <= midnight_s else days.split(first_s, last_s)
         length_s = last_s - first_s
         if length_s > YEAR_S and unsampled is None and report.energy and report.energy.profile:
             # Its node's clock was reset, or its id was used again. It held nothing in the years between.
@@ -110,18 +112,21 @@ def _add_held(by_day: dict[int, JobDay], report: JobReport, days: Days, fleet: F
 
 def _set_drawn(day: JobDay, energy: Energy, modelled_j: float, share: float, priced: JobReport | Stretch) -> None:
     """`priced` is the day's `share` of the energy."""
-    day.facility_mj, day.co2e_g, day.cost = _mj(priced.facility_energy_j, 1), priced.co2e_g, priced.cost
-    day.energy_mj = _mj(energy.total_j, share)
-    day.modelled_mj = _mj(modelled_j, share)
-    day.wasted_mj = _mj(energy.wasted_j, share)
-    day.cpu_mj = _mj(energy.cpu_j, share)
-    day.memory_mj = _mj(energy.memory_j, share)
-    day.gpu_mj = _mj(energy.gpu_j, share)
-    day.other_mj = _mj(energy.other_j, share)
-
-
-def _mj(joules: float | None, share: float) -> int | None:
-    return None if joules is None else round(joules * share * 1000)
+    facility_j, day.co2e_g, day.cost = priced.facility_energy_j, priced.co2e_g, priced.cost
+    day.energy_mj = round(energy.total_j * share * 1000)
+    day.modelled_mj = round(modelled_j * share * 1000)
+    if facility_j is not None:
+        day.facility_mj = round(facility_j * 1000)
+    if energy.wasted_j is not None:
+        day.wasted_mj = round(energy.wasted_j * share * 1000)
+    if energy.cpu_j is not None:
+        day.cpu_mj = round(energy.cpu_j * share * 1000)
+    if energy.memory_j is not None:
+        day.memory_mj = round(energy.memory_j * share * 1000)
+    if energy.gpu_j is not None:
+        day.gpu_mj = round(energy.gpu_j * share * 1000)
+    if energy.other_j is not None:
+        day.other_mj = round(energy.other_j * share * 1000)
 
 
 def _baseline_watts(job: Job, period: Held, fleet: Fleet) -> float:

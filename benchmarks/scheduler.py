@@ -16,7 +16,7 @@ from joulebook.core.power import CapChange
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_S
 from joulebook.scheduler.core import chain_named, decide
-from joulebook.scheduler.replay.bench import day_before
+from joulebook.scheduler.replay.comparison import day_before
 from joulebook.scheduler.simulation.engine import simulate
 from joulebook.scheduler.simulation.records import Expected, NodeGroup, Request, Scenario, TraceJob
 from joulebook.scheduler.snapshot import Forecast, Level, Member, Pending, Running, Snapshot

@@ -18,9 +18,8 @@ from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
 from joulebook.books.export import arrow_table
 from joulebook.books.fairshare import keep_usage
-from joulebook.books.reports import stored_batches
+from joulebook.books.reports import build_report, stored_batches
 from joulebook.books.statements import issue_statement
-from joulebook.books.user_reports import build_report
 from joulebook.cli.terminal.report import write_table
 from joulebook.core.jobs import JobKey, JobQuery, Listing
 from joulebook.core.samples import PartReading

@@ -1,6 +1,6 @@
 # An admission rule for OAR 3. It says how the user's energy budget stands, holds a job whose budget is exhausted until
 # joulebook lets it in, and can send a job of low priority to another queue. It refuses no job, and does nothing on the
-# word of a file that is missing, damaged or stale. Copy it to /etc/oar/admission_rules.d; docs/managers.md has the rest.
+# word of a file that is missing, damaged or stale. Copy it to /etc/oar/admission_rules.d. See docs/managers.md.
 #
 # OAR runs the rules with the job's parameters as their local variables, which a function cannot see.
 

@@ -7,6 +7,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from joulebook.analyzer.accounting import estimate_energy
+from joulebook.analyzer.accounting.model import held_share
 from joulebook.analyzer.advice import Advisor, jobs_by_user, no_flags
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.recorded import Recorded
@@ -19,7 +20,6 @@ from joulebook.analyzer.attribution.tally import (
     tally_entries,
 )
 from joulebook.analyzer.breakdown import Nesting, inner_report, with_breakdowns
-from joulebook.analyzer.carbon.embodied import embodied_g
 from joulebook.analyzer.efficiency import (
     allocated_cpu_s,
     cpu_efficiency,
@@ -29,9 +29,10 @@ from joulebook.analyzer.efficiency import (
     used_cpu_share,
 )
 from joulebook.analyzer.facility import Facilities, Facility
-from joulebook.analyzer.fleet import Fleet
+from joulebook.analyzer.fleet import Fleet, Held
 from joulebook.analyzer.footprint import crosses, edges_at, energy_spreads, query_span
 from joulebook.analyzer.needs import readable_gpus, with_gpu_reading
+from joulebook.analyzer.node_model import NodeSet
 from joulebook.core.families import name_key
 from joulebook.core.jobs import Job, JobKey, JobQuery, Listing
 from joulebook.core.ledger import SlotBook
@@ -40,8 +41,42 @@ from joulebook.core.results import Energy, Flags, JobReport, Report
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.steps import with_step_summary
-from joulebook.core.units import HOUR_S
+from joulebook.core.units import HOUR_S, YEAR_S
 from joulebook.core.zones import Months
+
+TYPICAL_CHASSIS_KG = 200.0
+TYPICAL_KG_PER_CORE = 12.5
+TYPICAL_GPU_KG = 150.0
+TYPICAL_LIFETIME_YEARS = 5.0
+
+_NODE = (
+    f"Making a node emitted {TYPICAL_CHASSIS_KG:g} kg CO₂e and {TYPICAL_KG_PER_CORE:g} kg more for each core. "
+    "Set embodied_kg in [[hardware]]."
+)
+_GPU = f"Making a GPU emitted {TYPICAL_GPU_KG:g} kg CO₂e. Set gpu_embodied_kg in [[hardware]]."
+_LIFETIME = f"Hardware lasts {TYPICAL_LIFETIME_YEARS:g} years. Set lifetime_years in [[hardware]]."
+
+
+def embodied_g(job: Job, period: Held, nodes: NodeSet, assumptions: Assumptions) -> float:
+    share = held_share(job, period, nodes)
+    gpus_per_node = (period.gpus or 0) / nodes.nodes
+    kg_per_year = 0.0
+    for model, count in nodes.groups:
+        entry = model.entry
+        node_kg, gpu_kg, years = entry.embodied_kg, entry.gpu_embodied_kg, entry.lifetime_years
+        if node_kg is None:
+            node_kg = TYPICAL_CHASSIS_KG + TYPICAL_KG_PER_CORE * model.cores
+            assumptions.add(_NODE)
+        if gpu_kg is None:
+            gpu_kg = TYPICAL_GPU_KG
+            if gpus_per_node:
+                assumptions.add(_GPU)
+        if years is None:
+            years = TYPICAL_LIFETIME_YEARS
+            assumptions.add(_LIFETIME)
+        kg_per_year += count * (node_kg * share + gpu_kg * gpus_per_node) / years
+    return 1000 * kg_per_year * (period.elapsed_s or 0) / YEAR_S
+
 
 _IMPOSSIBLE_CPU_TIME = "The CPU time recorded for job {} is more than its CPUs could give, so its use is unknown."
 _ALL_JOBS = JobQuery()

@@ -8,8 +8,7 @@ from functools import partial
 from sqlalchemy import Connection
 
 from joulebook.books.charging import charge_some
-from joulebook.books.daily_sums import roll_up_days, sum_node_days
-from joulebook.books.job_totals import JOBS_AT_A_TIME, summarise_some
+from joulebook.books.job_totals import JOBS_AT_A_TIME, roll_up_days, sum_node_days, summarise_some
 from joulebook.books.site import Site
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import JoulebookError

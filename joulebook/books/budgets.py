@@ -9,9 +9,8 @@ from sqlalchemy import Connection
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.footprint import Footprint, clipped
-from joulebook.books.account_tree import known_tree
 from joulebook.books.footprints import StoredFootprints
-from joulebook.books.site import Site
+from joulebook.books.site import Site, known_tree
 from joulebook.budget.budgets import (
     NOTHING,
     ByHolder,

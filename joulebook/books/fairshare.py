@@ -13,9 +13,8 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook import __version__
-from joulebook.books.account_tree import known_tree
 from joulebook.books.books import Books
-from joulebook.books.site import Site
+from joulebook.books.site import Site, known_tree
 from joulebook.budget.fairshare.factors import Owner, Standing, standings
 from joulebook.budget.fairshare.usage import Assessor, Usage
 from joulebook.core.accounts import MalusJob, Share, ShareList

@@ -1,25 +1,37 @@
-"""Works out the totals of the jobs whose record or charges have changed, as a report on files would."""
+"""Sums the charges by node and day, then into each job's totals, as a report on its samples would, then by day."""
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sqlalchemy import Connection
 
 from joulebook.analyzer.advice import Advisor
 from joulebook.analyzer.analysis import job_report, settle
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.attribution.tally import Tally, uncovered_share
+from joulebook.analyzer.attribution.calibration import add_tables
+from joulebook.analyzer.attribution.tally import Tally, tally_entries, uncovered_share
 from joulebook.analyzer.facility import Facility, unlisted_cluster
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.job_days import JobDay, split_by_day
 from joulebook.analyzer.needs import gpu_kind, readable_gpus, reads_zero
+from joulebook.books.calibration import revise_calibrations
 from joulebook.books.site import Site
+from joulebook.core.hostlist import expand_hosts
 from joulebook.core.jobs import Job, JobKey
+from joulebook.core.ledger import IDLE, SYSTEM, Entry
+from joulebook.core.nodes import nodes_in
 from joulebook.core.results import Energy, JobReport
 from joulebook.core.text import printable
-from joulebook.store import families, job_places, jobs, nesting, node_days, pivot_labels, summaries
+from joulebook.core.units import SLOT_S
+from joulebook.core.zones import Days
+from joulebook.store import families, job_places, jobs, ledger, nesting, node_days, nodes, pivot, rollups, summaries
 from joulebook.store.database import Database
 from joulebook.store.jobs import Written
+from joulebook.store.node_days import NodeDay
+from joulebook.store.nodes import SampledNode
+from joulebook.store.rollups import IdleDay
+from joulebook.store.schema.ledger import BOOK_SUMS
 from joulebook.store.sql import in_groups
 from joulebook.store.summaries import ReportAssumptions, Summary, reports_by_row
 
@@ -76,7 +88,7 @@ def _summarise_and_save(database: Database, site: Site, stale: dict[int, JobKey 
 
     def save(connection: Connection) -> dict[int, JobKey | Job]:
         summaries.save_summaries(connection, done, assumed)
-        pivot_labels.save_findings(connection, rejudged)
+        pivot.save_findings(connection, rejudged)
         jobs.drop_jobs(connection, emptied)
         site.keep_days(connection)
         woken: dict[int, JobKey | Job] = dict(jobs.jobs_by_row(connection, _note_gpu_readings(connection, done)))
@@ -120,7 +132,7 @@ def _summarise(
     readable |= families.readable_kinds(connection, {gpu_kind(job) for job in records.values() if reads_zero(job)})
     settled, energies = settle(list(records.values()), by_key, fleet, summaries.has_several_users(connection), readable)
 
-    charged_mj = pivot_labels.charged_by_node(connection, [id_ for id_, one in tallies.items() if len(one.uses) > 1])
+    charged_mj = pivot.charged_by_node(connection, [id_ for id_, one in tallies.items() if len(one.uses) > 1])
 
     done = []
     for row_id, job, energy in zip([*records, *unlisted], settled, energies, strict=True):
@@ -171,7 +183,7 @@ def _label_place(days: Sequence[JobDay], job: Job, charged_mj: Mapping[str, int]
     if job.periods:
         nodes = ",".join(period.node_list for period in job.periods if period.node_list) or nodes
     if charged_mj and len(charged_mj) >= max(job.nodes or 0, 2) and any(charged_mj.values()):
-        nodes = pivot_labels.weighted_nodes(charged_mj)
+        nodes = pivot.weighted_nodes(charged_mj)
     program = ", ".join(job.programs) or job.script
     for day in days:
         day.program, day.nodes = program, nodes
@@ -180,7 +192,7 @@ def _label_place(days: Sequence[JobDay], job: Job, charged_mj: Mapping[str, int]
 def _label_findings(connection: Connection, site: Site, done: Sequence[Summary]) -> dict[int, str | None]:
     """Returns the new findings of other jobs, which change because they are judged together with these."""
     reports = {summary.row_id: summary.report for summary in done}
-    related = pivot_labels.judged_together(connection, {row_id: report.job for row_id, report in reports.items()})
+    related = pivot.judged_together(connection, {row_id: report.job for row_id, report in reports.items()})
     others = list(reports_by_row(connection, sorted(related)))
     reports |= {one.row_id: one.report for one in others}
     row_ids = sorted(sorted(reports), key=lambda row_id: reports[row_id].job.submit_s or 0)
@@ -189,4 +201,86 @@ def _label_findings(connection: Connection, site: Site, done: Sequence[Summary])
     for summary in done:
         for day in summary.days:
             day.findings = found[summary.row_id]
-    return pivot_labels.changed_findings(connection, {one.row_id: found[one.row_id] for one in others})
+    return pivot.changed_findings(connection, {one.row_id: found[one.row_id] for one in others})
+
+
+# Sums the charges: by node and day, then by job, then by day. Each step is done with the lock on the books held.
+def sum_node_days(database: Database, site: Site, stale: Sequence[tuple[int, int]], now_s: int) -> None:
+    with database.read() as connection:
+        days, facilities = site.days(connection), site.facilities(connection, Assumptions())
+        known = {node.id: node for node in nodes.sampled_nodes(connection, ids={node_id for node_id, _ in stale})}
+        summed = [
+            _node_day(connection, known[node_id], day_s, days, facilities.of(known[node_id].info.cluster))
+            for node_id, day_s in stale
+        ]
+
+    def save(connection: Connection) -> None:
+        kinds_before = node_days.summed_kinds(connection, summed)
+        # Together, since nothing would revise the calibrations of a day that is no longer stale.
+        node_days.save_node_days(connection, summed, now_s)
+        revise_calibrations(connection, summed, days, kinds_before)
+
+    database.write(save)
+
+
+def roll_up_days(database: Database, site: Site, days_s: Sequence[int]) -> None:
+    with database.read() as connection:
+        listed, idle = nodes.manager_nodes(connection), {day_s: list[IdleDay]() for day_s in days_s}
+        for own in site.clusters():
+            listed_s = rollups.listed_span_s(connection, own.cluster)
+            managed = {node.name for node in nodes_in(own.cluster, listed)}
+            for day_s in days_s:
+                idle[day_s] += _unsampled_idle(connection, own, day_s, listed_s, managed)
+
+    def save(connection: Connection) -> None:
+        for day_s, own in idle.items():
+            rollups.roll_up(connection, day_s, own)
+
+    database.write(save)
+
+
+def _node_day(connection: Connection, node: SampledNode, day_s: int, days: Days, facility: Facility) -> NodeDay:
+    stored = ledger.read_books(connection, node.id, node.key, day_s, days.end_s(day_s))
+    by_job: dict[int, list[Entry]] = {}
+    unheld: dict[str, list[tuple[int, Entry]]] = {IDLE: [], SYSTEM: []}
+    for book, holders, _ in stored:
+        for holder, entry in zip(holders, book.entries):
+            if isinstance(entry.holder, str):
+                unheld[entry.holder].append((book.slot_s, entry))
+            else:
+                by_job.setdefault(holder, []).append(entry)
+    tallies = {job_id: tally_entries(entries) for job_id, entries in by_job.items()}
+    sums: dict[str, Any] = {name: sum(getattr(one.book, name) for one in stored) for name in BOOK_SUMS}
+    sums["jobs_mj"] = sum(tally.charge.energy_mj for tally in tallies.values())
+    for name, own in unheld.items():
+        profile = [(slot_s, slot_s + SLOT_S, entry.charge.energy_mj / 1000) for slot_s, entry in own]
+        drawn = facility.footprint(profile)
+        sums[f"{name}_co2e_g"], sums[f"{name}_cost"] = drawn.co2e_g, drawn.cost
+        sums[f"{name}_facility_mj"] = round((drawn.facility_energy_j or 0) * 1000)
+        sums[f"{name}_mj"] = sum(entry.charge.energy_mj for _, entry in own)
+        sums[f"{name}_modelled_mj"] = sum(entry.charge.modelled_mj for _, entry in own)
+    return NodeDay(node.id, day_s, node.info.kind, sums, add_tables(one.loads for one in stored), tallies)
+
+
+def _unsampled_idle(
+    connection: Connection, site: Site, day_s: int, listed_s: tuple[int, int] | None, managed: set[str]
+) -> list[IdleDay]:
+    """The listed nodes' idle power over the time without books, less what the jobs of that time paid of it."""
+    paid_mj, names = rollups.unsampled_baseline_mj(connection, day_s, site.cluster), set(managed)
+    day = site.days(connection).date(day_s)
+    for entry in site.settings.hardware:
+        in_service = (entry.since is None or entry.since <= day) and (entry.until is None or day < entry.until)
+        names.update(expand_hosts(entry.nodes) if entry.nodes and in_service else ())
+    if paid_mj is None or listed_s is None or not names:
+        return []
+    first_s, last_s = max(day_s, listed_s[0]), min(site.days(connection).end_s(day_s), listed_s[1])
+    fleet, covered_ms = site.fleet(connection), rollups.covered_ms_by_node(connection, day_s, site.cluster)
+    idle_mj = 0.0
+    for name in names:
+        model = fleet.model(name, at_s=day_s)
+        unsampled_ms = max((last_s - first_s) * 1000 - covered_ms.get(name, 0), 0)
+        idle_mj += model.idle_watts_with(model.gpus) * unsampled_ms
+    energy_mj = max(round(idle_mj) - paid_mj, 0)
+    drawn = site.facility(connection, Assumptions()).footprint([(first_s, last_s, energy_mj / 1000)])
+    facility_mj = round((drawn.facility_energy_j or 0) * 1000)
+    return [IdleDay(day_s, site.cluster or "", first_s, last_s, energy_mj, facility_mj, drawn.co2e_g or 0, drawn.cost)]

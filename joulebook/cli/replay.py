@@ -184,8 +184,7 @@ def _from_database(
     arguments: Namespace, settings: Settings, query: JobQuery, assumptions: Assumptions
 ) -> tuple[History, Intensity]:
     with open_database(arguments, settings) as database, database.read() as connection:
-        from joulebook.books.account_tree import with_known_subtrees
-        from joulebook.books.site import Site
+        from joulebook.books.site import Site, with_known_subtrees
         from joulebook.store.admission import deferred_jobs
         from joulebook.store.schema.jobs import OPEN_END_S
         from joulebook.store.summaries import read_reports

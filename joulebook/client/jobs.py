@@ -10,8 +10,8 @@ from joulebook.client.files import manager_nodes, nodes_of_listing, optional_man
 from joulebook.client.places import Places
 from joulebook.client.protocol import Found
 from joulebook.core import quantities as show
-from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import chunks
 from joulebook.core.jobs import Job, JobQuery, Listing
 from joulebook.core.results import JobReport
 from joulebook.core.samples import Block

@@ -54,7 +54,7 @@ class LocalClient:
 
     def report(self, query: JobQuery) -> Found:
         from joulebook.books import reports as stored
-        from joulebook.books.account_tree import with_known_subtrees
+        from joulebook.books.site import with_known_subtrees
         from joulebook.store.summaries import read_reports
 
         with self._database.read() as connection:
@@ -102,8 +102,8 @@ class LocalClient:
             return stored_estimate(connection, self._site, request, sees(connection), time.time())
 
     def shares(self, user: str | None, account: str | None) -> ShareList:
-        from joulebook.books.account_tree import known_subtree
         from joulebook.books.fairshare import share_list
+        from joulebook.books.site import known_subtree
         from joulebook.reports.fairshare import selected
 
         with self._database.read() as connection:

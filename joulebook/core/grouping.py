@@ -1,8 +1,9 @@
-"""Sorts items into lists by a key. The keys, and each key's items, keep the order in which they came."""
+"""Sorts items into lists by a key, or cuts them into runs. Keys and items keep the order in which they came."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+# Sorts items into lists by a key. The keys, and each key's items, keep the order in which they came.
 Key = TypeVar("Key")
 Item = TypeVar("Item")
 
@@ -20,3 +21,7 @@ def gathered(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
     for key, item in pairs:
         groups.setdefault(key, []).append(item)
     return groups
+
+
+def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    return (items[first : first + size] for first in range(0, len(items), size))

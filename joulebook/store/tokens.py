@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from sqlalchemy import Connection, or_, select
 
 from joulebook.core.wire import Role
-from joulebook.store.schema.tokens import sessions, tokens
+from joulebook.store.schema.site import sessions, tokens
 from joulebook.store.sql import fields_of, has_rows, read_note, write_note
 
 _URL_NOTE = "served_url"

@@ -25,7 +25,7 @@ from joulebook.store.job_pages import charged_nodes, charged_span_s
 from joulebook.store.ledger import read_books
 from joulebook.store.nodes import SampledNode, sampled_nodes
 from joulebook.store.summaries import StoredReport
-from joulebook.watcher.timeseries.reading import ArchivedSamples, UnreadError
+from joulebook.watcher.timeseries.archive import ArchivedSamples, UnreadError
 
 log = logging.getLogger(__name__)
 

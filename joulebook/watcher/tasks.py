@@ -19,9 +19,7 @@ from joulebook.store.database import Database
 from joulebook.store.events import expire_events
 from joulebook.store.power import save_powered_down
 from joulebook.store.tokens import expire_sessions
-from joulebook.watcher.alerts.cancelling import cancelling_levers
-from joulebook.watcher.alerts.raising import Alerter
-from joulebook.watcher.alerts.webhook import Webhook
+from joulebook.watcher.alerts import Alerter, Webhook, cancelling_levers
 from joulebook.watcher.budget_warnings import warn_of_budgets
 from joulebook.watcher.carbon import fetcher
 from joulebook.watcher.feedback.round import Timed

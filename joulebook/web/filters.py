@@ -5,8 +5,8 @@ from typing import Annotated
 
 from fastapi import Depends, Query
 
-from joulebook.books.account_tree import with_known_subtrees
 from joulebook.books.books import Books
+from joulebook.books.site import with_known_subtrees
 from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import JobQuery
 from joulebook.core.zones import parse_period

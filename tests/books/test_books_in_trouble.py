@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from joulebook.books import books as books_module
-from joulebook.books import calibration, daily_sums, node_samples
+from joulebook.books import calibration, job_totals, node_samples
 from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
 from joulebook.core.samples import Sample
@@ -130,7 +130,7 @@ def test_nodes_that_join_are_charged_without_reading_all_the_others(books, monke
 def test_a_calibration_is_revised_even_after_a_crash_in_summing(books, monkeypatch):
     books = late_calibration(books)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(daily_sums, "revise_calibrations", lambda *_: 1 / 0)
+        patch.setattr(job_totals, "revise_calibrations", lambda *_: 1 / 0)
         books.catch_up()
     books.catch_up()
     assert energies(books) == {"3": 70 * 100}

@@ -22,7 +22,7 @@ from joulebook.store import intensities
 from joulebook.store.database import Database
 from joulebook.store.nodes import save_manager_nodes
 from joulebook.watcher import tasks
-from joulebook.watcher.alerts.cancelling import cancelling_levers
+from joulebook.watcher.alerts import cancelling_levers
 from joulebook.watcher.power.signal import power_signal
 
 NOON_S = 1_772_452_800

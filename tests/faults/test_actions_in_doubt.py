@@ -12,7 +12,7 @@ from joulebook.reports.templating import Letter
 from joulebook.store import alerts
 from joulebook.store.database import Database, DiskFullError
 from joulebook.store.journal import Action, add_entry
-from joulebook.watcher.alerts.webhook import Webhook
+from joulebook.watcher.alerts import Webhook
 from joulebook.watcher.feedback.moving import UNDER_WAY_S, Controls
 from joulebook.watcher.mail.addresses import NoServiceError
 from joulebook.watcher.mail.delivery import Postman

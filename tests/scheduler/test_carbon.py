@@ -5,7 +5,7 @@ import pytest
 
 from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.core.power import CapChange
-from joulebook.scheduler.replay.bench import day_before, foresight
+from joulebook.scheduler.replay.comparison import day_before, foresight
 from joulebook.scheduler.snapshot import Forecast, Level
 from tests.support.scheduling import HOUR, chain, decided, nodes, pending, pool, simulated, started, traced, waits
 

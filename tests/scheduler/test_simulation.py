@@ -6,7 +6,7 @@ from joulebook.analyzer.carbon.intensity import Intensity
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.power import CapChange
 from joulebook.core.settings.scheduler import Scheduler
-from joulebook.scheduler.replay.bench import day_before
+from joulebook.scheduler.replay.comparison import day_before
 from tests.support.scheduling import (
     HOUR,
     PerCpu,

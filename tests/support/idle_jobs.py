@@ -11,7 +11,7 @@ from joulebook.books.books import Books
 from joulebook.core.samples import GpuHold, GpuReading
 from joulebook.core.settings import settings_from
 from joulebook.store import journal
-from joulebook.watcher.alerts.raising import Alerter
+from joulebook.watcher.alerts import Alerter
 from joulebook.watcher.mail.addresses import NoServiceError
 from joulebook.watcher.mail.delivery import Postman
 from tests.support.simulated_node import NODE, START_S, Work, every, power, sampled

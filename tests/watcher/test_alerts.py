@@ -11,7 +11,7 @@ from joulebook.store.accounts import save_account_tree
 from joulebook.store.alerts import expire_alerts
 from joulebook.store.database import Database
 from joulebook.store.schema.jobs import jobs
-from joulebook.watcher.alerts.webhook import Webhook
+from joulebook.watcher.alerts import Webhook
 from joulebook.watcher.tasks import alert_tasks
 from tests.support.departments import TREE
 from tests.support.idle_jobs import Cluster, webhook_server

@@ -14,8 +14,7 @@ from joulebook.core.settings import load_settings
 from joulebook.store import pivot as stored_pivot
 from joulebook.store.accounts import EVERYTHING, save_account_tree
 from joulebook.store.database import Database
-from joulebook.store.pivot import DIMENSION_TITLES, all_measures
-from joulebook.store.pivot_labels import node_shares, weighted_nodes
+from joulebook.store.pivot import DIMENSION_TITLES, all_measures, node_shares, weighted_nodes
 from tests.support.departments import TREE
 from tests.support.watcher import ALONE, Watcher
 

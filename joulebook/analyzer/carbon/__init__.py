@@ -1,1 +1,1 @@
-"""The grid's carbon intensity, and the carbon of making the hardware."""
+"""The grid's carbon intensity."""

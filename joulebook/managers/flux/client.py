@@ -13,8 +13,8 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Raw, Struct
 
-from joulebook.core.chunks import chunks
 from joulebook.core.errors import InputError, JoulebookError
+from joulebook.core.grouping import chunks
 from joulebook.core.jobs import Job, JobKey, Skipped, in_cluster
 from joulebook.core.settings import Settings
 from joulebook.core.settings.tables import read_table

@@ -12,8 +12,8 @@ from urllib.parse import urlencode
 
 from msgspec import Struct
 
-from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError, SettingsError
+from joulebook.core.grouping import chunks
 from joulebook.core.settings import Settings
 from joulebook.io.secrets import read_secret
 from joulebook.managers.commands import output_of

@@ -5,9 +5,9 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 
 from joulebook.core.accounts import Association
-from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import HELD, HELD_AT_SUBMISSION, LeverName, Move, Position, SchedulerSetup
+from joulebook.core.grouping import chunks
 from joulebook.core.jobs import Job, Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.settings.feedback import Feedback

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO
 
-from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import chunks
 from joulebook.core.text import printable
 from joulebook.managers import commands
 from joulebook.managers.commands import CommandTimeoutError, finished

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from joulebook.core.accounts import Association
-from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import chunks
 from joulebook.core.jobs import UNFINISHED_STATES, Job, Listing, Wait
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.text import printable

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby
 
-from joulebook.core.chunks import chunks
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import DRAINED, LeverName, Move, Position, SchedulerSetup
+from joulebook.core.grouping import chunks
 from joulebook.core.jobs import Job
 from joulebook.core.settings.feedback import Feedback
 from joulebook.core.text import printable

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from joulebook.core.chunks import chunks
 from joulebook.core.feedback import HELD, HELD_AT_SUBMISSION, Move, Position
+from joulebook.core.grouping import chunks
 from joulebook.managers.slurm.commands import order, queue_rows
 from joulebook.managers.slurm.feeds import MARK
 

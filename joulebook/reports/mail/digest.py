@@ -13,10 +13,15 @@ from joulebook.core.jobs import Job
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
-from joulebook.reports.mail.fixes import active_families, best_fixes, period_problems, worthwhile_fixes
 from joulebook.reports.mail.periods import Period, footprint_in, period_before, ran_in
 from joulebook.reports.mail.records import Digest, Fix, PeriodProblem, clipped
-from joulebook.reports.mail.user_report import first_and_rest
+from joulebook.reports.mail.user_report import (
+    active_families,
+    best_fixes,
+    first_and_rest,
+    period_problems,
+    worthwhile_fixes,
+)
 from joulebook.reports.table import Row, Table
 
 _FIXES = 5

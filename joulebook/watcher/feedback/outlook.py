@@ -8,10 +8,9 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from joulebook.books.account_tree import known_tree
 from joulebook.books.budgets import StoredBudgets
 from joulebook.books.fairshare import share_list
-from joulebook.books.site import Site
+from joulebook.books.site import Site, known_tree
 from joulebook.budget.priority import Standings
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import JobPriority, PriorityFeed, Waiting

@@ -9,9 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from joulebook.books.reports import holder_sentences
+from joulebook.books.reports import advised_jobs, holder_sentences, site_news, with_green_starts
 from joulebook.books.site import Site
-from joulebook.books.user_reports import advised_jobs, site_news, with_green_starts
 from joulebook.core import quantities as show
 from joulebook.core.accounts import AccountTree, ClusterAccount
 from joulebook.core.errors import JoulebookError

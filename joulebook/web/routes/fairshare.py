@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 
-from joulebook.books.account_tree import known_subtree
+from joulebook.books.site import known_subtree
 from joulebook.core.accounts import FAIRSHARE_PATH, ShareList
 from joulebook.reports.fairshare import selected
 from joulebook.web.access import FACTOR_READERS, JOB_READERS, Caller, factor_visibility

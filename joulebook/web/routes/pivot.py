@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from joulebook.analyzer.advice.judging import load_rulebook
-from joulebook.books.account_tree import known_subtree
+from joulebook.books.site import known_subtree
 from joulebook.core.errors import LimitError
 from joulebook.core.settings import Settings
 from joulebook.reports.csv_report import write_csv_rows

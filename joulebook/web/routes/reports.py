@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Response
 from sqlalchemy import Connection
 
-from joulebook.books.user_reports import build_report
+from joulebook.books.reports import build_report
 from joulebook.core.settings import Settings
 from joulebook.reports.mail.periods import Period, period_at, period_name
 from joulebook.reports.mail.records import UserReport

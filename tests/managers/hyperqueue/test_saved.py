@@ -6,8 +6,7 @@ import pytest
 
 from joulebook.core.jobs import JobKey, JobQuery
 from joulebook.core.settings import Settings
-from joulebook.managers.hyperqueue.listings import NO_ALLOCATION, read_saved
-from joulebook.managers.hyperqueue.manager import HyperQueue
+from joulebook.managers.hyperqueue.manager import NO_ALLOCATION, HyperQueue, read_saved
 from joulebook.managers.protocol import ReadOptions, Source
 from tests.support import hyperqueue as hq
 from tests.support.contract import stand_in

@@ -9,8 +9,8 @@ from joulebook.analyzer.statement import Reading
 from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
 from joulebook.books.fairshare import keep_usage
+from joulebook.books.reports import build_report
 from joulebook.books.statements import issue_statement
-from joulebook.books.user_reports import build_report
 from joulebook.core.accounts import Association
 from joulebook.core.budgets import Amounts, Budget
 from joulebook.core.feedback import Claim, Deferral, Verdicts

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from joulebook.books.user_reports import build_report
+from joulebook.books.reports import build_report
 from joulebook.core.accounts import Association
 from joulebook.core.settings.mail import Mail
 from joulebook.reports.mail.periods import Period, last_whole_period

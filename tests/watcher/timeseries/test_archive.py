@@ -17,9 +17,8 @@ from joulebook.store.summaries import read_reports
 from joulebook.watcher.job_series import job_series
 from joulebook.watcher.tasks import timeseries_tasks
 from joulebook.watcher.timeseries import status
-from joulebook.watcher.timeseries.archive import MAX_MISSES, Archive
+from joulebook.watcher.timeseries.archive import MAX_MISSES, Archive, read_back
 from joulebook.watcher.timeseries.lines import outline_of, sample_lines
-from joulebook.watcher.timeseries.reading import read_back
 from joulebook.watcher.timeseries.server import Server, ServerError
 from joulebook.watcher.timeseries.stream import Stream
 from tests.support.browser import chromium, tab

@@ -6,6 +6,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
+from joulebook.analyzer import efficiency
 from joulebook.analyzer.accounting import estimate_energy
 from joulebook.analyzer.accounting.model import held_share
 from joulebook.analyzer.advice import Advisor, jobs_by_user, no_flags
@@ -20,14 +21,6 @@ from joulebook.analyzer.attribution.tally import (
     tally_entries,
 )
 from joulebook.analyzer.breakdown import Nesting, inner_report, with_breakdowns
-from joulebook.analyzer.efficiency import (
-    allocated_cpu_s,
-    cpu_efficiency,
-    cpu_time_is_impossible,
-    job_threads_per_core,
-    memory_efficiency,
-    used_cpu_share,
-)
 from joulebook.analyzer.facility import Facilities, Facility
 from joulebook.analyzer.fleet import Fleet, Held
 from joulebook.analyzer.footprint import crosses, edges_at, energy_spreads, query_span
@@ -172,20 +165,22 @@ def build_report(
 
 def _use_report(job: Job, fleet: Fleet) -> JobReport:
     """All that advice needs of a run that is not shown."""
-    threads = job_threads_per_core(job, fleet.job_model(job)) if job.elapsed_s else 1
-    return JobReport(job=job, energy=None, threads_per_core=threads, cpu_efficiency=cpu_efficiency(job, threads))
+    threads = efficiency.job_threads_per_core(job, fleet.job_model(job)) if job.elapsed_s else 1
+    return JobReport(
+        job=job, energy=None, threads_per_core=threads, cpu_efficiency=efficiency.cpu_efficiency(job, threads)
+    )
 
 
 def job_report(job: Job, energy: Energy | None, fleet: Fleet, facility: Facility) -> JobReport:
-    allocated_s = allocated_cpu_s(job)
+    allocated_s = efficiency.allocated_cpu_s(job)
     threads_per_core = 1
     embodied = None if allocated_s is None else 0.0
     if allocated_s:
-        if cpu_time_is_impossible(job, allocated_s):
+        if efficiency.cpu_time_is_impossible(job, allocated_s):
             fleet.assumptions.add_about(_IMPOSSIBLE_CPU_TIME, job.id)
         for period in job.periods or (job,):
             nodes = fleet.node_set(job, period)
-            threads_per_core = job_threads_per_core(job, nodes.groups[0][0])
+            threads_per_core = efficiency.job_threads_per_core(job, nodes.groups[0][0])
             embodied = (embodied or 0.0) + embodied_g(job, period, nodes, fleet.assumptions)
     facility_j, co2e_g, cost = (None, None, None) if energy is None else facility.of_job(job, energy)
     return JobReport(
@@ -193,8 +188,8 @@ def job_report(job: Job, energy: Energy | None, fleet: Fleet, facility: Facility
         energy=energy,
         threads_per_core=threads_per_core,
         cpu_hours=None if allocated_s is None else allocated_s / HOUR_S,
-        cpu_efficiency=used_cpu_share(job, allocated_s, threads_per_core),
-        memory_efficiency=memory_efficiency(job),
+        cpu_efficiency=efficiency.used_cpu_share(job, allocated_s, threads_per_core),
+        memory_efficiency=efficiency.memory_efficiency(job),
         facility_energy_j=facility_j,
         co2e_g=co2e_g,
         embodied_co2e_g=embodied,

@@ -4,16 +4,7 @@ import logging
 from datetime import tzinfo
 from itertools import islice
 
-from joulebook.core.budgets import (
-    MAX_BUDGETS_AT_ONCE,
-    UNITS,
-    Amounts,
-    Budget,
-    BudgetKey,
-    Renewal,
-    check_budget,
-    kept_reason,
-)
+from joulebook.core import budgets
 from joulebook.core.errors import InputError, LimitError, UsageError
 from joulebook.core.text import printable
 from joulebook.io.cells import TimeReader, is_blank, parse_number, uses_decimal_comma
@@ -36,7 +27,7 @@ _TITLES = {
     "reason": ("reason",),
 }
 _COLUMNS = {title: column for column, titles in _TITLES.items() for title in titles}
-_RENEWALS: dict[str, Renewal] = {
+_RENEWALS: dict[str, budgets.Renewal] = {
     "month": "month",
     "monthly": "month",
     "quarter": "quarter",
@@ -48,19 +39,19 @@ _YES, _NO = ("yes", "y", "true", "1", "x"), ("no", "n", "false", "0", "never")
 _EXAMPLE = "account,kwh,since,until"
 
 
-def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> list[tuple[Budget, str | None]]:
+def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> list[tuple[budgets.Budget, str | None]]:
     """Each with its reason. One row that cannot be read fails the file."""
     name = input_name(path)
     rows, delimiter = _rows(path, name)
     times = TimeReader(name, zone, day_first)
     times.settle(row[edge] for _, row in rows for edge in ("since", "until"))
-    comma = uses_decimal_comma((row[unit] for _, row in rows for unit in UNITS), name, delimiter)
+    comma = uses_decimal_comma((row[unit] for _, row in rows for unit in budgets.UNITS), name, delimiter)
     wanted = []
-    seen: dict[BudgetKey, tuple[int, Budget]] = {}
+    seen: dict[budgets.BudgetKey, tuple[int, budgets.Budget]] = {}
     for line, row in rows:
         try:
-            budget, reason = _budget(row, times, comma), kept_reason(row["reason"])
-            check_budget(budget)
+            budget, reason = _budget(row, times, comma), budgets.kept_reason(row["reason"])
+            budgets.check_budget(budget)
             first_line, first = seen.setdefault(budget.key, (line, budget))
             if first != budget:
                 raise ValueError(f"line {first_line} has another budget for the same holder and period")
@@ -78,11 +69,11 @@ def _rows(path: str, name: str) -> tuple[list[tuple[int, dict[str, str]]], str |
         if table is None:
             raise InputError(f"{name} has no header line with a holder, a limit and since. Begin it with: {_EXAMPLE}")
         columns = [_COLUMNS.get(header_key(title)) for title in table.header]
-        rows = list(islice(table.rows, MAX_BUDGETS_AT_ONCE + 1))
+        rows = list(islice(table.rows, budgets.MAX_BUDGETS_AT_ONCE + 1))
     if twice := sorted({column for column in columns if column and columns.count(column) > 1}):
         raise InputError(f"{name} has two columns for {twice[0]}. Remove one.")
-    if len(rows) > MAX_BUDGETS_AT_ONCE:
-        raise LimitError(f"{name} has more than {MAX_BUDGETS_AT_ONCE:,} budgets. Split it.")
+    if len(rows) > budgets.MAX_BUDGETS_AT_ONCE:
+        raise LimitError(f"{name} has more than {budgets.MAX_BUDGETS_AT_ONCE:,} budgets. Split it.")
     if not rows:
         raise InputError(f"{name} has no budget below its header.")
     for line, cells in rows:
@@ -97,10 +88,10 @@ def _rows(path: str, name: str) -> tuple[list[tuple[int, dict[str, str]]], str |
 
 def _is_header(cells: list[str]) -> bool:
     columns = {_COLUMNS.get(header_key(title)) for title in cells}
-    return "since" in columns and not columns.isdisjoint(UNITS) and not columns.isdisjoint(("account", "user"))
+    return "since" in columns and not columns.isdisjoint(budgets.UNITS) and not columns.isdisjoint(("account", "user"))
 
 
-def _budget(row: dict[str, str], times: TimeReader, comma: bool) -> Budget:
+def _budget(row: dict[str, str], times: TimeReader, comma: bool) -> budgets.Budget:
     renews, carries = row["renews"].lower(), row["carry_over"].lower()
     if is_blank(row["since"]):
         raise ValueError("since is empty. Fill it in, or remove the row if it is no budget")
@@ -108,7 +99,7 @@ def _budget(row: dict[str, str], times: TimeReader, comma: bool) -> Budget:
         raise ValueError(f"renews is month, quarter, year or empty, and not {renews[:40]!r}")
     if not (is_blank(carries) or carries in _YES + _NO):
         raise ValueError(f"carry_over is yes, no or empty, and not {carries[:40]!r}")
-    return Budget(
+    return budgets.Budget(
         account=_name(row["account"]),
         user=_name(row["user"]),
         cluster=_name(row["cluster"]),
@@ -116,7 +107,9 @@ def _budget(row: dict[str, str], times: TimeReader, comma: bool) -> Budget:
         until_s=None if is_blank(row["until"]) else int(times.read(row["until"])),
         renews=_RENEWALS.get(renews),
         carry_over=carries in _YES,
-        limits=Amounts(*(None if is_blank(row[unit]) else parse_number(row[unit], comma) for unit in UNITS)),
+        limits=budgets.Amounts(
+            *(None if is_blank(row[unit]) else parse_number(row[unit], comma) for unit in budgets.UNITS)
+        ),
     )
 
 

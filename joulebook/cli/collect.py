@@ -21,16 +21,7 @@ from joulebook.collector.machine import host_name
 from joulebook.collector.sampler import Destination, Sampler, Schedule, collect, stop_on_signals
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.samples import Sample
-from joulebook.core.settings import Settings
-from joulebook.core.settings.collector import (
-    DEFAULT_BATCH_S,
-    MAX_BATCH_S,
-    MAX_INTERVAL_S,
-    MIN_INTERVAL_S,
-    SAVED_FILE,
-    Collector,
-    listen_address,
-)
+from joulebook.core.settings import Settings, collector
 from joulebook.core.units import MIB, YEAR_S
 from joulebook.io.caller import state_folder
 from joulebook.io.files import allow_descriptors
@@ -59,13 +50,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--interval",
         metavar="S",
-        type=seconds_between(MIN_INTERVAL_S, MAX_INTERVAL_S),
+        type=seconds_between(collector.MIN_INTERVAL_S, collector.MAX_INTERVAL_S),
         help="between samples (default: 10)",
     )
     add(
         "--batch",
         metavar="S",
-        type=seconds_between(0.001, MAX_BATCH_S),
+        type=seconds_between(0.001, collector.MAX_BATCH_S),
         help="between writes (default: 6 samples or 60 s)",
     )
     add(
@@ -136,7 +127,7 @@ def _with_flags(settings: Settings, arguments: Namespace) -> Settings:
         "spool": arguments.spool,
     }
     try:
-        options = Collector(
+        options = collector.Collector(
             **asdict(settings.collector) | {name: value for name, value in flags.items() if value is not None}
         )
     except ValueError as error:
@@ -147,8 +138,8 @@ def _with_flags(settings: Settings, arguments: Namespace) -> Settings:
     return replace(settings, collector=options)
 
 
-def _samples_per_block(options: Collector) -> int:
-    samples = max(1, round((options.batch_s or DEFAULT_BATCH_S) / options.interval_s))
+def _samples_per_block(options: collector.Collector) -> int:
+    samples = max(1, round((options.batch_s or collector.DEFAULT_BATCH_S) / options.interval_s))
     return samples if options.batch_s else min(samples, _SAMPLES_PER_RECORDED_BLOCK)
 
 
@@ -156,7 +147,7 @@ def _serve_metrics(address: str, sampler: Sampler, stack: ExitStack) -> Callable
     # Imported here, because the HTTP modules take several MiB.
     from joulebook.collector.prometheus import MetricsServer
 
-    host, port = listen_address(address)
+    host, port = collector.listen_address(address)
     server = stack.enter_context(closing(MetricsServer(host, port)))
     log.info("metrics are at http://%s:%d/metrics", f"[{host}]" if ":" in host else host, server.server_address[1])
 
@@ -176,11 +167,11 @@ def _start_sending(
     folder = _spool_folder(settings, node)
     spool = stack.enter_context(closing(Spool(folder, int(settings.collector.spool_mib * MIB))))
     log.info("sending to %s through the spool %s, which holds %d batches", client.server, folder, len(spool))
-    if not settings.limits.allow and not (folder / SAVED_FILE).exists():
+    if not settings.limits.allow and not (folder / collector.SAVED_FILE).exists():
         return stack.enter_context(closing(Sender(spool, client))), None
     from joulebook.collector.power_limits.node import NodeLimits
 
-    limits = stack.enter_context(closing(NodeLimits(settings, node, folder / SAVED_FILE)))
+    limits = stack.enter_context(closing(NodeLimits(settings, node, folder / collector.SAVED_FILE)))
     sender = stack.enter_context(closing(Sender(spool, client, limits.heed, limits.headers)))
     stack.callback(limits.stop)  # The devices do not wait for the last batches to be sent.
     return sender, limits
@@ -192,14 +183,14 @@ def _restore_limits(settings: Settings) -> None:
 
     node = settings.collector.node or host_name()
     folder = _spool_folder(settings, node)
-    if not (folder / SAVED_FILE).exists():
+    if not (folder / collector.SAVED_FILE).exists():
         log.info("there is nothing to put back: %s holds no saved limits", folder)
         return
     nothing_allowed = replace(settings, limits=replace(settings.limits, allow=(), fallback_watts=None))
     with closing(Spool(folder, int(settings.collector.spool_mib * MIB))):  # Its lock shows that no collector runs.
-        NodeLimits(nothing_allowed, node, folder / SAVED_FILE).close()
-    if (folder / SAVED_FILE).exists():
-        raise JoulebookError(f"some limits are not back, and stay in {folder / SAVED_FILE}. Try again.")
+        NodeLimits(nothing_allowed, node, folder / collector.SAVED_FILE).close()
+    if (folder / collector.SAVED_FILE).exists():
+        raise JoulebookError(f"some limits are not back, and stay in {folder / collector.SAVED_FILE}. Try again.")
 
 
 def _spool_folder(settings: Settings, node: str) -> Path:

@@ -15,17 +15,10 @@ from joulebook.analyzer.analysis import analyse
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.breakdown import outermost_jobs
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
+from joulebook.cli import sources
 from joulebook.cli.arguments import add_database_argument, database_files, open_database, places_of, typed_watts
 from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.progress import Progress, say, warn
-from joulebook.cli.sources import (
-    add_filter_arguments,
-    add_reading_arguments,
-    check_strict,
-    comma_list,
-    job_query,
-    read_options,
-)
 from joulebook.client.files import cluster_of_listing
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.feedback import LONGEST_GREEN_S, green_span_s
@@ -59,7 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("files", nargs="*", metavar="TRACE", help="an SWF trace, what `report` reads, or - (default: the database)")
     add(
         "--policy",
-        type=comma_list,
+        type=sources.comma_list,
         action="extend",
         metavar="A,B",
         help="those to compare; A+B composes two (default: fcfs,easy, and power-cap if there is a cap)",
@@ -73,8 +66,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--cluster", metavar="NAME", help="the one to replay, where the jobs are of several")
     add_database_argument(parser)
     add_output_arguments(parser)
-    add_filter_arguments(parser, clusters=False)
-    add_reading_arguments(parser)
+    sources.add_filter_arguments(parser, clusters=False)
+    sources.add_reading_arguments(parser)
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
@@ -85,7 +78,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         settings = settings.for_cluster(None)
     if arguments.green:
         settings = replace(settings, replay=replace(settings.replay, green_hours=arguments.green))
-    question, query = _question(arguments, settings), job_query(arguments, settings)
+    question, query = _question(arguments, settings), sources.job_query(arguments, settings)
     if places_of(arguments, settings).source() != "database" and not arguments.files:
         raise UsageError("there is nothing to replay. Name an SWF trace or a saved listing, or give --db.")
     _check_outputs(arguments, settings)
@@ -101,7 +94,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         with open_output(Namespace(output=arguments.schedule, format="csv")) as stream:
             write_csv_rows(replay.SCHEDULE_COLUMNS, replay.schedule_rows(comparison), stream)
     _write(comparison, arguments, settings)
-    check_strict(arguments, comparison.unreadable)
+    sources.check_strict(arguments, comparison.unreadable)
 
 
 def _question(arguments: Namespace, settings: Settings) -> Question:
@@ -156,7 +149,7 @@ def from_files(
                 traces.append(read_swf(stream, shown))
             else:
                 listings.append(Source(shown, stream))
-        options = read_options(arguments, settings, progress, keep_steps=False)
+        options = sources.read_options(arguments, settings, progress, keep_steps=False)
         try:
             listed = read_listings(listings, options, settings) if listings else Listing([])
         except InputError as error:

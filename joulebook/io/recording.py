@@ -12,14 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from joulebook.core.codec import (
-    MAX_ENCODED_BYTES,
-    MAX_EXPANDED_BYTES,
-    VERSION,
-    decode_block,
-    encode_block,
-    expanded_bytes,
-)
+from joulebook.core import codec
 from joulebook.core.errors import InputError, JoulebookError, LimitError
 from joulebook.core.samples import Block
 from joulebook.core.text import printable
@@ -42,7 +35,7 @@ def _frame(payload: bytes) -> bytes:
 
 
 # A recording opens with a frame that holds only the version, so it is recognised before it has any sample.
-_OPENING = _frame(bytes([VERSION]))
+_OPENING = _frame(bytes([codec.VERSION]))
 
 
 def is_recording(head: bytes) -> bool:
@@ -55,18 +48,18 @@ def read_recording(stream: BinaryIO, name: str) -> Iterator[Block]:
     scanner = _FrameScanner(stream, name)
     refusals: list[str] = []
     # Each block is small enough, but a report holds them all.
-    room_bytes = 2 * MAX_EXPANDED_BYTES
+    room_bytes = 2 * codec.MAX_EXPANDED_BYTES
     for payload in scanner.payloads():
         _check_version(payload[0], name)
         if len(payload) == 1:
             continue
-        room_bytes += MAX_EXPANSION_RATIO * len(payload) - min(expanded_bytes(payload), MAX_EXPANDED_BYTES)
+        room_bytes += MAX_EXPANSION_RATIO * len(payload) - min(codec.expanded_bytes(payload), codec.MAX_EXPANDED_BYTES)
         if room_bytes < 0:
             raise LimitError(
                 f"{name} expands to over {MAX_EXPANSION_RATIO:,} times its size, the limit for a recording"
             )
         try:
-            block = decode_block(payload)
+            block = codec.decode_block(payload)
         except LimitError as error:
             raise LimitError(f"{name}: {error}") from None
         except InputError as error:
@@ -81,9 +74,9 @@ def read_recording(stream: BinaryIO, name: str) -> Iterator[Block]:
 
 
 def _check_version(version: int, name: str) -> None:
-    if version > VERSION:
+    if version > codec.VERSION:
         raise InputError(
-            f"{name} is a recording of format version {version}, and this joulebook knows version {VERSION}. "
+            f"{name} is a recording of format version {version}, and this joulebook knows version {codec.VERSION}. "
             "Upgrade joulebook."
         )
 
@@ -130,7 +123,7 @@ class _FrameScanner:
 
     def _payload(self) -> bytes | None:
         magic, length, checksum = _HEADER.unpack_from(self._buffer)
-        if magic == MAGIC and 0 < length <= MAX_ENCODED_BYTES and self._fill(_HEADER.size + length):
+        if magic == MAGIC and 0 < length <= codec.MAX_ENCODED_BYTES and self._fill(_HEADER.size + length):
             payload = bytes(self._buffer[_HEADER.size : _HEADER.size + length])
             if zlib.crc32(payload) == checksum:
                 return payload
@@ -176,7 +169,7 @@ class RecordingWriter:
             raise
 
     def write(self, block: Block) -> None:
-        self._append(_frame(encode_block(block)))
+        self._append(_frame(codec.encode_block(block)))
         if time.monotonic() - self._synced_s >= _SYNC_EVERY_S:
             self._sync()
 

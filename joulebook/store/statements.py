@@ -12,22 +12,14 @@ from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import SLOT_S
 from joulebook.store.dashboard import Holder, days_of_jobs
+from joulebook.store.schema import ledger as schema
 from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, stale_days, stale_jobs, summaries
-from joulebook.store.schema.ledger import (
-    CHARGES_EXPIRED,
-    IDLE_HOLDER,
-    SYSTEM_HOLDER,
-    charges,
-    node_days,
-    stale_node_days,
-    stale_slots,
-)
 from joulebook.store.schema.samples import nodes
 from joulebook.store.schema.site import closed_statements, facility_readings
 from joulebook.store.sql import during, has_rows, insert_rows
 from joulebook.store.summaries import ReportAssumptions, read_assumptions, read_reports
 
-UNHELD: dict[Holder, int] = {"idle": IDLE_HOLDER, "system": SYSTEM_HOLDER}
+UNHELD: dict[Holder, int] = {"idle": schema.IDLE_HOLDER, "system": schema.SYSTEM_HOLDER}
 _OUTERMOST = jobs.c.parent_row.is_(None)
 
 
@@ -40,17 +32,20 @@ def jobs_of_day(connection: Connection, day_s: int) -> Iterator[tuple[JobReport,
 
 def unheld_profile(connection: Connection, holder: Holder, cluster: str, since_s: int, until_s: int) -> list[Spread]:
     """What idle hardware or the system drew in each slot. Empty once the charges have expired."""
-    energy_mj = sum(func.coalesce(charges.c[f"{domain}_mj"], 0) for domain in ("cpu", "memory", "gpu", "other"))
-    query = select(charges.c.slot_s, func.sum(energy_mj)).where(
-        charges.c.node_id.in_(select(nodes.c.id).where(nodes.c.cluster == cluster)),  # which leads the key
-        during(charges.c.slot_s, since_s, until_s),
-        charges.c.holder == UNHELD[holder],
+    energy_mj = sum(func.coalesce(schema.charges.c[f"{domain}_mj"], 0) for domain in ("cpu", "memory", "gpu", "other"))
+    query = select(schema.charges.c.slot_s, func.sum(energy_mj)).where(
+        schema.charges.c.node_id.in_(select(nodes.c.id).where(nodes.c.cluster == cluster)),  # which leads the key
+        during(schema.charges.c.slot_s, since_s, until_s),
+        schema.charges.c.holder == UNHELD[holder],
     )
-    return [(at_s, at_s + SLOT_S, int(mj) / 1000) for at_s, mj in connection.execute(query.group_by(charges.c.slot_s))]
+    return [
+        (at_s, at_s + SLOT_S, int(mj) / 1000)
+        for at_s, mj in connection.execute(query.group_by(schema.charges.c.slot_s))
+    ]
 
 
 def charges_have_expired(connection: Connection, day_s: int) -> bool:
-    return has_rows(connection, node_days.c.day_s == day_s, node_days.c.expired >= CHARGES_EXPIRED)
+    return has_rows(connection, schema.node_days.c.day_s == day_s, schema.node_days.c.expired >= schema.CHARGES_EXPIRED)
 
 
 def assumptions_of(connection: Connection, since_s: int, until_s: int) -> list[ReportAssumptions]:
@@ -74,7 +69,7 @@ def is_being_worked_out(connection: Connection, since_s: int, until_s: int) -> b
     ended = (*_overlapping(since_s, until_s), jobs.c.last_s < OPEN_END_S)
     if has_rows(connection, jobs.c.id.in_(select(stale_jobs.c.job_row)), *ended):
         return True
-    times_s = (stale_slots.c.slot_s, stale_days.c.day_s, stale_node_days.c.day_s)
+    times_s = (schema.stale_slots.c.slot_s, stale_days.c.day_s, schema.stale_node_days.c.day_s)
     return any(has_rows(connection, during(column, since_s, until_s)) for column in times_s)
 
 

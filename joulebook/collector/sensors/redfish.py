@@ -9,17 +9,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from joulebook.collector.sensors import readings
+from joulebook.collector.sensors import readings, remote
 from joulebook.collector.sensors.protocol import Readings, SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.remote import (
-    PacedSensor,
-    Period,
-    Timeout,
-    fetch,
-    file_for_node,
-    for_node,
-    read_password,
-)
 from joulebook.core.errors import SettingsError
 from joulebook.core.samples import MeterDomain, MeterReading
 from joulebook.core.settings.tables import read_table
@@ -66,8 +57,8 @@ class Options(Struct, frozen=True, kw_only=True):
     chassis: str | None = None
     # The path of one `Power`, `EnvironmentMetrics` or sensor resource that covers the node. Left out, it is found.
     resource: str | None = None
-    timeout_s: Timeout = 10  # How long a request may take.
-    min_period_s: Period = 5  # The shortest time between readings, however fast the sampling is.
+    timeout_s: remote.Timeout = 10  # How long a request may take.
+    min_period_s: remote.Period = 5  # The shortest time between readings, however fast the sampling is.
 
     def __post_init__(self) -> None:
         if (self.username is None) != (self.password_file is None):
@@ -83,26 +74,26 @@ class _Source(Struct, frozen=True):
     priority: int = readings.REDFISH_NODE
 
 
-class Redfish(PacedSensor):
+class Redfish(remote.PacedSensor):
     def __init__(self, context: SensorContext) -> None:
         options = read_table(context.options, Options, _TABLE)
         if options.url is None:
             raise SensorUnavailableError(f"no url is set under [{_TABLE}]")
         headers = {"Accept": "application/json", "OData-Version": "4.0"}
         if options.password_file is not None:
-            login = f"{options.username}:{read_password(options.password_file, context, _TABLE)}"
+            login = f"{options.username}:{remote.read_password(options.password_file, context, _TABLE)}"
             headers["Authorization"] = f"Basic {binascii.b2a_base64(login.encode(), newline=False).decode()}"
         self._client = client = HttpClient(
-            for_node(options.url, context),
+            remote.for_node(options.url, context),
             headers=headers,
             timeout_s=options.timeout_s,
-            ca_file=file_for_node(options.ca_file, context),
+            ca_file=remote.file_for_node(options.ca_file, context),
             verify_tls=options.verify_tls,
         )
         if options.password_file is not None and client.scheme == "http" and not _LOOPBACK.fullmatch(client.host):
             raise SettingsError(f"{_TABLE}.url: http would send the password in the clear. Use https.")
-        self._chassis = options.chassis and for_node(options.chassis, context)
-        self._sources = [_Source(for_node(options.resource, context), None)] if options.resource else []
+        self._chassis = options.chassis and remote.for_node(options.chassis, context)
+        self._sources = [_Source(remote.for_node(options.resource, context), None)] if options.resource else []
         super().__init__(options.min_period_s)
 
     def close(self) -> None:
@@ -201,7 +192,7 @@ class Redfish(PacedSensor):
 
     def resource(self, path: str) -> Any:
         """Its JSON, or None if there is no such resource."""
-        reply = fetch(self._client, path, _TABLE)
+        reply = remote.fetch(self._client, path, _TABLE)
         where = printable(self._client.server + path)
         if reply.status in _NO_SUCH_RESOURCE:
             return None

@@ -17,16 +17,8 @@ from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
 from joulebook.io.inputs import decode
 from joulebook.io.tables import MAX_TITLE_LINES, is_workbook
+from joulebook.managers import protocol
 from joulebook.managers.levers import Levers
-from joulebook.managers.protocol import (
-    Abilities,
-    Feed,
-    OwnerCommands,
-    PowerSaving,
-    PowerSavingWords,
-    ReadOptions,
-    Source,
-)
 from joulebook.managers.slurm import columns, values
 from joulebook.managers.slurm.commands import output_of
 from joulebook.managers.slurm.flags import sbatch_flags
@@ -41,7 +33,7 @@ _LEAST_RESUME_TIMEOUT_S = 60
 _LOOKS_LIKE_ROWS = re.compile(r"\d\d:\d\d|" + "|".join(values.STATES))
 
 
-def power_saving_lines(saving: PowerSaving) -> list[str]:
+def power_saving_lines(saving: protocol.PowerSaving) -> list[str]:
     lines = [
         f"SuspendTime={ceil(saving.idle_s)}",
         f"SuspendRate={saving.suspend_rate}",
@@ -69,18 +61,18 @@ def _kept_idle(nodes: Sequence[str], reserve: int) -> str:
 
 
 class Slurm:
-    abilities = Abilities(
+    abilities = protocol.Abilities(
         title="Slurm",
         export_command=columns.EXPORT_COMMAND,
         levers=("job_limit", "site_factor", "comment", "hold", "start_time", "licence", "watts", "drain"),
         cancels=True,
         wait_reason=wait_reason,
-        owner_commands=OwnerCommands(
+        owner_commands=protocol.OwnerCommands(
             look="srun --jobid={raw_id} --overlap -N1 -n1 -w {node} {command}",
             cancel="scancel {ids}",
             cancel_array="scancel {array_id}",
         ),
-        power_saving=PowerSavingWords("slurm.conf", power_saving_lines),
+        power_saving=protocol.PowerSavingWords("slurm.conf", power_saving_lines),
     )
 
     def __init__(self, settings: Settings) -> None:
@@ -89,7 +81,7 @@ class Slurm:
     def unavailable_reason(self) -> str | None:
         return None if self._settings.manager.rest_url or shutil.which("sacct") else "sacct is not on the PATH"
 
-    def jobs(self, query: JobQuery, options: ReadOptions, *, all_users: bool = False) -> Listing:
+    def jobs(self, query: JobQuery, options: protocol.ReadOptions, *, all_users: bool = False) -> Listing:
         selection = _selection(query, all_users)
         sacct = [*sacct_command(), *selection]
         runs = [sacct]
@@ -99,12 +91,14 @@ class Slurm:
             runs.append([*sacct, *until, "--allocations", "--state=CANCELLED"])
         with ExitStack() as stack:
             outputs = [stack.enter_context(output_of(words, SACCT_TIMEOUT_S, SACCT_ADVICE)) for words in runs]
-            return read_dumps([Source("sacct", output, "utf-8") for output in outputs], replace(options, columns=()))
+            return read_dumps(
+                [protocol.Source("sacct", output, "utf-8") for output in outputs], replace(options, columns=())
+            )
 
     def nodes(self) -> list[NodeInfo]:
         return self.feed().nodes()
 
-    def feed(self) -> Feed:
+    def feed(self) -> protocol.Feed:
         # Imported here, as the levers are, since a report needs neither.
         from joulebook.managers.slurm.feeds import CommandFeed
         from joulebook.managers.slurm.rest_feed import RestFeed
@@ -128,7 +122,7 @@ class Slurm:
         # Rows with no header: reading them says what to do about that.
         return "\0" not in text and any(line.count("|") > 1 and _LOOKS_LIKE_ROWS.search(line) for line in top)
 
-    def read_listings(self, sources: Sequence[Source], options: ReadOptions) -> Listing:
+    def read_listings(self, sources: Sequence[protocol.Source], options: protocol.ReadOptions) -> Listing:
         return read_dumps(sources, options)
 
     def flags(self, job: Job, suggestion: Suggestion) -> str | None:

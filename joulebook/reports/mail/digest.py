@@ -13,15 +13,9 @@ from joulebook.core.jobs import Job
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
+from joulebook.reports.mail import user_report
 from joulebook.reports.mail.periods import Period, footprint_in, period_before, ran_in
 from joulebook.reports.mail.records import Digest, Fix, PeriodProblem, clipped
-from joulebook.reports.mail.user_report import (
-    active_families,
-    best_fixes,
-    first_and_rest,
-    period_problems,
-    worthwhile_fixes,
-)
 from joulebook.reports.table import Row, Table
 
 _FIXES = 5
@@ -59,7 +53,7 @@ def digest_parts(
 ) -> list[Part]:
     """`shared_names` are the clusters and job names under which the user has ever run in more than one account."""
     # A family is sized on all its runs. One that spans accounts is left out, since a coordinator may not see them all.
-    every = active_families(report.jobs, period, settings)
+    every = user_report.active_families(report.jobs, period, settings)
     active = [one for one in every if len({run.job.account for run in one.family.runs}) == 1]
     active = [one for one in active if not _goes_by(one.family.latest, shared_names)]
     parts = []
@@ -72,8 +66,8 @@ def digest_parts(
                 account=account,
                 sums=footprint_in(runs, period),
                 before=footprint_in(jobs, period_before(period, settings.zone)),
-                fixes=worthwhile_fixes(own, report, settings, _FIXES),
-                problems=period_problems(runs, report.explanations),
+                fixes=user_report.worthwhile_fixes(own, report, settings, _FIXES),
+                problems=user_report.period_problems(runs, report.explanations),
                 hot_gpus=hot_gpus((run.job for run in runs), settings.mail.hot_gpu_c),
             )
         )
@@ -109,9 +103,9 @@ def digest(
         sums=add(part.sums for part in own),
         before=add(part.before for part in own),
         user_count=len({part.user for part in active} - {None}),
-        users=first_and_rest(users, _ROWS),
-        by_account=first_and_rest(_ranked(active, lambda part: part.account[1]), _ROWS),
-        fixes=tuple(best_fixes((fix for part in own for fix in part.fixes), _FIXES)),
+        users=user_report.first_and_rest(users, _ROWS),
+        by_account=user_report.first_and_rest(_ranked(active, lambda part: part.account[1]), _ROWS),
+        fixes=tuple(user_report.best_fixes((fix for part in own for fix in part.fixes), _FIXES)),
         sheets=tuple(sheet for sheet in sheets if sheet.rows),
         remarks=tuple(remarks),
     )

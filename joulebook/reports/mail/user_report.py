@@ -17,18 +17,8 @@ from joulebook.core.results import EASIEST_FIRST, Explanation, JobReport, Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH, known_sum
 from joulebook.core.usage import SystemTime
+from joulebook.reports.mail import records
 from joulebook.reports.mail.periods import Period, footprint_in, period_before, ran_in, short_date
-from joulebook.reports.mail.records import (
-    MAX_SENTENCE_CHARACTERS,
-    Analysis,
-    Fix,
-    Fixed,
-    PeriodProblem,
-    UserReport,
-    clipped,
-    family_name,
-    job_name,
-)
 from joulebook.reports.table import Row, Table
 from joulebook.reports.usage import usage_tables
 
@@ -45,40 +35,42 @@ def active_families(jobs: Sequence[JobReport], period: Period, settings: Setting
     return [one for one in found if one.runs]
 
 
-def worthwhile_fixes(active: Iterable[ActiveFamily], report: Report, settings: Settings, count: int) -> list[Fix]:
+def worthwhile_fixes(
+    active: Iterable[ActiveFamily], report: Report, settings: Settings, count: int
+) -> list[records.Fix]:
     """Those that would gain most, leaving out any with less at stake than the floor."""
     floor_j = settings.mail.floor_kwh * J_PER_KWH
     fixes = (_fix(one.family, standing, report.explanations) for one in active if (standing := _standing(one)))
     return best_fixes((fix for fix in fixes if fix.at_stake_j and fix.at_stake_j >= floor_j), count)
 
 
-def best_fixes(fixes: Iterable[Fix], count: int) -> list[Fix]:
+def best_fixes(fixes: Iterable[records.Fix], count: int) -> list[records.Fix]:
     return nlargest(count, fixes, key=lambda fix: fix.gains.rank)
 
 
-def fixed_problems(active: Iterable[ActiveFamily], report: Report, news_since_s: float) -> list[Fixed]:
+def fixed_problems(active: Iterable[ActiveFamily], report: Report, news_since_s: float) -> list[records.Fixed]:
     """One for each family: the fixed problem that had the most at stake."""
     found = []
     for one in active:
         if news := [own for own in one.family.problems if own.fixed and (own.since_s or 0) >= news_since_s]:
             title = report.explanations[news[0].rule].title
-            found.append(Fixed(family_name(one.family.latest), title, news[0].clean_runs))
+            found.append(records.Fixed(records.family_name(one.family.latest), title, news[0].clean_runs))
     return found
 
 
-def period_problems(runs: Iterable[JobReport], explanations: Mapping[str, Explanation]) -> list[PeriodProblem]:
+def period_problems(runs: Iterable[JobReport], explanations: Mapping[str, Explanation]) -> list[records.PeriodProblem]:
     """The easiest to fix first, and of those the one with the most at stake."""
     hits = gathered((finding.rule, (entry, finding)) for entry in runs for finding in entry.findings)
     found = []
     for rule, own in hits.items():
         entry, worst = max(own, key=lambda hit: hit[1].at_stake_j or 0)
         found.append(
-            PeriodProblem(
+            records.PeriodProblem(
                 rule=rule,
                 explanation=explanations[rule],
                 jobs=len(own),
                 at_stake_j=known_sum(finding.at_stake_j for _, finding in own),
-                example=f"{job_name(entry.job)}: {_sentence(entry.job.id, worst.message)}",
+                example=f"{records.job_name(entry.job)}: {_sentence(entry.job.id, worst.message)}",
             )
         )
     return sorted(found, key=lambda one: (EASIEST_FIRST.index(one.explanation.effort), -(one.at_stake_j or 0)))
@@ -99,7 +91,7 @@ def _standing(active: ActiveFamily) -> list[Problem]:
     ]
 
 
-def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str, Explanation]) -> Fix:
+def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str, Explanation]) -> records.Fix:
     rules = {problem.rule for problem in standing}
     hits = [(run, finding) for run in family.runs for finding in run.findings if finding.rule in rules]
     ranks = {rule: add_gains(finding for _, finding in hits if finding.rule == rule).rank for rule in rules}
@@ -124,9 +116,9 @@ def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str,
         for run, finding in hits
         if finding.saved_j and run.co2e_g and run.energy
     )
-    return Fix(
+    return records.Fix(
         user=family.key.user,
-        name=family_name(family.latest),
+        name=records.family_name(family.latest),
         runs=family.total.runs,
         first_s=family.total.first_s,
         title=explanations[first.rule].title,
@@ -146,7 +138,9 @@ def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str,
 
 def _sentence(job_id: str, message: str) -> str:
     rest = message.removeprefix("The job ")
-    return clipped(f"Job {clipped(job_id)}{':' * (rest == message)} {rest}", MAX_SENTENCE_CHARACTERS)
+    return records.clipped(
+        f"Job {records.clipped(job_id)}{':' * (rest == message)} {rest}", records.MAX_SENTENCE_CHARACTERS
+    )
 
 
 _TOP_FIXES = 3
@@ -227,15 +221,17 @@ _SUBJECTS = (
 )
 
 
-def user_report(user: str, period: Period, report: Report, settings: Settings, news: Sequence[str] = ()) -> UserReport:
+def user_report(
+    user: str, period: Period, report: Report, settings: Settings, news: Sequence[str] = ()
+) -> records.UserReport:
     """`report` has the user's advised jobs, back to `history_since_s`."""
     jobs = [entry for entry in report.jobs if entry.job.user == user]
     before = period_before(period, settings.zone)
     active = active_families(jobs, period, settings)
-    by_name = gathered((job_name(one.family.latest), run) for one in active for run in one.runs)
+    by_name = gathered((records.job_name(one.family.latest), run) for one in active for run in one.runs)
     named = [(name, footprint_in(runs, period)) for name, runs in by_name.items()]
     named.sort(key=lambda pair: -(pair[1].energy_j or 0))
-    return UserReport(
+    return records.UserReport(
         user=user,
         period=period,
         sums=footprint_in(jobs, period),
@@ -260,7 +256,7 @@ def _analysis_key(rule: str) -> str:
     return "gpus" if rule.startswith("gpu-") else "system" if rule == "system-time" else "resources"
 
 
-def _analyses(active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tuple[Analysis, ...]:
+def _analyses(active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> tuple[records.Analysis, ...]:
     """Those that concern one of the period's jobs."""
     runs = [run for one in active for run in one.runs]
     problems = period_problems(runs, report.explanations)
@@ -268,7 +264,7 @@ def _analyses(active: Sequence[ActiveFamily], report: Report, zone: tzinfo) -> t
     for subject in _SUBJECTS:
         if own := [run for run in runs if subject.concerns(run) or _stake_j(subject, run) is not None]:
             found.append(
-                Analysis(
+                records.Analysis(
                     key=subject.key,
                     title=subject.title,
                     metrics=tuple((metric.title, metric.meaning) for metric in subject.metrics),
@@ -298,9 +294,9 @@ def _latest(subject: _Subject, runs: Sequence[JobReport], zone: tzinfo) -> Table
         if len(tasks) > 1:
             state = f"{len(tasks):,} tasks" + (f", {total.failed_runs:,} failed" if total.failed_runs else "")
         else:
-            state = "" if job.state == "COMPLETED" else clipped(job.state or "").lower().replace("_", " ")
-        note = ", ".join(filter(None, (clipped(job_id), short_date(total.first_s, zone), state)))
-        cells = (job_name(job), *(metric.text(tasks, total) for metric in subject.metrics))
+            state = "" if job.state == "COMPLETED" else records.clipped(job.state or "").lower().replace("_", " ")
+        note = ", ".join(filter(None, (records.clipped(job_id), short_date(total.first_s, zone), state)))
+        cells = (records.job_name(job), *(metric.text(tasks, total) for metric in subject.metrics))
         last = max(tasks, key=lambda run: run.job.start_s or 0).job
         rows.append(Row(cells, note, _rules(subject, total), job_id, last.id, last.cluster))
     title = "Latest jobs" if sum(map(len, shown)) == len(runs) else f"The latest of {len(runs):,} jobs"
@@ -320,12 +316,12 @@ def _closer_look(subject: _Subject, runs: Sequence[JobReport]) -> tuple[Table, .
         kept = [first, *(at for at, column in enumerate(columns) if column.is_figure and not column.optional)]
         rows = []
         for row in sorted(table.rows, key=lambda row: not row.rules)[:_MAX_DETAIL_ROWS]:
-            texts = list(map(clipped, row.cells))
+            texts = list(map(records.clipped, row.cells))
             rows.append(Row(tuple(texts[at] for at in kept), ", ".join(texts[at] for at in labels), row.rules))
         more = f"{len(table.rows) - len(rows):,} more rows are left out." if table.rows[len(rows) :] else table.remark
         tables.append(
             Table(
-                f"{table.title}: {job_name(worst.job)}, job {clipped(worst.job.id)}",
+                f"{table.title}: {records.job_name(worst.job)}, job {records.clipped(worst.job.id)}",
                 tuple(columns[at].title for at in kept),
                 tuple(rows),
                 f"{table.explanation} {more or ''}".rstrip(),
@@ -363,5 +359,5 @@ def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report
             for stretch in family.history
         )
         headers = ("From", "Runs", *(metric.title for metric in metrics))
-        tables.append(Table(f"History of {family_name(family.latest)}", headers, rows, " ".join(sentences)))
+        tables.append(Table(f"History of {records.family_name(family.latest)}", headers, rows, " ".join(sentences)))
     return tuple(tables)

@@ -18,19 +18,9 @@ from joulebook.scheduler.caps import lowest_cap_watts
 from joulebook.scheduler.core import Chain, decide
 from joulebook.scheduler.decisions import Decisions, Start
 from joulebook.scheduler.options import scaling
+from joulebook.scheduler.simulation import records
 from joulebook.scheduler.simulation.cluster import Cluster, joined
 from joulebook.scheduler.simulation.jobs import Run, Runs, Waiting
-from joulebook.scheduler.simulation.records import (
-    Expected,
-    Metrics,
-    Placed,
-    PowerStep,
-    Predictor,
-    Request,
-    Result,
-    Scenario,
-    TraceJob,
-)
 from joulebook.scheduler.snapshot import Level, Member, Snapshot
 
 _REFRESH_S = 300  # of the fair-share factors
@@ -44,7 +34,7 @@ _CAP_CHANGES_IN_VIEW = 32
 _MOST_FRUITLESS_ROUNDS = 100_000
 
 
-def simulate(scenario: Scenario, chain: Chain, predictor: Predictor) -> Result:
+def simulate(scenario: records.Scenario, chain: Chain, predictor: records.Predictor) -> records.Result:
     """The same input gives the same result."""
     if not scenario.jobs:
         raise InputError("there is no job to replay")
@@ -52,7 +42,7 @@ def simulate(scenario: Scenario, chain: Chain, predictor: Predictor) -> Result:
 
 
 class _Simulation:
-    def __init__(self, scenario: Scenario, chain: Chain, predictor: Predictor) -> None:
+    def __init__(self, scenario: records.Scenario, chain: Chain, predictor: records.Predictor) -> None:
         self._scenario = scenario
         self._chain = chain
         self._predictor = predictor
@@ -70,11 +60,11 @@ class _Simulation:
         self._cap_changes = deque(sorted(scenario.cap_changes, key=lambda change: change.at_s))
         self._again_s = inf
         self._deferred_until_s: dict[str, float] = {}
-        self._schedule: dict[int, Placed] = {}
-        self._power: list[PowerStep] = []
+        self._schedule: dict[int, records.Placed] = {}
+        self._power: list[records.PowerStep] = []
         self._forecast_saving_g = 0.0
 
-    def run(self) -> Result:
+    def run(self) -> records.Result:
         until_s = -inf if self._scenario.until_s is None else self._scenario.until_s
         fruitless = 0
         while True:
@@ -93,9 +83,9 @@ class _Simulation:
                 raise self._stuck()
             self._now_s = next_s
         schedule = [self._schedule[place] for place in range(len(self._jobs))]
-        return Result(metrics=self._metrics(schedule), schedule=schedule, power=self._power)
+        return records.Result(metrics=self._metrics(schedule), schedule=schedule, power=self._power)
 
-    def _checked(self, job: TraceJob, place: int) -> Request:
+    def _checked(self, job: records.TraceJob, place: int) -> records.Request:
         """The request as the policies see it, with only the partitions that can hold it."""
         request, pools = job.request, self._cluster.pools
         fewest, most = request.node_range or (request.nodes, request.nodes)
@@ -113,7 +103,7 @@ class _Simulation:
             partitions = ()
         return replace(request, id=str(place), partitions=partitions)
 
-    def _predict(self, request: Request) -> Expected:
+    def _predict(self, request: records.Request) -> records.Expected:
         return self._predictor.predict(self._jobs[int(request.id)].request)
 
     def _next_event_s(self) -> float:
@@ -230,7 +220,7 @@ class _Simulation:
         request, start, held_s = run.job.request, run.start, run.end_s - run.start_s
         self._cluster.give_back(run.holding, self._now_s)
         watts = run.watts - run.saved_j / held_s if run.saved_j else run.watts
-        self._schedule[int(start.job)] = Placed(
+        self._schedule[int(start.job)] = records.Placed(
             id=request.id,
             submit_s=request.submit_s,
             start_s=run.start_s,
@@ -257,10 +247,12 @@ class _Simulation:
         watts = cluster.idle_watts - cluster.saved_watts + runs.drawn_watts
         alone = len(runs.by_id) == 1 and any(run.oversize for run in runs.by_id.values())
         self._power.append(
-            PowerStep(now_s, watts, self._cap_watts, cluster.busy_cpus, len(self._waiting), len(cluster.off), alone)
+            records.PowerStep(
+                now_s, watts, self._cap_watts, cluster.busy_cpus, len(self._waiting), len(cluster.off), alone
+            )
         )
 
-    def _metrics(self, schedule: Sequence[Placed]) -> Metrics:
+    def _metrics(self, schedule: Sequence[records.Placed]) -> records.Metrics:
         power, pue, intensity = self._power, self._scenario.pue, self._scenario.intensity
         steps = [(step, after.at_s - step.at_s) for step, after in pairwise(power)]
         over = [(step.alone, span_s) for step, span_s in steps if _is_over(step.watts, step.cap_watts)]
@@ -272,7 +264,7 @@ class _Simulation:
         span_s = power[-1].at_s - power[0].at_s
         cpu_s = span_s * self._cluster.cpus
         deferred = [job for job in schedule if job.deferred_until_s is not None]
-        return Metrics(
+        return records.Metrics(
             policy=self._chain.name,
             jobs=len(schedule),
             energy_j=fsum(step.watts * held_s for step, held_s in steps),

@@ -24,14 +24,8 @@ from joulebook.managers.protocol import Manager
 from joulebook.scheduler.prediction import power_span
 from joulebook.store import admission as stored
 from joulebook.store import journal
+from joulebook.watcher.admission import inputs
 from joulebook.watcher.admission.decision import Decision, Queue, decide_admission
-from joulebook.watcher.admission.inputs import (
-    admits_under_caps,
-    allowances,
-    binding_levels,
-    carbon_forecast,
-    idle_nodes,
-)
 from joulebook.watcher.feedback.moving import Controls, Mover, some
 from joulebook.watcher.feedback.outlook import Outlook, replace_file
 from joulebook.watcher.power.signal import power_signal
@@ -67,7 +61,7 @@ class Admitter:
         budgets_hold = bool(outlook.standings.exhausted) and self._site.settings.budgets.when_exhausted == "hold"
         self._for_budgets = budgets_hold and "job_limit" not in self._offered  # The manager has no better lever.
         self._is_one_of_several = len(books.site.whole.settings.clusters) > 1
-        self._allowances = allowances(outlook)
+        self._allowances = inputs.allowances(outlook)
         self._signal: Signal | None = None
         self._supply: Position | None = None
         self._queue: Queue | None = None
@@ -76,11 +70,11 @@ class Admitter:
         now_s = self._controls.clock()
         is_informed, self._forecast = False, None
         with self._controls.part(), self._database.read() as connection:
-            if admits_under_caps(connection, self._site, now_s):
+            if inputs.admits_under_caps(connection, self._site, now_s):
                 self._signal = power_signal(connection, self._site, now_s)
             is_informed = True
-            self._forecast = carbon_forecast(connection, self._site, now_s)
-        self._is_capped = bool(self._signal and binding_levels(self._signal))
+            self._forecast = inputs.carbon_forecast(connection, self._site, now_s)
+        self._is_capped = bool(self._signal and inputs.binding_levels(self._signal))
         if self._lever is None:
             if self._is_capped:
                 self._controls.note("a power cap is set, but this manager has no lever to keep a job waiting.")
@@ -266,7 +260,8 @@ class Admitter:
             for level in (level for level in self._signal.levels if level.name in due):
                 reason = f"{level.name} draws {show.power(level.watts)}, over its cap of {show.power(level.cap_watts)}"
                 wanted |= {
-                    f"{self._cluster}/{name}": reason for name in idle_nodes(self._signal, level, self._cluster, jobs)
+                    f"{self._cluster}/{name}": reason
+                    for name in inputs.idle_nodes(self._signal, level, self._cluster, jobs)
                 }
 
         def wish(target: str, position: Position) -> Wish | None:

@@ -8,23 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from msgspec.structs import replace
 
-from joulebook.core.budgets import (
-    BUDGET_CHANGES_PATH,
-    BUDGETS_PATH,
-    MAX_NAME_CHARACTERS,
-    MAX_REASON_CHARACTERS,
-    USER_BUDGETS_PATH,
-    Amounts,
-    Budget,
-    BudgetBatch,
-    BudgetChanges,
-    BudgetList,
-    BudgetTerms,
-    check_budget,
-    holder_name,
-    kept_reason,
-    parse_edge,
-)
+from joulebook.core import budgets
 from joulebook.core.errors import UsageError
 from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
 from joulebook.web.access import BUDGET_KEEPERS, Caller, client_for, visibility
@@ -35,14 +19,14 @@ from joulebook.web.filters import Time
 router = APIRouter()
 
 Administrator = Annotated[Caller, require(*BUDGET_KEEPERS)]
-Name = Annotated[str | None, Query(max_length=MAX_NAME_CHARACTERS)]
-Reason = Annotated[str | None, Query(max_length=MAX_REASON_CHARACTERS)]
+Name = Annotated[str | None, Query(max_length=budgets.MAX_NAME_CHARACTERS)]
+Reason = Annotated[str | None, Query(max_length=budgets.MAX_REASON_CHARACTERS)]
 _Delete = Callable[[str | None, str | None], Awaitable[Response]]  # by account and user
 
-_ONE_ACCOUNT, _ONE_USER = f"{BUDGETS_PATH}/{{account}}", f"{USER_BUDGETS_PATH}/{{user}}"
+_ONE_ACCOUNT, _ONE_USER = f"{budgets.BUDGETS_PATH}/{{account}}", f"{budgets.USER_BUDGETS_PATH}/{{user}}"
 
 
-@router.get(BUDGETS_PATH, responses=answers(BudgetList))
+@router.get(budgets.BUDGETS_PATH, responses=answers(budgets.BudgetList))
 async def list_budgets(
     context: TheContext, caller: JobReader, account: Name = None, user: Name = None, at: Time = None
 ) -> Response:
@@ -50,34 +34,34 @@ async def list_budgets(
     return await _listing(context, caller, account, user, at, only_own=False)
 
 
-@router.get(_ONE_ACCOUNT, responses=answers(BudgetList))
+@router.get(_ONE_ACCOUNT, responses=answers(budgets.BudgetList))
 async def budgets_of_account(context: TheContext, caller: JobReader, account: str, at: Time = None) -> Response:
     """The account's own budgets. The list is empty where it has none that the caller may see."""
     return await _listing(context, caller, account, None, at, only_own=True)
 
 
-@router.put(_ONE_ACCOUNT, responses=answers(BudgetList), openapi_extra=takes(BudgetTerms))
+@router.put(_ONE_ACCOUNT, responses=answers(budgets.BudgetList), openapi_extra=takes(budgets.BudgetTerms))
 async def set_budget_of_account(request: Request, context: TheContext, caller: Administrator, account: str) -> Response:
     """Makes a budget, or replaces the one of the same holder and period. With `user`, it is for their jobs alone."""
-    terms = await read_body(request, BudgetTerms)
+    terms = await read_body(request, budgets.BudgetTerms)
     if terms.account not in (None, account):
         raise RefusalError(422, "the body names another account than the path. Leave it out.")
     return await _save(context, caller, [replace(terms, account=account)])
 
 
-@router.put(_ONE_USER, responses=answers(BudgetList), openapi_extra=takes(BudgetTerms))
+@router.put(_ONE_USER, responses=answers(budgets.BudgetList), openapi_extra=takes(budgets.BudgetTerms))
 async def set_budget_of_user(request: Request, context: TheContext, caller: Administrator, user: str) -> Response:
     """The same for a user, over all accounts."""
-    terms = await read_body(request, BudgetTerms)
+    terms = await read_body(request, budgets.BudgetTerms)
     if terms.user not in (None, user):
         raise RefusalError(422, "the body names another user than the path. Leave it out.")
     return await _save(context, caller, [replace(terms, user=user)])
 
 
-@router.post(BUDGETS_PATH, responses=answers(BudgetList), openapi_extra=takes(BudgetBatch))
+@router.post(budgets.BUDGETS_PATH, responses=answers(budgets.BudgetList), openapi_extra=takes(budgets.BudgetBatch))
 async def set_budgets(request: Request, context: TheContext, caller: Administrator) -> Response:
     """Sets several: all of them, or none."""
-    return await _save(context, caller, (await read_body(request, BudgetBatch)).budgets)
+    return await _save(context, caller, (await read_body(request, budgets.BudgetBatch)).budgets)
 
 
 async def _deletion(
@@ -91,8 +75,10 @@ async def _deletion(
     def delete(account: str | None, user: str | None) -> Response:
         zone = context.books.site.settings.zone
         period = _time_s(since, zone), _time_s(until, zone)
-        if not client_for(context.books, caller).delete_budget((account, user), cluster, period, kept_reason(reason)):
-            raise RefusalError(404, f"{holder_name(account, user, cluster)} has no such budget.")
+        if not client_for(context.books, caller).delete_budget(
+            (account, user), cluster, period, budgets.kept_reason(reason)
+        ):
+            raise RefusalError(404, f"{budgets.holder_name(account, user, cluster)} has no such budget.")
         return Response(status_code=204)
 
     return lambda account, user: context.in_turn(partial(delete, account, user))
@@ -113,7 +99,7 @@ async def delete_budget_of_user(delete: _Deletion, user: str) -> Response:
     return await delete(None, user)
 
 
-@router.get(BUDGET_CHANGES_PATH, responses=answers(BudgetChanges))
+@router.get(budgets.BUDGET_CHANGES_PATH, responses=answers(budgets.BudgetChanges))
 async def budget_changes(
     context: TheContext, caller: Administrator, account: Name = None, user: Name = None
 ) -> Response:
@@ -142,12 +128,12 @@ async def _listing(
     return json_response(await context.in_turn(listing))
 
 
-async def _save(context: Context, caller: Caller, terms: Sequence[BudgetTerms]) -> Response:
-    def save() -> BudgetList:
+async def _save(context: Context, caller: Caller, terms: Sequence[budgets.BudgetTerms]) -> Response:
+    def save() -> budgets.BudgetList:
         wanted = []
         for number, one in enumerate(terms):
             try:
-                wanted.append((_budget(one, context.books.site.settings.zone), kept_reason(one.reason)))
+                wanted.append((_budget(one, context.books.site.settings.zone), budgets.kept_reason(one.reason)))
             except UsageError as error:
                 raise RefusalError(422, f"budgets[{number}]: {error}" if len(terms) > 1 else str(error)) from None
         return client_for(context.books, caller).save_budgets(wanted)
@@ -155,20 +141,20 @@ async def _save(context: Context, caller: Caller, terms: Sequence[BudgetTerms]) 
     return json_response(await context.in_turn(save))
 
 
-def _budget(terms: BudgetTerms, zone: tzinfo) -> Budget:
-    budget = Budget(
+def _budget(terms: budgets.BudgetTerms, zone: tzinfo) -> budgets.Budget:
+    budget = budgets.Budget(
         account=terms.account,
         user=terms.user,
         cluster=terms.cluster,
-        since_s=parse_edge(terms.since, zone),
-        until_s=None if terms.until is None else parse_edge(terms.until, zone),
+        since_s=budgets.parse_edge(terms.since, zone),
+        until_s=None if terms.until is None else budgets.parse_edge(terms.until, zone),
         renews=terms.renews,
         carry_over=terms.carry_over,
-        limits=Amounts(terms.kwh, terms.co2e_kg, terms.cost),
+        limits=budgets.Amounts(terms.kwh, terms.co2e_kg, terms.cost),
     )
-    check_budget(budget)
+    budgets.check_budget(budget)
     return budget
 
 
 def _time_s(text: str | None, zone: tzinfo) -> int | None:
-    return None if text is None else parse_edge(text, zone)
+    return None if text is None else budgets.parse_edge(text, zone)

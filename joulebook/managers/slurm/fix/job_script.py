@@ -12,15 +12,7 @@ from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import JobReport
 from joulebook.core.units import DAY_S, MIB
 from joulebook.managers.flags import whole_memory, whole_minutes
-from joulebook.managers.slurm.script import (
-    MAX_HEAD_LINES,
-    MAX_SCRIPT_BYTES,
-    SHORT_SWITCHES,
-    Asked,
-    Option,
-    Place,
-    script_options,
-)
+from joulebook.managers.slurm import script
 
 _OTHER_MANAGERS = {
     "#PBS": "PBS",
@@ -39,13 +31,13 @@ _ROUNDING = 0.03
 
 class JobScript:
     def __init__(self, data: bytes, name: str) -> None:
-        if len(data) > MAX_SCRIPT_BYTES:
+        if len(data) > script.MAX_SCRIPT_BYTES:
             raise LimitError(f"{name} is larger than 4 MiB, which sbatch does not take. Name the job script first.")
         self.data, self.name = data, name
         self.text = data.decode(errors="surrogateescape")
         lines = self.text.split("\n")
-        found = script_options(enumerate(lines, 1), name)
-        self.options, self.asked = [*found.given, *found.others], Asked([*found.given, *found.others])
+        found = script.script_options(enumerate(lines, 1), name)
+        self.options, self.asked = [*found.given, *found.others], script.Asked([*found.given, *found.others])
         self.notes = [note for note in found.notes if "sbatch passes over" in note]
         self._refuse_others(lines)
         self.job_name = self.asked.text("job-name") or basename(name)
@@ -58,7 +50,7 @@ class JobScript:
 
     def _refuse_others(self, lines: list[str]) -> None:
         name = self.name
-        for marker, option in _DIRECTIVE.findall("\n".join(lines[:MAX_HEAD_LINES])):
+        for marker, option in _DIRECTIVE.findall("\n".join(lines[: script.MAX_HEAD_LINES])):
             manager = next(title for own, title in _OTHER_MANAGERS.items() if own.lower() == marker.lower())
             if not self.options:
                 raise InputError(f"{name} is a script for {manager}, and fix edits only Slurm's #SBATCH lines.")
@@ -73,8 +65,10 @@ class JobScript:
             raise InputError(f"{name} ends its lines with carriage returns alone. Convert it with mac2unix.")
         if not self.options and not self.text.startswith("#!"):
             raise InputError(f"{name} is not a job script: it has no #! line and no #SBATCH line. Name that first.")
-        if any(line.startswith("#SBATCH") for line in lines[MAX_HEAD_LINES:]):
-            raise LimitError(f"{name} has #SBATCH lines below line {MAX_HEAD_LINES:,}, the last that is read for them.")
+        if any(line.startswith("#SBATCH") for line in lines[script.MAX_HEAD_LINES :]):
+            raise LimitError(
+                f"{name} has #SBATCH lines below line {script.MAX_HEAD_LINES:,}, the last that is read for them."
+            )
 
     def own_runs(self, reports: Sequence[JobReport]) -> list[JobReport]:
         """Those of its file and job name, and those of its file that only `sbatch -J` can have named otherwise."""
@@ -96,11 +90,11 @@ class JobScript:
     def nodes_in(self, job: Job) -> int:
         return job.nodes or self.asked.nodes or 1
 
-    def asked_in(self, job: Job) -> Asked:
+    def asked_in(self, job: Job) -> script.Asked:
         """With the number of nodes that the job was given, where the script leaves a choice."""
         if (nodes := self.asked.given.get("nodes")) is None or nodes.value.isdecimal():
             return self.asked
-        return Asked([*self.options, nodes._replace(value=str(self.nodes_in(job)))])
+        return script.Asked([*self.options, nodes._replace(value=str(self.nodes_in(job)))])
 
     def cpus_in(self, job: Job) -> int:
         """What it asks for. Some versions of Slurm hold --ntasks-per-node on each node, even for fewer tasks."""
@@ -156,7 +150,7 @@ def _is_about(size_bytes: float, other_bytes: float | None) -> bool:
     return other_bytes is not None and isclose(size_bytes, other_bytes, rel_tol=_ROUNDING)
 
 
-def edited(text: str, options: Sequence[Option], changes: Mapping[str, str | None]) -> str:
+def edited(text: str, options: Sequence[script.Option], changes: Mapping[str, str | None]) -> str:
     """With these values, by the options' long names, in the script's own spelling. No other byte changes.
 
     None removes an option. `options` are all the script's. Of a repeated one, only the last counts and is changed.
@@ -205,16 +199,16 @@ def time_like(limit_s: int, old: str | None) -> str:
     return f"{start}{hours:0{min(len(found[2]), 2)}}{rest}"
 
 
-def _with_value(line: str, place: Place, option: Option, value: str) -> str:
+def _with_value(line: str, place: script.Place, option: script.Option, value: str) -> str:
     before, found, after = line[place.start : place.end].rpartition(option.value)
     if not found or after.strip("\"'"):  # The value has quotes or backslashes inside it.
         before, after = f"--{option.name}=", ""
     return f"{line[: place.start]}{before}{value}{after}{line[place.end :]}"
 
 
-def _without(line: str, place: Place) -> str | None:
+def _without(line: str, place: script.Place) -> str | None:
     before, after = line[: place.start], line[place.end :]
-    if switches := re.match(f"-[{SHORT_SWITCHES}]+", line[place.start : place.end]):
+    if switches := re.match(f"-[{script.SHORT_SWITCHES}]+", line[place.start : place.end]):
         return before + switches[0] + after
     if before.strip() != "#SBATCH":
         return before.rstrip(" \t") + after

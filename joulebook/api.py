@@ -15,7 +15,7 @@ from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import Report
 from joulebook.core.settings import load_settings
-from joulebook.core.zones import parse_period
+from joulebook.core.zones import DAY_FIRST, parse_period
 from joulebook.managers.protocol import ReadOptions
 
 if TYPE_CHECKING:
@@ -74,8 +74,7 @@ def read_jobs(
     )
     places = Places(settings, [os.fspath(file) for file in files], _text(db), watcher, _text(token_file))
     if files:
-        day_first = None if dates is None else dates == "dmy"
-        options = ReadOptions(zone=settings.zone, columns=tuple(columns), day_first=day_first, keep_steps=False)
+        options = ReadOptions(zone=settings.zone, columns=tuple(columns), day_first=DAY_FIRST[dates], keep_steps=False)
         report = find_jobs(places, query, options).report
         _log_small_print(report)
         tables = [arrow_table(report.jobs)]

@@ -1,6 +1,6 @@
 """Collects every default that a report rests on."""
 
-from itertools import islice
+from joulebook.core.quantities import first_few
 
 _SUBJECTS_NAMED = 4
 
@@ -22,7 +22,7 @@ class Assumptions:
 
     def sentences(self) -> list[str]:
         return [
-            sentence.replace("{}", _listed(subjects)) if subjects else sentence
+            sentence.replace("{}", first_few(subjects, _SUBJECTS_NAMED)) if subjects else sentence
             for sentence, subjects in self._subjects.items()
         ]
 
@@ -50,9 +50,3 @@ class OnCluster(Assumptions):
 
 def on_cluster(cluster: str | None, text: str) -> str:
     return text if cluster is None else f"{cluster}: {text}"
-
-
-def _listed(subjects: dict[str, None]) -> str:
-    named = ", ".join(islice(subjects, _SUBJECTS_NAMED))
-    unnamed = len(subjects) - _SUBJECTS_NAMED
-    return f"{named} and {unnamed:,} more" if unnamed > 0 else named

@@ -28,6 +28,7 @@ from joulebook.budget.forecast import estimate_job, fit, modelled_watts, remaind
 from joulebook.core.accounts import ROOT_ACCOUNT, AccountTree, Subtree
 from joulebook.core.budgets import Amounts, Budget, BudgetChanges, BudgetList, BudgetState, holder_name
 from joulebook.core.errors import UsageError
+from joulebook.core.quantities import first_few
 from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.wire.estimate import FITS_WORST_FIRST, BudgetFit, Estimate, JobRequest
@@ -37,7 +38,7 @@ from joulebook.store.budgets import completed_runs
 from joulebook.store.database import Database
 from joulebook.store.statements import is_being_worked_out, jobs_without_energy
 
-_MAX_NAMES_SHOWN = 10
+_some = partial(first_few, most=10)
 
 _Holder = tuple[str | None, str | None, str | None]  # account, user and cluster
 
@@ -323,11 +324,6 @@ def _overlapping(budgets: Sequence[Budget], holders: set[_Holder]) -> list[str]:
             found.add(holder_name(*holder))
         ends_s[holder] = max(ends_s.get(holder, 0), budget.until_s or float("inf"))
     return sorted(found)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MAX_NAMES_SHOWN
-    return ", ".join(names[:_MAX_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def stored_estimate(

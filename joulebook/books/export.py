@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from joulebook.core.results import DOMAINS, JobReport, Report, Suggestion
+from joulebook.core.text import encodable
 from joulebook.core.zones import utc_text
 from joulebook.reports.csv_report import PART_COLUMNS, part_rows, write_csv
 from joulebook.reports.json_report import JobFields, job_fields
@@ -112,5 +113,5 @@ def _typed(value: Any, kind: type) -> Any:
         return value
     if kind is str:
         # A name may hold bytes that are not UTF-8.
-        return value if value.isascii() else value.encode(errors="replace").decode()
+        return value if value.isascii() else encodable(value)
     return float(value) if kind is float else int(value) if abs(value) <= _MAX_WHOLE else None

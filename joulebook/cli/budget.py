@@ -13,6 +13,7 @@ from joulebook.cli.progress import say, warn
 from joulebook.core.budgets import MONTHS, Amounts, Budget, check_budget, holder_name, kept_reason, parse_edge
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.settings import Settings
+from joulebook.core.zones import DAY_FIRST
 from joulebook.reports.budgets import change_row, entry_row, shown_amounts, shown_period
 
 _AMOUNTS = ("Limit", "Was", "Used", "Committed", "Left")
@@ -110,7 +111,7 @@ def _set(arguments: Namespace, settings: Settings) -> None:
 def _load(arguments: Namespace, settings: Settings) -> None:
     from joulebook.budget.budgets_file import read_budget_file
 
-    day_first = None if arguments.dates is None else arguments.dates == "dmy"
+    day_first = DAY_FIRST[arguments.dates]
     reason = kept_reason(arguments.reason)
     wanted = [(budget, own or reason) for budget, own in read_budget_file(arguments.file, settings.zone, day_first)]
     _save(wanted, arguments, settings)

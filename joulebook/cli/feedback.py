@@ -18,7 +18,7 @@ from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.feedback import LeverName, Saving
 from joulebook.core.settings import Settings
-from joulebook.core.text import printable
+from joulebook.core.text import encodable, printable
 from joulebook.core.units import DAY_S
 from joulebook.core.zones import utc_text
 from joulebook.io.caller import author
@@ -115,7 +115,7 @@ def _write_outcome(outcome: "Outcome", arguments: Namespace, mode: str) -> None:
 
 def _write_journal(arguments: Namespace, settings: Settings) -> None:
     last = _ROWS_IN_A_TABLE if arguments.last is None else arguments.last or None
-    target = arguments.target and printable(arguments.target.encode(errors="replace").decode())
+    target = arguments.target and printable(encodable(arguments.target))
     with open_database(arguments, settings) as database, database.read() as connection:
         from joulebook.store.journal import read_entries
 

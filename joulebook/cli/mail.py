@@ -14,7 +14,7 @@ from joulebook.cli.sources import comma_list, period_of
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
 from joulebook.core.settings import Settings
-from joulebook.core.text import printable
+from joulebook.core.text import encodable, printable
 from joulebook.reports.mail.periods import EARLIEST_S, LATEST_S, Period, last_whole_period, period_at, period_name
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
-    if any(printable(user) != user or user.encode(errors="replace").decode() != user for user in arguments.user):
+    if any(printable(user) != user or encodable(user) != user for user in arguments.user):
         raise UsageError("--user holds a character that no user's name has.")
     if arguments.unsubscribe or arguments.subscribe:
         _set_subscriptions(arguments, settings)

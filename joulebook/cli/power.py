@@ -14,6 +14,7 @@ from joulebook.core.errors import UsageError
 from joulebook.core.power import SITE
 from joulebook.core.settings import Settings
 from joulebook.core.settings.power import MAX_WATTS
+from joulebook.core.text import encodable
 from joulebook.core.wire.power import CapTerms, PowerView
 from joulebook.reports import power as words
 
@@ -96,11 +97,11 @@ def _write_tables(screen: Screen, view: PowerView, zone: tzinfo) -> None:
 def _set(arguments: Namespace, settings: Settings) -> None:
     terms = CapTerms(
         watts=_watts(arguments.watts),
-        level=_text(arguments.level),
-        since=arguments.since and _text(arguments.since),
-        until=arguments.until and _text(arguments.until),
+        level=encodable(arguments.level),
+        since=arguments.since and encodable(arguments.since),
+        until=arguments.until and encodable(arguments.until),
         duration_s=None if arguments.duration is None else _seconds(arguments.duration),
-        reason=arguments.reason and _text(arguments.reason),
+        reason=arguments.reason and encodable(arguments.reason),
     )
     with places_of(arguments, settings).open_client() as client:
         cap = client.set_cap(terms)
@@ -113,11 +114,6 @@ def _remove(arguments: Namespace, settings: Settings) -> None:
     with places_of(arguments, settings).open_client() as client:
         client.remove_cap(arguments.id)
     say(f"cap {arguments.id} is removed")
-
-
-def _text(argument: str) -> str:
-    """An argument need not be UTF-8, and JSON must."""
-    return argument.encode(errors="replace").decode()
 
 
 def _watts(text: str) -> float:

@@ -9,7 +9,7 @@ from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import JobQuery, Skipped
 from joulebook.core.quantities import count
 from joulebook.core.settings import Settings
-from joulebook.core.zones import parse_period
+from joulebook.core.zones import DAY_FIRST, parse_period
 from joulebook.managers.protocol import ReadOptions
 
 
@@ -33,7 +33,7 @@ def read_options(arguments: Namespace, settings: Settings, progress: Progress, k
     return ReadOptions(
         zone=settings.zone,
         columns=tuple(arguments.columns),
-        day_first=None if arguments.dates is None else arguments.dates == "dmy",
+        day_first=DAY_FIRST[arguments.dates],
         keep_steps=keep_steps,
         progress=progress.rows_read,
     )

@@ -16,7 +16,7 @@ from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH, YEAR_S
-from joulebook.core.zones import utc_text
+from joulebook.core.zones import DAY_FIRST, utc_text
 from joulebook.reports.csv_report import write_csv_rows
 from joulebook.reports.json_report import to_json
 from joulebook.reports.statement import ROW_COLUMNS, Printed, document, flat_rows, period_text, write_statement_html
@@ -77,8 +77,7 @@ def _period(arguments: Namespace, settings: Settings) -> tuple[int, int]:
 
 
 def _import_meter(arguments: Namespace, settings: Settings) -> None:
-    day_first = None if arguments.dates is None else arguments.dates == "dmy"
-    readings = read_meter_file(arguments.import_meter, settings.zone, arguments.readings, day_first)
+    readings = read_meter_file(arguments.import_meter, settings.zone, arguments.readings, DAY_FIRST[arguments.dates])
     meter: Meter = arguments.meter or "facility"
     with open_database(arguments, settings) as database:
         from joulebook.store.statements import put_readings

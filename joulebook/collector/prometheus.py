@@ -15,6 +15,7 @@ from prometheus_client import Metric, generate_latest
 from joulebook.collector.sensor_thread import SensorState
 from joulebook.core.errors import JoulebookError
 from joulebook.core.samples import Sample
+from joulebook.core.text import encodable
 
 _MAX_CONNECTIONS = 16
 
@@ -114,7 +115,7 @@ def _family(name: str, summary: str, values: dict[_Labels, float]) -> Iterator[M
 
 def _labels(**labels: str | None) -> _Labels:
     # A name from the system can hold bytes that are not UTF-8.
-    return tuple((name, value.encode(errors="replace").decode()) for name, value in labels.items() if value is not None)
+    return tuple((name, encodable(value)) for name, value in labels.items() if value is not None)
 
 
 class MetricsServer(ThreadingTCPServer):

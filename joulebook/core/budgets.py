@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from joulebook.core.accounts import Subtree
 from joulebook.core.errors import UsageError
 from joulebook.core.settings.clusters import CLUSTER_NAME, not_a_name
-from joulebook.core.text import printable
+from joulebook.core.text import encodable, printable
 from joulebook.core.zones import parse_time
 
 BUDGETS_PATH = "/api/v1/budgets"
@@ -218,7 +218,7 @@ def check_budget(budget: Budget) -> None:
 def kept_reason(reason: str | None) -> str | None:
     if reason and len(reason) > MAX_REASON_CHARACTERS:
         raise UsageError(f"the reason is longer than {MAX_REASON_CHARACTERS:,} characters. Shorten it.")
-    return printable(" ".join((reason or "").split())).encode(errors="replace").decode() or None
+    return encodable(printable(" ".join((reason or "").split()))) or None
 
 
 def _is_plain(name: str) -> bool:

@@ -1,6 +1,8 @@
 """Figures as people read them. Unknown is a question mark."""
 
+from collections.abc import Collection
 from datetime import datetime, tzinfo
+from itertools import islice
 
 from joulebook.core.units import HOUR_S
 
@@ -67,6 +69,12 @@ def duration(seconds: float | None) -> str:
 
 def count(how_many: float, noun: str) -> str:
     return f"{number(how_many)} {noun}{'' if how_many == 1 else 's'}"
+
+
+def first_few(names: Collection[str], most: int) -> str:
+    """As "a, b and 12 more"."""
+    named = ", ".join(islice(names, most))
+    return f"{named} and {len(names) - most:,} more" if len(names) > most else named
 
 
 def moment(time_s: float, zone: tzinfo) -> str:

@@ -9,6 +9,9 @@ from math import inf
 from joulebook.core.errors import SettingsError, UsageError
 from joulebook.core.units import SLOT_S
 
+# By what --dates and `dates` say. Where they say nothing, the file must show the order.
+DAY_FIRST = {"dmy": True, "mdy": False, None: None}
+
 
 def site_zone(name: str | None) -> tzinfo:
     """The named zone, else the machine's, with its rules for summer time."""

@@ -13,6 +13,7 @@ from joulebook.analyzer.totals import Group, Totals, crosses_period, group, tota
 from joulebook.core.jobs import Step
 from joulebook.core.parts import Breakdown
 from joulebook.core.results import ALWAYS, Basis, Ending, Energy, Finding, JobReport, Report, Span, Suggestion
+from joulebook.core.text import encodable
 from joulebook.reports.usage import usage_fields
 from joulebook.reports.view import View
 
@@ -113,8 +114,7 @@ def to_json(value: object) -> str:
         return _ENCODER.encode(value).decode()
     except UnicodeEncodeError:
         # A command or a file name may hold bytes that are not UTF-8.
-        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
-        return text.encode(errors="replace").decode()
+        return encodable(json.dumps(msgspec.to_builtins(value), ensure_ascii=False))
 
 
 def job_fields(entry: JobReport, span: Span = ALWAYS) -> JobFields:

@@ -224,8 +224,7 @@ def job_notes(jobs: Sequence[JobReport]) -> list[str]:
     """Each note once, with the jobs that carry it, the most common first."""
     ids = gathered((note, entry.job.id) for entry in jobs for note in entry.job.notes)
     return [
-        f"Job {found[0]}{f' and {len(found) - 1:,} more' if found[1:] else ''}: {note}"
-        for note, found in sorted(ids.items(), key=lambda item: -len(item[1]))
+        f"Job {show.first_few(found, 1)}: {note}" for note, found in sorted(ids.items(), key=lambda item: -len(item[1]))
     ]
 
 

@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from joulebook.core.errors import InputError, JoulebookError, NotFoundError, SettingsError, UsageError
+from joulebook.core.text import encodable
 from joulebook.core.units import MIB
 from joulebook.core.wire import PROBLEM_TYPE, Problem
 from joulebook.store.database import DiskFullError, StoreError
@@ -86,7 +87,7 @@ def problem_response(error: Exception) -> Response:
 
 
 def problem_body(status: int, detail: str, kind: str = "about:blank") -> bytes:
-    detail = detail[:_MAX_DETAIL_CHARACTERS].encode(errors="replace").decode()
+    detail = encodable(detail[:_MAX_DETAIL_CHARACTERS])
     return msgspec.json.encode(Problem(type=kind, title=HTTPStatus(status).phrase, status=status, detail=detail))
 
 

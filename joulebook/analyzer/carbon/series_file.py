@@ -12,7 +12,7 @@ from joulebook.analyzer.carbon.series import Point
 from joulebook.core.errors import InputError, LimitError, SettingsError
 from joulebook.core.settings import Settings
 from joulebook.core.settings.site import Carbon
-from joulebook.core.zones import site_zone
+from joulebook.core.zones import DAY_FIRST, site_zone
 from joulebook.io.cells import DateOrderError, TimeReader, is_blank, parse_number, uses_decimal_comma
 from joulebook.io.inputs import open_input
 from joulebook.io.tables import Table, header_key, read_table
@@ -61,8 +61,7 @@ def read_series_file(settings: Settings, assumptions: Assumptions) -> tuple[list
 def _read(path: Path, settings: Settings, assumptions: Assumptions) -> tuple[list[Point], str]:
     carbon, name = settings.carbon, path.name
     columns, rows = _titled_rows(path, carbon) or _untitled_rows(path, carbon, assumptions)
-    day_first = None if carbon.dates is None else carbon.dates == "dmy"
-    times = TimeReader(name, UTC if columns.in_utc else _zone(settings), day_first)
+    times = TimeReader(name, UTC if columns.in_utc else _zone(settings), DAY_FIRST[carbon.dates])
     times.settle(time for _, time, _ in rows)
     decimal_comma = uses_decimal_comma((value for _, _, value in rows), name)
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from joulebook.watcher.feedback.moving import Outcome
 
 
+_mass = partial(show.signed, shown=show.mass)
 _ROWS_IN_A_TABLE = 50
 _LEVERS = (*get_args(LeverName), "cancel", "power_limit")
 
@@ -176,7 +177,3 @@ def _row(one: Saving) -> Row:
     figures = map(_mass, (one.co2e_g, one.forecast_saving_g, one.saving_g))
     delay = show.duration((start - one.deferred).total_seconds())
     return Row((one.job, one.user or "", one.state or "", delay, *figures))
-
-
-def _mass(grams: float | None) -> str:
-    return f"-{show.mass(-grams)}" if grams is not None and grams < 0 else show.mass(grams)

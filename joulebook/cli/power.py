@@ -55,7 +55,7 @@ def _write_tables(screen: Screen, view: PowerView, zone: tzinfo) -> None:
             "Level": "  " * depth + level.name,
             "Power": show.power(level.watts),
             "Cap": show.power(level.cap_watts) if level.cap_watts else "",
-            "Headroom": words.headroom(level.headroom_watts) if level.cap_watts else "",
+            "Headroom": show.signed(level.headroom_watts, show.power) if level.cap_watts else "",
             "State": level.state,
             "Age": show.duration(level.age_s),
             "From": words.basis(level),

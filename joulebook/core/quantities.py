@@ -1,6 +1,6 @@
 """Figures as people read them. Unknown is a question mark."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import datetime, tzinfo
 from itertools import islice
 
@@ -37,6 +37,11 @@ def mass(grams: float | None) -> str:
 def size(size_bytes: float | None) -> str:
     """In units of 1024, as in the settings and in a manager's flags."""
     return _scaled(size_bytes, 1024, ("B", "KB", "MB", "GB", "TB"))
+
+
+def signed(value: float | None, shown: Callable[[float | None], str]) -> str:
+    """With its minus even where it is too small to show."""
+    return f"-{shown(-value)}" if value and value < 0 else shown(value)
 
 
 def percent(ratio: float | None) -> str:

@@ -14,10 +14,6 @@ def with_depths(levels: Sequence[LevelEntry]) -> Iterator[tuple[int, LevelEntry]
         yield depths[level.name], level
 
 
-def headroom(watts: float | None) -> str:
-    return f"-{show.power(-watts)}" if watts and watts < 0 else show.power(watts)
-
-
 def basis(level: LevelEntry) -> str:
     """Where its watts come from."""
     if level.source == "meter":

@@ -86,7 +86,7 @@ def _for_this_run(settings: Settings, arguments: Namespace, allocation: Allocati
         raise UsageError(f"--sys-root {arguments.sys_root} is not a folder")
     collector = replace(
         collector,
-        node=collector.node or allocation.node,
+        node=collector.node or allocation.node_list,
         interval_s=arguments.interval or collector.interval_s,
         sys_root=os.path.abspath(arguments.sys_root) if arguments.sys_root else collector.sys_root,
     )

@@ -5,12 +5,13 @@ import re
 import subprocess
 from collections.abc import Mapping
 
-from msgspec import Struct, field
+from msgspec import field
 
 from joulebook.collector.jobs.gpus import Claims, claims_in
 from joulebook.collector.jobs.processes import user_name
 from joulebook.collector.machine import host_name, read_bytes
 from joulebook.core.job_ids import F58_DIGITS, from_f58
+from joulebook.core.jobs import Job
 from joulebook.core.units import DAY_S, HOUR_S, MIB
 
 _ANSWER_WAIT_S = 3
@@ -19,26 +20,16 @@ _FLUX_ID = re.compile(rf"[fƒ]([{F58_DIGITS}]{{1,11}})")
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
-class Allocation(Struct, frozen=True, kw_only=True):
-    """On this node."""
+class Allocation(Job, frozen=True, kw_only=True):
+    """The job on this node, as it is known before the command runs."""
 
-    id: str
     raw_id: str
     cpus: int
     user: str = field(default_factory=lambda: user_name(os.getuid()))
     is_reserved: bool = True  # False where nobody set the CPUs aside for it
     manager: str = "none"
-    cluster: str | None = None
-    account: str | None = None
-    partition: str | None = None
-    name: str | None = None
-    array_id: str | None = None
-    node: str | None = None
-    memory_bytes: int | None = None
     gpus: int | None = None
     claims: Claims | None = None  # which GPUs
-    time_limit_s: int | None = None
-    tasks: int | None = None
     job_nodes: int = 1
     ranks: int = 1  # more where a launcher started this process as one of several
 
@@ -127,7 +118,7 @@ def _in_slurm_or_none(environment: Mapping[str, str], declared_cpus: int | None,
         partition=_text(environment, "SLURM_JOB_PARTITION"),
         name=_text(environment, "SLURM_JOB_NAME"),
         array_id=array_id,
-        node=_text(environment, "SLURMD_NODENAME"),
+        node_list=_text(environment, "SLURMD_NODENAME"),
         memory_bytes=_memory_bytes(environment, node_cpus) if is_alone else None,
         gpus=_number(environment, "SLURM_GPUS_ON_NODE") if is_alone else None,
         claims=claims_in(lambda name: environment.get(name, "")) if is_alone else None,

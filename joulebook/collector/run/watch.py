@@ -15,6 +15,7 @@ from joulebook.collector.run.tree import CommandTree
 from joulebook.collector.sampler import Sampler
 from joulebook.core.codec import decode_block, encode_block
 from joulebook.core.jobs import Job, Request
+from joulebook.core.records import recast
 from joulebook.core.samples import JOB, Block, BlockBuilder, Sample, Usage
 from joulebook.core.settings import Settings
 from joulebook.core.units import MIB
@@ -147,15 +148,10 @@ def job_record(words: Sequence[str], allocation: Allocation, watch: Watch, statu
     """Of the command line it keeps the program's name alone. With a `launcher`, the use is unknown."""
     tree = watch.tree
     code = os.waitstatus_to_exitcode(status)
-    job = Job(
-        id=allocation.id,
-        raw_id=allocation.raw_id,
+    job = recast(
+        allocation,
+        Job,
         cluster=watch.sampler.node.cluster,
-        manager=allocation.manager,
-        array_id=allocation.array_id,
-        user=allocation.user,
-        account=allocation.account,
-        partition=allocation.partition,
         name=allocation.name or valid_text(os.path.basename(words[0])),
         state="COMPLETED" if code == 0 else "CANCELLED" if -code in _CANCELLING else "FAILED",
         exit_code=code if code >= 0 else 128 - code,
@@ -163,13 +159,9 @@ def job_record(words: Sequence[str], allocation: Allocation, watch: Watch, statu
         start_s=watch.first.time_ms / 1000,
         end_s=max(watch.last.time_ms, watch.first.time_ms + 1) / 1000,
         elapsed_s=_elapsed_s(watch),
-        time_limit_s=allocation.time_limit_s,
         node_list=watch.sampler.node.name,
         nodes=1,
-        cpus=allocation.cpus,
-        tasks=allocation.tasks,
         request=Request(tasks=allocation.tasks or 1),
-        memory_bytes=allocation.memory_bytes,
         gpus=tree.gpus,
         programs=tree.programs,
         notes=tuple(_notes(allocation, watch, launcher)),

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
@@ -14,8 +14,10 @@ from msgspec import Meta, Struct
 from sqlalchemy import Connection
 from starlette.types import Receive, Scope, Send
 
+from joulebook.core.records import recast
 from joulebook.core.units import HOUR_S
 from joulebook.core.wire.power import LevelEntry
+from joulebook.core.zones import utc_moment
 from joulebook.store.database import StoreError
 from joulebook.store.events import Event, last_event_id, last_expired_id, read_events
 from joulebook.store.jobs import ENDED, STARTED, SUBMITTED, JobChange
@@ -134,12 +136,5 @@ def _read(connection: Connection, caller: Caller, after_id: int) -> tuple[bytes,
 
 
 def _message(event: Event) -> bytes:
-    data = EventData(
-        id=event.id,
-        kind=event.kind,
-        time=datetime.fromtimestamp(event.time_s, UTC),
-        user=event.user,
-        account=event.account,
-        data=msgspec.json.decode(event.data),
-    )
+    data = recast(event, EventData, time=utc_moment(event.time_s), data=msgspec.json.decode(event.data))
     return b"id: %d\nevent: %s\ndata: %s\n\n" % (event.id, event.kind.encode(), msgspec.json.encode(data))

@@ -1,9 +1,12 @@
 import os
+import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 
+from joulebook.collector.jobs import process_stat
 from joulebook.collector.jobs.gpus import Claims
 from joulebook.collector.run import tree
 from joulebook.collector.run.allocation import Allocation, find_allocation
@@ -31,6 +34,21 @@ def test_psutil_stands_in_where_there_is_no_proc(child, monkeypatch, has_proc):
     ((process, memory),) = [found for found in tree.descendants([])[0] if found[0].pid == child.pid]
     assert process.counts.cpu_ms == pytest.approx(200, abs=40)
     assert memory.resident_bytes > MIB
+
+
+def test_without_rss_anon_a_process_counts_with_its_whole_resident_size(child, monkeypatch):
+    read_bytes = process_stat.read_bytes
+
+    def as_before_linux_4_5(*arguments):
+        data = read_bytes(*arguments)
+        return data and re.sub(rb"\nRss(Anon|File|Shmem):.*", b"", data)
+
+    monkeypatch.setattr(process_stat, "read_bytes", as_before_linux_4_5)
+    (memory,) = [memory for process, memory in tree.descendants([])[0] if process.pid == child.pid]
+    assert (memory.shared_bytes, memory.file_bytes) == (None, None)
+    assert memory.resident_bytes > MIB
+    # The kernel's counts of resident pages lag a little behind one another.
+    assert memory.resident_bytes == pytest.approx(psutil.Process(child.pid).memory_info().rss, abs=2 * MIB)
 
 
 def test_it_holds_its_jobs_gpus_and_those_it_uses_but_not_a_neighbours(child):

@@ -1,6 +1,5 @@
 """Each cluster's view of the books, and its manager."""
 
-import logging
 from copy import copy
 from weakref import WeakKeyDictionary
 
@@ -8,8 +7,6 @@ from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.managers.lookup import local_manager
 from joulebook.managers.protocol import Manager
-
-log = logging.getLogger(__name__)
 
 _views: WeakKeyDictionary[Books, list[Books]] = WeakKeyDictionary()
 

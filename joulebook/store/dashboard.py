@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
-from sqlalchemy import ColumnElement, Connection, Float, Table, cast, func, select
+from sqlalchemy import ColumnElement, Connection, Float, Table, cast, func, null, select
 
 from joulebook.analyzer.footprint import Footprint, add
 from joulebook.core.units import DAY_S, SLOT_S
@@ -38,24 +38,22 @@ def footprints(
 ) -> dict[tuple[Any, ...], Footprint]:
     """Over the days that start in that time, by columns of the holder's table. `figures` are those that are wanted."""
     table, columns = _table_of(holder)
-    names = [name for name in figures if name in columns]
     keys = [table.c[name] if name in table.c else nodes.c[name] for name in by]
     # Years of a large cluster's millijoules can overflow 64 bits.
-    query = select(*keys, *(func.sum(cast(columns[name], Float)) for name in names))
+    sums = {name: func.sum(cast(column, Float)) for name, column in columns.items() if name in figures}
+    query = select(*keys, *(sums.get(name, null()).label(f"sum_{name}") for name in _FIGURES))
     if any(key.table is nodes for key in keys):
         query = query.join_from(table, nodes, nodes.c.id == table.c.node_id)
     query = query.where(during(table.c.day_s, int(since_s), int(until_s)), *conditions).group_by(*keys)
-    return {
-        tuple(row[: len(by)]): _footprint(**dict(zip(names, row[len(by) :])))
-        for row in connection.execute(query.order_by(*(key.nulls_first() for key in keys)))
-    }
+    rows = connection.execute(query.order_by(*(key.nulls_first() for key in keys)))
+    return {row[: len(by)]: _footprint(row[len(by) :]) for row in rows}
 
 
 def days_of_jobs(connection: Connection, *conditions: ColumnElement[bool]) -> Iterator[tuple[int, int, Footprint]]:
     """Each job's row, a day in which its energy is known, and its part in that day. `conditions` are on `job_days`."""
     query = select(job_days.c.job_row, job_days.c.day_s, *(job_days.c[name] for name in _FIGURES))
     for row_id, day_s, *figures in connection.execute(query.where(job_days.c.energy_mj.is_not(None), *conditions)):
-        yield row_id, day_s, _footprint(*figures)
+        yield row_id, day_s, _footprint(figures)
 
 
 def days_of_rows(connection: Connection, row_ids: Iterable[int]) -> Iterator[tuple[int, int, Footprint]]:
@@ -123,15 +121,8 @@ def _table_of(holder: Holder) -> tuple[Table, dict[str, ColumnElement[Any]]]:
     return table, {figure: table.c[name] for figure, name in names.items() if name in table.c}
 
 
-def _footprint(
-    energy_mj: float | None = None,
-    modelled_mj: float | None = None,
-    wasted_mj: float | None = None,
-    facility_mj: float | None = None,
-    co2e_g: float | None = None,
-    cost: float | None = None,
-    embodied_co2e_g: float | None = None,
-) -> Footprint:
+def _footprint(figures: Sequence[float | None]) -> Footprint:
+    energy_mj, modelled_mj, wasted_mj, facility_mj, co2e_g, cost, embodied_co2e_g = figures
     return Footprint(
         energy_j=energy_mj and energy_mj / 1000,
         basis_j={"modelled": modelled_mj / 1000} if modelled_mj else {},

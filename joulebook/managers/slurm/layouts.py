@@ -7,6 +7,7 @@ from itertools import islice
 
 from joulebook.io.tables import DELIMITERS, split_quoted
 from joulebook.managers.slurm.columns import FREE_TEXT, SHAPES, delimited_header, id_position
+from joulebook.managers.slurm.rows import USED
 from joulebook.managers.slurm.values import JOB_ID
 
 RULE = re.compile(r"-+(?: -+)* *")
@@ -61,11 +62,10 @@ class BadRowError(ValueError):
 
 
 class Delimited:
-    def __init__(self, columns: list[str], delimiter: str, used: Collection[str]) -> None:
+    def __init__(self, columns: list[str], delimiter: str) -> None:
         self.columns = columns
         self.name_in_doubt = False  # of the last row
         self._delimiter = delimiter
-        self._used = used
         self._id_at = id_position(columns)
         self._first_free = next((at for at, column in enumerate(columns) if column in FREE_TEXT), len(columns))
         self._ends_free = columns[-1] in FREE_TEXT
@@ -148,7 +148,7 @@ class Delimited:
         pieces = text.split(self._delimiter)
         if whole and len(pieces) <= len(self.columns):
             return self._evened(pieces)
-        if fitted := _realign(pieces, self.columns, self._delimiter, self._used):
+        if fitted := _realign(pieces, self.columns, self._delimiter, USED):
             cells, self.name_in_doubt = fitted
             return cells
         return self._evened(pieces) if whole else None
@@ -261,7 +261,7 @@ def column_ends(rule: str) -> list[int]:
     return [dashes.end() for dashes in re.finditer("-+", rule)]
 
 
-def guess_layout(texts: list[str], columns: list[str], used: Collection[str]) -> Delimited | FixedWidth | None:
+def guess_layout(texts: list[str], columns: list[str]) -> Delimited | FixedWidth | None:
     """The layout in which most of these lines, which have no header, have these columns."""
     marks = Counter(mark for text in texts[:20] for mark in re.findall(r"[^\w\s]+", text[:5000]))
     # The longest first, since ^|^ also splits at |.
@@ -271,7 +271,7 @@ def guess_layout(texts: list[str], columns: list[str], used: Collection[str]) ->
     best, most = None, 0.0
     for delimiter in candidates:
         for names in (columns, [*columns, ""]):
-            layout = Delimited(names, delimiter, used)
+            layout = Delimited(names, delimiter)
             if (score := sum(_layout_fit(layout, text, delimiter) for text in texts[:50])) > most:
                 best, most = layout, score
     if best:

@@ -14,7 +14,7 @@ from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import columns as sacct
 from joulebook.managers.slurm import layouts
 from joulebook.managers.slurm.layouts import BadRowError, Delimited, FixedWidth, Line, Lines
-from joulebook.managers.slurm.rows import NAME_IN_DOUBT, USED, Row, RowReader
+from joulebook.managers.slurm.rows import NAME_IN_DOUBT, Row, RowReader
 from joulebook.managers.slurm.values import CUT, JOB_ID
 
 
@@ -141,7 +141,7 @@ class TextDump:
         layout = None
         if self._named and header_at != 0:
             above = [text for text in texts if header_at is None or text in [line[1] for line in top[:header_at]]]
-            layout = layouts.guess_layout(above, self._named, USED)
+            layout = layouts.guess_layout(above, self._named)
         if layout is None:
             if header_at is None:
                 raise self._no_header(texts[0])
@@ -225,7 +225,7 @@ def _layout_below(header: str, lines: Lines) -> Delimited | FixedWidth | None:
         columns = [_whole_title(title, end - start - 1) for title, start, end in zip(titles, [-1, *ends], ends)]
         if {"jobid", "jobidraw"}.intersection(columns):
             return FixedWidth(columns, ends)
-    layout = Delimited(found[0], delimiter, USED)
+    layout = Delimited(found[0], delimiter)
     layout.always_quoted = '"' in header
     return layout
 

@@ -37,7 +37,6 @@ from joulebook.store.families import family_rows, user_jobs
 from joulebook.store.job_pages import report_batches
 from joulebook.store.nesting import links_above, nesting_below
 from joulebook.store.nodes import known_hardware
-from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.summaries import StoredReport, reports_by_row
 
 log = logging.getLogger(__name__)
@@ -117,11 +116,7 @@ def holder_sentences(
 ) -> list[str]:
     """What the jobs, the idle hardware and the system drew in that time."""
     days = site.days(connection)
-    held = read_overview(
-        connection,
-        -OPEN_END_S if since_s is None else days.start_s(since_s),
-        OPEN_END_S if until_s is None else until_s,
-    )
+    held = read_overview(connection, None if since_s is None else days.start_s(since_s), until_s)
     knows_idle = "idle" in held.by_holder or "modelled idle" in held.by_holder
     if held.first_day_s is None or held.last_day_s is None or (only_with_idle and not knows_idle):
         return []

@@ -61,12 +61,13 @@ def days_of_rows(connection: Connection, row_ids: Iterable[int]) -> Iterator[tup
         yield from days_of_jobs(connection, theirs)
 
 
-def read_overview(connection: Connection, since_s: float = -OPEN_END_S, until_s: float = OPEN_END_S) -> Overview:
+def read_overview(connection: Connection, since_s: float | None = None, until_s: float | None = None) -> Overview:
     """Over the days that start in that time."""
+    span = -OPEN_END_S if since_s is None else since_s, OPEN_END_S if until_s is None else until_s
     days_s: list[int] = []
     by_holder = {}
     for holder in HOLDERS:
-        days = footprints(connection, holder, since_s, until_s, ["day_s"])
+        days = footprints(connection, holder, *span, ["day_s"])
         if (whole := add(days.values())).energy_j is not None:
             by_holder[holder] = whole
             days_s += (day_s for (day_s,) in days)

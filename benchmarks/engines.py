@@ -13,11 +13,11 @@ from benchmarks.simulated_cluster import SimulatedCluster
 from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
 from joulebook.core.codec import encode_block
+from joulebook.core.grouping import chunks
 from joulebook.core.settings import Settings
 from joulebook.store.backup import move_site
 from joulebook.store.database import Database
 from joulebook.store.samples import add_batches, batch_row
-from joulebook.store.sql import in_groups
 from tests.support.postgres import Postgres
 
 _START_S = 1_772_445_600
@@ -56,7 +56,7 @@ def _work(databases: list[Database], nodes: int, minutes: int) -> list[dict[str,
             own_s[step] += time.perf_counter() - before_s
 
     def store(books: Books) -> None:
-        for group in in_groups(rows, _BATCHES_A_COMMIT):
+        for group in chunks(rows, _BATCHES_A_COMMIT):
             books.database.submit(partial(add_batches, rows=group), parallel=True).result()
 
     def audit(books: Books) -> None:

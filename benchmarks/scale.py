@@ -25,6 +25,7 @@ from benchmarks.measure import print_table, print_targets
 from benchmarks.simulated_cluster import SAMPLES_PER_BATCH, SimulatedCluster
 from joulebook.books.books import Books
 from joulebook.core.codec import decode_block, encode_block
+from joulebook.core.grouping import chunks
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, SLOT_S
 from joulebook.store import nodes as node_store
@@ -34,7 +35,6 @@ from joulebook.store.nodes import SampledNode
 from joulebook.store.rollups import mark_days_stale
 from joulebook.store.samples import add_batches, batch_row, pending_backlog
 from joulebook.store.schema import ledger, samples
-from joulebook.store.sql import in_groups
 from tests.support.postgres import Postgres
 
 MAX_GROWTH = 1.5
@@ -167,7 +167,7 @@ def _work(case: Case, active: int, minutes: int, every: int) -> Result:
             bodies = [encode_block(block) for block in cluster.next_minute()]
             sent_bytes += sum(map(len, bodies))
             with timed("Storing"):
-                for group in in_groups(bodies, _BATCHES_A_COMMIT):
+                for group in chunks(bodies, _BATCHES_A_COMMIT):
                     rows = [batch_row(decode_block(body), body, now_s * 1000) for body in group]
                     database.submit(partial(add_batches, rows=rows), parallel=True).result()
             if minute % every == 0 or minute == minutes:
@@ -189,7 +189,7 @@ def _work(case: Case, active: int, minutes: int, every: int) -> Result:
             slots = connection.scalar(select(func.count()).select_from(ledger.books)) or 0
             slot_bytes = (_table_bytes(connection, ledger.books) + _table_bytes(connection, ledger.charges)) / slots
         joining = [replace(block, node=replace(block.node, name=f"{block.node.name}-new")) for block in first_blocks]
-        for blocks in in_groups(joining, (active + 1) // 2):
+        for blocks in chunks(joining, (active + 1) // 2):
             database.write(partial(add_batches, rows=[batch_row(one, encode_block(one), 0) for one in blocks]))
             with timed("First"):
                 books.charge()

@@ -12,6 +12,7 @@ from joulebook.books.job_totals import JOBS_AT_A_TIME, roll_up_days, sum_node_da
 from joulebook.books.site import Site
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import chunks
 from joulebook.core.jobs import Job
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
@@ -21,7 +22,6 @@ from joulebook.store.database import Database
 from joulebook.store.jobs import Written
 from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.schema.ledger import CHARGES_EXPIRED, SAMPLES_EXPIRED
-from joulebook.store.sql import in_groups
 
 _NODE_DAYS_AT_A_TIME = 100
 _DAYS_AT_A_TIME = 7
@@ -51,7 +51,7 @@ class Books:
     def put_jobs(self, listed: Iterable[Job], drop_row_ids: Sequence[int] = ()) -> int:
         """Stores the manager's records, and returns how many that changed. Their totals follow at the next round."""
         changed = 0
-        for group in in_groups(listed, JOBS_AT_A_TIME):
+        for group in chunks(listed, JOBS_AT_A_TIME):
             with self.locked():
                 changed += len(self.database.write(partial(jobs.put_jobs, listed=group)).records)
         if drop_row_ids:
@@ -62,7 +62,7 @@ class Books:
     def import_jobs(self, listed: Iterable[Job]) -> int:
         """As `put_jobs`, and keeps the records at hand for the `catch_up` that follows."""
         changed = 0
-        for group in in_groups(listed, JOBS_AT_A_TIME):
+        for group in chunks(listed, JOBS_AT_A_TIME):
             with self.locked():
                 records, version = self.database.write(partial(jobs.put_jobs, listed=group))
             changed += len(records)
@@ -76,7 +76,7 @@ class Books:
     def put_blocks(self, blocks: Iterable[Block]) -> int:
         """Stores and charges the blocks of a recording, and returns how many samples they held."""
         count = 0
-        for group in in_groups(blocks, _BLOCKS_AT_A_TIME):
+        for group in chunks(blocks, _BLOCKS_AT_A_TIME):
             rows = [samples.batch_row(block, encode_block(block), self._now_ms()) for block in group]
             self.database.write(partial(samples.add_batches, rows=rows))
             count += sum(row["samples"] for row in rows)
@@ -149,7 +149,7 @@ class Books:
             return stop
 
         stale = self.database.fetch(node_days.read_stale_node_days)
-        for group in in_groups(stale, _NODE_DAYS_AT_A_TIME):
+        for group in chunks(stale, _NODE_DAYS_AT_A_TIME):
             with self.locked():
                 sum_node_days(self.database, self.site, group, int(self._clock()))
             if pause():
@@ -157,7 +157,7 @@ class Books:
         self._summarise(pause)
         with self.database.read() as connection:
             days_s = rollups.days_to_roll_up(connection, self.site.days(connection).end_s)
-        for some_days_s in in_groups(days_s, _DAYS_AT_A_TIME):
+        for some_days_s in chunks(days_s, _DAYS_AT_A_TIME):
             with self.locked():
                 roll_up_days(self.database, self.site, some_days_s)
             if pause():
@@ -167,7 +167,7 @@ class Books:
     def compact(self, before_ms: int, received_before_ms: int, between: Callable[[], bool] = bool) -> None:
         """Merges into chunks the charged batches that start before that time, or come from a clock far ahead."""
         due = self.database.fetch(samples.nodes_to_compact, before_ms, received_before_ms)
-        for group in in_groups(due, _NODES_COMPACTED_AT_A_TIME):
+        for group in chunks(due, _NODES_COMPACTED_AT_A_TIME):
             with self.locked():
                 with self.database.read() as connection:
                     compactions = [
@@ -183,8 +183,7 @@ class Books:
     def expire(self, between: Callable[[], bool] = bool) -> None:
         retention, series = self.site.settings.retention, self.site.settings.timeseries
         samples_days = series.local_days if series.archive else retention.samples_days
-        with self.database.read() as connection:
-            day_end_s = self.site.days(connection).end_s
+        day_end_s = self.database.fetch(self.site.days).end_s
         for level, kept_days in ((SAMPLES_EXPIRED, samples_days), (CHARGES_EXPIRED, retention.charges_days)):
             before_s = int(self._clock() - kept_days * DAY_S)
             while kept_days and not between():
@@ -214,8 +213,7 @@ class Books:
     def mark_footprints_stale(self, since_s: float, until_s: float) -> None:
         """After new carbon intensities for that time. Days whose charges have expired keep their idle figures."""
         with self.locked():
-            with self.database.read() as connection:
-                first_day_s = self.site.days(connection).start_s(since_s)
+            first_day_s = self.database.fetch(self.site.days).start_s(since_s)
 
             def mark(connection: Connection) -> None:
                 node_days.mark_node_days_stale(connection, first_day_s, int(until_s) + 1, SAMPLES_EXPIRED)

@@ -23,6 +23,7 @@ from joulebook.books.calibration import Calibrations, subjects_of
 from joulebook.books.node_samples import NodeSamples, stays_near
 from joulebook.books.site import Site
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import gathered
 from joulebook.core.jobs import JobKey
 from joulebook.core.text import printable
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS, SLOT_S
@@ -72,10 +73,7 @@ class SlotInputs:
         self.calibrations = Calibrations(connection)
         self.job_ids: dict[JobKey, int] = {}
         self._stretches: dict[int, list[_Stretch]] = {node.id: [] for node in nodes}
-        by_slot: dict[int, list[SampledNode]] = {}
-        for node in nodes:
-            for slot_ms in slots_ms[node.id]:
-                by_slot.setdefault(slot_ms // 1000, []).append(node)
+        by_slot = gathered((slot_ms // 1000, node) for node in nodes for slot_ms in slots_ms[node.id])
         for slots_s in _runs(sorted(by_slot)):
             self._read({node.id: node for slot_s in slots_s for node in by_slot[slot_s]}, slots_s[0], slots_s[-1])
 

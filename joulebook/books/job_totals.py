@@ -17,6 +17,7 @@ from joulebook.analyzer.job_days import JobDay, split_by_day
 from joulebook.analyzer.needs import gpu_kind, readable_gpus, reads_zero
 from joulebook.books.calibration import revise_calibrations
 from joulebook.books.site import Site
+from joulebook.core.grouping import chunks, gathered
 from joulebook.core.hostlist import expand_hosts
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.ledger import IDLE, SYSTEM, Entry
@@ -32,7 +33,6 @@ from joulebook.store.node_days import NodeDay
 from joulebook.store.nodes import SampledNode
 from joulebook.store.rollups import IdleDay
 from joulebook.store.schema.ledger import BOOK_SUMS
-from joulebook.store.sql import in_groups
 from joulebook.store.summaries import ReportAssumptions, Summary, reports_by_row
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def _summarise_or_narrow_down(database: Database, site: Site, stale: dict[int, J
         _summarise_and_save(database, site, stale)
     except (ArithmeticError, LookupError, ValueError):
         if len(stale) > 1:
-            for half in in_groups(stale.items(), (len(stale) + 1) // 2):
+            for half in chunks(stale.items(), (len(stale) + 1) // 2):
                 _summarise_or_narrow_down(database, site, dict(half))
             return
         (job,) = stale.values()
@@ -102,10 +102,7 @@ def _summarise_and_save(database: Database, site: Site, stale: dict[int, JobKey 
 def _note_gpu_readings(connection: Connection, done: list[Summary]) -> list[int]:
     """Returns the earlier jobs whose reading of 0 has turned out to be true."""
     records = {one.row_id: one.record for one in done if one.record and one.record.gpus}
-    at_zero: dict[str, list[int]] = {}
-    for row_id, job in records.items():
-        if reads_zero(job):
-            at_zero.setdefault(gpu_kind(job), []).append(row_id)
+    at_zero = gathered((gpu_kind(job), row_id) for row_id, job in records.items() if reads_zero(job))
     return families.note_gpu_readings(connection, readable_gpus(records.values()), at_zero)
 
 

@@ -67,8 +67,7 @@ def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str
         listing, blocks = _placed(listing, blocks, arguments.cluster, settings)
         listing = _storable(listing, ", ".join(map(input_name, arguments.files)))
         with open_database(arguments, settings, create=True) as database:
-            with database.read() as connection:
-                refuse_if_shifted(connection, listing.jobs)
+            database.fetch(refuse_if_shifted, listing.jobs)
             books = Books(database, settings)
             _keep_nodes(books, listing, settings)
             progress.stage("Storing the jobs")

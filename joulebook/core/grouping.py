@@ -1,9 +1,9 @@
-"""Sorts items into lists by a key, or cuts them into runs. Keys and items keep the order in which they came."""
+"""Sorts items into lists by a key, cuts them into chunks, and joins spans. Keys and items keep their order."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
-# Sorts items into lists by a key. The keys, and each key's items, keep the order in which they came.
 Key = TypeVar("Key")
 Item = TypeVar("Item")
 
@@ -23,5 +23,18 @@ def gathered(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
     return groups
 
 
-def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
-    return (items[first : first + size] for first in range(0, len(items), size))
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """In order, and with those that touch or overlap made one."""
+    whole: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if not whole or whole[-1][1] < start:
+            whole.append((start, end))
+        elif whole[-1][1] < end:
+            whole[-1] = whole[-1][0], end
+    return whole

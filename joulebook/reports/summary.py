@@ -16,7 +16,7 @@ from joulebook.core.families import in_families
 from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Skipped
 from joulebook.core.results import Basis, Finding, JobReport, Report, Span, Suggestion
-from joulebook.core.units import J_PER_KWH
+from joulebook.core.units import J_PER_KWH, highest
 
 CAR_G_PER_KM = 175.0
 TREE_G_PER_YEAR = 11_000.0
@@ -258,8 +258,8 @@ def _row(entries: list[JobReport], span: Span) -> Row:
         name=first.name or "",
         user=first.user or show.UNKNOWN,
         state=_state_word(next(iter(states))) if len(states) == 1 else f"{states['COMPLETED']}/{len(jobs)} ok",
-        elapsed_s=max((job.elapsed_s for job in jobs if job.elapsed_s is not None), default=None),
-        cpus=max((job.cpus for job in jobs if job.cpus is not None), default=None),
+        elapsed_s=highest(job.elapsed_s for job in jobs),
+        cpus=highest(job.cpus for job in jobs),
         rules=tuple(dict.fromkeys(finding.rule for entry in entries for finding in entry.findings)),
         suggestion=entries[0].suggestion or Suggestion(),
         totals=total(entries),

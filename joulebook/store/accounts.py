@@ -6,14 +6,14 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, FromClause, false, or_, select, true
 
 from joulebook.core.accounts import AccountTree, Association, ClusterAccount
+from joulebook.core.grouping import gathered
 from joulebook.store.schema.site import associations, coordinators
 from joulebook.store.sql import equal_to, insert_new
 
 
 def account_tree(connection: Connection, cluster: str | None = None) -> list[Association]:
-    overseers: dict[tuple[str, str], list[str]] = {}
-    for row in connection.execute(select(coordinators).order_by(coordinators.c.user)):
-        overseers.setdefault((row.cluster, row.account), []).append(row.user)
+    rows = connection.execute(select(coordinators).order_by(coordinators.c.user))
+    overseers = gathered(((row.cluster, row.account), row.user) for row in rows)
     query = select(associations).where(*equal_to(associations, cluster=cluster)).order_by(*associations.primary_key)
     return [
         Association(

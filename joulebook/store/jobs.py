@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from joulebook.analyzer.job_records import better_record, is_requeue_of, is_rest_of
+from joulebook.core.grouping import grouped
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.units import HOUR_S
 from joulebook.store import sql
@@ -198,13 +199,8 @@ def next_job_id(connection: Connection) -> int:
 
 
 def _by_job_id(connection: Connection, job_ids: set[str]) -> dict[str, list[StoredJob]]:
-    known: dict[str, list[StoredJob]] = {}
-    for row_id, record in sql.select_in(
-        connection, _RECORDS, jobs.c.job_id, sql.maybe_in(connection, jobs.c.job_id, job_ids)
-    ):
-        job = decode_job(record)
-        known.setdefault(job.id, []).append(StoredJob(row_id, job))
-    return known
+    rows = sql.select_in(connection, _RECORDS, jobs.c.job_id, sql.maybe_in(connection, jobs.c.job_id, job_ids))
+    return grouped((StoredJob(row_id, decode_job(record)) for row_id, record in rows), lambda one: one.job.id)
 
 
 def _under_known_ids(connection: Connection, listed: Sequence[Job]) -> Sequence[Job]:
@@ -223,12 +219,10 @@ def _under_known_ids(connection: Connection, listed: Sequence[Job]) -> Sequence[
 
 
 def _sampled_only(connection: Connection, raw_ids: set[str]) -> dict[str, list[Any]]:
-    found: dict[str, list[Any]] = {}
     query = select(jobs.c.id, jobs.c.job_id, jobs.c.cluster, jobs.c.first_s, jobs.c.last_s)
     unlisted = query.where(jobs.c.submit_ms == NO_SUBMIT_MS, jobs.c.record.is_(None))
-    for row in sql.select_in(connection, unlisted, jobs.c.job_id, sql.maybe_in(connection, jobs.c.job_id, raw_ids)):
-        found.setdefault(row.job_id, []).append(row)
-    return found
+    rows = sql.select_in(connection, unlisted, jobs.c.job_id, sql.maybe_in(connection, jobs.c.job_id, raw_ids))
+    return grouped(rows, lambda row: row.job_id)
 
 
 def _row(row_id: int, job: Job, first_s: int | None, last_s: int | None) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, select
 
 from joulebook.analyzer.attribution.calibration import LoadTable, add_tables
 from joulebook.analyzer.attribution.tally import NodeTally, Tally
+from joulebook.core.grouping import gathered
 from joulebook.store import sql
 from joulebook.store.jobs import mark_jobs_stale
 from joulebook.store.ledger import decode_loads
@@ -79,9 +80,7 @@ def last_expired_day_s(connection: Connection, since_s: int, until_s: int, level
 
 
 def read_tallies(connection: Connection, job_ids: Iterable[int]) -> dict[int, Tally]:
-    parts: dict[int, list[tuple[str, NodeTally]]] = {}
-    for row_id, node, tally in node_tallies(connection, job_ids):
-        parts.setdefault(row_id, []).append((node, tally))
+    parts = gathered((row_id, (node, tally)) for row_id, node, tally in node_tallies(connection, job_ids))
     return {row_id: Tally(own) for row_id, own in parts.items()}
 
 

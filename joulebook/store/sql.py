@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cache, lru_cache, reduce
-from itertools import islice
 from operator import iadd, itemgetter
 from typing import Any, TypeVar
 
@@ -28,6 +27,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import sqlite
 
+from joulebook.core.grouping import chunks
 from joulebook.store.schema.base import notes
 
 Item = TypeVar("Item")
@@ -48,9 +48,8 @@ _NEED_NO_CONVERTING = (BigInteger, String, LargeBinary)
 
 
 def in_groups(items: Iterable[Item], size: int = MAX_IN) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    while group := list(islice(remaining, size)):
-        yield group
+    """As many at a time as one IN may hold."""
+    return chunks(items, size)
 
 
 def fields_of(table: Table, names: Iterable[str]) -> Query:
@@ -92,7 +91,7 @@ def insert_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> No
 
 def insert_tuples(connection: Connection, table: Table, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """For many new rows of numbers, text and bytes. They go straight to the driver, many to a statement."""
-    for group in in_groups(rows, _ROWS_IN_CACHE):
+    for group in chunks(rows, _ROWS_IN_CACHE):
         _insert_group(connection, table, names, group)
 
 

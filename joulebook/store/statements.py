@@ -8,6 +8,7 @@ from sqlalchemy import Connection, func, select
 
 from joulebook.analyzer.footprint import Footprint
 from joulebook.analyzer.statement import Meter, Reading, Statement
+from joulebook.core.grouping import joined
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import SLOT_S
@@ -91,10 +92,7 @@ def read_readings(connection: Connection, meter: Meter, since_s: int, until_s: i
 
 
 def covered_spans(readings: Sequence[Reading]) -> list[tuple[int, int]]:
-    spans: list[tuple[int, int]] = []
-    for start_s, end_s, _ in readings:
-        spans.append((spans.pop()[0] if spans and spans[-1][1] == start_s else start_s, end_s))
-    return spans
+    return joined((reading.start_s, reading.end_s) for reading in readings)
 
 
 def read_closed(connection: Connection, since_s: int, until_s: int) -> Statement | None:

@@ -180,7 +180,6 @@ def _power_tasks(books: Books) -> list[Task]:
 
 def _note_powered_down(books: Books, feed: PowerStates, _: Callable[[], bool]) -> None:
     now_s = time.time()
-    with books.database.read() as connection:
-        if not has_caps(connection, books.site, now_s):
-            return
+    if not books.database.fetch(has_caps, books.site, now_s):
+        return
     books.database.write(partial(save_powered_down, cluster=feed.cluster(), names=feed.powered_down(), read_s=now_s))

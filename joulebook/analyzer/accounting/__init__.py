@@ -68,7 +68,5 @@ def _estimate(position: int, job: Job, fleet: Fleet, readings: Readings) -> Ener
         fleet.assumptions.add_about(_KILLED, job.id)
     if job.node_energy_j and readings.take(position, job, held, use):
         return None
-    draws = []
-    for period, nodes in held:
-        draws.append(modelled_draw(job, period, nodes, use, fleet))
+    draws = [modelled_draw(job, period, nodes, use, fleet) for period, nodes in held]
     return energy_of(draws, "modelled")

@@ -13,13 +13,13 @@ Amount = TypeVar("Amount", int, int | None)
 class Slot:
     """Most pieces are whole intervals. Columns over intervals become columns over pieces by `levels` or `amounts`."""
 
-    __slots__ = ("_cuts", "_spans", "durations_ms", "start_ms", "starts_ms")
+    __slots__ = ("_cuts", "durations_ms", "spans", "start_ms", "starts_ms")
 
     def __init__(self, start_ms: int) -> None:
         self.start_ms = start_ms
         self.starts_ms: list[int] = []
         self.durations_ms: list[int] = []
-        self._spans: list[list[int]] = []  # [first interval, stop]; a stepped clock can come back to a slot
+        self.spans: list[list[int]] = []  # [first interval, stop]; a stepped clock can come back to a slot
         self._cuts: list[tuple[int, int, int, int]] = []  # piece, from_ms, to_ms, the interval's length
 
     def __len__(self) -> int:
@@ -28,13 +28,13 @@ class Slot:
     @property
     def samples(self) -> tuple[int, int]:
         """The first and the last that bear on it."""
-        return self._spans[0][0], self._spans[-1][1]
+        return self.spans[0][0], self.spans[-1][1]
 
     def add(self, interval: int, start_ms: int, duration_ms: int, from_ms: int, to_ms: int) -> None:
-        if self._spans and self._spans[-1][1] == interval:
-            self._spans[-1][1] += 1
+        if self.spans and self.spans[-1][1] == interval:
+            self.spans[-1][1] += 1
         else:
-            self._spans.append([interval, interval + 1])
+            self.spans.append([interval, interval + 1])
         if to_ms - from_ms != duration_ms:
             self._cuts.append((len(self), from_ms, to_ms, duration_ms))
         self.starts_ms.append(start_ms + from_ms)
@@ -42,12 +42,12 @@ class Slot:
 
     def touches(self, first: int, stop: int) -> bool:
         """Whether any of the intervals from `first` up to `stop` is in the slot."""
-        return any(max(first, begin) < min(stop, end) for begin, end in self._spans)
+        return any(max(first, begin) < min(stop, end) for begin, end in self.spans)
 
     def levels(self, values: Sequence[Value], first: int, outside: Value) -> list[Value]:
         """Each piece's value, from a column that begins at the interval `first`."""
         picked: list[Value] = []
-        for begin, end in self._spans:
+        for begin, end in self.spans:
             whole = len(picked) + end - begin
             if first > begin:
                 picked += [outside] * (min(first, end) - begin)

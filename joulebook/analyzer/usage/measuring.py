@@ -68,12 +68,9 @@ class Activities:
         spans = self._spans.get(slot.start_ms)
         if spans is None:
             times_ms, durations_ms = self._timeline.times_ms, self._timeline.durations_ms
-            spans = [slot.samples]
-            if spans[0][1] - spans[0][0] != len(slot):
-                numbered = enumerate(slot.levels(range(len(durations_ms)), 0, 0))
-                ranges = [[at for _, at in own] for _, own in groupby(numbered, lambda pair: pair[1] - pair[0])]
-                spans = [(own[0], own[-1] + 1) for own in ranges]
-            spans = [(first + (times_ms[first + 1] - durations_ms[first] < slot.start_ms), end) for first, end in spans]
+            spans = [
+                (first + (times_ms[first + 1] - durations_ms[first] < slot.start_ms), end) for first, end in slot.spans
+            ]
             self._spans[slot.start_ms] = spans
         return spans
 

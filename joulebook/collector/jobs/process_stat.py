@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 from joulebook.collector.machine import PAGE_BYTES, TICKS_PER_S, read_bytes
 from joulebook.core.samples import Usage
 from joulebook.core.text import printable
+from joulebook.core.units import highest
 
 _MEMORY = re.compile(rb"\n(VmHWM|RssAnon|RssFile|RssShmem):\s*(\d+)")  # Its first line is the name.
 _UID = re.compile(rb"^Uid:\s+(\d+)", re.MULTILINE)
@@ -137,8 +138,8 @@ def added_memory(parts: list[Memory]) -> Memory:
     # Processes map the same shared pages, so a sum would count those many times. The largest is a lower bound.
     return Memory(
         sum(part.resident_bytes for part in parts),
-        max((part.shared_bytes for part in parts if part.shared_bytes is not None), default=None),
-        max((part.file_bytes for part in parts if part.file_bytes is not None), default=None),
+        highest(part.shared_bytes for part in parts),
+        highest(part.file_bytes for part in parts),
     )
 
 

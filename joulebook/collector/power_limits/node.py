@@ -21,6 +21,7 @@ from joulebook.core.power import Consumer, divide, wish_watts
 from joulebook.core.samples import MeterDomain, MeterReading, Sample
 from joulebook.core.settings import Settings
 from joulebook.core.settings.collector import Kind
+from joulebook.core.units import highest
 from joulebook.core.wire import Instruction
 from joulebook.core.wire.power import LIMIT_KIND, OFFER_HEADER, Lease, Offer
 from joulebook.io.backoff import Seldom
@@ -181,7 +182,7 @@ class NodeLimits:
     def _taken_watts(self) -> float | None:
         """The node's limit as far as all its devices have taken it: the highest that any kind still holds."""
         watts = [keeper.node_watts for keeper in self._keepers if keeper.states]
-        return None if None in watts else max((one for one in watts if one is not None), default=None)
+        return None if None in watts else highest(watts)
 
 
 class _Draws:

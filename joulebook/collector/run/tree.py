@@ -25,6 +25,7 @@ from joulebook.collector.machine import host_name, read_bytes
 from joulebook.collector.run.allocation import Allocation
 from joulebook.collector.sensors.protocol import GpuDevice
 from joulebook.collector.sensors.readings import WHOLE_DEVICE_PPM
+from joulebook.core.grouping import gathered
 from joulebook.core.samples import JobReading, merged_programs
 
 _BLOCK_BYTES = 512
@@ -78,9 +79,7 @@ def _scanned_children() -> Callable[[int], list[int]]:
     """For kernels that do not list a process's children."""
     import psutil
 
-    children: dict[int, list[int]] = {}
-    for process in psutil.process_iter(["ppid"]):
-        children.setdefault(process.info["ppid"], []).append(process.pid)
+    children = gathered((process.info["ppid"], process.pid) for process in psutil.process_iter(["ppid"]))
     return lambda pid: children.get(pid, [])
 
 

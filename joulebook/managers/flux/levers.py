@@ -3,13 +3,13 @@
 import contextlib
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.feedback import DRAINED, HELD, LeverName, Move, Position, SchedulerSetup
+from joulebook.core.grouping import gathered
 from joulebook.core.job_ids import decimal_id
 from joulebook.core.jobs import Job
 from joulebook.core.settings.feedback import Feedback
@@ -146,9 +146,7 @@ class _Drains(Struct):
             ranks, _, reason = line.partition(" ")
             with contextlib.suppress(ValueError):  # A reason can run over several lines.
                 reasons |= dict.fromkeys(ids_in(ranks[1:]) if ranks.startswith("@") else (), reason.strip())
-        by_host = defaultdict(list)
-        for rank, share in self.client.shares().items():
-            by_host[share.host].append(rank)
+        by_host = gathered((share.host, rank) for rank, share in self.client.shares().items())
         positions = {}
         for host, own in by_host.items():
             given = [reasons[rank] for rank in own if rank in reasons]

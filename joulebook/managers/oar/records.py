@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from joulebook.core.grouping import grouped
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.units import MIB
 
@@ -228,9 +229,7 @@ class Inventory:
         return sizes
 
     def nodes(self, cluster: str) -> list[NodeInfo]:
-        by_node: dict[str, list[Resource]] = {}
-        for resource in self._in_nodes:
-            by_node.setdefault(resource.node or "", []).append(resource)
+        by_node = grouped(self._in_nodes, lambda resource: resource.node or "")
         return [_node(name, cluster, own) for name, own in sorted(by_node.items())]
 
 

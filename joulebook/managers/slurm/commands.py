@@ -61,7 +61,7 @@ def queue_rows(fields: Sequence[str], *options: str, timeout_s: float = LISTING_
     *cells, rest = ("" if cell == "(null)" else cell for cell in map(str.strip, listed.split(delimiter)))
     if rest or len(cells) % len(fields):
         raise JoulebookError("squeue's answer was cut short, or is not in the format that was asked for")
-    return [list(row) for row in chunks(cells, len(fields))]
+    return list(chunks(cells, len(fields)))
 
 
 def accounting_rows(*words: str, fields: Sequence[str], timeout_s: float = LISTING_TIMEOUT_S) -> list[list[str]]:

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import groupby
 
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import DRAINED, LeverName, Move, Position, SchedulerSetup
-from joulebook.core.grouping import chunks
+from joulebook.core.grouping import chunks, joined
 from joulebook.core.jobs import Job
 from joulebook.core.settings.feedback import Feedback
 from joulebook.core.text import printable
@@ -330,5 +329,5 @@ def _shown_values() -> dict[str, str | None]:
 
 
 def _ranges(numbers: list[int]) -> str:
-    runs = ([n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    runs = joined((number, number + 1) for number in numbers)
+    return ",".join(str(first) if end == first + 1 else f"{first}-{end - 1}" for first, end in runs)

@@ -11,7 +11,7 @@ from msgspec.structs import astuple, replace
 
 from joulebook.core.errors import InputError
 from joulebook.core.jobs import UNFINISHED_STATES, Job, Listing
-from joulebook.core.units import DAY_S, HOUR_S
+from joulebook.core.units import DAY_S, HOUR_S, highest
 from joulebook.core.zones import utc_text
 from joulebook.io.inputs import decode, head
 from joulebook.managers.protocol import ReadOptions, Source
@@ -230,7 +230,7 @@ def _job_from_steps(steps: list[Row]) -> Row:
     main = next((step for step in steps if step.step == "batch"), widest)
     start_s = min((step.start_s for step in steps if step.start_s), default=None)
     end_s = max((step.end_s or 0 for step in steps), default=0) if all(step.end_s for step in steps) else None
-    elapsed_s = max((step.elapsed_s for step in steps if step.elapsed_s is not None), default=None)
+    elapsed_s = highest(step.elapsed_s for step in steps)
     if start_s and end_s and main.step not in ("batch", "extern"):
         elapsed_s = end_s - start_s
     return replace(

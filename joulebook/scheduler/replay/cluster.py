@@ -13,6 +13,7 @@ from joulebook.analyzer.fleet import Fleet, node_names
 from joulebook.analyzer.node_model import NodeModel, note_gpu_defaults
 from joulebook.core import quantities as show
 from joulebook.core.errors import LimitError
+from joulebook.core.grouping import grouped
 from joulebook.core.hostlist import MAX_HOSTS
 from joulebook.core.jobs import Job, Listing
 from joulebook.core.nodes import NodeInfo
@@ -67,9 +68,7 @@ def build_cluster(history: History, jobs: Sequence[Job], settings: Settings, ass
             assumptions.add("A node of unknown size has the most CPUs that jobs held on it. Set cores in [[hardware]].")
         known[name] = info
     fleet = Fleet(settings, known.values(), assumptions)
-    by_model: dict[NodeModel, list[str]] = {}
-    for name in names:
-        by_model.setdefault(fleet.model(name), []).append(name)
+    by_model = grouped(names, fleet.model)
     commonest = max(by_model, key=lambda model: len(by_model[model]))
     if len(by_model) > 1:
         assumptions.add(

@@ -8,6 +8,7 @@ from math import inf
 from msgspec import Struct
 
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import joined
 from joulebook.scheduler.decisions import Switch
 from joulebook.scheduler.policies.power_down import RATE_WINDOW_S
 from joulebook.scheduler.simulation.records import NodeGroup
@@ -169,14 +170,3 @@ class Cluster:
             heappush(host.pool.open, host.index)
         if host.free_cpus == host.group.cpus:
             self._idle[host.index] = host.view(now_s)
-
-
-def joined(ranges: list[Cores]) -> list[Cores]:
-    """In order, and with neighbours made one."""
-    whole: list[Cores] = []
-    for first, end in sorted(ranges):
-        if whole and whole[-1][1] == first:
-            whole[-1] = whole[-1][0], end
-        else:
-            whole.append((first, end))
-    return whole

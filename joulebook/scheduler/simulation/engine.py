@@ -13,13 +13,14 @@ from joulebook.analyzer.footprint import emitted_g
 from joulebook.budget.fairshare.factors import Classic, FairTree, Tree
 from joulebook.budget.fairshare.usage import Decay, Usage
 from joulebook.core.errors import InputError, JoulebookError
+from joulebook.core.grouping import joined
 from joulebook.core.settings.feedback import FairShare
 from joulebook.scheduler.caps import lowest_cap_watts
 from joulebook.scheduler.core import Chain, decide
 from joulebook.scheduler.decisions import Decisions, Start
 from joulebook.scheduler.options import scaling
 from joulebook.scheduler.simulation import records
-from joulebook.scheduler.simulation.cluster import Cluster, joined
+from joulebook.scheduler.simulation.cluster import Cluster
 from joulebook.scheduler.simulation.jobs import Run, Runs, Waiting
 from joulebook.scheduler.snapshot import Level, Member, Snapshot
 

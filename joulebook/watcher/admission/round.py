@@ -88,8 +88,7 @@ class Admitter:
 
     def _admit(self, mover: Mover, is_informed: bool) -> Decision | None:
         """None if it could not be decided. Budgets hold their jobs even then."""
-        with self._database.read() as connection:
-            has_deferrals = bool(stored.deferrals_to_come(connection, self._cluster, self._controls.clock()))
+        has_deferrals = bool(self._database.fetch(stored.deferrals_to_come, self._cluster, self._controls.clock()))
         decides = (
             self._is_capped
             or self._forecast is not None
@@ -137,8 +136,7 @@ class Admitter:
 
     def _holds(self, decision: Decision | None, is_gate: bool) -> Wishes:
         """Every hold is decided here. Without a decision, no job is let go."""
-        with self._database.read() as connection:
-            started = journal.started_targets(connection, self._cluster) if self._for_budgets else set()
+        started = self._database.fetch(journal.started_targets, self._cluster) if self._for_budgets else set()
         outlook, reasons = self._outlook, {} if decision is None else self._reasons(decision)
 
         def hold(target: str, position: Position) -> Wish | None:

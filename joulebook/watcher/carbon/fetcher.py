@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from joulebook.analyzer.carbon.series import Point, Series
 from joulebook.books.books import Books
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import joined
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.zones import utc_text
 from joulebook.io.backoff import backoff_s
@@ -125,7 +126,7 @@ class Fetcher:
     def _mark_footprints(self) -> None:
         """The database remembers what is news, so a watcher that dies just before this does it at its next start."""
         times_s = self._database.fetch(intensities.news_times_s, self._provider.feed)
-        for since_s, until_s in _spans_of(times_s):
+        for since_s, until_s in joined((at_s, at_s + _LONGEST_SLOT_S) for at_s in times_s):
             self._books.mark_footprints_stale(since_s, until_s - 1)
         if times_s:
             self._database.write(partial(intensities.clear_news, feed=self._provider.feed))
@@ -169,15 +170,6 @@ def _covered_days(points: Sequence[Point], since_s: int, until_s: int, now_s: in
         day_s: AskedDay(now_s, has_gaps=series.integral(day_s, day_s + DAY_S)[1] < DAY_S - 1)
         for day_s in range(since_s, until_s, DAY_S)
     }
-
-
-def _spans_of(times_s: Iterable[int]) -> list[tuple[int, int]]:
-    """The stretches that slots with these starts, which are in order, can reach."""
-    spans: list[tuple[int, int]] = []
-    for at_s in times_s:
-        start_s = spans.pop()[0] if spans and at_s <= spans[-1][1] else at_s
-        spans.append((start_s, at_s + _LONGEST_SLOT_S))
-    return spans
 
 
 def _is_due(day_s: int, day: AskedDay | None, now_s: int) -> bool:

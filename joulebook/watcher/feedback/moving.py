@@ -12,6 +12,7 @@ from joulebook.budget.priority import Plan, Wishes, plan_moves
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import HELD_AT_SUBMISSION, Claim, LeverName, Move, Position
+from joulebook.core.grouping import chunks
 from joulebook.managers.levers import Levers
 from joulebook.store import journal
 from joulebook.store.database import Database
@@ -85,8 +86,9 @@ class Mover:
         self.under_way = {entry.target for entry in left_open if self._may_yet_arrive(entry, positions)}
         if left_open := [entry for entry in left_open if entry.target not in self.under_way]:
             self._settle(left_open, positions, (), _INTERRUPTED)
-            with self._database.read() as connection:
-                claimed = journal.read_claims(connection, self.name, None if only is None else {*only, *positions})
+            claimed = self._database.fetch(
+                journal.read_claims, self.name, None if only is None else {*only, *positions}
+            )
         claims = {target: claim for target, claim in claimed.items() if target.startswith(self._start)}
         adopted = self._adopted(positions, claims)
         return Survey(positions, claims | adopted, adopted)
@@ -134,7 +136,7 @@ class Mover:
         accepted: set[str] = set()
         unanswered = set(self.under_way)
         problem = None
-        for batch in in_groups([move for move in plan.moves if move.target not in self.under_way], _MOVES_IN_A_BATCH):
+        for batch in chunks([move for move in plan.moves if move.target not in self.under_way], _MOVES_IN_A_BATCH):
             if stopping():
                 break
             actions = list(map(self._action, batch))
@@ -153,9 +155,8 @@ class Mover:
                 accepted.update(move.target for move in batch)
         if not tried:
             return
-        with self._database.read() as connection:
-            # One that was written off and then took effect would pass for someone else's, and never be put back.
-            entries = [entry for entry in self._open_entries(connection) if entry.target not in unanswered]
+        # One that was written off and then took effect would pass for someone else's, and never be put back.
+        entries = [entry for entry in self._database.fetch(self._open_entries) if entry.target not in unanswered]
         positions = self._lever.read({entry.target for entry in entries})
         states = self._settle(entries, positions, accepted, problem or _NO_EFFECT)
         outcome.changes += [_change(self.name, move, states.get(move.target, "intended")) for move in tried]

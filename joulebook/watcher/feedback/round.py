@@ -121,8 +121,7 @@ class Round:
 
     def _admits(self) -> bool:
         """Whether jobs may have to take turns under a cap, which they do by fair share."""
-        with self._database.read() as connection:
-            return bool(self._levers) and admits_under_caps(connection, self._site, self._clock())
+        return bool(self._levers) and self._database.fetch(admits_under_caps, self._site, self._clock())
 
     def _outlook(self, with_shares: bool) -> tuple[Outlook, bool]:
         cluster = None
@@ -189,10 +188,8 @@ class Round:
             self._controls.finish(mover, mover.plan(wish, ""), acts)
 
     def _comment(self, levers: Levers, acts: bool) -> None:
-        with self._database.read() as connection:
-            due = _due_comments(
-                connection, levers.cluster(), self._clock() - self._table.admin_comment_after_minutes * 60
-            )
+        before_s = self._clock() - self._table.admin_comment_after_minutes * 60
+        due = self._database.fetch(_due_comments, levers.cluster(), before_s)
         found: set[str] = set()
 
         def wish(target: str, position: Position) -> Wish:
@@ -317,8 +314,7 @@ class Timed:
             raise self._failure.with_traceback(None)
 
     def _has_forecast(self, now_s: float) -> bool:
-        with self._books.database.read() as connection:
-            return carbon_forecast(connection, self._books.site, now_s) is not None
+        return self._books.database.fetch(carbon_forecast, self._books.site, now_s) is not None
 
     def _round(
         self, manager: Manager | None, acts: bool, is_whole: bool, now_s: float, stopping: Callable[[], bool]

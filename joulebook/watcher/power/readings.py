@@ -14,12 +14,12 @@ from joulebook.analyzer.attribution.expected import Expected
 from joulebook.analyzer.attribution.meters import Energies, read_meters
 from joulebook.analyzer.attribution.timeline import Timeline, Trace
 from joulebook.analyzer.node_model import TYPICAL_GPU_USE, NodeModel, watts_at
+from joulebook.core.grouping import chunks
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.power import NodePower
 from joulebook.core.samples import GPU, HOLD, JOB, METER, NODE, Block, Series
 from joulebook.store.power import Arrival, arrived_blocks, recent_arrivals
 from joulebook.store.samples import NodeKey
-from joulebook.store.sql import in_groups
 
 # Batches are not committed quite in the order in which they were received.
 _OVERLAP_MS = 5000
@@ -79,7 +79,7 @@ class Readings:
                 or (arrival.id > known.order[1] and known.order[0] > now_s + _OVERLAP_MS / 1000)
             ):
                 new[key].append(arrival)
-        for group in in_groups(new, _NODES_AT_A_TIME):
+        for group in chunks(new, _NODES_AT_A_TIME):
             wanted = {key: _latest(new[key]) for key in group}
             blocks = arrived_blocks(connection, [arrival.id for own in wanted.values() for arrival in own])
             for key, own in wanted.items():

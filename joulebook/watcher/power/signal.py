@@ -17,6 +17,7 @@ from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.node_model import NodeModel
 from joulebook.books.node_status import among_nodes
 from joulebook.books.site import Site
+from joulebook.core.grouping import grouped
 from joulebook.core.hostlist import expand_hosts
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.power import SITE, Level, LevelKind, NodePower, Signal, TemporaryCap
@@ -201,9 +202,7 @@ def power_signal(connection: Connection, site: Site, now_s: float) -> Signal:
     settings = site.settings
     live = _by_site.get(site.whole) or _by_site.setdefault(site.whole, _LiveNodes())
     tree, nodes = live.at(connection, site, now_s)
-    temporary = defaultdict(list)
-    for cap in stored.standing_caps(connection, now_s):
-        temporary[cap.level].append(cap)
+    temporary = grouped(stored.standing_caps(connection, now_s), lambda cap: cap.level)
     judge = _Judge(settings.power, settings.zone, now_s, nodes, temporary, stored.read_states(connection))
     meters = _meters(settings.power, stored.meter_readings(connection), now_s)
     below = _metered_below(tree.branches, meters)

@@ -1,10 +1,9 @@
 """The signal as it is shown: in the API, on pages and by the command."""
 
-from collections import defaultdict
-
 from sqlalchemy import Connection
 
 from joulebook.books.site import Site
+from joulebook.core.grouping import gathered
 from joulebook.core.power import Level, NodePower, TemporaryCap
 from joulebook.core.wire.power import CapEntry, LevelEntry, NextCap, NodeEntry, PowerView
 from joulebook.core.zones import utc_moment
@@ -17,14 +16,11 @@ def power_view(
 ) -> PowerView:
     """Unless `in_full`, it leaves out who set a cap and why, and single nodes, whose power tells of their jobs."""
     signal = power_signal(connection, site, now_s)
-    children = defaultdict(list)
-    for level in signal.levels:
-        if in_full or level.kind != "node":
-            children[level.parent].append(level)
+    children = gathered((level.parent, level) for level in signal.levels if in_full or level.kind != "node")
     levels, waiting = [], [signal.site]
     while waiting:
         levels.append(level_entry(level := waiting.pop()))
-        waiting += reversed(children[level.name])
+        waiting += reversed(children.get(level.name, []))
     return PowerView(
         time=utc_moment(now_s),
         watts=levels[0].watts,

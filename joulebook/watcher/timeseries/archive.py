@@ -16,6 +16,7 @@ from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS
 from joulebook.books.books import Books
 from joulebook.books.node_samples import ChargedSamples, NodeExtents
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import chunks
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
@@ -23,7 +24,6 @@ from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS
 from joulebook.io.backoff import Seldom
 from joulebook.store import nodes, samples, timeseries
 from joulebook.store.samples import Extent, NodeKey, decode_chunk, encode_chunk
-from joulebook.store.sql import in_groups
 from joulebook.store.timeseries import Receipt, Unsettled, receipts_between
 from joulebook.watcher.timeseries import status
 from joulebook.watcher.timeseries.lines import PROBE, digest_of, filled, outline_of, probe_line, sample_lines, selector
@@ -125,8 +125,7 @@ class Archive:
     def check(self, stopping: Callable[[], bool] = bool) -> None:
         """Looks at each chunk that is due, and writes those that the server lacks. Raises ServerError."""
         with self._database.exclusively("timeseries-archive"), Server(self._settings) as server:
-            with self._database.read() as connection:
-                keys = [node.key for node in nodes.sampled_nodes(connection)]
+            keys = [node.key for node in self._database.fetch(nodes.sampled_nodes)]
             self._given_back = self._lost = waiting = 0
             try:
                 for key in keys:
@@ -157,7 +156,7 @@ class Archive:
         due_ms = (self._clock() - self._settings.timeseries.settle_s) * 1000
         due = [chunk for chunk in unsettled if chunk.checked_ms is None or chunk.checked_ms <= due_ms]
         waiting = len(unsettled)
-        for group in in_groups(due, CHUNKS_AT_A_TIME):
+        for group in chunks(due, CHUNKS_AT_A_TIME):
             if stopping():
                 break
             receipts = list(self._checked(server, key, group))

@@ -29,8 +29,7 @@ def drop(connection: Connection, ids: Iterable[int], reason: str, now_s: float) 
 
 
 def figure(database: Database, name: str) -> int:
-    with database.read() as connection:
-        return timeseries.read_figures(connection).get(name, 0)
+    return database.fetch(timeseries.read_figures).get(name, 0)
 
 
 def note(database: Database, name: str, value: int) -> None:

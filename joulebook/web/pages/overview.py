@@ -17,6 +17,7 @@ from joulebook.books.books import Books
 from joulebook.books.footprints import StoredFootprints
 from joulebook.books.node_status import node_statuses
 from joulebook.core import quantities as show
+from joulebook.core.grouping import gathered
 from joulebook.core.units import DAY_S, J_PER_KWH, SLOT_S
 from joulebook.core.zones import Days
 from joulebook.reports import power as reports_power
@@ -171,9 +172,7 @@ def _cost(currency: str | None, amount: float) -> str:
 def _profile(watts: Mapping[int, float], zone: tzinfo) -> dict[str, Any] | None:
     if not watts:
         return None
-    by_hour = defaultdict(list)
-    for slot_s, value in watts.items():
-        by_hour[datetime.fromtimestamp(slot_s, zone).hour].append(value)
+    by_hour = gathered((datetime.fromtimestamp(slot_s, zone).hour, value) for slot_s, value in watts.items())
     columns = [Stack(f"{hour:02}:00", ()) for hour in range(24)]
     for hour, values in by_hour.items():
         low, median, high = np.percentile(values, (5, 50, 95)).tolist()

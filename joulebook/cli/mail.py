@@ -108,8 +108,7 @@ def _send(
         fates = Postman(database, settings).deliver(keys)
     except NoServiceError as error:
         raise JoulebookError(f"{error}\n{later}") from None
-    with database.read() as connection:
-        gone = len(recipients_sent(connection, keys))
+    gone = len(database.fetch(recipients_sent, keys))
     sent, deferred = fates["sent"], fates["deferred"]
     counts = {"sent": sent, "sent before (--again repeats them)": gone - sent, "unsubscribed": unsubscribed}
     counts |= {"to be tried again": deferred, "given up": len(keys) - gone - deferred}

@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 
 from joulebook import __version__
 from joulebook.books.books import Books
-from joulebook.books.site import Site, known_tree
+from joulebook.books.site import Site, known_subtree, known_tree
 from joulebook.budget.fairshare.factors import Owner, Standing, standings
 from joulebook.budget.fairshare.usage import Assessor, Usage
 from joulebook.core.accounts import MalusJob, Share, ShareList
@@ -142,6 +142,12 @@ def share_list(connection: Connection, site: Site, now_s: float, *, with_jobs: b
         waste_malus=table.waste_malus,
         tree=source,
     )
+
+
+def selected(connection: Connection, site: Site, found: ShareList, user: str | None, account: str | None) -> ShareList:
+    subtree = known_subtree(connection, site.settings, [account] if account else [])
+    own = [one for one in found.shares if (not user or one.user == user) and subtree.holds(one.cluster, one.account)]
+    return replace(found, shares=own)
 
 
 class _Heaviest:

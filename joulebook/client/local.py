@@ -102,14 +102,10 @@ class LocalClient:
             return stored_estimate(connection, self._site, request, sees(connection), time.time())
 
     def shares(self, user: str | None, account: str | None) -> ShareList:
-        from joulebook.books.fairshare import share_list
-        from joulebook.books.site import known_subtree
-        from joulebook.reports.fairshare import selected
+        from joulebook.books.fairshare import selected, share_list
 
         with self._database.read() as connection:
-            found = share_list(connection, self._site, time.time())
-            subtree = known_subtree(connection, self._settings, [account] if account else [])
-        return replace(found, shares=selected(found.shares, user, subtree))
+            return selected(connection, self._site, share_list(connection, self._site, time.time()), user, account)
 
     def budgets(
         self,
@@ -131,8 +127,7 @@ class LocalClient:
     def budget_history(self, account: str | None, user: str | None) -> BudgetChanges:
         from joulebook.books.budgets import budget_history
 
-        with self._database.read() as connection:
-            return budget_history(connection, account, user)
+        return self._database.fetch(budget_history, account, user)
 
     def save_budgets(self, wanted: Sequence[tuple[Budget, str | None]]) -> BudgetList:
         from joulebook.books.budgets import save_budgets
@@ -168,23 +163,19 @@ class LocalClient:
         from joulebook.core.wire import NodeList
 
         after_s = self._settings.watcher.silent_after_s
-        with self._database.read() as connection:
-            return NodeList(nodes=node_statuses(connection, time.time(), after_s), silent_after_s=after_s)
+        return NodeList(nodes=self._database.fetch(node_statuses, time.time(), after_s), silent_after_s=after_s)
 
     def sign_in_link(self, user: str | None, *, as_admin: bool) -> SignInLink:
-        from joulebook.core.wire import SignInLink, sign_in_link
-        from joulebook.store.tokens import Grant, create_link, served_url
+        from joulebook.store.tokens import Grant, issue_link, served_url
 
         if (user := user or self._user) is None:
             raise UsageError(f"uid {os.getuid()} has no name here. Name the user with --user.")
         grant, web, watcher = Grant("admin" if as_admin else "user", user), self._settings.web, self._settings.watcher
-        code = self._database.write(partial(create_link, grant=grant, expires_s=time.time() + web.link_s))
-        with self._database.read() as connection:
-            served = served_url(connection)
+        served = self._database.fetch(served_url)
         # A database that is named by hand may not be that of the site's watcher.
         of_site = web.url or watcher.url
         url = (of_site if self._is_sites_own else served) or of_site or served or f"http://{watcher.listen}"
-        return SignInLink(url=sign_in_link(url, code), role=grant.role, user=user, lasts_s=web.link_s)
+        return self._database.write(partial(issue_link, grant=grant, url=url, now_s=time.time(), lasts_s=web.link_s))
 
     def _queued_job(self, job_id: str, cluster: str | None) -> Job | None:
         """As the manager has it now. Nothing is stored, so it needs no leave to write."""

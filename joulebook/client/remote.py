@@ -28,7 +28,8 @@ from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
 from joulebook.core.wire.power import CAPS_PATH, POWER_PATH, CapReceipt, CapTerms, PowerView
 from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
 from joulebook.core.zones import midnight_s, utc_text
-from joulebook.io.remote import Record, WatcherClient, WatcherError, with_query
+from joulebook.io.http import with_query
+from joulebook.io.remote import Record, WatcherClient, WatcherError
 from joulebook.reports.view import View
 
 

@@ -7,9 +7,10 @@ import contextlib
 import select
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import SplitResult, quote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, urlencode, urljoin, urlsplit
 
 from msgspec import Struct
 
@@ -18,6 +19,8 @@ from joulebook.core.text import printable
 
 if TYPE_CHECKING:
     from http.client import HTTPConnection
+
+Parameters = Mapping[str, str | int | Sequence[str] | None]
 
 MAX_REDIRECTS = 5
 
@@ -50,7 +53,7 @@ class HttpClient:
         headers: Mapping[str, str] | None = None,
         timeout_s: float = 10,
         max_reply_bytes: int = 2**20,
-        ca_file: str | None = None,
+        ca_file: str | Path | None = None,
         verify_tls: bool = True,
     ) -> None:
         try:
@@ -185,6 +188,25 @@ class HttpClient:
             self.close()
             raise
         return self._connection
+
+
+def with_query(path: str, parameters: Parameters) -> str:
+    """Those that are None are left out."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return f"{path}?{urlencode(given, doseq=True, errors='replace')}" if given else path
+
+
+def basic_authorization(user: str | None, password: str) -> str:
+    import binascii  # A collector that logs in nowhere has no use for it.
+
+    return "Basic " + binascii.b2a_base64(f"{user}:{password}".encode(), newline=False).decode()
+
+
+def without_secrets(said: str, credentials: Mapping[str, str]) -> str:
+    """A server may repeat the headers that it was sent."""
+    for header in credentials.values():
+        said = said.replace(header.split(maxsplit=1)[-1], "...")
+    return said
 
 
 def _origin(parts: SplitResult) -> tuple[str, str, int]:

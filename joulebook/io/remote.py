@@ -1,9 +1,9 @@
 """A client of the watcher's API, for the collector and the commands."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlencode
+from urllib.parse import unquote
 
 import msgspec
 from msgspec import Struct
@@ -11,11 +11,10 @@ from msgspec import Struct
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.units import MIB
 from joulebook.core.wire import Problem, read_problem
-from joulebook.io.http import CertificateError, HttpClient, Reply
+from joulebook.io.http import CertificateError, HttpClient, Parameters, Reply, with_query
 from joulebook.io.secrets import read_secret
 
 Record = TypeVar("Record")
-Parameters = Mapping[str, str | int | Sequence[str] | None]
 
 
 class WatcherError(JoulebookError):
@@ -46,7 +45,7 @@ class WatcherClient:
         self,
         url: str,
         token_file: str | Path | ByMunge,
-        ca_file: str | None = None,
+        ca_file: str | Path | None = None,
         *,
         timeout_s: float = 30,
         max_reply_bytes: int = MIB,
@@ -96,9 +95,3 @@ class WatcherClient:
         if not token.isascii() or " " in token:
             raise SettingsError(f"{self._token_file} must hold the token alone, as `joulebook token create` prints it")
         return token
-
-
-def with_query(path: str, parameters: Parameters) -> str:
-    """Those that are None are left out."""
-    given = {name: value for name, value in parameters.items() if value is not None}
-    return f"{path}?{urlencode(given, doseq=True, errors='replace')}" if given else path

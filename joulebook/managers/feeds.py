@@ -68,9 +68,4 @@ def token_file(settings: Settings) -> Path | None:
 def http_client(settings: Settings, root_url: str, default_ca_file: Path | None = None) -> HttpClient:
     """Targets are relative to `root_url`."""
     ca_file = settings.path(name) if (name := settings.manager.rest_ca_file) else default_ca_file
-    return HttpClient(
-        root_url.rstrip("/") + "/",
-        timeout_s=TIMEOUT_S,
-        max_reply_bytes=MAX_REPLY_BYTES,
-        ca_file=None if ca_file is None else str(ca_file),
-    )
+    return HttpClient(root_url.rstrip("/") + "/", timeout_s=TIMEOUT_S, max_reply_bytes=MAX_REPLY_BYTES, ca_file=ca_file)

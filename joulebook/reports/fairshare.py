@@ -1,9 +1,7 @@
 """What the command and the page both say about fair share."""
 
-from collections.abc import Iterable
-
 from joulebook.core import quantities as show
-from joulebook.core.accounts import MalusJob, Share, ShareList, Subtree, TreeSource
+from joulebook.core.accounts import MalusJob, ShareList, TreeSource
 
 _TREES: dict[TreeSource, str] = {
     "file": "the account tree in the file that [fairshare] tree names",
@@ -11,10 +9,6 @@ _TREES: dict[TreeSource, str] = {
     "manager": "the manager's account tree",
     "jobs": "equal shares for all accounts and users, since no account tree is known",
 }
-
-
-def selected(shares: Iterable[Share], user: str | None, subtree: Subtree) -> list[Share]:
-    return [one for one in shares if (not user or one.user == user) and subtree.holds(one.cluster, one.account)]
 
 
 def job_use(job: MalusJob) -> str:

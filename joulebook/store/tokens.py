@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import Connection, or_, select
 
-from joulebook.core.wire import Role
+from joulebook.core.wire import Role, SignInLink, sign_in_link
 from joulebook.store.schema.site import sessions, tokens
 from joulebook.store.sql import fields_of, has_rows, read_note, write_note
 
@@ -86,6 +86,11 @@ class Grant(Struct, frozen=True, gc=False):
 def create_link(connection: Connection, grant: Grant, expires_s: float) -> str:
     """Returns the link's code, which cannot be had again."""
     return _create(connection, grant, expires_s, is_link=True)
+
+
+def issue_link(connection: Connection, grant: Grant, url: str | None, now_s: float, lasts_s: int) -> SignInLink:
+    code = create_link(connection, grant, now_s + lasts_s)
+    return SignInLink(url=sign_in_link(url, code), role=grant.role, user=grant.user, lasts_s=lasts_s)
 
 
 def find_link(connection: Connection, code: str, now_s: float) -> Grant | None:

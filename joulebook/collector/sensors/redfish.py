@@ -1,6 +1,5 @@
 """The node's power or energy from its BMC over Redfish."""
 
-import binascii
 import re
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -16,7 +15,7 @@ from joulebook.core.samples import MeterDomain, MeterReading
 from joulebook.core.settings.tables import read_table
 from joulebook.core.text import printable
 from joulebook.core.units import J_PER_KWH
-from joulebook.io.http import HttpClient
+from joulebook.io.http import HttpClient, basic_authorization
 
 Quantity = Literal["joules", "watts", "kwh"]
 
@@ -81,8 +80,8 @@ class Redfish(remote.PacedSensor):
             raise SensorUnavailableError(f"no url is set under [{_TABLE}]")
         headers = {"Accept": "application/json", "OData-Version": "4.0"}
         if options.password_file is not None:
-            login = f"{options.username}:{remote.read_password(options.password_file, context, _TABLE)}"
-            headers["Authorization"] = f"Basic {binascii.b2a_base64(login.encode(), newline=False).decode()}"
+            password = remote.read_password(options.password_file, context, _TABLE)
+            headers["Authorization"] = basic_authorization(options.username, password)
         self._client = client = HttpClient(
             remote.for_node(options.url, context),
             headers=headers,
@@ -211,7 +210,7 @@ class Redfish(remote.PacedSensor):
 
 def reading(resource: Any, quantity: Quantity) -> int | None:
     """In milliwatts for watts, and otherwise in microjoules."""
-    if not _is_enabled(resource):
+    if not is_enabled(resource):
         return None
     if dig(resource, "ReadingType") == _READING_TYPES[quantity]:
         value = dig(resource, "Reading")
@@ -242,11 +241,11 @@ def _consumed_watts(power: Any) -> Any:
     # After the server's own entry, Lenovo lists the CPUs and the memory, which are parts of it.
     for control in _items(power, "PowerControl"):
         if not _PART.search(f"{dig(control, 'PhysicalContext')} {dig(control, 'Name')}"):
-            return dig(control, "PowerConsumedWatts") if _is_enabled(control) else None
+            return dig(control, "PowerConsumedWatts") if is_enabled(control) else None
     return None
 
 
-def _is_enabled(resource: Any) -> bool:
+def is_enabled(resource: Any) -> bool:
     return dig(resource, "Status", "State") in (None, "Enabled")
 
 

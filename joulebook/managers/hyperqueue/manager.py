@@ -39,10 +39,7 @@ _STATES = {"finished": "COMPLETED", "failed": "FAILED", "canceled": "CANCELLED",
 _MARKS = {"task_stats", "info/task_stats", "configuration/heartbeat_interval"}
 _LAST_YEAR = 2200
 _WORKER_SLACK_S = 60
-
-
-def is_hyperqueue_listing(start: bytes) -> bool:
-    return _is_journal(start) or not _MARKS.isdisjoint(key_paths(start))
+_TIMEOUT_S = 120
 
 
 def _is_journal(start: bytes) -> bool:
@@ -317,9 +314,6 @@ def _requests(details: Details) -> list[Request | None]:
     return [firsts[0] if firsts and all(one == firsts[0] for one in firsts) else None] * len(details.tasks)
 
 
-_TIMEOUT_S = 120
-
-
 class HyperQueue:
     abilities = Abilities(
         title="HyperQueue",
@@ -356,7 +350,7 @@ class HyperQueue:
         raise JoulebookError("HyperQueue has no lever. Feedback acts on the manager whose allocations it runs in.")
 
     def recognises(self, head: bytes) -> bool:
-        return is_hyperqueue_listing(head)
+        return _is_journal(head) or not _MARKS.isdisjoint(key_paths(head))
 
     def read_listings(self, sources: Sequence[Source], options: ReadOptions) -> Listing:
         return read_saved(sources)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Raw, Struct
@@ -12,6 +11,7 @@ from msgspec import Raw, Struct
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
+from joulebook.io.http import with_query
 from joulebook.io.secrets import read_secret
 from joulebook.managers.feeds import http_client, token_file, warn_of_unread
 from joulebook.managers.kubernetes.records import Event, Page
@@ -21,7 +21,7 @@ Made = TypeVar("Made")
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PAGE_ITEMS = 500
-_WATCH_S = 1  # the least that the API takes
+_WATCH_S = "1"  # the least that the API takes
 _ADVICE = {401: "Check the token.", 403: "deploy/kubernetes/watcher.yaml lists the rights that are needed."}
 
 
@@ -53,8 +53,8 @@ class Client:
         """One consistent list, whose version is in every page."""
         next_page = None
         while next_page != "":
-            query = _query(limit=str(PAGE_ITEMS), **{"continue": next_page}, **selectors)
-            page = self._decode(self._request("GET", f"{path}?{query}"), Page)
+            target = with_query(path, {"limit": PAGE_ITEMS, "continue": next_page, **selectors})
+            page = self._decode(self._request("GET", target), Page)
             next_page = page.metadata.next_page
             yield page
 
@@ -65,10 +65,8 @@ class Client:
 
     def changes(self, path: str, version: str, **selectors: str | None) -> Iterator[Event]:
         """What has happened since that version. Raises RefusedError with 410 if the server no longer remembers."""
-        query = _query(
-            watch="true", resourceVersion=version, timeoutSeconds=str(_WATCH_S), allowWatchBookmarks="true", **selectors
-        )
-        for line in self._request("GET", f"{path}?{query}").splitlines():
+        watch = {"watch": "true", "resourceVersion": version, "timeoutSeconds": _WATCH_S, "allowWatchBookmarks": "true"}
+        for line in self._request("GET", with_query(path, watch | selectors)).splitlines():
             event = self._decode(line, Event)
             if event.type == "ERROR":
                 raise self._refusal(self._decode(event.object, _Status))
@@ -109,7 +107,3 @@ def each(items: Iterable[Raw], kind: type[Record], make: Callable[[Record], Made
             yield make(msgspec.json.decode(item, type=kind))
         except (msgspec.DecodeError, ValueError) as error:
             warn_of_unread("an object of Kubernetes'", [str(error)])
-
-
-def _query(**parameters: str | None) -> str:
-    return urlencode({name: value for name, value in parameters.items() if value})

@@ -1,6 +1,5 @@
 """Asks a live OAR, through its commands or its REST API."""
 
-import base64
 import io
 import os
 import re
@@ -8,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
-from urllib.parse import urlencode
 
 from msgspec import Struct
 
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.grouping import chunks
 from joulebook.core.settings import Settings
+from joulebook.io.http import basic_authorization, with_query
 from joulebook.io.secrets import read_secret
 from joulebook.managers.commands import output_of
 from joulebook.managers.feeds import http_client, token_file
@@ -184,7 +183,7 @@ class RestClient:
     def _read_pages(self, path: str, query: dict[str, Any], contents: Contents) -> Contents:
         offset, seen = 0, None
         while True:
-            body = self._get(f"{path}?{urlencode(query | {'limit': PAGE_ITEMS, 'offset': offset}, doseq=True)}")
+            body = self._get(with_query(path, query | {"limit": PAGE_ITEMS, "offset": offset}))
             page = contents_of(Source(f"the answer of {self._server}", io.BytesIO(body)))
             if page.total is None:
                 raise JoulebookError(f"{self._server} did not answer as OAR's REST API does. Check manager.rest_url.")
@@ -205,13 +204,11 @@ class RestClient:
         return found[1] == b"3"
 
     def _get(self, target: str) -> bytes:
-        table = self._table
         # OAR 2 answers in the type of the request.
         headers = {"Accept": "application/json", "Content-Type": "application/json"}
         if path := token_file(self._settings):
-            secret = read_secret(path)
-            pair = base64.b64encode(f"{table.rest_user}:{secret}".encode()).decode()
-            headers["Authorization"] = f"Basic {pair}" if table.rest_user else f"Bearer {secret}"
+            user, secret = self._table.rest_user, read_secret(path)
+            headers["Authorization"] = basic_authorization(user, secret) if user else f"Bearer {secret}"
         with closing(http_client(self._settings, self._url)) as client:
             reply = client.request("GET", target, headers=headers)
         if reply.status != 200:

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from joulebook.core.errors import UsageError
 from joulebook.core.jobs import Job, JobQuery, Listing
-from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
 from joulebook.io.inputs import decode
@@ -60,7 +59,7 @@ def _kept_idle(nodes: Sequence[str], reserve: int) -> str:
     return ",".join(counted)
 
 
-class Slurm:
+class Slurm(protocol.Manager):
     abilities = protocol.Abilities(
         title="Slurm",
         export_command=columns.EXPORT_COMMAND,
@@ -94,9 +93,6 @@ class Slurm:
             return read_dumps(
                 [protocol.Source("sacct", output, "utf-8") for output in outputs], replace(options, columns=())
             )
-
-    def nodes(self) -> list[NodeInfo]:
-        return self.feed().nodes()
 
     def feed(self) -> protocol.Feed:
         # Imported here, as the levers are, since a report needs neither.

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from datetime import UTC
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
-from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Raw, Struct
@@ -20,7 +19,7 @@ from joulebook.core.jobs import Job, JobKey, Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.io.http import HttpClient
+from joulebook.io.http import HttpClient, with_query
 from joulebook.io.secrets import read_secret
 from joulebook.managers.feeds import MAX_REPLY_BYTES, TIMEOUT_S, http_client, token_file
 from joulebook.managers.protocol import ReadOptions, Source
@@ -93,7 +92,7 @@ class _RestClient:
         if (service, path) == ("slurmdb", "jobs") and b'"show_duplicates"' in description:
             query["show_duplicates"] = "true"
         try:
-            return self._get(f"{service}/{version}/{path}" + (f"?{urlencode(query)}" if query else ""))
+            return self._get(with_query(f"{service}/{version}/{path}", query))
         except JoulebookError:
             self._versions = None  # It may come back upgraded.
             raise

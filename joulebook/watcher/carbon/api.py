@@ -15,7 +15,7 @@ from joulebook.core.errors import InputError, JoulebookError, SettingsError
 from joulebook.core.settings import Settings
 from joulebook.core.settings.site import Carbon
 from joulebook.core.text import printable
-from joulebook.io.http import HttpClient, Reply
+from joulebook.io.http import HttpClient, Reply, without_secrets
 from joulebook.watcher.carbon.protocol import RefusedError, ThrottledError
 
 Shape = TypeVar("Shape")
@@ -39,7 +39,7 @@ class Api:
                 headers={"Accept": "application/json"},
                 timeout_s=_TIMEOUT_S,
                 max_reply_bytes=_MAX_REPLY_BYTES,
-                ca_file=None if ca_file is None else str(ca_file),
+                ca_file=ca_file,
             )
         except SettingsError as error:
             raise SettingsError(f"carbon.url: {error}") from None
@@ -103,9 +103,7 @@ def time_s(text: str) -> float:
 
 
 def _quoted(reply: Reply, credentials: Mapping[str, str]) -> str:
-    text = reply.body.decode(errors="replace")
-    for header in credentials.values():
-        text = text.replace(header.split()[-1], "...")  # A server may repeat what it was sent.
+    text = without_secrets(reply.body.decode(errors="replace"), credentials)
     return printable(" ".join(text.split())[:_MAX_QUOTED]) or "no reason given"
 
 

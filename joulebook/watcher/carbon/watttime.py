@@ -2,7 +2,6 @@
 
 import logging
 import time
-from base64 import b64encode
 
 from msgspec import Struct
 
@@ -10,6 +9,7 @@ from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import DAY_S
 from joulebook.core.zones import utc_text
+from joulebook.io.http import basic_authorization
 from joulebook.io.secrets import read_secret
 from joulebook.watcher.carbon.api import Api, check_settings, checked_zone, time_s
 from joulebook.watcher.carbon.protocol import Feed, Point, RefusedError
@@ -102,7 +102,7 @@ class WattTime:
                 return self._api.get(path, _Signal, query, {"Authorization": f"Bearer {self._token}"})
             except RefusedError:
                 self._token_until_s = 0  # It may have ended early.
-        basic = b64encode(f"{self._username}:{read_secret(self._password_path)}".encode()).decode()
-        self._token = self._api.get("login", _Login, credentials={"Authorization": f"Basic {basic}"}).token
+        basic = basic_authorization(self._username, read_secret(self._password_path))
+        self._token = self._api.get("login", _Login, credentials={"Authorization": basic}).token
         self._token_until_s = time.monotonic() + _TOKEN_KEPT_S
         return self._api.get(path, _Signal, query, {"Authorization": f"Bearer {self._token}"})

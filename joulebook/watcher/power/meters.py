@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from joulebook.collector.sensors.protocol import SensorContext, SensorUnavailableError
-from joulebook.collector.sensors.redfish import Redfish, dig, reading
+from joulebook.collector.sensors.redfish import Redfish, dig, is_enabled, reading
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.settings import Settings
 from joulebook.core.settings.power import MAX_WATTS, Meter
@@ -45,8 +45,7 @@ class RedfishMeter(Redfish):
             if dig(resource, "ReadingType") == "Power"
             else dig(resource, "PowerWatts", "Reading")
         )
-        is_enabled = dig(resource, "Status", "State") in (None, "Enabled")
-        if is_enabled and type(watts) in (int, float) and 0 <= watts <= MAX_WATTS:
+        if is_enabled(resource) and type(watts) in (int, float) and 0 <= watts <= MAX_WATTS:
             return float(watts)
         raise SensorUnavailableError(f"{self.url} has no reading of power", "Name a resource that has PowerWatts.")
 

@@ -1,6 +1,5 @@
 """Writes to the time-series server through influxdb-client, and reads from VictoriaMetrics' export."""
 
-import base64
 import math
 from collections.abc import Iterable
 from typing import Any, Self
@@ -12,7 +11,7 @@ from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import MIB
-from joulebook.io.http import HttpClient, HttpError
+from joulebook.io.http import HttpClient, HttpError, basic_authorization, without_secrets
 from joulebook.io.secrets import read_secret
 from joulebook.store.sql import in_groups
 from joulebook.watcher.timeseries.lines import SeriesKey, series_key
@@ -55,15 +54,21 @@ class Server:
             self._write_url += f"/insert/{table.tenant}/influx"
             self._read_url += f"/select/{table.tenant}/prometheus"
         self._writer: Any = None
-        self._reader: HttpClient | None = None
+        self._reader = HttpClient(
+            f"{self._read_url}/api/v1/export",
+            headers={**self._headers, "Content-Type": "application/x-www-form-urlencoded"},
+            timeout_s=table.timeout_s,
+            max_reply_bytes=_MAX_EXPORT_BYTES,
+            ca_file=self._ca_file,
+        )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for client in (self._writer, self._reader):
-            if client is not None:
-                client.close()
+        self._reader.close()
+        if self._writer is not None:
+            self._writer.close()
 
     def write(self, lines: Iterable[str]) -> None:
         """Without the client's own buffer and retries, which a restart would lose."""
@@ -97,14 +102,6 @@ class Server:
 
     def read(self, selector: str, since_ms: int, until_ms: int) -> dict[SeriesKey, dict[int, float]]:
         """A reading that was written twice counts once, and two that disagree give NaN."""
-        if self._reader is None:
-            self._reader = HttpClient(
-                f"{self._read_url}/api/v1/export",
-                headers={**self._headers, "Content-Type": "application/x-www-form-urlencoded"},
-                timeout_s=self._table.timeout_s,
-                max_reply_bytes=_MAX_EXPORT_BYTES,
-                ca_file=self._ca_file,
-            )
         asked = {"match[]": selector, "start": since_ms // 1000, "end": until_ms // 1000 + 1}
         try:
             reply = self._reader.request("POST", body=urlencode(asked | {"deny_partial_response": 1}).encode())
@@ -124,9 +121,7 @@ class Server:
         return found
 
     def _answered(self, url: str, status: int, body: str | bytes) -> str:
-        said = body.decode(errors="replace") if isinstance(body, bytes) else str(body)
-        for header in self._headers.values():
-            said = said.replace(header.partition(" ")[2], "...")
+        said = without_secrets(body.decode(errors="replace") if isinstance(body, bytes) else str(body), self._headers)
         return f"{_host(url)} answered {status}: {printable(said.strip()[:300])} {_ADVICE.get(status, '')}".rstrip()
 
 
@@ -137,8 +132,7 @@ def authorization(settings: Settings) -> dict[str, str]:
         token = read_secret(settings.path(table.token_file))
         return {"Authorization": f"{'Token' if table.kind == 'influxdb' else 'Bearer'} {token}"}
     if table.password_file:
-        pair = f"{table.username}:{read_secret(settings.path(table.password_file))}"
-        return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
+        return {"Authorization": basic_authorization(table.username, read_secret(settings.path(table.password_file)))}
     return {}
 
 

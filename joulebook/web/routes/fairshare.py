@@ -8,9 +8,8 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 
-from joulebook.books.site import known_subtree
+from joulebook.books.fairshare import selected
 from joulebook.core.accounts import FAIRSHARE_PATH, ShareList
-from joulebook.reports.fairshare import selected
 from joulebook.web.access import FACTOR_READERS, JOB_READERS, Caller, factor_visibility
 from joulebook.web.bodies import answers, polled_response
 from joulebook.web.context import Context, TheContext, require
@@ -50,6 +49,5 @@ def visible_shares(
 ) -> ShareList:
     with context.books.database.read() as connection:
         allows = factor_visibility(caller, connection).allows
-        subtree = known_subtree(connection, context.books.site.settings, [account] if account else [])
-    shares = selected(found.shares, user, subtree)
+        shares = selected(connection, context.books.site, found, user, account).shares
     return replace(found, shares=[one for one in shares if allows(one.user, one.account)])

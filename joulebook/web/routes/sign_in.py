@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from joulebook.books.books import Books
-from joulebook.core.wire import LINKS_PATH, SIGN_IN_PATH, USER_NAME, SignInLink, sign_in_link
+from joulebook.core.wire import LINKS_PATH, SIGN_IN_PATH, USER_NAME, SignInLink
 from joulebook.store import tokens
 from joulebook.web.access import link_grant
 from joulebook.web.bodies import RefusalError, answers, json_response
@@ -34,10 +34,8 @@ async def create_sign_in_link(
     if user is not None and not USER_NAME.fullmatch(user):
         raise RefusalError(422, f"{user!r} is not a user's name.")
     grant, web = link_grant(caller, user, admin), books.site.settings.web
-    create = partial(tokens.create_link, grant=grant, expires_s=time.time() + web.link_s)
-    code = await asyncio.wrap_future(books.database.submit(create))
-    link = SignInLink(url=sign_in_link(web.url, code), role=grant.role, user=grant.user, lasts_s=web.link_s)
-    return json_response(link, 201)
+    issue = partial(tokens.issue_link, grant=grant, url=web.url, now_s=time.time(), lasts_s=web.link_s)
+    return json_response(await asyncio.wrap_future(books.database.submit(issue)), 201)
 
 
 @_pages.get(SIGN_IN_PATH)

@@ -81,13 +81,13 @@ class Cluster:
         jobs: Counter[str] = Counter()
         visited: set[str] = set()
         # The name is cut short and comes last, since it is the user's text.
-        for line in _said("squeue", "--all", "--noheader", "--states=RUNNING", "--format=%A|%N|%16j").splitlines():
+        for line in text_of(["squeue", "--all", "--noheader", "--states=RUNNING", "--format=%A|%N|%16j"]).splitlines():
             if found := re.fullmatch(r"\d+\|([^|\s]+)\|(.*)", line):
                 with contextlib.suppress(InputError):
                     (visited if found[2].startswith(JOB_NAME_PREFIX) else jobs).update(expand_hosts(found[1]))
         if self._jobs_are_private:
             # Others' jobs are hidden, but the CPUs that they hold are not.
-            listed = _said("sinfo", "--all", "--noheader", "--Node", "--format=%N %C")
+            listed = text_of(["sinfo", "--all", "--noheader", "--Node", "--format=%N %C"])
             for node, held in re.findall(r"^(\S+) (\d+)/", listed, re.MULTILINE):
                 if int(held) > (node in visited):
                     jobs[node] = max(jobs[node], 1)
@@ -111,7 +111,7 @@ class Cluster:
         ]
         self._has_submitted = True
         try:
-            said = _said(*words)
+            said = text_of(words)
         except JoulebookError as error:
             if re.search("(Max|Grp)SubmitJob", str(error)):
                 raise SubmitLimitError(str(error)) from None
@@ -123,12 +123,12 @@ class Cluster:
 
     def states(self, job_ids: Sequence[str]) -> dict[str, tuple[Phase, str]]:
         """Of these jobs, and of any other that this run has in the queue."""
-        listed = _said("squeue", "--all", "--noheader", "--states=all", *self._own, "--format=%A|%T|%r")
+        listed = text_of(["squeue", "--all", "--noheader", "--states=all", *self._own, "--format=%A|%T|%r"])
         found = {job_id: _phase(state, why) for job_id, state, why in re.findall(r"(?m)^(\d+)\|(\w+)\|(.*)", listed)}
         if gone := [job_id for job_id in job_ids if job_id not in found]:
             # The controller forgets a job MinJobAge after its end.
             with contextlib.suppress(JoulebookError):
-                ended = _said("sacct", "-nPX", f"--jobs={','.join(gone)}", "--format=JobIDRaw,State")
+                ended = text_of(["sacct", "-nPX", f"--jobs={','.join(gone)}", "--format=JobIDRaw,State"])
                 phases = {job_id: _phase(state, "") for job_id, state in re.findall(r"(?m)^(\d+)\|(\w+)", ended)}
                 found |= {job_id: phase for job_id, phase in phases.items() if phase[0] in ("sampled", "failed")}
         lost: tuple[Phase, str] = ("failed", "Slurm no longer knows its job")
@@ -136,12 +136,12 @@ class Cluster:
 
     def cancel(self, job_ids: Sequence[str]) -> None:
         if job_ids:
-            _said("scancel", "--quiet", *job_ids)
+            text_of(["scancel", "--quiet", *job_ids])
 
     def cancel_all(self) -> None:
         """Those of this run, and no others."""
         if self._has_submitted:
-            _said("scancel", "--quiet", *self._own, advice=f"Run: scancel --name={self.job_name}")
+            text_of(["scancel", "--quiet", *self._own], advice=f"Run: scancel --name={self.job_name}")
 
 
 def read_partitions(listed: Iterable[Mapping[str, str]], *, tiers_preempt: bool, is_root: bool) -> list[Partition]:
@@ -224,10 +224,6 @@ def _phase(state: str, reason: str) -> tuple[Phase, str]:
     if state in _RUNNING:
         return "running", ""
     return ("sampled", "") if state == "COMPLETED" else ("failed", f"its job ended as {state}")
-
-
-def _said(*words: str, advice: str = "") -> str:
-    return text_of(list(words), advice=advice)
 
 
 def _groups() -> tuple[str, ...]:

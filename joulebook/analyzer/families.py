@@ -3,19 +3,60 @@
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+from msgspec import Struct
+from msgspec.structs import asdict
+
 from joulebook.analyzer.advice.judging import Rulebook, load_rulebook, traits_of
 from joulebook.analyzer.efficiency import gpu_efficiency
-from joulebook.analyzer.totals import time_span_s, total
-from joulebook.core.families import Family, Problem, Tally, family_key, in_families
+from joulebook.analyzer.totals import Totals, time_span_s, total
+from joulebook.core.families import FamilyKey, family_key, in_families
 from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Job
-from joulebook.core.results import Finding, JobReport
+from joulebook.core.results import Finding, JobReport, Suggestion
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
 
 HISTORY_ROWS = 6
 
 _Hits = list[tuple[int, Finding]]  # with the position of the run
+
+
+class Tally(Totals, frozen=True, gc=False, kw_only=True):
+    """Some runs of a family, added up."""
+
+    first_s: float | None  # the first start
+    gpu_utilization: float | None  # weighted by the GPUs that each run held, and for how long
+    rules: tuple[str, ...]  # those that found something
+
+
+class Problem(Struct, frozen=True, gc=False, kw_only=True):
+    """One rule's findings across a family."""
+
+    rule: str
+    message: str  # of the last run that had it
+    job_id: str  # that run
+    runs: int  # how many had it
+    clean_runs: int  # later ones that could have had it and did not
+    fixed: bool
+    since_s: float | None  # when the first clean run started if it is fixed, else the first run that had it
+    at_stake_j: float | None  # over the runs that had it
+
+
+class Family(Struct, frozen=True, kw_only=True):
+    key: FamilyKey
+    runs: Sequence[JobReport]  # in the order of their submission
+    total: Tally
+    history: tuple[Tally, ...]  # a few stretches of consecutive runs, the oldest first
+    problems: tuple[Problem, ...]  # those that stand first, then by the energy at stake
+
+    @property
+    def latest(self) -> Job:
+        return self.runs[-1].job
+
+    @property
+    def suggestion(self) -> Suggestion | None:
+        """All its runs have the same, but one with no finding has it only if it changes the request."""
+        return next((run.suggestion for run in self.runs if run.suggestion), None)
 
 
 def families(reports: Iterable[JobReport], settings: Settings) -> list[Family]:
@@ -37,24 +78,10 @@ def families(reports: Iterable[JobReport], settings: Settings) -> list[Family]:
 
 
 def tally(runs: Sequence[JobReport]) -> Tally:
-    totals = total(runs)
-    first_s, last_s = time_span_s(runs) or (None, None)
+    first_s, _ = time_span_s(runs) or (None, None)
     return Tally(
-        runs=totals.jobs,
-        failed_runs=totals.failed_jobs,
+        **asdict(total(runs)),
         first_s=first_s,
-        last_s=last_s,
-        longest_s=max(run.job.elapsed_s or 0 for run in runs),
-        peak_memory_bytes=max(run.job.peak_memory_bytes or 0 for run in runs) or None,
-        cpu_hours=totals.cpu_hours,
-        gpu_hours=totals.gpu_hours,
-        energy_j=totals.energy_j,
-        energy_basis=totals.energy_basis,
-        facility_energy_j=totals.facility_energy_j,
-        wasted_energy_j=totals.wasted_energy_j,
-        co2e_g=totals.co2e_g,
-        cpu_efficiency=totals.cpu_efficiency,
-        memory_efficiency=totals.memory_efficiency,
         gpu_utilization=_gpu_utilization(runs),
         rules=tuple(dict.fromkeys(finding.rule for run in runs for finding in run.findings)),
     )
@@ -123,7 +150,6 @@ def _problem(runs: Sequence[JobReport], hits: _Hits, rulebook: Rulebook, min_run
     fixed = len(clean) >= min_runs and len(clean) > longest_lull
     return Problem(
         rule=finding.rule,
-        severity=finding.severity,
         message=finding.message,
         job_id=last.job.id,
         runs=len({index for index, _ in hits}),

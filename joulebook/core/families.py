@@ -1,14 +1,12 @@
-"""A family is a user's jobs with one name and one script. Energy is before PUE, and unknown is None."""
+"""A family is a user's jobs with one name and one script."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from joulebook.core.jobs import Job
-from joulebook.core.results import Basis, JobReport, Severity, Suggestion
+from joulebook.core.results import JobReport
 
 
 class FamilyKey(NamedTuple):
@@ -52,56 +50,3 @@ def in_families(reports: Iterable[JobReport]) -> Iterator[list[JobReport]]:
 def in_order_of_submission(report: JobReport) -> tuple[float, float, int, str]:
     job = report.job
     return job.submit_s or job.start_s or job.end_s or 0, job.start_s or 0, len(job.id), job.id
-
-
-class Tally(Struct, frozen=True, gc=False, kw_only=True):
-    """Some runs of a family, added up. The efficiencies are weighted by what each run held, and for how long."""
-
-    runs: int
-    failed_runs: int
-    first_s: float | None  # the first start
-    last_s: float | None  # the last start or end
-    longest_s: float
-    peak_memory_bytes: int | None
-    cpu_hours: float | None
-    gpu_hours: float | None
-    energy_j: float | None
-    energy_basis: Basis | None
-    facility_energy_j: float | None
-    wasted_energy_j: float | None
-    co2e_g: float | None
-    cpu_efficiency: float | None
-    memory_efficiency: float | None
-    gpu_utilization: float | None
-    rules: tuple[str, ...]  # those that found something
-
-
-class Problem(Struct, frozen=True, gc=False, kw_only=True):
-    """One rule's findings across a family."""
-
-    rule: str
-    severity: Severity
-    message: str  # of the last run that had it
-    job_id: str  # that run
-    runs: int  # how many had it
-    clean_runs: int  # later ones that could have had it and did not
-    fixed: bool
-    since_s: float | None  # when the first clean run started if it is fixed, else the first run that had it
-    at_stake_j: float | None  # over the runs that had it
-
-
-class Family(Struct, frozen=True, kw_only=True):
-    key: FamilyKey
-    runs: Sequence[JobReport]  # in the order of their submission
-    total: Tally
-    history: tuple[Tally, ...]  # a few stretches of consecutive runs, the oldest first
-    problems: tuple[Problem, ...]  # those that stand first, then by the energy at stake
-
-    @property
-    def latest(self) -> Job:
-        return self.runs[-1].job
-
-    @property
-    def suggestion(self) -> Suggestion | None:
-        """All its runs have the same, but one with no finding has it only if it changes the request."""
-        return next((run.suggestion for run in self.runs if run.suggestion), None)

@@ -78,7 +78,7 @@ def problem(reports, rule="cpu-underuse"):
 def test_cluster_user_name_and_script_each_part_families():
     others = [run(2, cluster="b"), run(3, user="bob"), run(4, name="test"), run(5, script="other.sh")]
     waiting = run(6, name="waits", state="PENDING", elapsed_s=0, start_s=None)
-    assert [found.total.runs for found in gathered([*others, *runs(2), waiting])] == [2, 1, 1, 1, 1]
+    assert [found.total.jobs for found in gathered([*others, *runs(2), waiting])] == [2, 1, 1, 1, 1]
 
 
 def test_efficiencies_are_weighted_by_time_held():
@@ -89,13 +89,13 @@ def test_efficiencies_are_weighted_by_time_held():
         ]
     ).total
     assert (total.cpu_efficiency, total.gpu_utilization) == pytest.approx((0.25, 0.4))
-    assert (total.energy_j, total.co2e_g, total.longest_s) == (1_296_000, 108, 3 * HOUR_S)
+    assert (total.energy_j, total.co2e_g) == (1_296_000, 108)
 
 
 def test_a_long_history_is_a_few_rows_that_add_up():
     found = family([*runs(50, first=50), *runs(50, busy=8)])
     assert len(found.history) == 6
-    assert sum(row.runs for row in found.history) == 100
+    assert sum(row.jobs for row in found.history) == 100
     assert sum(row.energy_j for row in found.history) == found.total.energy_j
     assert ["cpu-underuse" in row.rules for row in found.history] == [True] * 3 + [False] * 3
 
@@ -247,10 +247,10 @@ def test_a_suggestion_fits_every_run_and_never_lowers_what_ran_out(fields):
     suggestion, states = found.suggestion, {own["state"] for own in fields}
     assert (suggestion.cpus or 32) * 1.05 >= max(own["busy"] for own in fields)
     if suggestion.memory_bytes:
-        assert suggestion.memory_bytes > found.total.peak_memory_bytes
+        assert suggestion.memory_bytes > max(one.job.peak_memory_bytes or 0 for one in found.runs)
         assert "OUT_OF_MEMORY" not in states or suggestion.memory_bytes > found.latest.memory_bytes
     if suggestion.time_limit_s:
-        assert suggestion.time_limit_s > found.total.longest_s
+        assert suggestion.time_limit_s > max(one.job.elapsed_s for one in found.runs)
         assert "TIMEOUT" not in states or suggestion.time_limit_s >= found.latest.time_limit_s
 
 

@@ -6,12 +6,11 @@ from heapq import nlargest
 
 from msgspec import Struct
 
-from joulebook.analyzer.families import families, tally
+from joulebook.analyzer.families import Family, Problem, Tally, families, tally
 from joulebook.analyzer.footprint import Footprint, add
 from joulebook.analyzer.gains import ANSWERED_BY, KILLS, add_gains
 from joulebook.analyzer.totals import fold_arrays
 from joulebook.core import quantities as show
-from joulebook.core.families import Family, Problem, Tally
 from joulebook.core.grouping import gathered
 from joulebook.core.results import EASIEST_FIRST, Explanation, JobReport, Report, Suggestion
 from joulebook.core.settings import Settings
@@ -119,7 +118,7 @@ def _fix(family: Family, standing: Sequence[Problem], explanations: Mapping[str,
     return records.Fix(
         user=family.key.user,
         name=records.family_name(family.latest),
-        runs=family.total.runs,
+        runs=family.total.jobs,
         first_s=family.total.first_s,
         title=explanations[first.rule].title,
         rule=first.rule,
@@ -292,7 +291,7 @@ def _latest(subject: _Subject, runs: Sequence[JobReport], zone: tzinfo) -> Table
         job, total = tasks[0].job, tally(tasks)
         job_id = job.array_id if len(tasks) > 1 and job.array_id else job.id
         if len(tasks) > 1:
-            state = f"{len(tasks):,} tasks" + (f", {total.failed_runs:,} failed" if total.failed_runs else "")
+            state = f"{len(tasks):,} tasks" + (f", {total.failed_jobs:,} failed" if total.failed_jobs else "")
         else:
             state = "" if job.state == "COMPLETED" else records.clipped(job.state or "").lower().replace("_", " ")
         note = ", ".join(filter(None, (records.clipped(job_id), short_date(total.first_s, zone), state)))
@@ -347,13 +346,13 @@ def _histories(subject: _Subject, active: Sequence[ActiveFamily], report: Report
             + (
                 f"fixed since {short_date(problem.since_s, zone)}."
                 if problem.fixed
-                else f"{problem.runs:,} of {family.total.runs:,} runs."
+                else f"{problem.runs:,} of {family.total.jobs:,} runs."
             )
             for problem in own
         ]
         rows = tuple(
             Row(
-                (short_date(stretch.first_s, zone), f"{stretch.runs:,}", *(one.text((), stretch) for one in metrics)),
+                (short_date(stretch.first_s, zone), f"{stretch.jobs:,}", *(one.text((), stretch) for one in metrics)),
                 rules=_rules(subject, stretch),
             )
             for stretch in family.history

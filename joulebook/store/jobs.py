@@ -17,6 +17,7 @@ from sqlalchemy import Connection, select
 from joulebook.analyzer.job_records import better_record, is_requeue_of, is_rest_of
 from joulebook.core.grouping import grouped
 from joulebook.core.jobs import Job, JobKey
+from joulebook.core.records import recast
 from joulebook.core.units import HOUR_S
 from joulebook.store import sql
 from joulebook.store.events import add_events
@@ -390,15 +391,4 @@ def _change(job: Job, time_s: float | None) -> JobChange:
         happened = None if time_s is None else _EPOCH + timedelta(seconds=round(time_s))
     except OverflowError:
         happened = None
-    return JobChange(
-        job=job.id,
-        array=job.array_id,
-        attempt=job.attempt,
-        cluster=job.cluster,
-        name=job.name,
-        partition=job.partition,
-        state=job.state,
-        exit_code=job.exit_code,
-        nodes=job.node_list,
-        happened=happened,
-    )
+    return recast(job, JobChange, job=job.id, array=job.array_id, nodes=job.node_list, happened=happened)

@@ -5,6 +5,7 @@ from sqlalchemy import Connection
 from joulebook.books.site import Site
 from joulebook.core.grouping import gathered
 from joulebook.core.power import Level, NodePower, TemporaryCap
+from joulebook.core.records import recast
 from joulebook.core.wire.power import CapEntry, LevelEntry, NextCap, NodeEntry, PowerView
 from joulebook.core.zones import utc_moment
 from joulebook.store.power import standing_caps
@@ -21,13 +22,10 @@ def power_view(
     while waiting:
         levels.append(level_entry(level := waiting.pop()))
         waiting += reversed(children.get(level.name, []))
-    return PowerView(
+    return recast(
+        levels[0],
+        PowerView,
         time=utc_moment(now_s),
-        watts=levels[0].watts,
-        cap_watts=levels[0].cap_watts,
-        headroom_watts=levels[0].headroom_watts,
-        age_s=levels[0].age_s,
-        state=levels[0].state,
         levels=levels,
         caps=[cap_entry(cap, in_full=in_full) for cap in standing_caps(connection, now_s)],
         nodes=[_node_entry(node, now_s) for node in signal.nodes.values()] if with_nodes and in_full else None,
@@ -37,24 +35,17 @@ def power_view(
 def level_entry(level: Level) -> LevelEntry:
     is_known = bool(level.nodes) or level.age_s is not None
     change = next((one for one in level.coming if one.cap_watts != level.cap_watts), None)
-    return LevelEntry(
-        name=level.name,
-        kind=level.kind,
-        parent=level.parent,
+    return recast(
+        level,
+        LevelEntry,
         watts=_rounded(level.watts) if is_known else None,
-        cap_watts=level.cap_watts,
         headroom_watts=_rounded(level.headroom_watts) if is_known else None,
         age_s=_rounded(level.age_s),
-        state=level.state,
         cap_source=level.cap.source if level.cap else None,
         next_cap=NextCap(utc_moment(change.at_s), change.cap_watts) if change else None,
-        source=level.source,
-        meter_silent=level.meter_silent,
         modelled_watts=round(level.modelled_watts, 1),
         silent_watts=round(level.silent_watts, 1),
         nodes=len(level.nodes),
-        silent_nodes=level.silent_nodes,
-        off_nodes=level.off_nodes,
     )
 
 

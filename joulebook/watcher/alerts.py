@@ -24,6 +24,7 @@ from joulebook.analyzer.alerts import (
 from joulebook.books.site import known_subtree
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import chunks
 from joulebook.core.jobs import UNFINISHED_STATES, Job
 from joulebook.core.plugins import plugin_names
 from joulebook.core.settings import Settings
@@ -42,7 +43,6 @@ from joulebook.store.database import Database
 from joulebook.store.events import add_event
 from joulebook.store.jobs import jobs_by_row
 from joulebook.store.journal import Action
-from joulebook.store.sql import in_groups
 from joulebook.watcher.mail.outbox import enqueue
 
 # Tells the site's webhook of each alert. Calls wait in the database, so a slow receiver holds up nothing else.
@@ -291,7 +291,7 @@ class Alerter:
                     mails.setdefault(group, []).append(untold)
             # Where a user's limit leaves room for only some, they are those which hold the most.
             ranked = sorted(mails.values(), key=_urgency, reverse=True)
-            for some in in_groups(ranked, _MAILS_AT_A_TIME):
+            for some in chunks(ranked, _MAILS_AT_A_TIME):
                 if not stopping():
                     self._database.write(partial(self._raise, mails=some))
             self._canceller.turn(list(found.values()), earlier, stopping)

@@ -8,12 +8,12 @@ from urllib.parse import urlencode, urlsplit
 import msgspec
 
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import chunks
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import MIB
 from joulebook.io.http import HttpClient, HttpError, basic_authorization, without_secrets
 from joulebook.io.secrets import read_secret
-from joulebook.store.sql import in_groups
 from joulebook.watcher.timeseries.lines import SeriesKey, series_key
 
 _MAX_EXPORT_BYTES = 256 * MIB
@@ -72,7 +72,7 @@ class Server:
 
     def write(self, lines: Iterable[str]) -> None:
         """Without the client's own buffer and retries, which a restart would lose."""
-        for group in in_groups(lines, _LINES_A_REQUEST):
+        for group in chunks(lines, _LINES_A_REQUEST):
             self._post("\n".join(group).encode())
 
     def _post(self, body: bytes) -> None:

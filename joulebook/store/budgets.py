@@ -17,13 +17,12 @@ from joulebook.store.accounts import leaving_out
 from joulebook.store.dashboard import footprints
 from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups
 from joulebook.store.schema.site import budget_changes, budget_warnings, budgets
-from joulebook.store.sql import equal_to, has_rows, insert_rows, upsert
+from joulebook.store.sql import equal_to, has_rows, insert_rows, json_records, upsert
 from joulebook.store.summaries import read_reports, reports_by_row
 
 
 def all_budgets(connection: Connection) -> list[Budget]:
-    query = select(budgets.c.data).order_by(*budgets.primary_key)
-    return [msgspec.json.decode(data, type=Budget) for data in connection.scalars(query)]
+    return list(json_records(connection, budgets, Budget))
 
 
 def set_budgets(connection: Connection, wanted: Sequence[tuple[Budget, str | None]], by: str, now_s: float) -> int:
@@ -50,8 +49,7 @@ def delete_budget(connection: Connection, key: BudgetKey, by: str, reason: str |
 
 
 def all_changes(connection: Connection) -> list[BudgetChange]:
-    query = select(budget_changes.c.data).order_by(budget_changes.c.id)
-    return [msgspec.json.decode(data, type=BudgetChange) for data in connection.scalars(query)]
+    return list(json_records(connection, budget_changes, BudgetChange))
 
 
 def warnings_given(connection: Connection, now_s: float) -> dict[str, float]:
@@ -111,8 +109,7 @@ def _key_row(key: BudgetKey) -> dict[str, Any]:
 
 
 def _find(connection: Connection, key: BudgetKey) -> Budget | None:
-    data = connection.scalar(select(budgets.c.data).where(*equal_to(budgets, **_key_row(key))))
-    return None if data is None else msgspec.json.decode(data, type=Budget)
+    return next(json_records(connection, budgets, Budget, **_key_row(key)), None)
 
 
 def _record(

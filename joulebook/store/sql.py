@@ -7,6 +7,7 @@ from functools import cache, lru_cache, reduce
 from operator import iadd, itemgetter
 from typing import Any, TypeVar
 
+import msgspec
 from sqlalchemy import (
     BigInteger,
     Column,
@@ -71,6 +72,12 @@ def has_rows(connection: Connection, *conditions: ColumnElement[bool]) -> bool:
 
 def highest(connection: Connection, column: Column[int], *conditions: ColumnElement[bool]) -> int | None:
     return connection.execute(select(func.max(column)).where(*conditions)).scalar_one()
+
+
+def json_records(connection: Connection, table: Table, kind: type[Item], **key: object) -> Iterator[Item]:
+    """Those that a table keeps as JSON in `data`, in the order of its key."""
+    query = select(table.c.data).where(*equal_to(table, **key)).order_by(*table.primary_key)
+    return (msgspec.json.decode(data, type=kind) for data in connection.scalars(query).all())
 
 
 def select_in(connection: Connection, query: Query, column: Column[Any], values: Iterable[Any]) -> Iterator[Any]:

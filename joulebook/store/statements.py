@@ -17,7 +17,7 @@ from joulebook.store.schema import ledger as schema
 from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, stale_days, stale_jobs, summaries
 from joulebook.store.schema.samples import nodes
 from joulebook.store.schema.site import closed_statements, facility_readings
-from joulebook.store.sql import during, has_rows, insert_rows
+from joulebook.store.sql import during, has_rows, insert_rows, json_records
 from joulebook.store.summaries import ReportAssumptions, read_assumptions, read_reports
 
 UNHELD: dict[Holder, int] = {"idle": schema.IDLE_HOLDER, "system": schema.SYSTEM_HOLDER}
@@ -96,14 +96,11 @@ def covered_spans(readings: Sequence[Reading]) -> list[tuple[int, int]]:
 
 
 def read_closed(connection: Connection, since_s: int, until_s: int) -> Statement | None:
-    own = closed_statements.c
-    data = connection.scalar(select(own.data).where(own.since_s == since_s, own.until_s == until_s))
-    return None if data is None else msgspec.json.decode(data, type=Statement)
+    return next(json_records(connection, closed_statements, Statement, since_s=since_s, until_s=until_s), None)
 
 
 def all_closed(connection: Connection) -> list[Statement]:
-    query = select(closed_statements.c.data).order_by(*closed_statements.primary_key)
-    return [msgspec.json.decode(data, type=Statement) for data in connection.scalars(query)]
+    return list(json_records(connection, closed_statements, Statement))
 
 
 def close(connection: Connection, statement: Statement) -> Statement:

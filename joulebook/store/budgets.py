@@ -15,7 +15,7 @@ from joulebook.core.results import JobReport
 from joulebook.core.zones import utc_moment
 from joulebook.store.accounts import leaving_out
 from joulebook.store.dashboard import footprints
-from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups
+from joulebook.store.schema.jobs import HOLDS_RESOURCES, jobs, rollups
 from joulebook.store.schema.site import budget_changes, budget_warnings, budgets
 from joulebook.store.sql import equal_to, has_rows, insert_rows, json_records, upsert
 from joulebook.store.summaries import read_reports, reports_by_row
@@ -79,8 +79,7 @@ def use(
 
 
 def running_jobs(connection: Connection) -> Iterator[JobReport]:
-    running = (jobs.c.last_s == OPEN_END_S, jobs.c.state != "PENDING", jobs.c.parent_row.is_(None))
-    return (stored.report for stored in read_reports(connection, JobQuery(), *running))
+    return (stored.report for stored in read_reports(connection, JobQuery(), HOLDS_RESOURCES))
 
 
 def completed_runs(

@@ -15,7 +15,7 @@ from joulebook.core.feedback import Claim
 from joulebook.core.jobs import Job
 from joulebook.store.schema.base import notes
 from joulebook.store.schema.control import claims, journal
-from joulebook.store.schema.jobs import OPEN_END_S, decode_job, jobs, stale_jobs
+from joulebook.store.schema.jobs import HOLDS_RESOURCES, OPEN_END_S, decode_job, jobs, stale_jobs
 from joulebook.store.schema.site import budget_changes
 from joulebook.store.sql import change_in, delete_rows, equal_to, has_rows, highest, select_in, upsert
 
@@ -164,7 +164,7 @@ def pending_jobs(connection: Connection) -> list[PendingJob]:
 
 def started_targets(connection: Connection, cluster: str) -> set[str]:
     """The jobs that hold resources, as a lever names them."""
-    started = (jobs.c.last_s == OPEN_END_S, jobs.c.state != "PENDING", jobs.c.cluster == cluster)
+    started = (HOLDS_RESOURCES, jobs.c.cluster == cluster)
     names = connection.scalars(select(func.coalesce(jobs.c.raw_id, jobs.c.job_id)).where(*started))
     return {f"{cluster}/{name}" for name in names}
 

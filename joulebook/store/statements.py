@@ -1,7 +1,6 @@
 """What a statement needs beside the daily sums, the facility's meters, and the statements that were closed."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, func, select
@@ -14,21 +13,20 @@ from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import SLOT_S
 from joulebook.store.dashboard import Holder, days_of_jobs
 from joulebook.store.schema import ledger as schema
-from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, stale_days, stale_jobs, summaries
+from joulebook.store.schema.jobs import HOLDS_RESOURCES, OPEN_END_S, job_days, jobs, stale_days, stale_jobs, summaries
 from joulebook.store.schema.samples import nodes
 from joulebook.store.schema.site import closed_statements, facility_readings
 from joulebook.store.sql import during, has_rows, insert_rows, json_records
-from joulebook.store.summaries import ReportAssumptions, read_assumptions, read_reports
+from joulebook.store.summaries import ReportAssumptions, ran_during, read_assumptions, read_reports
 
 UNHELD: dict[Holder, int] = {"idle": schema.IDLE_HOLDER, "system": schema.SYSTEM_HOLDER}
-_OUTERMOST = jobs.c.parent_row.is_(None)
 
 
 def jobs_of_day(connection: Connection, day_s: int) -> Iterator[tuple[JobReport, Footprint]]:
     """Each job whose energy is known, with its part in that day."""
     parts = {row_id: part for row_id, _, part in days_of_jobs(connection, job_days.c.day_s == day_s)}
     ran = jobs.c.id.in_(select(job_days.c.job_row).where(job_days.c.day_s == day_s, job_days.c.energy_mj.is_not(None)))
-    return ((report, parts[row_id]) for row_id, report, _ in read_reports(connection, JobQuery(), ran, _OUTERMOST))
+    return ((report, parts[row_id]) for row_id, report, _ in read_reports(connection, JobQuery(), ran))
 
 
 def unheld_profile(connection: Connection, holder: Holder, cluster: str, since_s: int, until_s: int) -> list[Spread]:
@@ -51,7 +49,7 @@ def charges_have_expired(connection: Connection, day_s: int) -> bool:
 
 def assumptions_of(connection: Connection, since_s: int, until_s: int) -> list[ReportAssumptions]:
     ids = select(summaries.c.assumptions_id).join(jobs, jobs.c.id == summaries.c.job_row)
-    return read_assumptions(connection, connection.scalars(ids.where(*_overlapping(since_s, until_s)).distinct()).all())
+    return read_assumptions(connection, connection.scalars(ids.where(ran_during(since_s, until_s)).distinct()).all())
 
 
 def jobs_without_energy(connection: Connection, since_s: int, until_s: int) -> int:
@@ -61,13 +59,13 @@ def jobs_without_energy(connection: Connection, since_s: int, until_s: int) -> i
 
 
 def jobs_still_running(connection: Connection, until_s: int) -> int:
-    running = (jobs.c.last_s == OPEN_END_S, jobs.c.first_s < until_s, jobs.c.state != "PENDING", _OUTERMOST)
+    running = (HOLDS_RESOURCES, jobs.c.first_s < until_s, jobs.c.parent_row.is_(None))
     return connection.scalar(select(func.count()).select_from(jobs).where(*running)) or 0
 
 
 def is_being_worked_out(connection: Connection, since_s: int, until_s: int) -> bool:
     """Whether anything in that time waits to be charged again or summed. `since_s` is a day's start."""
-    ended = (*_overlapping(since_s, until_s), jobs.c.last_s < OPEN_END_S)
+    ended = (ran_during(since_s, until_s), jobs.c.last_s < OPEN_END_S)
     if has_rows(connection, jobs.c.id.in_(select(stale_jobs.c.job_row)), *ended):
         return True
     times_s = (schema.stale_slots.c.slot_s, stale_days.c.day_s, schema.stale_node_days.c.day_s)
@@ -110,7 +108,3 @@ def close(connection: Connection, statement: Statement) -> Statement:
     row = {"since_s": statement.since_s, "until_s": statement.until_s, "data": msgspec.json.encode(statement).decode()}
     insert_rows(connection, closed_statements, [row])
     return statement
-
-
-def _overlapping(since_s: int, until_s: int) -> tuple[Any, Any]:
-    return jobs.c.last_s >= since_s, jobs.c.first_s < until_s

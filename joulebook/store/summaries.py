@@ -72,12 +72,8 @@ def read_stale_jobs(connection: Connection, most: int, written: Written | None =
 
 def mark_summaries_stale(connection: Connection, since_s: int, until_s: int) -> None:
     """Those of the jobs that ran in that time. A job that only samples have named has none until they are summed."""
-    ran = select(jobs.c.id).where(
-        jobs.c.last_s >= since_s,
-        jobs.c.first_s < until_s,
-        or_(jobs.c.record.is_not(None), exists().where(summaries.c.job_row == jobs.c.id)),
-    )
-    sql.insert_selected(connection, stale_jobs, ran)
+    has_figures = or_(jobs.c.record.is_not(None), exists().where(summaries.c.job_row == jobs.c.id))
+    sql.insert_selected(connection, stale_jobs, select(jobs.c.id).where(ran_during(since_s, until_s), has_figures))
 
 
 def forget_stale_jobs(connection: Connection, row_ids: Iterable[int]) -> None:
@@ -134,6 +130,10 @@ def reports_by_row(connection: Connection, row_ids: Iterable[int]) -> Iterator[S
     """Of those that have a summary, and are not part of another job."""
     for theirs in sql.among(jobs.c.id, row_ids):
         yield from read_reports(connection, JobQuery(), theirs)
+
+
+def ran_during(since_s: int, until_s: int) -> ColumnElement[bool]:
+    return (jobs.c.last_s >= since_s) & (jobs.c.first_s < until_s)
 
 
 def job_conditions(query: JobQuery) -> list[ColumnElement[bool]]:

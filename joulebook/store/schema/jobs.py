@@ -40,6 +40,7 @@ jobs = Table(
     Index(None, "user", "last_s"),
     Index(None, "account", "last_s"),
 )
+HOLDS_RESOURCES = (jobs.c.last_s == OPEN_END_S) & (jobs.c.state != "PENDING")
 
 job_nodes = Table(
     "job_nodes",

@@ -208,19 +208,13 @@ class Books:
                     f"the {'samples' if charges_too else 'charges'} of {days.date(expired_s)} have expired, so "
                     f"nothing was recomputed. Give --since {days.date(days.end_s(expired_s))} or later.{other_way}"
                 )
-            self.database.write(partial(_mark_stale, since_s=first_s, until_s=last_s, charges_too=charges_too))
+            self.database.write(lambda connection: _mark_stale(connection, first_s, first_s, last_s, charges_too))
 
     def mark_footprints_stale(self, since_s: float, until_s: float) -> None:
         """After new carbon intensities for that time. Days whose charges have expired keep their idle figures."""
         with self.locked():
-            first_day_s = self.database.fetch(self.site.days).start_s(since_s)
-
-            def mark(connection: Connection) -> None:
-                node_days.mark_node_days_stale(connection, first_day_s, int(until_s) + 1, SAMPLES_EXPIRED)
-                summaries.mark_summaries_stale(connection, int(since_s), int(until_s) + 1)
-                rollups.mark_days_stale(connection, first_day_s, int(until_s) + 1)
-
-            self.database.write(mark)
+            day_s = self.database.fetch(self.site.days).start_s(since_s)
+            self.database.write(partial(_mark_stale, day_s=day_s, since_s=int(since_s), until_s=int(until_s) + 1))
 
     def _is_due(self, due_s: float) -> bool:
         """Nothing waits for over a slot, unless the clock has been set back."""
@@ -273,9 +267,10 @@ class Books:
         return int(self._clock() * 1000)
 
 
-def _mark_stale(connection: Connection, since_s: int, until_s: int, charges_too: bool) -> None:
+def _mark_stale(connection: Connection, day_s: int, since_s: int, until_s: int, charges_too: bool = False) -> None:
+    """`day_s` starts the day of `since_s`."""
     if charges_too:
         ledger.mark_period_stale(connection, since_s, until_s)
-    node_days.mark_node_days_stale(connection, since_s, until_s, SAMPLES_EXPIRED)
+    node_days.mark_node_days_stale(connection, day_s, until_s)
     summaries.mark_summaries_stale(connection, since_s, until_s)
-    rollups.mark_days_stale(connection, since_s, until_s)
+    rollups.mark_days_stale(connection, day_s, until_s)

@@ -48,9 +48,9 @@ _FIRST_PAGE_ROWS, _MAX_PAGE_ROWS = 1024, 16_384
 _NEED_NO_CONVERTING = (BigInteger, String, LargeBinary)
 
 
-def in_groups(items: Iterable[Item], size: int = MAX_IN) -> Iterator[list[Item]]:
+def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
     """As many at a time as one IN may hold."""
-    return chunks(items, size)
+    return chunks(items, MAX_IN)
 
 
 def fields_of(table: Table, names: Iterable[str]) -> Query:

@@ -271,6 +271,6 @@ def _mark_stale(connection: Connection, day_s: int, since_s: int, until_s: int, 
     """`day_s` starts the day of `since_s`."""
     if charges_too:
         ledger.mark_period_stale(connection, since_s, until_s)
-    node_days.mark_node_days_stale(connection, day_s, until_s)
+    node_days.mark_node_days_stale(connection, day_s, until_s, SAMPLES_EXPIRED)
     summaries.mark_summaries_stale(connection, since_s, until_s)
     rollups.mark_days_stale(connection, day_s, until_s)

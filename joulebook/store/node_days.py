@@ -13,14 +13,7 @@ from joulebook.store import sql
 from joulebook.store.jobs import mark_jobs_stale
 from joulebook.store.ledger import decode_loads
 from joulebook.store.schema.jobs import jobs, stale_days
-from joulebook.store.schema.ledger import (
-    CHARGES_EXPIRED,
-    NOTHING_EXPIRED,
-    calibrations,
-    node_days,
-    stale_node_days,
-    tallies,
-)
+from joulebook.store.schema.ledger import NOTHING_EXPIRED, calibrations, node_days, stale_node_days, tallies
 from joulebook.store.schema.samples import nodes
 
 _decode_tally = msgspec.msgpack.Decoder(NodeTally).decode
@@ -66,9 +59,9 @@ def save_node_days(connection: Connection, days: Sequence[NodeDay], now_s: int) 
     mark_jobs_stale(connection, {row_id for day in days for row_id in day.jobs})
 
 
-def mark_node_days_stale(connection: Connection, since_s: int, until_s: int) -> None:
-    """The days that start in that time, unless their charges have expired."""
-    wanted = (sql.during(node_days.c.day_s, since_s, until_s), node_days.c.expired < CHARGES_EXPIRED)
+def mark_node_days_stale(connection: Connection, since_s: int, until_s: int, most_expired: int) -> None:
+    """The days that start in that time, unless more has expired of them than `most_expired`."""
+    wanted = (sql.during(node_days.c.day_s, since_s, until_s), node_days.c.expired <= most_expired)
     sql.insert_selected(connection, stale_node_days, select(node_days.c.node_id, node_days.c.day_s).where(*wanted))
 
 

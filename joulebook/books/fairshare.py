@@ -18,6 +18,7 @@ from joulebook.books.site import Site, known_subtree, known_tree
 from joulebook.budget.fairshare.factors import Owner, Standing, standings
 from joulebook.budget.fairshare.usage import Assessor, Usage
 from joulebook.core.accounts import MalusJob, Share, ShareList
+from joulebook.core.records import recast
 from joulebook.core.settings import Settings
 from joulebook.core.units import HOUR_S
 from joulebook.core.zones import utc_text
@@ -176,15 +177,7 @@ class _Heaviest:
                     self._offer(owner, job_id, usage)
         malus_j = {job_id: joules for own in self._jobs.values() for joules, job_id in own}
         described = {
-            job_id: MalusJob(
-                id=report.job.id,
-                name=report.job.name,
-                malus_j=malus_j[job_id],
-                cpus=report.job.cpus,
-                cpu_efficiency=report.cpu_efficiency,
-                gpus=report.job.gpus,
-                gpu_utilization=report.job.gpu_utilization,
-            )
+            job_id: recast(report.job, MalusJob, malus_j=malus_j[job_id], cpu_efficiency=report.cpu_efficiency)
             for job_id, report, _ in reports_by_row(connection, malus_j)
         }
         explained = []

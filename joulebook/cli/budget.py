@@ -10,8 +10,9 @@ from msgspec import to_builtins
 from joulebook.cli.arguments import Actions, add_source_arguments, database_files, places_of
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
 from joulebook.cli.progress import say, warn
-from joulebook.core.budgets import MONTHS, Amounts, Budget, check_budget, holder_name, kept_reason, parse_edge
+from joulebook.core.budgets import MONTHS, Budget, BudgetTerms, budget_of, holder_name, kept_reason, parse_edge
 from joulebook.core.errors import JoulebookError, UsageError
+from joulebook.core.records import recast
 from joulebook.core.settings import Settings
 from joulebook.core.zones import DAY_FIRST
 from joulebook.reports.budgets import change_row, entry_row, shown_amounts, shown_period
@@ -90,17 +91,7 @@ def _lines(row: dict[str, str]) -> Iterator[dict[str, str]]:
 
 
 def _set(arguments: Namespace, settings: Settings) -> None:
-    budget = Budget(
-        account=arguments.account,
-        user=arguments.user,
-        cluster=arguments.cluster,
-        since_s=parse_edge(arguments.since, settings.zone),
-        until_s=_time_s(arguments.until, settings),
-        renews=arguments.renews,
-        carry_over=arguments.carry_over,
-        limits=Amounts(arguments.kwh, arguments.co2e_kg, arguments.cost),
-    )
-    check_budget(budget)
+    budget = budget_of(recast(arguments, BudgetTerms), settings.zone)
     _save([(budget, kept_reason(arguments.reason))], arguments, settings)
     limits = " and ".join(shown_amounts(budget.limits, settings.cost.currency))
     each = f" a {budget.renews}" if budget.renews else ""

@@ -215,6 +215,21 @@ def check_budget(budget: Budget) -> None:
         raise UsageError(f"a limit must be a number from 0 to {MAX_LIMIT:g}.")
 
 
+def budget_of(terms: BudgetTerms, zone: tzinfo) -> Budget:
+    budget = Budget(
+        account=terms.account,
+        user=terms.user,
+        cluster=terms.cluster,
+        since_s=parse_edge(terms.since, zone),
+        until_s=None if terms.until is None else parse_edge(terms.until, zone),
+        renews=terms.renews,
+        carry_over=terms.carry_over,
+        limits=Amounts(terms.kwh, terms.co2e_kg, terms.cost),
+    )
+    check_budget(budget)
+    return budget
+
+
 def kept_reason(reason: str | None) -> str | None:
     if reason and len(reason) > MAX_REASON_CHARACTERS:
         raise UsageError(f"the reason is longer than {MAX_REASON_CHARACTERS:,} characters. Shorten it.")

@@ -133,27 +133,14 @@ async def _save(context: Context, caller: Caller, terms: Sequence[budgets.Budget
         wanted = []
         for number, one in enumerate(terms):
             try:
-                wanted.append((_budget(one, context.books.site.settings.zone), budgets.kept_reason(one.reason)))
+                wanted.append(
+                    (budgets.budget_of(one, context.books.site.settings.zone), budgets.kept_reason(one.reason))
+                )
             except UsageError as error:
                 raise RefusalError(422, f"budgets[{number}]: {error}" if len(terms) > 1 else str(error)) from None
         return client_for(context.books, caller).save_budgets(wanted)
 
     return json_response(await context.in_turn(save))
-
-
-def _budget(terms: budgets.BudgetTerms, zone: tzinfo) -> budgets.Budget:
-    budget = budgets.Budget(
-        account=terms.account,
-        user=terms.user,
-        cluster=terms.cluster,
-        since_s=budgets.parse_edge(terms.since, zone),
-        until_s=None if terms.until is None else budgets.parse_edge(terms.until, zone),
-        renews=terms.renews,
-        carry_over=terms.carry_over,
-        limits=budgets.Amounts(terms.kwh, terms.co2e_kg, terms.cost),
-    )
-    budgets.check_budget(budget)
-    return budget
 
 
 def _time_s(text: str | None, zone: tzinfo) -> int | None:

@@ -18,7 +18,7 @@ from joulebook.core.units import DAY_S, HOUR_S, SLOT_S
 from joulebook.scheduler.core import chain_named, decide
 from joulebook.scheduler.replay.comparison import day_before
 from joulebook.scheduler.simulation.engine import simulate
-from joulebook.scheduler.simulation.records import Expected, NodeGroup, Request, Scenario, TraceJob
+from joulebook.scheduler.simulation.records import NodeGroup, Predicted, Request, Scenario, TraceJob
 from joulebook.scheduler.snapshot import Forecast, Level, Member, Pending, Running, Snapshot
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 256)
@@ -27,8 +27,8 @@ LIVE_NODES, RACK_NODES, LIVE_QUEUE = 10_000, 40, 50_000
 
 
 class FullUse:
-    def predict(self, request: Request) -> Expected:
-        return Expected(watts=WATTS_PER_CPU * request.cpus, run_s=(request.limit_s or 0) / 2)
+    def predict(self, request: Request) -> Predicted:
+        return Predicted(watts=WATTS_PER_CPU * request.cpus, run_s=(request.limit_s or 0) / 2)
 
     def ended(self, job: TraceJob) -> None:
         pass

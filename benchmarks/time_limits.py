@@ -21,8 +21,8 @@ from msgspec.structs import astuple, replace
 
 from joulebook.analyzer.advice.judging import Enough, load_rulebook
 from joulebook.analyzer.advice.sizing.time import Lengths, ShorterLimit, shorter_limit, similarity
-from joulebook.core.families import family_key
 from joulebook.core.jobs import Job
+from joulebook.core.results import family_key
 from joulebook.core.settings import Settings
 from joulebook.core.units import HOUR_S
 from joulebook.io.inputs import open_input

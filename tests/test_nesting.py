@@ -27,7 +27,7 @@ from joulebook.core.settings import settings_from
 from joulebook.core.units import DAY_S
 from joulebook.reports.csv_report import write_csv
 from joulebook.reports.html_report import write_html
-from joulebook.reports.mail.periods import Period
+from joulebook.reports.mail.records import Period
 from joulebook.reports.view import View
 from joulebook.store import admission, alerts, budgets, journal, shares
 from joulebook.store.accounts import Visibility

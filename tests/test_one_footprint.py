@@ -33,7 +33,7 @@ from joulebook.core.settings import load_settings
 from joulebook.core.wire import MSGPACK_TYPE
 from joulebook.core.wire.reports import ReportPage
 from joulebook.io.recording import RecordingWriter
-from joulebook.reports.mail.periods import Period
+from joulebook.reports.mail.records import Period
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.store.tokens import create_token

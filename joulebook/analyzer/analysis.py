@@ -26,11 +26,10 @@ from joulebook.analyzer.fleet import Fleet, Held
 from joulebook.analyzer.footprint import crosses, edges_at, energy_spreads, query_span
 from joulebook.analyzer.needs import readable_gpus, with_gpu_reading
 from joulebook.analyzer.node_model import NodeSet
-from joulebook.core.families import name_key
 from joulebook.core.jobs import Job, JobKey, JobQuery, Listing
 from joulebook.core.ledger import SlotBook
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.results import Energy, Flags, JobReport, Report
+from joulebook.core.results import Energy, Flags, JobReport, Report, name_key
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.steps import with_step_summary

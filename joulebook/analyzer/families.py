@@ -9,10 +9,9 @@ from msgspec.structs import asdict
 from joulebook.analyzer.advice.judging import Rulebook, load_rulebook, traits_of
 from joulebook.analyzer.efficiency import gpu_efficiency
 from joulebook.analyzer.totals import Totals, time_span_s, total
-from joulebook.core.families import FamilyKey, family_key, in_families
 from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Job
-from joulebook.core.results import Finding, JobReport, Suggestion
+from joulebook.core.results import FamilyKey, Finding, JobReport, Suggestion, family_key, in_families
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from joulebook.analyzer.attribution.counters import Anchors, find_anchors
 from joulebook.analyzer.attribution.ledger import NodeLedger
 from joulebook.analyzer.attribution.presence import CLOCK_SLACK_MS, Stay
 from joulebook.analyzer.attribution.slots import Slot
-from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS, SHORT_GAP_MS
+from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS, SHORT_GAP_MS, Anchors, find_anchors
 from joulebook.analyzer.fleet import Fleet
 from joulebook.core.samples import Block
 from joulebook.core.units import SLOT_MS

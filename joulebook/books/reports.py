@@ -19,15 +19,13 @@ from joulebook.books.green_starts import period_remark
 from joulebook.books.site import Site, with_known_subtrees
 from joulebook.core import quantities as show
 from joulebook.core import steps
-from joulebook.core.families import name_key
 from joulebook.core.jobs import JobQuery
-from joulebook.core.results import JobReport, Report
+from joulebook.core.results import JobReport, Report, name_key
 from joulebook.core.settings import Settings
 from joulebook.core.zones import Months
 from joulebook.io.inputs import decode, head
 from joulebook.managers.lookup import flag_writer
-from joulebook.reports.mail.periods import Period, history_since_s, period_before
-from joulebook.reports.mail.records import UserReport, clipped
+from joulebook.reports.mail.records import Period, UserReport, clipped, history_since_s, period_before
 from joulebook.reports.mail.user_report import user_report
 from joulebook.store import mail, summaries
 from joulebook.store.accounts import EVERYTHING, Visibility

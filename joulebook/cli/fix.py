@@ -23,10 +23,9 @@ from joulebook.cli.sources import add_reading_arguments, check_strict, period_of
 from joulebook.client.jobs import DEFAULT_DAYS
 from joulebook.core import quantities as show
 from joulebook.core.errors import InputError, JoulebookError, UsageError
-from joulebook.core.families import in_order_of_submission
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.nodes import NodeInfo
-from joulebook.core.results import JobReport
+from joulebook.core.results import JobReport, in_order_of_submission
 from joulebook.core.settings import Settings
 from joulebook.io.caller import login_name, own_name
 from joulebook.io.files import replacing

@@ -15,7 +15,7 @@ from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.text import encodable, printable
-from joulebook.reports.mail.periods import EARLIEST_S, LATEST_S, Period, last_whole_period, period_at, period_name
+from joulebook.reports.mail.records import EARLIEST_S, LATEST_S, Period, last_whole_period, period_at, period_name
 
 if TYPE_CHECKING:
     from joulebook.store.database import Database
@@ -77,8 +77,7 @@ def _period(arguments: Namespace, settings: Settings) -> Period:
 
 
 def _write(edition: "Edition", arguments: Namespace, settings: Settings) -> str | None:
-    from joulebook.watcher.mail.addresses import Addresses
-    from joulebook.watcher.mail.delivery import write_piece
+    from joulebook.watcher.mail.delivery import Addresses, write_piece
 
     folder, addresses = Path(arguments.outbox), Addresses(settings)
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,8 +93,7 @@ def _send(
     database: "Database", edition: "Edition", arguments: Namespace, settings: Settings
 ) -> tuple[str | None, str | None]:
     from joulebook.store.mail import recipients_sent
-    from joulebook.watcher.mail.addresses import NoServiceError
-    from joulebook.watcher.mail.delivery import Postman
+    from joulebook.watcher.mail.delivery import NoServiceError, Postman
     from joulebook.watcher.mail.edition import post
 
     keys, unsubscribed, again = [], 0, f":{time.time_ns()}" if arguments.again else ""

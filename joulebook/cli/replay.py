@@ -36,9 +36,9 @@ from joulebook.reports import replay
 from joulebook.reports.csv_report import write_csv_rows
 from joulebook.reports.summary import skipped_lines
 from joulebook.scheduler.core import chain_named
-from joulebook.scheduler.replay.cluster import History
 from joulebook.scheduler.replay.comparison import Comparison, Question, compare
 from joulebook.scheduler.replay.swf import FIELDS, is_swf, read_swf
+from joulebook.scheduler.replay.workload import History
 
 if TYPE_CHECKING:
     from joulebook.cli.terminal.screen import Screen

@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from joulebook.analyzer.gains import ANSWERED_BY, KILLS, Gains, add_gains
 from joulebook.analyzer.totals import Group, Totals, crosses_period, fold_arrays, time_span_s, total
 from joulebook.core import quantities as show
-from joulebook.core.families import in_families
 from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Skipped
-from joulebook.core.results import Basis, Finding, JobReport, Report, Span, Suggestion
+from joulebook.core.results import Basis, Finding, JobReport, Report, Span, Suggestion, in_families
 from joulebook.core.units import J_PER_KWH, highest
 
 CAR_G_PER_KM = 175.0

@@ -15,9 +15,8 @@ from msgspec import Struct
 
 from joulebook.analyzer.fleet import Fleet
 from joulebook.budget.forecast import modelled_watts
-from joulebook.core.families import family_key
 from joulebook.core.jobs import Job
-from joulebook.core.results import JobReport
+from joulebook.core.results import JobReport, family_key
 
 _DEFAULT_QUANTILE = 0.95
 RUNS_KEPT = 64  # of each family and each user in a partition: habits change

@@ -9,8 +9,7 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, select
 
 from joulebook.core.jobs import JobQuery
-from joulebook.reports.mail.periods import Period
-from joulebook.reports.mail.records import UserReport
+from joulebook.reports.mail.records import Period, UserReport
 from joulebook.store import sql
 from joulebook.store.schema.jobs import jobs, stale_jobs
 from joulebook.store.schema.messages import kept_reports, link_secret, outbox, unsubscribed

@@ -1,4 +1,4 @@
-"""What a route can ask for: the watcher's parts, the books, the caller, and the pending jobs' priorities."""
+"""What a route can ask for: the watcher's parts, the books, the caller, and `report`'s filters."""
 
 import asyncio
 import hashlib
@@ -13,16 +13,20 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import msgspec
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from fastapi.security import APIKeyCookie, HTTPBearer
 
 from joulebook.analyzer.advice import Advisor
 from joulebook.books.books import Books
 from joulebook.books.clusters import cluster_books, task_name
 from joulebook.books.fairshare import ShareFeed
+from joulebook.books.site import with_known_subtrees
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import JobPriority
+from joulebook.core.job_ids import kept_ids
+from joulebook.core.jobs import JobQuery
 from joulebook.core.wire import Role
+from joulebook.core.zones import parse_period
 from joulebook.io.backoff import Seldom
 from joulebook.store.database import Database
 from joulebook.store.events import last_event_id
@@ -32,9 +36,8 @@ from joulebook.watcher.ingest import Ingest
 from joulebook.watcher.power.device_limits import LimitReplies
 from joulebook.watcher.service import Timers
 from joulebook.watcher.timeseries.status import StreamHealth
-from joulebook.web.access import JOB_READERS, Caller, Callers, Polled, check_role
+from joulebook.web.access import JOB_READERS, SESSION_COOKIE, Caller, Callers, Identities, Polled, check_role
 from joulebook.web.bodies import RefusalError
-from joulebook.web.identity import SESSION_COOKIE, Identities
 
 _MAX_STREAMS_PER_CALLER = 16
 _POLL_S = 0.5
@@ -218,3 +221,57 @@ def current_reading(books: Books) -> _Priorities:
 def encoded_jobs(jobs: list[JobPriority]) -> tuple[bytes, str]:
     encoded = msgspec.json.encode(jobs)
     return encoded, hashlib.sha256(encoded).hexdigest()[:32]
+
+
+_MAX_NAMES = 1000  # in each of user, account, cluster and job
+
+_Names = Annotated[list[str] | None, Query(description=f"Repeated, or with commas between; {_MAX_NAMES:,} at most.")]
+_Accounts = Annotated[list[str] | None, Query(description="As `user`. Each includes the accounts below it.")]
+Time = Annotated[str | None, Query(max_length=64, description="ISO 8601, in the site's zone unless it has an offset.")]
+Name = Annotated[str | None, Query(max_length=256)]
+Cluster = Annotated[str | None, Query(max_length=64, description="Which one, where the site has several.")]
+
+
+async def _job_query(
+    books: TheBooks,
+    user: _Names = None,
+    account: _Accounts = None,
+    cluster: _Names = None,
+    job: _Names = None,
+    name: Annotated[str | None, Query(max_length=256, description="A glob, as in train-*.")] = None,
+    since: Time = None,
+    until: Time = None,
+) -> JobQuery:
+    since_s, until_s = period_s(books, since, until)
+    query = JobQuery(
+        users=_names("user", user),
+        accounts=_names("account", account),
+        clusters=_names("cluster", cluster),
+        ids=kept_ids(one.replace(" ", "+") for one in _names("job", job)),
+        name_glob=name,
+        since_s=since_s,
+        until_s=until_s,
+    )
+    if not query.accounts:
+        return query
+    return await asyncio.to_thread(books.database.fetch, with_known_subtrees, books.site.settings, query)
+
+
+TheJobQuery = Annotated[JobQuery, Depends(_job_query)]
+
+
+def period_s(books: Books, since: str | None, until: str | None) -> tuple[float | None, float | None]:
+    return parse_period(since and _with_plus(since), until and _with_plus(until), books.site.settings.zone)
+
+
+def _names(parameter: str, given: list[str] | None) -> tuple[str, ...]:
+    names = tuple(name for text in given or () for name in map(str.strip, text.split(",")) if name)
+    if given and not 0 < len(names) <= _MAX_NAMES:
+        raise RefusalError(422, f"{parameter} takes 1 to {_MAX_NAMES:,} names, and has {len(names):,}.")
+    return names
+
+
+def _with_plus(time: str) -> str:
+    """A + that is typed into a URL arrives as a space."""
+    before, _, offset = time.rpartition(" ")
+    return f"{before}+{offset}" if ":" in before else time

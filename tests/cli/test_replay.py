@@ -19,10 +19,9 @@ from joulebook.io.recording import RecordingWriter
 from joulebook.managers.protocol import PowerSaving
 from joulebook.managers.slurm.manager import power_saving_lines
 from joulebook.scheduler.core import chain_named
-from joulebook.scheduler.replay.cluster import History
 from joulebook.scheduler.replay.comparison import Question, compare
 from joulebook.scheduler.replay.swf import read_swf
-from joulebook.scheduler.replay.workload import build_workload
+from joulebook.scheduler.replay.workload import History, build_workload
 from joulebook.store.admission import save_deferrals
 from joulebook.store.database import Database
 from tests.support import browser, needs

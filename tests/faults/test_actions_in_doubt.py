@@ -14,8 +14,7 @@ from joulebook.store.database import Database, DiskFullError
 from joulebook.store.journal import Action, add_entry
 from joulebook.watcher.alerts import Webhook
 from joulebook.watcher.feedback.moving import UNDER_WAY_S, Controls
-from joulebook.watcher.mail.addresses import NoServiceError
-from joulebook.watcher.mail.delivery import Postman
+from joulebook.watcher.mail.delivery import NoServiceError, Postman
 from joulebook.watcher.mail.outbox import enqueue
 from tests.faults.isolation import isolated, small_disk, use_up_the_log
 from tests.support.feedback import MemoryLever, MemoryLevers

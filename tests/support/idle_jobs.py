@@ -12,8 +12,7 @@ from joulebook.core.samples import GpuHold, GpuReading
 from joulebook.core.settings import settings_from
 from joulebook.store import journal
 from joulebook.watcher.alerts import Alerter
-from joulebook.watcher.mail.addresses import NoServiceError
-from joulebook.watcher.mail.delivery import Postman
+from joulebook.watcher.mail.delivery import NoServiceError, Postman
 from tests.support.simulated_node import NODE, START_S, Work, every, power, sampled
 
 HARDWARE = {"cores": 8, "memory_gb": 16, "idle_watts": 100, "max_watts": 400}

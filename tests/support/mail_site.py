@@ -7,7 +7,7 @@ from joulebook.books.books import Books
 from joulebook.core.jobs import Job, Request
 from joulebook.core.settings import settings_from
 from joulebook.core.units import GIB
-from joulebook.reports.mail.periods import Period
+from joulebook.reports.mail.records import Period
 from tests.support.reports import at
 
 DAY_S = 86400

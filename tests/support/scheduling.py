@@ -9,7 +9,7 @@ from joulebook.core.settings import Settings
 from joulebook.core.settings.scheduler import Scheduler
 from joulebook.scheduler.core import chain_named, decide
 from joulebook.scheduler.simulation.engine import simulate
-from joulebook.scheduler.simulation.records import Expected, NodeGroup, Request, Scenario, TraceJob
+from joulebook.scheduler.simulation.records import NodeGroup, Predicted, Request, Scenario, TraceJob
 from joulebook.scheduler.snapshot import Pending, Pool, Snapshot
 
 HOUR = 3600
@@ -61,7 +61,7 @@ class PerCpu:
 
     def predict(self, request):
         self.told.append(("asked", request.submit_s))
-        return Expected(watts=self.watts * request.cpus, run_s=request.limit_s or HOUR)
+        return Predicted(watts=self.watts * request.cpus, run_s=request.limit_s or HOUR)
 
     def ended(self, job):
         self.told.append(("ended", job.request.id))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from joulebook.books.books import Books
 from joulebook.core import quantities as show
 from joulebook.core.settings import load_settings
-from joulebook.reports.mail.periods import Period
+from joulebook.reports.mail.records import Period
 from joulebook.store.dashboard import read_overview, slot_watts
 from joulebook.store.database import Database
 from tests.support.browser import chromium, tab

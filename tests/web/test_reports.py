@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from joulebook.books.reports import build_report
 from joulebook.core.accounts import Association
 from joulebook.core.settings import settings_from
-from joulebook.reports.mail.periods import Period, period_at
+from joulebook.reports.mail.records import Period, period_at
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database
 from joulebook.store.mail import keep_report

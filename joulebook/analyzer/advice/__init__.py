@@ -21,10 +21,20 @@ from joulebook.analyzer.gains import ANSWERED_BY, KILLS
 from joulebook.analyzer.needs import ran_out_of_memory, reads_zero
 from joulebook.analyzer.rules.evidence import of_job, of_runs, use_is_recorded
 from joulebook.analyzer.rules.protocol import MIN_REPEATS, Verdict
-from joulebook.core.families import NameKey, in_families, in_order_of_submission, name_key
 from joulebook.core.grouping import gathered, grouped
 from joulebook.core.jobs import Job, JobKey, Request
-from joulebook.core.results import Ending, Explanation, Finding, Flags, JobReport, Suggestion
+from joulebook.core.results import (
+    Ending,
+    Explanation,
+    Finding,
+    Flags,
+    JobReport,
+    NameKey,
+    Suggestion,
+    in_families,
+    in_order_of_submission,
+    name_key,
+)
 from joulebook.core.settings import Settings
 from joulebook.core.steps import with_step_summary
 from joulebook.core.units import J_PER_KWH

@@ -6,17 +6,22 @@ from operator import attrgetter
 
 from joulebook.analyzer.attribution.calibration import Loads, LoadTable, add_tables
 from joulebook.analyzer.attribution.columns import column_sum, complete, dot, product
-from joulebook.analyzer.attribution.counters import counted
 from joulebook.analyzer.attribution.draws import Charges, Part, reconcile
 from joulebook.analyzer.attribution.expected import IDLE_SHARES, Expected
-from joulebook.analyzer.attribution.gpus import Device, devices_within, gpu_utilizations
-from joulebook.analyzer.attribution.holdings import JobColumns, holdings_within, threads_per_core
+from joulebook.analyzer.attribution.holdings import (
+    Device,
+    JobColumns,
+    devices_within,
+    gpu_utilizations,
+    holdings_within,
+    threads_per_core,
+)
 from joulebook.analyzer.attribution.inner import charged_parts, fold_inner, sampled_parts
 from joulebook.analyzer.attribution.meters import Energies, Metered, metered_total_mj, read_meters
 from joulebook.analyzer.attribution.presence import Stay, find_presence
 from joulebook.analyzer.attribution.sharing import Claim, Sharing
 from joulebook.analyzer.attribution.slots import Slot, cut_into_slots
-from joulebook.analyzer.attribution.timeline import Timeline
+from joulebook.analyzer.attribution.timeline import Timeline, counted
 from joulebook.analyzer.attribution.uses import add_uses, job_use, share_among_steps, step_uses
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.node_model import NodeModel, watts_at

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from joulebook.analyzer.attribution.counters import MAX_WATTS, counter_energy_mj, power_energy_mj
 from joulebook.analyzer.attribution.slots import Slot
-from joulebook.analyzer.attribution.timeline import Timeline, Trace
+from joulebook.analyzer.attribution.timeline import MAX_WATTS, Timeline, Trace, counter_energy_mj, power_energy_mj
 from joulebook.core.samples import METER
 from joulebook.core.units import highest
 

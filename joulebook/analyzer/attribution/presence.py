@@ -9,8 +9,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from joulebook.analyzer.attribution.columns import carried, complete
-from joulebook.analyzer.attribution.counters import counted
-from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS, SHORT_GAP_MS, Timeline, Trace, known_pairs
+from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS, SHORT_GAP_MS, Timeline, Trace, counted, known_pairs
 from joulebook.analyzer.breakdown import Nesting
 from joulebook.analyzer.fleet import node_names
 from joulebook.core.grouping import gathered, grouped

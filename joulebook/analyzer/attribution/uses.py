@@ -8,13 +8,11 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from joulebook.analyzer.attribution.columns import apportion, dot
-from joulebook.analyzer.attribution.counters import counted
-from joulebook.analyzer.attribution.gpus import Device
-from joulebook.analyzer.attribution.holdings import JobColumns
+from joulebook.analyzer.attribution.holdings import Device, JobColumns
 from joulebook.analyzer.attribution.inner import add_parts
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
-from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Trace
+from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Trace, counted
 from joulebook.analyzer.usage.adding import add_activities, add_cpu_activities
 from joulebook.analyzer.usage.measuring import Activities
 from joulebook.core.grouping import grouped

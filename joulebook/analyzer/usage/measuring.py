@@ -9,8 +9,7 @@ from itertools import compress, groupby, pairwise
 from operator import itemgetter, mul, not_
 
 from joulebook.analyzer.attribution.columns import complete, differences
-from joulebook.analyzer.attribution.gpus import Device
-from joulebook.analyzer.attribution.holdings import JobColumns
+from joulebook.analyzer.attribution.holdings import Device, JobColumns
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Timeline, Trace

@@ -21,8 +21,7 @@ from joulebook.core.settings import Settings
 from joulebook.managers.commands import CommandRefusedError, output_of
 from joulebook.managers.feeds import warn_of_unread
 from joulebook.managers.flags import task_layout, whole_minutes
-from joulebook.managers.flux.client import QUICK_TIMEOUT_S, Answer, Client
-from joulebook.managers.flux.levers import PRIORITY_RANGE, FluxLevers
+from joulebook.managers.flux.client import PRIORITY_RANGE, QUICK_TIMEOUT_S, Answer, Client, FluxLevers
 from joulebook.managers.flux.listings import GPUS_UNKNOWN, is_flux_listing, read_saved
 from joulebook.managers.flux.records import Allocation, Record, job_of, nodes_of
 from joulebook.managers.levers import Levers

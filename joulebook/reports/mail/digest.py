@@ -14,8 +14,16 @@ from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
 from joulebook.reports.mail import user_report
-from joulebook.reports.mail.periods import Period, footprint_in, period_before, ran_in
-from joulebook.reports.mail.records import Digest, Fix, PeriodProblem, clipped
+from joulebook.reports.mail.records import (
+    Digest,
+    Fix,
+    Period,
+    PeriodProblem,
+    clipped,
+    footprint_in,
+    period_before,
+    ran_in,
+)
 from joulebook.reports.table import Row, Table
 
 _FIXES = 5

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 from joulebook.core.errors import SettingsError
 from joulebook.core.settings import Settings
 from joulebook.reports.mail import wording
-from joulebook.reports.mail.periods import period_name, period_noun, short_date
-from joulebook.reports.mail.records import Digest, UserReport, clipped
+from joulebook.reports.mail.records import Digest, UserReport, clipped, period_name, period_noun, short_date
 from joulebook.reports.templating import Letter, environment
 
 MAX_MAIL_BYTES = 100_000

@@ -17,7 +17,7 @@ from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH, known_sum
 from joulebook.core.usage import SystemTime
 from joulebook.reports.mail import records
-from joulebook.reports.mail.periods import Period, footprint_in, period_before, ran_in, short_date
+from joulebook.reports.mail.records import Period, footprint_in, period_before, ran_in, short_date
 from joulebook.reports.table import Row, Table
 from joulebook.reports.usage import usage_tables
 

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from joulebook.analyzer.footprint import Footprint
 from joulebook.core import quantities as show
 from joulebook.core.results import weakest_basis
-from joulebook.reports.mail.periods import short_date
-from joulebook.reports.mail.records import Digest, Fix, UserReport
+from joulebook.reports.mail.records import Digest, Fix, UserReport, short_date
 from joulebook.reports.summary import BASIS_MEANINGS, equivalents
 from joulebook.reports.table import Table
 

@@ -23,8 +23,7 @@ from joulebook.scheduler.caps import cap_at, cap_changes
 from joulebook.scheduler.core import Chain, chain_named
 from joulebook.scheduler.policies.power_down import PowerDown
 from joulebook.scheduler.prediction import PredictionError
-from joulebook.scheduler.replay.cluster import History
-from joulebook.scheduler.replay.workload import Learner, Workload, build_workload
+from joulebook.scheduler.replay.workload import History, Learner, Workload, build_workload
 from joulebook.scheduler.simulation.engine import SLOWDOWN_BOUND_S, simulate
 from joulebook.scheduler.simulation.records import Result, Scenario
 from joulebook.scheduler.snapshot import Forecast

@@ -12,7 +12,7 @@ from joulebook.core.jobs import Job, Listing, Skipped
 from joulebook.io.cells import is_blank, parse_number, uses_decimal_comma
 from joulebook.io.inputs import decode, head, text_lines
 from joulebook.io.tables import is_workbook, split_quoted, workbook_sheets
-from joulebook.scheduler.replay.cluster import History
+from joulebook.scheduler.replay.workload import History
 
 FIELDS = 18
 _LARGEST_VALUE = 1e10  # Later than the year 2200 in seconds, and more CPUs than any machine has.

@@ -20,8 +20,7 @@ from joulebook.scheduler.core import Chain, decide
 from joulebook.scheduler.decisions import Decisions, Start
 from joulebook.scheduler.options import scaling
 from joulebook.scheduler.simulation import records
-from joulebook.scheduler.simulation.cluster import Cluster
-from joulebook.scheduler.simulation.jobs import Run, Runs, Waiting
+from joulebook.scheduler.simulation.cluster import Cluster, Run, Runs, Waiting
 from joulebook.scheduler.snapshot import Level, Member, Snapshot
 
 _REFRESH_S = 300  # of the fair-share factors
@@ -104,7 +103,7 @@ class _Simulation:
             partitions = ()
         return replace(request, id=str(place), partitions=partitions)
 
-    def _predict(self, request: records.Request) -> records.Expected:
+    def _predict(self, request: records.Request) -> records.Predicted:
         return self._predictor.predict(self._jobs[int(request.id)].request)
 
     def _next_event_s(self) -> float:

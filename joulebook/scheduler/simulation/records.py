@@ -36,7 +36,7 @@ class TraceJob(Struct, frozen=True, gc=False, kw_only=True):
     malus_j: float = 0.0  # what fair share adds to its energy for resources held and not used
 
 
-class Expected(Struct, frozen=True, gc=False, kw_only=True):
+class Predicted(Struct, frozen=True, gc=False, kw_only=True):
     watts: float  # an upper quantile
     run_s: float  # likely
     upper_run_s: float | None = None  # planned for where the job has no time limit; None stands for run_s
@@ -45,7 +45,7 @@ class Expected(Struct, frozen=True, gc=False, kw_only=True):
 class Predictor(Protocol):
     """Give each simulation a new one, or it knows the future."""
 
-    def predict(self, request: Request) -> Expected:
+    def predict(self, request: Request) -> Predicted:
         """Called once a job, when it first comes before the policies."""
 
     def ended(self, job: TraceJob) -> None: ...

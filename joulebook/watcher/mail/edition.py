@@ -17,8 +17,15 @@ from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.reports.mail.digest import Part, digest, digest_parts
-from joulebook.reports.mail.periods import Period, last_due_period, period_at, period_before
-from joulebook.reports.mail.records import Digest, UserReport, clipped
+from joulebook.reports.mail.records import (
+    Digest,
+    Period,
+    UserReport,
+    clipped,
+    last_due_period,
+    period_at,
+    period_before,
+)
 from joulebook.reports.mail.render import Links, renderer
 from joulebook.reports.mail.user_report import user_report
 from joulebook.reports.templating import Letter

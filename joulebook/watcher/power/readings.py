@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.attribution.counters import MAX_TICK_MS
 from joulebook.analyzer.attribution.expected import Expected
 from joulebook.analyzer.attribution.meters import Energies, read_meters
-from joulebook.analyzer.attribution.timeline import Timeline, Trace
+from joulebook.analyzer.attribution.timeline import MAX_TICK_MS, Timeline, Trace
 from joulebook.analyzer.node_model import TYPICAL_GPU_USE, NodeModel, watts_at
 from joulebook.core.grouping import chunks
 from joulebook.core.nodes import NodeInfo

@@ -5,8 +5,7 @@ import asyncio
 from fastapi import Request, Response
 
 from joulebook.reports.fairshare import job_use, method
-from joulebook.web.context import JobReader, TheContext
-from joulebook.web.filters import Name
+from joulebook.web.context import JobReader, Name, TheContext
 from joulebook.web.pages.shell import NavigationLink, page, page_router
 from joulebook.web.routes.fairshare import latest_shares, visible_shares
 

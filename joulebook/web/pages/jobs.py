@@ -22,8 +22,7 @@ from joulebook.store.summaries import StoredReport
 from joulebook.watcher.feedback.why import why
 from joulebook.web.access import visibility
 from joulebook.web.bodies import RefusalError
-from joulebook.web.context import JobReader, TheBooks, current_reading
-from joulebook.web.filters import TheJobQuery
+from joulebook.web.context import JobReader, TheBooks, TheJobQuery, current_reading
 from joulebook.web.headers import PLOTLY, allowing
 from joulebook.web.pages.shell import NavigationLink, page, page_router
 

@@ -22,7 +22,7 @@ from joulebook.core.units import DAY_S, J_PER_KWH, SLOT_S
 from joulebook.core.zones import Days
 from joulebook.reports import power as reports_power
 from joulebook.reports.charts import Part, Stack, stacked_columns
-from joulebook.reports.mail.periods import Period, period_name, short_date
+from joulebook.reports.mail.records import Period, period_name, short_date
 from joulebook.store import dashboard
 from joulebook.store.accounts import Visibility, visible
 from joulebook.store.dashboard import HOLDERS, footprints

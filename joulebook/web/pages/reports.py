@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from joulebook.core.settings import Settings
 from joulebook.io.inputs import decode
 from joulebook.reports.mail import wording
-from joulebook.reports.mail.periods import Period, period_noun
+from joulebook.reports.mail.records import Period, period_noun
 from joulebook.web.context import JobReader, TheBooks
 from joulebook.web.pages.shell import NavigationLink, page, page_router
 from joulebook.web.routes.reports import TheReports

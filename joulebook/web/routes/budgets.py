@@ -13,8 +13,7 @@ from joulebook.core.errors import UsageError
 from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
 from joulebook.web.access import BUDGET_KEEPERS, Caller, client_for, visibility
 from joulebook.web.bodies import RefusalError, answers, json_response, read_body, takes
-from joulebook.web.context import Context, JobReader, TheContext, require
-from joulebook.web.filters import Time
+from joulebook.web.context import Context, JobReader, TheContext, Time, require
 
 router = APIRouter()
 

@@ -15,8 +15,7 @@ from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.store.intensities import CarbonBasis, Forecast, stored_forecast
 from joulebook.web.access import NODE_READERS
 from joulebook.web.bodies import RefusalError, answers, json_response
-from joulebook.web.context import TheContext, require
-from joulebook.web.filters import Cluster, Time, period_s
+from joulebook.web.context import Cluster, TheContext, Time, period_s, require
 
 router = APIRouter()
 

@@ -12,8 +12,7 @@ from joulebook.books.fairshare import selected
 from joulebook.core.accounts import FAIRSHARE_PATH, ShareList
 from joulebook.web.access import FACTOR_READERS, JOB_READERS, Caller, factor_visibility
 from joulebook.web.bodies import answers, polled_response
-from joulebook.web.context import Context, TheContext, require
-from joulebook.web.filters import Name
+from joulebook.web.context import Context, Name, TheContext, require
 
 router = APIRouter()
 

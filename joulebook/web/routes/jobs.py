@@ -26,8 +26,17 @@ from joulebook.watcher.following import tell_of_job_event
 from joulebook.watcher.job_series import JobSeries, job_series
 from joulebook.web.access import JOB_EVENT_SENDERS, Caller, client_for, visibility
 from joulebook.web.bodies import answers, json_response, read_body, takes
-from joulebook.web.context import Context, JobReader, TheBooks, TheContext, require
-from joulebook.web.filters import Cluster, TheJobQuery, Time, period_s
+from joulebook.web.context import (
+    Cluster,
+    Context,
+    JobReader,
+    TheBooks,
+    TheContext,
+    TheJobQuery,
+    Time,
+    period_s,
+    require,
+)
 from joulebook.web.pages.jobs import TheJob
 
 router = APIRouter()

@@ -22,6 +22,7 @@ from joulebook.web.bodies import RefusalError, answers, json_response, polled_re
 from joulebook.web.context import (
     LEAST_GAP_S,
     LONGEST_WAIT_S,
+    Cluster,
     JobReader,
     TheBooks,
     TheContext,
@@ -29,7 +30,6 @@ from joulebook.web.context import (
     encoded_jobs,
     require,
 )
-from joulebook.web.filters import Cluster
 
 router = APIRouter()
 

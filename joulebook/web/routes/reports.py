@@ -10,8 +10,7 @@ from sqlalchemy import Connection
 
 from joulebook.books.reports import build_report
 from joulebook.core.settings import Settings
-from joulebook.reports.mail.periods import Period, period_at, period_name
-from joulebook.reports.mail.records import UserReport
+from joulebook.reports.mail.records import Period, UserReport, period_at, period_name
 from joulebook.store.dashboard import days_with_jobs
 from joulebook.store.mail import kept_periods, kept_report, kept_users, users_between
 from joulebook.web.access import Caller, visibility

@@ -11,10 +11,9 @@ from fastapi.responses import RedirectResponse
 from joulebook.books.books import Books
 from joulebook.core.wire import LINKS_PATH, SIGN_IN_PATH, USER_NAME, SignInLink
 from joulebook.store import tokens
-from joulebook.web.access import link_grant
+from joulebook.web.access import SESSION_COOKIE, check_same_origin, link_grant
 from joulebook.web.bodies import RefusalError, answers, json_response
 from joulebook.web.context import JobReader, TheBooks
-from joulebook.web.identity import SESSION_COOKIE, check_same_origin
 from joulebook.web.pages.shell import page, page_router
 
 router = APIRouter()

@@ -14,7 +14,7 @@ from joulebook.core.feedback import Move
 from joulebook.core.jobs import JobQuery
 from joulebook.core.settings import Settings
 from joulebook.core.settings.clusters import ManagerSettings
-from joulebook.managers.oar import clients, feed
+from joulebook.managers.oar import clients, manager
 from joulebook.managers.oar.manager import Oar
 from tests.managers.cases.oar import live
 from tests.support.contract import stand_in
@@ -109,7 +109,7 @@ def running(job_id):
 
 
 def test_a_hold_that_the_server_has_not_taken_up_may_yet_happen(change, tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "SETTLING_S", 0)
+    monkeypatch.setattr(manager, "SETTLING_S", 0)
     stand_in(tmp_path, "oarhold", "")
     lever = Oar(Settings()).levers().lever("hold")
     positions = lever.read(())

@@ -12,7 +12,7 @@ from joulebook.core.settings.mail import Mail
 from joulebook.core.units import GIB
 from joulebook.managers.lookup import flag_writer
 from joulebook.reports.mail.digest import digest, digest_parts
-from joulebook.reports.mail.periods import Period, last_due_period, period_before, period_name
+from joulebook.reports.mail.records import Period, last_due_period, period_before, period_name
 from joulebook.reports.mail.render import MAX_MAIL_BYTES, Links, Renderer
 from joulebook.reports.mail.user_report import user_report
 from joulebook.watcher.mail.outbox import compose

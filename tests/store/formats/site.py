@@ -18,7 +18,7 @@ from joulebook.core.jobs import Job, JobKey
 from joulebook.core.power import TemporaryCap
 from joulebook.core.settings.site import Carbon
 from joulebook.core.wire.power import Offer
-from joulebook.reports.mail.periods import Period
+from joulebook.reports.mail.records import Period
 from joulebook.store import (
     accounts,
     admission,

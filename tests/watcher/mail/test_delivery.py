@@ -13,8 +13,15 @@ from joulebook.core.settings.mail import Mail
 from joulebook.reports.templating import Letter
 from joulebook.store import mail
 from joulebook.store.database import Database
-from joulebook.watcher.mail.addresses import Addresses, DeferredError, NoServiceError, RefusedError, read_address_file
-from joulebook.watcher.mail.delivery import FIRST_RETRY_S, Postman
+from joulebook.watcher.mail.delivery import (
+    FIRST_RETRY_S,
+    Addresses,
+    DeferredError,
+    NoServiceError,
+    Postman,
+    RefusedError,
+    read_address_file,
+)
 from joulebook.watcher.mail.outbox import enqueue
 from joulebook.watcher.tasks import mail_tasks
 from tests.support.redfish import self_signed

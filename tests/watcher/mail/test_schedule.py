@@ -9,7 +9,7 @@ import pytest
 from joulebook.books.reports import build_report
 from joulebook.core.accounts import Association
 from joulebook.core.settings.mail import Mail
-from joulebook.reports.mail.periods import Period, last_whole_period
+from joulebook.reports.mail.records import Period, last_whole_period
 from joulebook.store import mail
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.database import Database

@@ -10,9 +10,8 @@ from joulebook.analyzer.advice.judging import Rulebook
 from joulebook.analyzer.fleet import Fleet, Partition
 from joulebook.analyzer.needs import Bounds, cores_seen, memory_seen, node_memory_bytes, ranks_of, reached_its_end
 from joulebook.analyzer.rules.evidence import ONE_CORE
-from joulebook.core.families import in_order_of_submission
 from joulebook.core.jobs import Job, Request, StepSummary
-from joulebook.core.results import JobReport
+from joulebook.core.results import JobReport, in_order_of_submission
 
 AnyRule = TypeVar("AnyRule")
 Seen = Callable[[JobReport], Bounds]

@@ -2,7 +2,7 @@
 
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -42,8 +42,13 @@ def places_of(arguments: Namespace, settings: Settings) -> "Places":
     return Places(settings, **given, needs_database="watcher" not in arguments)
 
 
-def database_files(arguments: Namespace, settings: Settings) -> list[str]:
-    return places_of(arguments, settings).database_files()
+def input_files(arguments: Namespace, settings: Settings) -> Iterator[str]:
+    """What an output must not replace."""
+    places = places_of(arguments, settings)
+    yield from (*places.files, *places.database_files(), places.token_file or "", str(settings.file or ""))
+    yield getattr(arguments, "import_meter", None) or ""
+    named = (settings.carbon.file, settings.fairshare.tree, settings.watcher.token_file)
+    yield from (str(settings.path(name)) for name in named if name)
 
 
 def open_database(arguments: Namespace, settings: Settings, *, create: bool = False) -> "Database":

@@ -8,8 +8,8 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.recorded import Recorded
 from joulebook.analyzer.audit import Audit
 from joulebook.analyzer.fleet import Fleet
-from joulebook.cli.arguments import add_database_argument, database_files, open_database, places_of
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.arguments import add_database_argument, open_database, places_of
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
 from joulebook.client.files import read_files
@@ -35,7 +35,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> int:
     places_of(arguments, settings).source()
-    check_output(arguments, [*arguments.files, *database_files(arguments, settings)])
     if arguments.files and period_of(arguments, settings) != (None, None):
         raise UsageError("--since and --until choose a part of a database. A recording is audited whole.")
     audit = _audit_files(arguments.files, settings) if arguments.files else _audit_stored(arguments, settings)

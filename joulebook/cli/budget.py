@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from joulebook.cli.arguments import Actions, add_source_arguments, database_files, places_of
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.arguments import Actions, add_source_arguments, places_of
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import say, warn
 from joulebook.core.budgets import MONTHS, Budget, BudgetTerms, budget_of, holder_name, kept_reason, parse_edge
 from joulebook.core.errors import JoulebookError, UsageError
@@ -59,7 +59,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _show(arguments: Namespace, settings: Settings) -> None:
-    check_output(arguments, database_files(arguments, settings))
     at_s = _time_s(arguments.at, settings)
     with places_of(arguments, settings).open_client() as client:
         listing = client.budgets(arguments.account, arguments.user, at_s)
@@ -71,7 +70,6 @@ def _show(arguments: Namespace, settings: Settings) -> None:
 
 
 def _history(arguments: Namespace, settings: Settings) -> None:
-    check_output(arguments, database_files(arguments, settings))
     with places_of(arguments, settings).open_client() as client:
         history = client.budget_history(arguments.account, arguments.user)
     _write(history, history.changes, lambda one: change_row(one, settings.cost.currency, settings.zone), arguments)

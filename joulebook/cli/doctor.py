@@ -17,12 +17,8 @@ from msgspec.structs import asdict, replace
 
 from joulebook.analyzer.analysis import analyse
 from joulebook.analyzer.assumptions import on_cluster
-from joulebook.cli.arguments import (
-    add_source_arguments,
-    database_files,
-    places_of,
-)
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, open_output, output_format, write_rows
+from joulebook.cli.arguments import add_source_arguments, places_of
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, open_output, output_format, write_rows
 from joulebook.cli.terminal.screen import Screen
 from joulebook.client.places import Places
 from joulebook.collector import sensor_thread
@@ -94,7 +90,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    check_output(arguments, [str(settings.file or ""), *database_files(arguments, settings)])
     if arguments.cluster is not None:
         settings = settings.in_cluster(arguments.cluster).for_cluster(None)
     places = places_of(arguments, settings)

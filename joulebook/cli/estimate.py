@@ -14,7 +14,7 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.intensity import load_intensity
 from joulebook.analyzer.facility import Facility
 from joulebook.budget.forecast import estimate_job
-from joulebook.cli.arguments import add_source_arguments, database_files, places_of
+from joulebook.cli.arguments import add_source_arguments, places_of
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
 from joulebook.cli.progress import say
 from joulebook.client.files import manager_nodes, optional_manager
@@ -59,7 +59,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> None:
     request, notes, script = _request(arguments.words)
-    check_output(arguments, [*script, *database_files(arguments, settings)])
+    check_output(arguments, script)
     settings = settings.in_cluster(arguments.cluster)
     request = replace(request, user=arguments.user or None, cluster=settings.site.cluster)
     estimate = _estimate(request, arguments, settings)

@@ -11,11 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from joulebook.books.export import Batches, write_csv_batches, write_parquet, write_sqlite
-from joulebook.cli.arguments import (
-    add_source_arguments,
-    database_files,
-    places_of,
-)
+from joulebook.cli.arguments import add_source_arguments, input_files, places_of
 from joulebook.cli.output import check_output, open_output
 from joulebook.cli.progress import say
 from joulebook.cli.sources import add_filter_arguments, job_query
@@ -39,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> None:
     arguments.format = _format(arguments)
-    check_output(arguments, database_files(arguments, settings))
+    check_output(arguments, input_files(arguments, settings))
     if arguments.output and _is_books(Path(os.path.realpath(arguments.output))):
         raise UsageError(f"-o {arguments.output} is a joulebook database, or a database in use. Name another file.")
     query = job_query(arguments, settings)

@@ -6,12 +6,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, replace
 
-from joulebook.cli.arguments import (
-    add_source_arguments,
-    database_files,
-    places_of,
-)
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.arguments import add_source_arguments, places_of
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.core import quantities as show
 from joulebook.core.accounts import ShareList
@@ -35,8 +31,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
-    tree = [str(settings.path(settings.fairshare.tree))] if settings.fairshare.tree else []
-    check_output(arguments, [*database_files(arguments, settings), *tree])
     if arguments.cluster is not None:
         settings.check_cluster(arguments.cluster)
     with places_of(arguments, settings).open_client() as client, Progress("Adding up usage"):

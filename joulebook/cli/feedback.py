@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 from msgspec.structs import asdict
 
-from joulebook.cli.arguments import add_database_argument, database_files, open_database
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, output_format, write_rows
+from joulebook.cli.arguments import add_database_argument, open_database
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, output_format, write_rows
 from joulebook.cli.progress import say, warn
 from joulebook.cli.terminal.screen import Screen
 from joulebook.core import quantities as show
@@ -58,7 +58,6 @@ def run(arguments: Namespace, settings: Settings) -> None:
         if arguments.journal or arguments.savings or not settings.clusters:
             raise UsageError("--cluster picks one of the [[clusters]] for a round, or for --undo.")
         settings.check_cluster(arguments.cluster)
-    check_output(arguments, database_files(arguments, settings))
     if arguments.days is not None and not (arguments.savings and 0 < arguments.days < 10**5):
         raise UsageError("--days takes a number of days above 0, and goes with --savings.")
     if arguments.savings:

@@ -51,7 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser(words[:1]).parse_args(words)
     _log_to_standard_error()
     try:
-        status: int | None = arguments.run(arguments, load_settings(arguments.config))
+        settings = load_settings(arguments.config)
+        if "check" in arguments:
+            arguments.check(arguments, settings)
+        status: int | None = arguments.run(arguments, settings)
         sys.stdout.flush()
     except JoulebookError as error:
         print("joulebook:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)

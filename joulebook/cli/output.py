@@ -5,13 +5,14 @@ import io
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from msgspec.structs import replace
 
+from joulebook.cli.arguments import input_files
 from joulebook.cli.progress import say, warn
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.results import Report
@@ -35,9 +36,10 @@ _MAX_SKIPPED_WARNINGS = 10
 
 
 def add_output_arguments(parser: ArgumentParser, formats: Sequence[str] = REPORT_FORMATS) -> None:
-    """Adds `--format` and `-o`. A command that ends in write_rows passes ROW_FORMATS."""
+    """Adds `--format`, and `-o`, which is checked first. A command that ends in write_rows passes ROW_FORMATS."""
     parser.add_argument("--format", choices=formats, help="default: by the suffix of -o, else table")
     parser.add_argument("-o", "--output", metavar="FILE", help="write the result to this file")
+    parser.set_defaults(check=lambda arguments, settings: check_output(arguments, input_files(arguments, settings)))
 
 
 def output_format(arguments: Namespace) -> str:
@@ -45,7 +47,7 @@ def output_format(arguments: Namespace) -> str:
     return chosen or _SUFFIX_FORMATS.get(Path(arguments.output or "").suffix.lower(), "table")
 
 
-def check_output(arguments: Namespace, inputs: Sequence[str] = ()) -> None:
+def check_output(arguments: Namespace, inputs: Iterable[str] = ()) -> None:
     """Fails now, before any long work, if `-o` cannot be written or names one of the inputs. Changes nothing."""
     name = arguments.output
     if name is None or name == "-":

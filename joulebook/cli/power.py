@@ -5,8 +5,8 @@ from datetime import tzinfo
 
 import msgspec
 
-from joulebook.cli.arguments import Actions, add_source_arguments, database_files, places_of, typed_span_s, typed_watts
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.arguments import Actions, add_source_arguments, places_of, typed_span_s, typed_watts
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import say, warn
 from joulebook.cli.terminal.screen import Screen
 from joulebook.core import quantities as show
@@ -39,7 +39,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _show(arguments: Namespace, settings: Settings) -> None:
-    check_output(arguments, database_files(arguments, settings))
     with places_of(arguments, settings).open_client() as client:
         view = client.power(with_nodes=arguments.nodes)
     rows = msgspec.to_builtins(view.levels if view.nodes is None else view.nodes)

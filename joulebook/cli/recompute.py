@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from joulebook.cli.arguments import add_database_argument, database_files, open_database
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.arguments import add_database_argument, open_database
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
 from joulebook.core.errors import JoulebookError
@@ -33,7 +33,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, settings: Settings) -> None:
     since_s, until_s = period_of(arguments, settings)
     assert since_s is not None and until_s is not None
-    check_output(arguments, database_files(arguments, settings))
     with open_database(arguments, settings) as database, Progress("Working it out again"):
         from joulebook.analyzer.assumptions import Assumptions
         from joulebook.books.books import Books

@@ -16,7 +16,7 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.breakdown import outermost_jobs
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
 from joulebook.cli import sources
-from joulebook.cli.arguments import add_database_argument, database_files, open_database, places_of, typed_watts
+from joulebook.cli.arguments import add_database_argument, input_files, open_database, places_of, typed_watts
 from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.progress import Progress, say, warn
 from joulebook.client.files import cluster_of_listing
@@ -81,7 +81,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
     question, query = _question(arguments, settings), sources.job_query(arguments, settings)
     if places_of(arguments, settings).source() != "database" and not arguments.files:
         raise UsageError("there is nothing to replay. Name an SWF trace or a saved listing, or give --db.")
-    _check_outputs(arguments, settings)
+    _check_schedule(arguments, settings)
     assumptions = Assumptions()
     with Progress("Reading") as progress:
         if arguments.files:
@@ -117,16 +117,13 @@ def _question(arguments: Namespace, settings: Settings) -> Question:
     )
 
 
-def _check_outputs(arguments: Namespace, settings: Settings) -> None:
-    read = [settings.file, settings.carbon.file and settings.path(settings.carbon.file)]
-    inputs = [*arguments.files, *database_files(arguments, settings), *(str(path) for path in read if path)]
-    check_output(arguments, inputs)
+def _check_schedule(arguments: Namespace, settings: Settings) -> None:
     if arguments.schedule is None:
         return
     if os.path.realpath(arguments.schedule) == os.path.realpath(arguments.output or "-"):
         raise UsageError("the schedule and the comparison would go to the same place. Part them with -o or --schedule.")
     try:
-        check_output(Namespace(output=arguments.schedule), inputs)
+        check_output(Namespace(output=arguments.schedule), input_files(arguments, settings))
     except JoulebookError as error:
         raise type(error)(re.sub(r"^-o\b|(?<= with )-o(?=\.$)", "--schedule", str(error))) from None
 

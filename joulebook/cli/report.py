@@ -6,13 +6,8 @@ from argparse import ArgumentParser, Namespace
 from msgspec.structs import replace
 
 from joulebook.analyzer.totals import GROUPINGS
-from joulebook.cli.arguments import (
-    add_source_arguments,
-    database_files,
-    places_of,
-    whole_number,
-)
-from joulebook.cli.output import add_output_arguments, check_output, write_report
+from joulebook.cli.arguments import add_source_arguments, places_of, whole_number
+from joulebook.cli.output import add_output_arguments, write_report
 from joulebook.cli.progress import Progress, warn
 from joulebook.cli.sources import add_filter_arguments, add_reading_arguments, check_strict, job_query, read_options
 from joulebook.client.jobs import DEFAULT_DAYS, find_jobs
@@ -42,7 +37,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> None:
     query = job_query(arguments, settings)
-    check_output(arguments, [*arguments.files, *database_files(arguments, settings)])
     # The records hold no cycles, and looking for some again and again among 100,000 jobs is slow.
     gc.disable()
     try:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from joulebook.analyzer.analysis import analyse
 from joulebook.cli.arguments import seconds_between, whole_number
-from joulebook.cli.output import add_output_arguments, check_output, write_report
+from joulebook.cli.output import add_output_arguments, write_report
 from joulebook.collector import sensor_thread
 from joulebook.collector.run.allocation import Allocation, find_allocation
 from joulebook.collector.run.child import Child, exit_like
@@ -54,7 +54,6 @@ def run(arguments: Namespace, settings: Settings) -> None:
     words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not words:
         raise UsageError("name the command to run: joulebook run -- CMD...")
-    check_output(arguments)
     # Standard error is the command's while it runs. The report says which sensors were missed.
     logging.getLogger(sensor_thread.__name__).setLevel(logging.ERROR)
     child = Child(words)

@@ -7,8 +7,8 @@ from typing import TextIO
 
 from joulebook.analyzer.meter_file import FORMS, read_meter_file
 from joulebook.analyzer.statement import METERS, Issued, Meter
-from joulebook.cli.arguments import add_database_argument, database_files, open_database
-from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
+from joulebook.cli.arguments import add_database_argument, open_database
+from joulebook.cli.output import add_output_arguments, open_output, output_format, write_rows
 from joulebook.cli.progress import say
 from joulebook.cli.sources import period_of
 from joulebook.cli.terminal.screen import Screen
@@ -45,7 +45,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
-    check_output(arguments, [*database_files(arguments, settings), arguments.import_meter or ""])
     has_period = arguments.since is not None or arguments.until is not None
     if arguments.import_meter is not None:
         _import_meter(arguments, settings)

@@ -5,8 +5,8 @@ import time
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
-from joulebook.cli.arguments import Actions, add_database_argument, database_files, open_database, typed_span_s
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.arguments import Actions, add_database_argument, open_database, typed_span_s
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import say
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.hostlist import expand_hosts
@@ -82,7 +82,6 @@ def _expiry_s(text: str, now_s: float, settings: Settings) -> int:
 
 
 def _list(arguments: Namespace, settings: Settings) -> None:
-    check_output(arguments, database_files(arguments, settings))
     with open_database(arguments, settings) as database, database.read() as connection:
         from joulebook.store.tokens import all_tokens
 

@@ -6,12 +6,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from joulebook.cli.arguments import (
-    add_source_arguments,
-    database_files,
-    places_of,
-)
-from joulebook.cli.output import ROW_FORMATS, add_output_arguments, check_output, write_rows
+from joulebook.cli.arguments import add_source_arguments, places_of
+from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.core import quantities as show
 from joulebook.core.errors import UsageError
 from joulebook.core.feedback import Delay, Why
@@ -41,7 +37,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, settings: Settings) -> None:
     if not _JOB_ID.fullmatch(arguments.job):
         raise UsageError(f"{arguments.job[:40]!r} is not a job id such as 812, 812_3 or 15+1.")
-    check_output(arguments, database_files(arguments, settings))
     settings = settings.in_cluster(arguments.cluster)
     cluster = settings.site.cluster if settings.clusters else arguments.cluster
     with places_of(arguments, settings).open_client() as client:

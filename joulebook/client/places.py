@@ -84,7 +84,7 @@ class Places(Struct, frozen=True):
         return self.named_database() or str(default_database())
 
     def database_files(self) -> list[str]:
-        """What an output must not replace."""
+        """Its own, or for PostgreSQL that of the password."""
         location, password_file = self.database_location(), self.settings.store.password_file
         if is_postgresql(location):
             return [str(self.settings.path(password_file))] if password_file else []

@@ -50,3 +50,16 @@ def test_a_bad_target_is_refused_early(tmp_path, name, cause):
     (tmp_path / "in").touch()
     with pytest.raises(JoulebookError, match=cause):
         check_output(to(tmp_path / name), [str(tmp_path / "in")])
+
+
+@pytest.mark.parametrize("name", ["site.toml", "grid.csv", "tree.txt", "my.token"])
+@pytest.mark.parametrize("command", [["report", "-"], ["fairshare"], ["budget", "show"], ["export", "--format=csv"]])
+def test_no_command_writes_over_the_settings_or_a_file_that_they_name(joulebook, tmp_path, command, name):
+    for file in ("grid.csv", "tree.txt", "my.token"):
+        (tmp_path / file).write_text("kept")
+    settings = '[carbon]\nfile = "grid.csv"\n[fairshare]\ntree = "tree.txt"\n[watcher]\ntoken_file = "my.token"\n'
+    (tmp_path / "site.toml").write_text(settings)
+    before = (tmp_path / name).read_text()
+    done = joulebook(*command, "--config", tmp_path / "site.toml", "-o", tmp_path / name, input="")
+    assert (done.returncode, "would overwrite an input" in done.stderr) == (2, True)
+    assert (tmp_path / name).read_text() == before

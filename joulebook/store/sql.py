@@ -1,24 +1,21 @@
 """The few statements that SQLite and PostgreSQL spell differently, and the helpers that all queries share."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cache, lru_cache, reduce
-from operator import iadd, itemgetter
+from functools import cache, reduce
+from operator import iadd
 from typing import Any, TypeVar
 
 import msgspec
 from sqlalchemy import (
-    BigInteger,
     Column,
     ColumnElement,
     Connection,
     Delete,
-    Dialect,
     Insert,
     LargeBinary,
     Select,
-    String,
     Table,
     Update,
     bindparam,
@@ -38,14 +35,12 @@ Query = Select[*tuple[Any, ...]]
 
 # Far inside either engine's limit on the parameters of one statement.
 MAX_IN = 5000
-# From this many rows on, SQLAlchemy takes longer to bind values than the database to use them.
-# Going straight to the driver then halves the time of an insert, and leaves a tenth of a small query's.
+# From this many small queries on, SQLAlchemy takes ten times as long to bind values as the database to use them.
 _MANY = 100
 _ROWS_A_STATEMENT = 50
 # Their values are gone over several times, which is far quicker while they are in the CPU's cache.
 _ROWS_IN_CACHE = 500
 _FIRST_PAGE_ROWS, _MAX_PAGE_ROWS = 1024, 16_384
-_NEED_NO_CONVERTING = (BigInteger, String, LargeBinary)
 
 
 def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -93,7 +88,7 @@ def change_in(connection: Connection, change: Update | Delete, column: Column[An
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
     if rows:
-        _insert_many(connection, _plain_insert(table), rows)
+        connection.execute(table.insert(), rows)
 
 
 def insert_tuples(connection: Connection, table: Table, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -125,7 +120,7 @@ def _insert_group(connection: Connection, table: Table, names: Sequence[str], ro
 def insert_new(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
     """Passes over rows whose key is there already."""
     if rows:
-        _insert_many(connection, ignoring_insert(connection.dialect.name, table), rows)
+        connection.execute(ignoring_insert(connection.dialect.name, table), rows)
 
 
 def insert_selected(connection: Connection, table: Table, query: Query, each: Sequence[Row] | None = None) -> None:
@@ -136,7 +131,7 @@ def insert_selected(connection: Connection, table: Table, query: Query, each: Se
 def upsert(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
     """Replaces the given columns of rows whose primary key is there already."""
     if rows:
-        _insert_many(connection, _replacing_insert(connection.dialect.name, table, tuple(rows[0])), rows)
+        connection.execute(_replacing_insert(connection.dialect.name, table, tuple(rows[0])), rows)
 
 
 def delete_rows(connection: Connection, table: Table, keys: Sequence[Row]) -> None:
@@ -184,10 +179,10 @@ def select_each(connection: Connection, query: Query, parameters: Sequence[Row])
         yield from (connection.execute(query, values).all() for values in parameters)
         return
     compiled = query.compile(dialect=connection.dialect)
-    text, constants, in_order = str(compiled), compiled.params, _in_order(compiled.positiontup or ())
+    text, constants, names = str(compiled), compiled.params, compiled.positiontup or ()
     with closing(connection.connection.cursor()) as cursor:
         for values in parameters:
-            cursor.execute(text, in_order({**constants, **values}))
+            cursor.execute(text, [values[name] if name in values else constants[name] for name in names])
             yield cursor.fetchall()
 
 
@@ -222,35 +217,6 @@ def raise_version(connection: Connection, note: str) -> int:
     version = int(read_note(connection, note) or 0) + 1
     write_note(connection, note, str(version))
     return version
-
-
-def _insert_many(connection: Connection, statement: Insert, rows: Sequence[Row]) -> None:
-    if len(rows) >= _MANY and (direct := _for_the_driver(statement, connection.dialect, tuple(rows[0]))):
-        text, in_order = direct
-        connection.exec_driver_sql(text, list(map(in_order, rows)))
-    else:
-        connection.execute(statement, rows)
-
-
-@lru_cache(64)
-def _for_the_driver(
-    statement: Insert, dialect: Dialect, names: tuple[str, ...]
-) -> tuple[str, Callable[[Row], tuple[Any, ...]]] | None:
-    """None where SQLAlchemy has values to add or to convert."""
-    compiled = statement.compile(dialect=dialect, column_keys=list(names))
-    order = compiled.positiontup or ()
-    if set(order) != set(names) or any(type(statement.table.c[name].type) not in _NEED_NO_CONVERTING for name in names):
-        return None
-    return str(compiled), _in_order(order)
-
-
-def _in_order(names: Sequence[str]) -> Callable[[Row], tuple[Any, ...]]:
-    return itemgetter(*names) if len(names) > 1 else lambda row: (row[names[0]],)
-
-
-@cache
-def _plain_insert(table: Table) -> Insert:
-    return table.insert()
 
 
 @cache

@@ -107,7 +107,7 @@ def plugin_interface() -> dict[str, Any]:
     for path in ("plugins", *(path for _, modules in PLUGINS.values() for path in modules)):
         module = import_module(f"joulebook.{path}")
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-        for name in {*own, *getattr(module, "__all__", ())}:
+        for name in vars(module) if path == "plugins" else {*own, *getattr(module, "__all__", ())}:
             if not name.startswith("_"):
                 found[f"{module.__name__}.{name}"] = getattr(module, name)
     return found

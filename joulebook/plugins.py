@@ -1,113 +1,64 @@
 """What plug-ins of every kind may import, beside their own protocol. docs/plug-ins.md describes it."""
 
-from joulebook.core.accounts import Association
-from joulebook.core.errors import InputError, JoulebookError, LimitError, SettingsError, UsageError
-from joulebook.core.feedback import (
-    DRAINED,
-    HELD,
-    HELD_AT_SUBMISSION,
-    NO_JOBS,
-    LeverName,
-    Move,
-    Position,
-    SchedulerSetup,
-)
-from joulebook.core.hostlist import expand_hosts, fold_hosts
-from joulebook.core.jobs import (
-    Job,
-    JobKey,
-    JobQuery,
-    Listing,
-    Period,
-    Request,
-    Skipped,
-    Step,
-    StepSummary,
-    Wait,
-    WaitKind,
-    WaitReason,
-)
-from joulebook.core.nodes import NodeInfo
-from joulebook.core.parts import Breakdown, Part, PartUse
-from joulebook.core.results import Ending, Energy, Explanation, Finding, JobReport, Severity, Stretch, Suggestion
-from joulebook.core.samples import GpuReading, MeterDomain, MeterReading
-from joulebook.core.settings import Settings
-from joulebook.core.settings.feedback import Feedback
-from joulebook.core.settings.tables import NonNegative, Positive, PositiveInt, Ratio, read_table
-from joulebook.core.usage import (
-    Activity,
-    CpuActivity,
-    Events,
-    Gauge,
-    GpuActivity,
-    JobUsage,
-    NodeLoad,
-    NodeUsage,
-    Runs,
-    SystemTime,
-)
-from joulebook.io.secrets import read_secret
-
-__all__ = [
-    "DRAINED",
-    "HELD",
-    "HELD_AT_SUBMISSION",
-    "NO_JOBS",
-    "Activity",
-    "Association",
-    "Breakdown",
-    "CpuActivity",
-    "Ending",
-    "Energy",
-    "Events",
-    "Explanation",
-    "Feedback",
-    "Finding",
-    "Gauge",
-    "GpuActivity",
-    "GpuReading",
-    "InputError",
-    "Job",
-    "JobKey",
-    "JobQuery",
-    "JobReport",
-    "JobUsage",
-    "JoulebookError",
-    "LeverName",
-    "LimitError",
-    "Listing",
-    "MeterDomain",
-    "MeterReading",
-    "Move",
-    "NodeInfo",
-    "NodeLoad",
-    "NodeUsage",
-    "NonNegative",
-    "Part",
-    "PartUse",
-    "Period",
-    "Position",
-    "Positive",
-    "PositiveInt",
-    "Ratio",
-    "Request",
-    "Runs",
-    "SchedulerSetup",
-    "Settings",
-    "SettingsError",
-    "Severity",
-    "Skipped",
-    "Step",
-    "StepSummary",
-    "Stretch",
-    "Suggestion",
-    "SystemTime",
-    "UsageError",
-    "Wait",
-    "WaitKind",
-    "WaitReason",
-    "expand_hosts",
-    "fold_hosts",
-    "read_secret",
-    "read_table",
-]
+# `X as X` tells type checkers that a name is meant to be imported from here.
+from joulebook.core.accounts import Association as Association
+from joulebook.core.errors import InputError as InputError
+from joulebook.core.errors import JoulebookError as JoulebookError
+from joulebook.core.errors import LimitError as LimitError
+from joulebook.core.errors import SettingsError as SettingsError
+from joulebook.core.errors import UsageError as UsageError
+from joulebook.core.feedback import DRAINED as DRAINED
+from joulebook.core.feedback import HELD as HELD
+from joulebook.core.feedback import HELD_AT_SUBMISSION as HELD_AT_SUBMISSION
+from joulebook.core.feedback import NO_JOBS as NO_JOBS
+from joulebook.core.feedback import LeverName as LeverName
+from joulebook.core.feedback import Move as Move
+from joulebook.core.feedback import Position as Position
+from joulebook.core.feedback import SchedulerSetup as SchedulerSetup
+from joulebook.core.hostlist import expand_hosts as expand_hosts
+from joulebook.core.hostlist import fold_hosts as fold_hosts
+from joulebook.core.jobs import Job as Job
+from joulebook.core.jobs import JobKey as JobKey
+from joulebook.core.jobs import JobQuery as JobQuery
+from joulebook.core.jobs import Listing as Listing
+from joulebook.core.jobs import Period as Period
+from joulebook.core.jobs import Request as Request
+from joulebook.core.jobs import Skipped as Skipped
+from joulebook.core.jobs import Step as Step
+from joulebook.core.jobs import StepSummary as StepSummary
+from joulebook.core.jobs import Wait as Wait
+from joulebook.core.jobs import WaitKind as WaitKind
+from joulebook.core.jobs import WaitReason as WaitReason
+from joulebook.core.nodes import NodeInfo as NodeInfo
+from joulebook.core.parts import Breakdown as Breakdown
+from joulebook.core.parts import Part as Part
+from joulebook.core.parts import PartUse as PartUse
+from joulebook.core.results import Ending as Ending
+from joulebook.core.results import Energy as Energy
+from joulebook.core.results import Explanation as Explanation
+from joulebook.core.results import Finding as Finding
+from joulebook.core.results import JobReport as JobReport
+from joulebook.core.results import Severity as Severity
+from joulebook.core.results import Stretch as Stretch
+from joulebook.core.results import Suggestion as Suggestion
+from joulebook.core.samples import GpuReading as GpuReading
+from joulebook.core.samples import MeterDomain as MeterDomain
+from joulebook.core.samples import MeterReading as MeterReading
+from joulebook.core.settings import Settings as Settings
+from joulebook.core.settings.feedback import Feedback as Feedback
+from joulebook.core.settings.tables import NonNegative as NonNegative
+from joulebook.core.settings.tables import Positive as Positive
+from joulebook.core.settings.tables import PositiveInt as PositiveInt
+from joulebook.core.settings.tables import Ratio as Ratio
+from joulebook.core.settings.tables import read_table as read_table
+from joulebook.core.usage import Activity as Activity
+from joulebook.core.usage import CpuActivity as CpuActivity
+from joulebook.core.usage import Events as Events
+from joulebook.core.usage import Gauge as Gauge
+from joulebook.core.usage import GpuActivity as GpuActivity
+from joulebook.core.usage import JobUsage as JobUsage
+from joulebook.core.usage import NodeLoad as NodeLoad
+from joulebook.core.usage import NodeUsage as NodeUsage
+from joulebook.core.usage import Runs as Runs
+from joulebook.core.usage import SystemTime as SystemTime
+from joulebook.io.secrets import read_secret as read_secret

@@ -17,7 +17,7 @@ PAGE = (PROJECT / "docs/plug-ins.md").read_text()
 
 
 def test_the_page_lists_every_shared_name():
-    assert [name for name in plugins.__all__ if f"`{name}`" not in PAGE] == []
+    assert [name for name in vars(plugins) if name[0] != "_" and f"`{name}`" not in PAGE] == []
 
 
 def example(name):

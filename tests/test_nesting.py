@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from joulebook.analyzer.analysis import analyse
-from joulebook.analyzer.totals import total
+from joulebook.analyzer.footprint import total
 from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
 from joulebook.books.export import arrow_table
@@ -25,7 +25,7 @@ from joulebook.core.jobs import JobKey, JobQuery, Listing
 from joulebook.core.samples import PartReading
 from joulebook.core.settings import settings_from
 from joulebook.core.units import DAY_S
-from joulebook.reports.csv_report import write_csv
+from joulebook.reports.for_programs import write_csv
 from joulebook.reports.html_report import write_html
 from joulebook.reports.mail.records import Period
 from joulebook.reports.view import View

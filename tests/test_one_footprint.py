@@ -24,7 +24,7 @@ import msgspec
 import pytest
 from pytest import approx
 
-from joulebook.analyzer.totals import group, total
+from joulebook.analyzer.footprint import group, total
 from joulebook.books.books import Books
 from joulebook.cli.main import main
 from joulebook.core import quantities as show

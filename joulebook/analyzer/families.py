@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from joulebook.analyzer.advice.judging import Rulebook, load_rulebook, traits_of
 from joulebook.analyzer.efficiency import gpu_efficiency
-from joulebook.analyzer.totals import Totals, time_span_s, total
+from joulebook.analyzer.footprint import Totals, time_span_s, total
 from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Job
 from joulebook.core.results import FamilyKey, Finding, JobReport, Suggestion, family_key, in_families

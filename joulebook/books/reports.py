@@ -32,10 +32,9 @@ from joulebook.store.accounts import EVERYTHING, Visibility
 from joulebook.store.dashboard import jobs_waiting, read_overview
 from joulebook.store.database import Database
 from joulebook.store.families import family_rows, user_jobs
-from joulebook.store.job_pages import report_batches
 from joulebook.store.nesting import links_above, nesting_below
 from joulebook.store.nodes import known_hardware
-from joulebook.store.summaries import StoredReport, reports_by_row
+from joulebook.store.summaries import StoredReport, report_batches, reports_by_row
 
 log = logging.getLogger(__name__)
 

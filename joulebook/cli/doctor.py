@@ -21,12 +21,11 @@ from joulebook.cli.arguments import add_source_arguments, places_of
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, open_output, output_format, write_rows
 from joulebook.cli.terminal.screen import Screen
 from joulebook.client.places import Places
-from joulebook.collector import sensor_thread
+from joulebook.collector import sampler
 from joulebook.collector.jobs.node_jobs import job_layout
 from joulebook.collector.machine import host_name
 from joulebook.collector.power_limits.node import lease_s, open_devices
-from joulebook.collector.sampler import Sampler
-from joulebook.collector.sensor_thread import SensorState
+from joulebook.collector.sampler import Sampler, SensorState
 from joulebook.collector.sensors.protocol import GpuDevice, Readings
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
 from joulebook.core.grouping import gathered, grouped
@@ -99,7 +98,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         return 0
     if kinds := sorted({own.manager.kind for own in settings.each_cluster()} - {"auto", "none"}):
         check_plugin_names("managers", kinds)
-    logging.getLogger(sensor_thread.__name__).setLevel(logging.ERROR)  # Its warnings are what the result says.
+    logging.getLogger(sampler.__name__).setLevel(logging.ERROR)  # Its warnings are what the result says.
     checks = _machine_checks(_with_roots(settings, arguments))
     if source:
         checks += _node_checks(source, places, arguments.cluster)

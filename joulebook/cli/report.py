@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.totals import GROUPINGS
+from joulebook.analyzer.footprint import GROUPINGS
 from joulebook.cli.arguments import add_source_arguments, places_of, whole_number
 from joulebook.cli.output import add_output_arguments, write_report
 from joulebook.cli.progress import Progress, warn

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from joulebook.analyzer.analysis import analyse
 from joulebook.cli.arguments import seconds_between, whole_number
 from joulebook.cli.output import add_output_arguments, write_report
-from joulebook.collector import sensor_thread
+from joulebook.collector import sampler
 from joulebook.collector.run.allocation import Allocation, find_allocation
 from joulebook.collector.run.child import Child, exit_like
 from joulebook.collector.run.tree import unseen_launcher
@@ -55,7 +55,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
     if not words:
         raise UsageError("name the command to run: joulebook run -- CMD...")
     # Standard error is the command's while it runs. The report says which sensors were missed.
-    logging.getLogger(sensor_thread.__name__).setLevel(logging.ERROR)
+    logging.getLogger(sampler.__name__).setLevel(logging.ERROR)
     child = Child(words)
     try:
         allocation = find_allocation(os.environ, arguments.cpus, child.pid)

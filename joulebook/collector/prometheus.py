@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 from prometheus_client import Metric, generate_latest
 
-from joulebook.collector.sensor_thread import SensorState
+from joulebook.collector.sampler import SensorState
 from joulebook.core.errors import JoulebookError
 from joulebook.core.samples import Sample
 from joulebook.core.text import encodable

@@ -4,8 +4,8 @@ from math import isclose
 
 from joulebook import __version__
 from joulebook.analyzer.facility import ASSUMED_PUE
+from joulebook.analyzer.footprint import Totals, crosses_period, time_span_s, total
 from joulebook.analyzer.node_model import ASSUMED_TDP
-from joulebook.analyzer.totals import Totals, crosses_period, time_span_s, total
 from joulebook.core import quantities as show
 from joulebook.core.results import Basis, Report
 from joulebook.core.settings import Settings

@@ -9,8 +9,7 @@ from typing import TextIO
 from markupsafe import Markup
 from msgspec import Struct
 
-from joulebook.analyzer.footprint import clipped, cut, edges_at, energy_spreads, job_shares
-from joulebook.analyzer.totals import By, group, total
+from joulebook.analyzer.footprint import By, clipped, cut, edges_at, energy_spreads, group, job_shares, total
 from joulebook.core import quantities as show
 from joulebook.core.results import ALWAYS, JobReport, Report, Span
 from joulebook.core.units import DAY_S, HOUR_S, J_PER_KWH

@@ -9,8 +9,8 @@ from math import floor, log10
 from msgspec import Struct
 from msgspec.structs import replace
 
+from joulebook.analyzer.footprint import Group, Totals, crosses_period, fold_arrays, time_span_s, total
 from joulebook.analyzer.gains import ANSWERED_BY, KILLS, Gains, add_gains
-from joulebook.analyzer.totals import Group, Totals, crosses_period, fold_arrays, time_span_s, total
 from joulebook.core import quantities as show
 from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Skipped

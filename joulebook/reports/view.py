@@ -4,7 +4,7 @@ from datetime import UTC, tzinfo
 
 from msgspec import Struct
 
-from joulebook.analyzer.totals import By
+from joulebook.analyzer.footprint import By
 
 
 class View(Struct, frozen=True, kw_only=True):

@@ -21,10 +21,9 @@ from joulebook.core.jobs import Job, JobKey
 from joulebook.core.ledger import Entry, Holder, Use
 from joulebook.core.results import DOMAINS
 from joulebook.core.units import DAY_S, SLOT_S
-from joulebook.store.job_pages import charged_nodes, charged_span_s
 from joulebook.store.ledger import read_books
 from joulebook.store.nodes import SampledNode, sampled_nodes
-from joulebook.store.summaries import StoredReport
+from joulebook.store.summaries import StoredReport, charged_nodes, charged_span_s
 from joulebook.watcher.timeseries.archive import ArchivedSamples, UnreadError
 
 log = logging.getLogger(__name__)

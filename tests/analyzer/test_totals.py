@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from pytest import approx, mark
 
 from joulebook.analyzer.facility import Facilities
-from joulebook.analyzer.footprint import energy_spreads
+from joulebook.analyzer.footprint import energy_spreads, group, total
 from joulebook.analyzer.job_days import split_by_day
-from joulebook.analyzer.totals import group, total
 from joulebook.core.jobs import Job, Period
 from joulebook.core.results import Energy
 from joulebook.core.zones import Days

@@ -15,7 +15,7 @@ from joulebook.books.books import Books
 from joulebook.cli.main import main
 from joulebook.core.jobs import Job
 from joulebook.core.settings import load_settings
-from joulebook.store import job_pages
+from joulebook.store import summaries
 from joulebook.store.database import Database
 from tests.support.watcher import Watcher
 
@@ -46,7 +46,7 @@ def run(capsys):
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("filters", [(), ("--user", "eve"), ("--name", "*a*"), ("--user", "nobody")])
 def test_csv_has_the_rows_of_the_report_however_small_the_batches(db, run, monkeypatch, filters):
-    monkeypatch.setattr(job_pages, "BATCH_JOBS", 1)
+    monkeypatch.setattr(summaries, "BATCH_JOBS", 1)
     exported = run("export", "--db", db, *filters).out.splitlines()
     reported = run("report", "--db", db, "--format", "csv", *filters).out.splitlines()
     assert exported[0] == reported[0] and sorted(exported) == sorted(reported)

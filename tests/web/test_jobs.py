@@ -8,9 +8,9 @@ from joulebook.client import remote
 from joulebook.client.places import Places
 from joulebook.core.jobs import JobQuery
 from joulebook.core.settings import load_settings
-from joulebook.store import job_pages
+from joulebook.store import summaries
 from joulebook.store.database import Database
-from joulebook.store.job_pages import report_page
+from joulebook.store.summaries import report_page
 from tests.support.simulated_node import Work
 from tests.support.watcher import ALONE, Watcher
 
@@ -103,7 +103,7 @@ def test_the_client_joins_pages_into_the_report_of_a_single_page(watcher, monkey
     ],
 )
 def test_a_search_by_name_reads_few_jobs_a_page_and_misses_none(watcher, monkeypatch, name, most, expected):
-    monkeypatch.setattr(job_pages, "MAX_ROWS_SEARCHED", 3)
+    monkeypatch.setattr(summaries, "MAX_ROWS_SEARCHED", 3)
     pages, after = [], 0
     with Database(watcher.db) as database, database.read() as connection:
         while after is not None:

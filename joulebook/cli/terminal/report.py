@@ -7,14 +7,14 @@ from typing import TextIO
 from msgspec.structs import replace
 from rich.cells import cell_len
 
+from joulebook.analyzer.footprint import By, Totals, crosses_period, group, total
 from joulebook.analyzer.gains import add_gains
-from joulebook.analyzer.totals import By, Totals, crosses_period, group, total
 from joulebook.cli.terminal.screen import Screen
 from joulebook.core import quantities as show
 from joulebook.core.jobs import Job
 from joulebook.core.results import Explanation, JobReport, Report, Suggestion
 from joulebook.reports import summary
-from joulebook.reports.json_report import domains_j
+from joulebook.reports.for_programs import domains_j
 from joulebook.reports.summary import Figure, figures
 from joulebook.reports.table import Column, Headers, Row, Table, label
 from joulebook.reports.usage import memory_source, usage_tables

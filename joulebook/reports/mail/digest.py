@@ -13,17 +13,7 @@ from joulebook.core.jobs import Job
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
-from joulebook.reports.mail import user_report
-from joulebook.reports.mail.records import (
-    Digest,
-    Fix,
-    Period,
-    PeriodProblem,
-    clipped,
-    footprint_in,
-    period_before,
-    ran_in,
-)
+from joulebook.reports.mail import records, user_report
 from joulebook.reports.table import Row, Table
 
 _FIXES = 5
@@ -47,14 +37,14 @@ class Part(Struct, frozen=True, kw_only=True):
     account: ClusterAccount
     sums: Footprint
     before: Footprint
-    fixes: list[Fix]
-    problems: list[PeriodProblem]
+    fixes: list[records.Fix]
+    problems: list[records.PeriodProblem]
     hot_gpus: list[HotGpu]
 
 
 def digest_parts(
     user: str | None,
-    period: Period,
+    period: records.Period,
     report: Report,
     settings: Settings,
     shared_names: Container[tuple[str | None, str | None]] = (),
@@ -66,14 +56,14 @@ def digest_parts(
     active = [one for one in active if not _goes_by(one.family.latest, shared_names)]
     parts = []
     for account, jobs in grouped(report.jobs, lambda entry: (entry.job.cluster, entry.job.account)).items():
-        runs = ran_in(jobs, period)
+        runs = records.ran_in(jobs, period)
         own = [one for one in active if (one.family.latest.cluster, one.family.latest.account) == account]
         parts.append(
             Part(
                 user=user,
                 account=account,
-                sums=footprint_in(runs, period),
-                before=footprint_in(jobs, period_before(period, settings.zone)),
+                sums=records.footprint_in(runs, period),
+                before=records.footprint_in(jobs, records.period_before(period, settings.zone)),
                 fixes=user_report.worthwhile_fixes(own, report, settings, _FIXES),
                 problems=user_report.period_problems(runs, report.explanations),
                 hot_gpus=hot_gpus((run.job for run in runs), settings.mail.hot_gpu_c),
@@ -98,15 +88,18 @@ def _goes_by(job: Job, names: Container[tuple[str | None, str | None]]) -> bool:
 
 
 def digest(
-    period: Period, parts: Sequence[Part], accounts: set[ClusterAccount] | None = None, remarks: Sequence[str] = ()
-) -> Digest:
+    period: records.Period,
+    parts: Sequence[Part],
+    accounts: set[ClusterAccount] | None = None,
+    remarks: Sequence[str] = (),
+) -> records.Digest:
     """Of these accounts, or of the whole site."""
     own = [part for part in parts if accounts is None or _is_among(part.account, accounts)]
     active = [part for part in own if part.sums.jobs]
     users = _ranked(active, lambda part: part.user)
     sheets = [_problem_table(active), *([_hot_gpu_table(active)] if accounts is None else [])]
-    return Digest(
-        accounts=None if accounts is None else tuple(sorted({clipped(name or "") for _, name in accounts})),
+    return records.Digest(
+        accounts=None if accounts is None else tuple(sorted({records.clipped(name or "") for _, name in accounts})),
         period=period,
         sums=add(part.sums for part in own),
         before=add(part.before for part in own),
@@ -126,7 +119,7 @@ def _is_among(account: ClusterAccount, accounts: set[ClusterAccount]) -> bool:
 
 def _ranked(parts: Iterable[Part], name: Callable[[Part], str | None]) -> list[tuple[str, Footprint]]:
     by_name = gathered((name(part), part.sums) for part in parts)
-    named = [(clipped(key or "(unknown)"), add(sums)) for key, sums in by_name.items()]
+    named = [(records.clipped(key or "(unknown)"), add(sums)) for key, sums in by_name.items()]
     return sorted(named, key=lambda pair: (-(pair[1].wasted_energy_j or 0), -(pair[1].energy_j or 0)))
 
 
@@ -146,7 +139,10 @@ def _hot_gpu_table(parts: Iterable[Part]) -> Table:
     devices = gathered(((gpu.cluster, gpu.node, gpu.uuid), gpu) for part in parts for gpu in part.hot_gpus)
     peaks = [(max(own, key=lambda gpu: gpu.hottest_c), len(own)) for own in devices.values()]
     rows = tuple(
-        Row((clipped(gpu.node), clipped(gpu.model or "?"), f"{gpu.hottest_c:.0f} °C", f"{jobs:,}"), clipped(gpu.uuid))
+        Row(
+            (records.clipped(gpu.node), records.clipped(gpu.model or "?"), f"{gpu.hottest_c:.0f} °C", f"{jobs:,}"),
+            records.clipped(gpu.uuid),
+        )
         for gpu, jobs in nlargest(_ROWS, peaks, key=lambda pair: pair[0].hottest_c)
     )
     explanation = f"{show.count(len(devices), 'GPU')} reached the limit. A hot GPU slows down: check its cooling."

@@ -6,9 +6,8 @@ from typing import get_args
 
 from msgspec import Struct
 
-from joulebook.analyzer.footprint import Footprint, add
+from joulebook.analyzer.footprint import Footprint, add, total
 from joulebook.analyzer.gains import Gains
-from joulebook.analyzer.totals import total
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.results import Explanation, JobReport
 from joulebook.core.settings.mail import Mail, Weekday

@@ -7,9 +7,8 @@ from heapq import nlargest
 from msgspec import Struct
 
 from joulebook.analyzer.families import Family, Problem, Tally, families, tally
-from joulebook.analyzer.footprint import Footprint, add
+from joulebook.analyzer.footprint import Footprint, add, fold_arrays
 from joulebook.analyzer.gains import ANSWERED_BY, KILLS, add_gains
-from joulebook.analyzer.totals import fold_arrays
 from joulebook.core import quantities as show
 from joulebook.core.grouping import gathered
 from joulebook.core.results import EASIEST_FIRST, Explanation, JobReport, Report, Suggestion

@@ -16,16 +16,8 @@ from joulebook.core.accounts import AccountTree, ClusterAccount
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
+from joulebook.reports.mail import records
 from joulebook.reports.mail.digest import Part, digest, digest_parts
-from joulebook.reports.mail.records import (
-    Digest,
-    Period,
-    UserReport,
-    clipped,
-    last_due_period,
-    period_at,
-    period_before,
-)
 from joulebook.reports.mail.render import Links, renderer
 from joulebook.reports.mail.user_report import user_report
 from joulebook.reports.templating import Letter
@@ -48,11 +40,11 @@ class Piece(Struct, frozen=True):
     letter: Letter
     links: Links
     is_wanted: bool  # its reader has not unsubscribed
-    report: UserReport | None = None  # None for a digest
+    report: records.UserReport | None = None  # None for a digest
 
 
 class Edition:
-    def __init__(self, database: Database, settings: Settings, period: Period) -> None:
+    def __init__(self, database: Database, settings: Settings, period: records.Period) -> None:
         self._database, self._settings, self._period = database, settings, period
         self._renderer = renderer(settings)
         self._site = Site(settings)
@@ -64,7 +56,7 @@ class Edition:
         with self._database.read() as connection:
             readers = self._digest_readers(connection) if with_digests and not users else {}
             # A digest is set against the period before, in which other users may have been at work.
-            since_s = period_before(period, settings.zone).since_s if readers else period.since_s
+            since_s = records.period_before(period, settings.zone).since_s if readers else period.since_s
             everyone = list(dict.fromkeys(users)) or mail.users_between(connection, since_s, period.until_s)
         parts: list[Part] = []
         for user in everyone:
@@ -99,12 +91,14 @@ class Edition:
             remarks = holder_sentences(connection, self._site, since_s, until_s, only_with_idle=True)
             failed = mail.recipients_given_up(connection, since_s, until_s)
         if failed:
-            names = ", ".join(map(clipped, failed[:_MAX_NAMED_FAILURES])) + ", …" * (len(failed) > _MAX_NAMED_FAILURES)
+            names = ", ".join(map(records.clipped, failed[:_MAX_NAMED_FAILURES])) + ", …" * (
+                len(failed) > _MAX_NAMED_FAILURES
+            )
             remarks.append(f"Mail did not reach {show.count(len(failed), 'recipient')} ({names}). The log says why.")
         return remarks
 
-    def _piece(self, reader: str, content: UserReport | Digest) -> Piece:
-        settings, report = self._settings, content if isinstance(content, UserReport) else None
+    def _piece(self, reader: str, content: records.UserReport | records.Digest) -> Piece:
+        settings, report = self._settings, content if isinstance(content, records.UserReport) else None
         topic = REPORTS if report else DIGESTS
         with self._database.read() as connection:
             url = unsubscribe_url(connection, settings, reader, topic)
@@ -112,7 +106,7 @@ class Edition:
         links = Links(site=site_url(settings), feedback=feedback_url(settings), unsubscribe=url)
         letter = (
             self._renderer.digest(content, links)
-            if isinstance(content, Digest)
+            if isinstance(content, records.Digest)
             else self._renderer.report(content, links)
         )
         key = f"{topic}:{self._period.since_s}:{self._period.until_s}:{reader}"
@@ -147,13 +141,13 @@ class Schedule:
         if self._issue(span, stopping, send=self._settings.mail.is_set_up):
             self._database.write(partial(mail.note_issued, issued=Issued(span, is_whole=True)))
 
-    def _due_span(self) -> Period | None:
-        due = last_due_period(self._clock(), self._settings.mail, self._settings.zone)
+    def _due_span(self) -> records.Period | None:
+        due = records.last_due_period(self._clock(), self._settings.mail, self._settings.zone)
         with self._database.read() as connection:
             last = mail.last_issued(connection)
             if last and not last.is_whole:
                 return last.period
-            span = Period(last.period.until_s, due.until_s) if last else due
+            span = records.Period(last.period.until_s, due.until_s) if last else due
             # Less than half a period is what a change of zone or weekday leaves. It joins the next.
             if 2 * (span.until_s - span.since_s) < due.until_s - due.since_s or mail.awaits_totals(connection, span):
                 return None
@@ -161,15 +155,15 @@ class Schedule:
         self._database.write(partial(mail.note_issued, issued=Issued(span, is_whole=False)))
         return span
 
-    def _periods_in(self, span: Period) -> list[Period]:
+    def _periods_in(self, span: records.Period) -> list[records.Period]:
         periods, since_s = [], span.since_s
         while since_s < span.until_s:
-            until_s = min(period_at(since_s, self._settings.mail, self._settings.zone).until_s, span.until_s)
-            periods.append(Period(since_s, until_s))
+            until_s = min(records.period_at(since_s, self._settings.mail, self._settings.zone).until_s, span.until_s)
+            periods.append(records.Period(since_s, until_s))
             since_s = until_s
         return periods
 
-    def _issue(self, period: Period, stopping: Callable[[], bool], *, send: bool) -> bool:
+    def _issue(self, period: records.Period, stopping: Callable[[], bool], *, send: bool) -> bool:
         """False if the watcher stopped first."""
         for piece in Edition(self._database, self._settings, period).pieces(with_digests=send):
             if stopping():

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Request, Response
 
+from joulebook.analyzer.footprint import total
 from joulebook.analyzer.gains import add_gains
-from joulebook.analyzer.totals import total
 from joulebook.books.clusters import books_of
 from joulebook.books.green_starts import saving_remark
 from joulebook.books.reports import stored_advisor, stored_report
@@ -17,8 +17,7 @@ from joulebook.core.units import J_PER_KWH
 from joulebook.reports.charts import Part
 from joulebook.reports.summary import BASIS_MEANINGS, Figure, figures
 from joulebook.reports.usage import usage_tables
-from joulebook.store.job_pages import latest_reports
-from joulebook.store.summaries import StoredReport
+from joulebook.store.summaries import StoredReport, latest_reports
 from joulebook.watcher.feedback.why import why
 from joulebook.web.access import visibility
 from joulebook.web.bodies import RefusalError

@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from msgspec import Meta, Struct
 
-from joulebook.analyzer.totals import Totals
+from joulebook.analyzer.footprint import Totals
 from joulebook.books.clusters import books_of, cluster_books
 from joulebook.books.reports import period_report, stored_advisor
 from joulebook.core.jobs import JobQuery, Skipped
@@ -17,11 +17,11 @@ from joulebook.core.results import Explanation
 from joulebook.core.units import DAY_S
 from joulebook.core.wire import HARDWARE_PATH, JOBS_PATH, MSGPACK_TYPE
 from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
-from joulebook.reports.json_report import JobFields, write_json
+from joulebook.reports.for_programs import JobFields, write_json
 from joulebook.reports.view import View
 from joulebook.store.accounts import visible
-from joulebook.store.job_pages import report_page
 from joulebook.store.schema.jobs import jobs
+from joulebook.store.summaries import report_page
 from joulebook.watcher.following import tell_of_job_event
 from joulebook.watcher.job_series import JobSeries, job_series
 from joulebook.web.access import JOB_EVENT_SENDERS, Caller, client_for, visibility

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from joulebook.analyzer.analysis import analyse
+from joulebook.analyzer.footprint import total
 from joulebook.analyzer.needs import needs_of
-from joulebook.analyzer.totals import total
 from joulebook.core.jobs import JobQuery
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.settings import settings_from

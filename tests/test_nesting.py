@@ -25,8 +25,8 @@ from joulebook.core.jobs import JobKey, JobQuery, Listing
 from joulebook.core.samples import PartReading
 from joulebook.core.settings import settings_from
 from joulebook.core.units import DAY_S
-from joulebook.reports.for_programs import write_csv
 from joulebook.reports.html_report import write_html
+from joulebook.reports.json_csv import write_csv
 from joulebook.reports.mail.records import Period
 from joulebook.reports.view import View
 from joulebook.store import admission, alerts, budgets, journal, shares

@@ -11,7 +11,7 @@ from joulebook.analyzer.accounting import estimate_energy
 from joulebook.analyzer.accounting.model import held_share
 from joulebook.analyzer.advice import Advisor, jobs_by_user, no_flags
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.attribution.recorded import Recorded
+from joulebook.analyzer.attribution.ledger import Recorded
 from joulebook.analyzer.attribution.tally import (
     NodeTally,
     Tally,
@@ -47,6 +47,8 @@ _NODE = (
 )
 _GPU = f"Making a GPU emitted {TYPICAL_GPU_KG:g} kg CO₂e. Set gpu_embodied_kg in [[hardware]]."
 _LIFETIME = f"Hardware lasts {TYPICAL_LIFETIME_YEARS:g} years. Set lifetime_years in [[hardware]]."
+_IMPOSSIBLE_CPU_TIME = "The CPU time recorded for job {} is more than its CPUs could give, so its use is unknown."
+_ALL_JOBS = JobQuery()
 
 
 def embodied_g(job: Job, period: Held, nodes: NodeSet, assumptions: Assumptions) -> float:
@@ -68,10 +70,6 @@ def embodied_g(job: Job, period: Held, nodes: NodeSet, assumptions: Assumptions)
             assumptions.add(_LIFETIME)
         kg_per_year += count * (node_kg * share + gpu_kg * gpus_per_node) / years
     return 1000 * kg_per_year * (period.elapsed_s or 0) / YEAR_S
-
-
-_IMPOSSIBLE_CPU_TIME = "The CPU time recorded for job {} is more than its CPUs could give, so its use is unknown."
-_ALL_JOBS = JobQuery()
 
 
 def analyse(

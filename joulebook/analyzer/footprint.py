@@ -1,6 +1,7 @@
 """One record of sums, the part of it that lies in a span, CO₂e, and jobs added up. Every total is made of these.
 
-`facility.py` knows the PUE, the intensity and the price of each hour.
+`facility.py` knows the PUE, the intensity and the price of each hour. `job_days.py` cuts a job into the days that are
+stored.
 """
 
 from bisect import bisect_right
@@ -31,9 +32,20 @@ from joulebook.core.results import (
 from joulebook.core.units import HOUR_S, J_PER_KWH, known_sum
 from joulebook.core.zones import Months
 
-# One record of sums, the part of it that lies in a span of time, and CO₂e. Every total anywhere is made of these.
 # Gives the first edge after a time: the next midnight, say, or the end of a period.
 NextEdge = Callable[[float], float]
+# Each figure of a footprint, and the share that it follows.
+_FOLLOWS = {
+    "energy_j": "energy",
+    "wasted_energy_j": "energy",
+    "facility_energy_j": "facility",
+    "co2e_g": "co2e",
+    "cost": "cost",
+    "embodied_co2e_g": "time",
+}
+By = Literal["name", "array", "user", "account", "cluster", "month"]
+GROUPINGS: tuple[By, ...] = get_args(By)
+FAILED_STATES = frozenset({"FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"})
 
 
 class Shares(NamedTuple):
@@ -47,16 +59,6 @@ class Shares(NamedTuple):
 
 
 WHOLE = Shares(1.0, 1.0, 1.0, 1.0, 1.0)
-
-# Each figure of a footprint, and the share that it follows.
-_FOLLOWS = {
-    "energy_j": "energy",
-    "wasted_energy_j": "energy",
-    "facility_energy_j": "facility",
-    "co2e_g": "co2e",
-    "cost": "cost",
-    "embodied_co2e_g": "time",
-}
 
 
 class Footprint(Struct, frozen=True, gc=False, kw_only=True):
@@ -217,12 +219,6 @@ def edges_at(times_s: Iterable[float], also: NextEdge | None = None) -> NextEdge
         return min(edge_s, also(time_s)) if also else edge_s
 
     return next_edge
-
-
-By = Literal["name", "array", "user", "account", "cluster", "month"]
-GROUPINGS: tuple[By, ...] = get_args(By)
-
-FAILED_STATES = frozenset({"FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"})
 
 
 class LeftOut(Struct, frozen=True, gc=False):

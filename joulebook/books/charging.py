@@ -15,9 +15,8 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.analyzer.attribution.calibration import LoadTable
-from joulebook.analyzer.attribution.ledger import NodeLedger
+from joulebook.analyzer.attribution.ledger import NodeLedger, in_cluster, merged_node
 from joulebook.analyzer.attribution.presence import Stay, stays_by_node
-from joulebook.analyzer.attribution.recorded import in_cluster, merged_node
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS
 from joulebook.books.calibration import Calibrations, subjects_of
 from joulebook.books.node_samples import NodeSamples, stays_near

@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from joulebook.core.results import DOMAINS, JobReport, Report, Suggestion
 from joulebook.core.text import encodable
 from joulebook.core.zones import utc_text
-from joulebook.reports.for_programs import PART_COLUMNS, JobFields, job_fields, part_rows, write_csv
+from joulebook.reports.json_csv import PART_COLUMNS, JobFields, job_fields, part_rows, write_csv
 from joulebook.reports.view import View
 
 Batches = Iterable[Sequence[JobReport]]

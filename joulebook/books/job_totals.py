@@ -1,4 +1,7 @@
-"""Sums the charges by node and day, then into each job's totals, as a report on its samples would, then by day."""
+"""Sums the charges by node and day, then into each job's totals, as a report on its samples would, then by day.
+
+Each step is done with the lock on the books held.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -201,7 +204,6 @@ def _label_findings(connection: Connection, site: Site, done: Sequence[Summary])
     return pivot.changed_findings(connection, {one.row_id: found[one.row_id] for one in others})
 
 
-# Sums the charges: by node and day, then by job, then by day. Each step is done with the lock on the books held.
 def sum_node_days(database: Database, site: Site, stale: Sequence[tuple[int, int]], now_s: int) -> None:
     with database.read() as connection:
         days, facilities = site.days(connection), site.facilities(connection, Assumptions())

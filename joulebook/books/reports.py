@@ -37,6 +37,7 @@ from joulebook.store.nodes import known_hardware
 from joulebook.store.summaries import StoredReport, report_batches, reports_by_row
 
 log = logging.getLogger(__name__)
+_MAX_NEWS_CHARACTERS = 2000
 
 
 def stored_advisor(connection: Connection, settings: Settings) -> Advisor:
@@ -168,10 +169,6 @@ def _with_inner_jobs(connection: Connection, reports: Mapping[int, JobReport]) -
 def _above(links: Mapping[int, int], row_id: int) -> Iterator[int]:
     while row_id in links:
         yield (row_id := links[row_id])
-
-
-# Builds any user's report on any period from the database. Those that were kept are in `store.mail`.
-_MAX_NEWS_CHARACTERS = 2000
 
 
 def build_report(connection: Connection, settings: Settings, user: str, period: Period) -> UserReport:

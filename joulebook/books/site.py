@@ -6,7 +6,7 @@ from datetime import UTC, tzinfo
 from sqlalchemy import Connection
 
 from joulebook.analyzer.assumptions import Assumptions, on_cluster
-from joulebook.analyzer.attribution.recorded import merged_nodes
+from joulebook.analyzer.attribution.ledger import merged_nodes
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
 from joulebook.analyzer.facility import Facilities, Facility
 from joulebook.analyzer.fleet import Fleet

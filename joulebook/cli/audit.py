@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from math import ceil
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.attribution.recorded import Recorded
+from joulebook.analyzer.attribution.ledger import Recorded
 from joulebook.analyzer.audit import Audit
 from joulebook.analyzer.fleet import Fleet
 from joulebook.cli.arguments import add_database_argument, open_database, places_of

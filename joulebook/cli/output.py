@@ -19,7 +19,7 @@ from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.io.files import draft_beside, replacing
-from joulebook.reports.for_programs import to_json, write_csv, write_csv_rows, write_json
+from joulebook.reports.json_csv import to_json, write_csv, write_csv_rows, write_json
 from joulebook.reports.view import View
 
 if TYPE_CHECKING:

@@ -33,7 +33,7 @@ from joulebook.io.tables import is_workbook
 from joulebook.managers.lookup import manager_named, manager_names, read_listings, with_local_subtrees
 from joulebook.managers.protocol import PowerSaving, Source
 from joulebook.reports import replay
-from joulebook.reports.for_programs import write_csv_rows
+from joulebook.reports.json_csv import write_csv_rows
 from joulebook.reports.summary import skipped_lines
 from joulebook.scheduler.core import chain_named
 from joulebook.scheduler.replay.comparison import Comparison, Question, compare

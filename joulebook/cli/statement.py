@@ -17,7 +17,7 @@ from joulebook.core.errors import UsageError
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH, YEAR_S
 from joulebook.core.zones import DAY_FIRST, utc_text
-from joulebook.reports.for_programs import to_json, write_csv_rows
+from joulebook.reports.json_csv import to_json, write_csv_rows
 from joulebook.reports.statement import ROW_COLUMNS, Printed, document, flat_rows, period_text, write_statement_html
 
 MAX_YEARS = 30

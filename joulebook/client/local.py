@@ -142,7 +142,7 @@ class LocalClient:
         )
 
     def power(self, *, with_nodes: bool, in_full: bool = True) -> PowerView:
-        from joulebook.watcher.power.view import power_view
+        from joulebook.watcher.power.signal import power_view
 
         with self._database.read() as connection:
             return power_view(connection, self._site, time.time(), in_full=in_full, with_nodes=with_nodes)

@@ -33,6 +33,15 @@ _MAX_BACKOFF_S = 120.0
 _ABSENT_RETRY_S = 300.0
 _SILENT_AFTER_S = 30.0
 _NOTHING_NEW = Readings()
+_OPENING_WAIT_S = 1.0
+_PROMPT_WAIT_S = 0.1  # in every round, for the sensors that were this quick last time
+_EDGE_WAIT_S = 0.5  # in the first and the last round, for all
+_CLOSING_WAIT_S = 0.2
+_STUCK_AFTER_S = 0.9
+# Keeps a block far inside the codec's limits, and the collector small, whatever the batch and the number of jobs.
+_MAX_READINGS_PER_BLOCK = 4000
+# macOS has no CLOCK_BOOTTIME, and there the monotonic clock counts sleep.
+_UPTIME_CLOCK: int = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 class SensorState(Struct, frozen=True, kw_only=True):
@@ -175,17 +184,6 @@ def _close(sensor: Sensor | None) -> None:
     if sensor is not None:
         with suppress(Exception):  # It is being given up anyway.
             sensor.close()
-
-
-_OPENING_WAIT_S = 1.0
-_PROMPT_WAIT_S = 0.1  # in every round, for the sensors that were this quick last time
-_EDGE_WAIT_S = 0.5  # in the first and the last round, for all
-_CLOSING_WAIT_S = 0.2
-_STUCK_AFTER_S = 0.9
-# Keeps a block far inside the codec's limits, and the collector small, whatever the batch and the number of jobs.
-_MAX_READINGS_PER_BLOCK = 4000
-# macOS has no CLOCK_BOOTTIME, and there the monotonic clock counts sleep.
-_UPTIME_CLOCK: int = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 class JobSource(Protocol):

@@ -39,6 +39,9 @@ Spread = tuple[float, float, float]
 # (since_s, until_s), where the end is exclusive.
 Span = tuple[float, float]
 ALWAYS: Span = (-inf, inf)
+NameKey = tuple[str | None, str | None, str | None]
+# Equal for all the runs that can be of one family.
+name_key: Callable[[Job], NameKey] = attrgetter("cluster", "user", "name")
 
 
 class Stretch(Struct, frozen=True, gc=False, array_like=True):
@@ -162,11 +165,6 @@ class FamilyKey(NamedTuple):
 
 def family_key(job: Job) -> FamilyKey:
     return FamilyKey(job.cluster, job.user, job.name, job.script)
-
-
-NameKey = tuple[str | None, str | None, str | None]
-# Equal for all the runs that can be of one family.
-name_key: Callable[[Job], NameKey] = attrgetter("cluster", "user", "name")
 
 
 def in_families(reports: Iterable[JobReport]) -> Iterator[list[JobReport]]:

@@ -32,6 +32,14 @@ _SYSTEM_CORES = 0.15
 # Of a node's idle power and of its rise under load. The rest is fans, disks and losses.
 _CPU_SHARES, _MEMORY_SHARES = (0.42, 0.78), (0.1, 0.08)
 _HOT_NODE = "cpu03"
+DAYS = 21
+SAMPLED_DAYS = 7  # Charging takes a few seconds for each, so the earlier weeks have accounting alone.
+LIVE_INTERVAL_S = 10
+LIVE_FOR_S = 12 * HOUR_S
+_OLD_INTERVAL_S, _RECENT_INTERVAL_S, _RECENT_S = 120, 30, 3 * HOUR_S
+_BATCH_S = HOUR_S
+# The watcher holds each batch for a moment to commit it with others, so one connection alone would mostly wait.
+_CONNECTIONS = 32
 
 
 class _Track(NamedTuple):
@@ -160,14 +168,6 @@ class NodeReadings:
         return f"GPU-simulated-{self.name}-{gpu}"
 
 
-DAYS = 21
-SAMPLED_DAYS = 7  # Charging takes a few seconds for each, so the earlier weeks have accounting alone.
-LIVE_INTERVAL_S = 10
-LIVE_FOR_S = 12 * HOUR_S
-_OLD_INTERVAL_S, _RECENT_INTERVAL_S, _RECENT_S = 120, 30, 3 * HOUR_S
-_BATCH_S = HOUR_S
-
-
 class SimulatedCluster:
     """Its past up to `now_s`, and LIVE_FOR_S of its future. Before `sampled_days` it has accounting alone."""
 
@@ -230,10 +230,6 @@ def fill_folder(folder: Path, cluster: SimulatedCluster) -> Path:
         database.write(partial(samples.add_batches, rows=rows))
         books.catch_up()
     return config
-
-
-# The watcher holds each batch for a moment to commit it with others, so one connection alone would mostly wait.
-_CONNECTIONS = 32
 
 
 class Feeder:

@@ -15,7 +15,7 @@ from joulebook.core import quantities as show
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.zones import utc_text
 from joulebook.reports.charts import Line, Tick, legend, line_chart
-from joulebook.reports.for_programs import whole
+from joulebook.reports.json_csv import whole
 from joulebook.reports.table import Row, Table
 from joulebook.scheduler.replay.comparison import Comparison, Outcome, PowerSaving
 from joulebook.scheduler.simulation.records import Metrics, PowerStep

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import Connection, select
 
-from joulebook.analyzer.attribution.recorded import merged_nodes
+from joulebook.analyzer.attribution.ledger import merged_nodes
 from joulebook.core.nodes import NodeInfo
 from joulebook.store.schema.samples import listed_nodes, nodes
 from joulebook.store.sql import fields_of, highest, insert_rows, raise_version, read_note, select_in, upsert

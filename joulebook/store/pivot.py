@@ -1,4 +1,7 @@
-"""Sums of the jobs by any dimensions: from the rollups where those suffice, else from each job's days."""
+"""Sums of the jobs by any dimensions: from the rollups where those suffice, else from each job's days.
+
+A job's days are labelled with its nodes and findings for that.
+"""
 
 import sqlite3
 import threading
@@ -53,6 +56,22 @@ from joulebook.store.sql import longest_run, select_each, select_in
 _STREAK_S = 7 * DAY_S
 _STREAK_JOBS = 50
 _CHAIN_S = 14 * DAY_S
+Dimension = Literal[
+    "day", "week", "month", "cluster", "account", "user", "name", "program", "partition", "node", "state", "job"
+]
+DIMENSION_TITLES = {name: name.capitalize() for name in get_args(Dimension)} | {"name": "Job name"}
+FINDING = "finding:"
+_KWH_PER_MJ = 1 / 3.6e9
+MAX_ROWS = 200_000
+MAX_QUERY_S = 30
+# Rows by set of nodes or of findings, before they are divided up.
+_MAX_PARTS = 500_000
+_QUERY_CANCELED = "57014"
+_INTERRUPT_EVERY_S = 0.1
+_WEEK_S = 7 * DAY_S
+_NARROW = "Choose a shorter time, one user or account, or fewer dimensions."
+Source = Literal["rollups", "jobs"]
+_Key = tuple[Any, ...]
 
 
 def charged_by_node(connection: Connection, row_ids: Iterable[int]) -> dict[int, Counter[str]]:
@@ -138,26 +157,6 @@ def save_findings(connection: Connection, findings: Mapping[int, str | None]) ->
         change = job_days.update().where(job_days.c.job_row == bindparam("row_id"))
         connection.execute(change, [{"row_id": row_id, "findings": found} for row_id, found in findings.items()])
         mark_their_days_stale(connection, findings)
-
-
-Dimension = Literal[
-    "day", "week", "month", "cluster", "account", "user", "name", "program", "partition", "node", "state", "job"
-]
-DIMENSION_TITLES = {name: name.capitalize() for name in get_args(Dimension)} | {"name": "Job name"}
-FINDING = "finding:"
-
-_KWH_PER_MJ = 1 / 3.6e9
-MAX_ROWS = 200_000
-MAX_QUERY_S = 30
-# Rows by set of nodes or of findings, before they are divided up.
-_MAX_PARTS = 500_000
-_QUERY_CANCELED = "57014"
-_INTERRUPT_EVERY_S = 0.1
-_WEEK_S = 7 * DAY_S
-_NARROW = "Choose a shorter time, one user or account, or fewer dimensions."
-
-Source = Literal["rollups", "jobs"]
-_Key = tuple[Any, ...]
 
 
 class Measure(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Each job's totals, as they were last worked out, and their split by day."""
+"""Each job's totals, as they were last worked out, and their split by day. They are read in pages or batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -36,6 +36,11 @@ from joulebook.store.sql import in_groups
 _AS_RECORDED = Job(id="")
 _encode = msgspec.msgpack.Encoder().encode
 _decode_report = msgspec.msgpack.Decoder(JobReport).decode
+_ROWS_AT_A_TIME = 500
+# A name is matched outside the database, so one page's search for it has to stop somewhere.
+MAX_ROWS_SEARCHED = 50_000
+BATCH_JOBS = 5000
+_MAX_BATCH_JOBS = 100_000
 
 
 class ReportAssumptions(Struct, frozen=True):
@@ -175,13 +180,6 @@ def _stored_time(time_s: float) -> int:
 def _encoded(summary: Summary) -> bytes:
     report = summary.report
     return _encode(replace(report, job=_AS_RECORDED) if report.job is summary.record else report)
-
-
-_ROWS_AT_A_TIME = 500
-# A name is matched outside the database, so one page's search for it has to stop somewhere.
-MAX_ROWS_SEARCHED = 50_000
-BATCH_JOBS = 5000
-_MAX_BATCH_JOBS = 100_000
 
 
 def latest_reports(

@@ -45,12 +45,16 @@ from joulebook.store.jobs import jobs_by_row
 from joulebook.store.journal import Action
 from joulebook.watcher.mail.outbox import enqueue
 
-# Tells the site's webhook of each alert. Calls wait in the database, so a slow receiver holds up nothing else.
 log = logging.getLogger(__name__)
 
 FIRST_RETRY_S, LONGEST_RETRY_S = 10, 3600
 _CALLS_AT_A_TIME = 100
 _UNDER_WAY_S = 120
+LEVER = "cancel"
+RETRY_S = 900
+# Other writers, such as the collectors' batches, get their turn between transactions.
+_MAILS_AT_A_TIME = 50
+_KEPT_S = 90 * DAY_S
 
 
 def announce(
@@ -65,6 +69,8 @@ def announce(
 
 
 class Webhook:
+    """Calls wait in the database, so a slow receiver holds up nothing else."""
+
     def __init__(self, database: Database, settings: Settings, clock: Callable[[], float] = time.time) -> None:
         """Raises SettingsError for a wrong URL or an unreadable secret."""
         self._database, self._clock = database, clock
@@ -110,10 +116,6 @@ class Webhook:
         status = self._client.request("POST", body=call.body, headers=headers).status
         if status // 100 != 2:
             raise HttpError(f"{self._client.server} answered with status {status}")
-
-
-LEVER = "cancel"
-RETRY_S = 900
 
 
 class Cancelling(Protocol):
@@ -256,11 +258,6 @@ class _ByCluster:
             raise JoulebookError(f"no manager of cluster {job.cluster} can be asked from this machine.")
         self._levers[job.cluster].cluster()  # It fails if another cluster answers.
         return self._levers[job.cluster]
-
-
-# Other writers, such as the collectors' batches, get their turn between transactions.
-_MAILS_AT_A_TIME = 50
-_KEPT_S = 90 * DAY_S
 
 
 class _Untold(NamedTuple):

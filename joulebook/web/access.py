@@ -31,7 +31,6 @@ from joulebook.store.database import Database
 from joulebook.store.tokens import Grant, find_session
 from joulebook.web.bodies import RefusalError
 
-# Who is calling with which token, and who may do what. Every route takes its rule from here.
 # A revoked token works for this long at most.
 REVOCATION_DELAY_S = 2.0
 
@@ -46,6 +45,11 @@ METRICS_READERS: tuple[Role, ...] = ("admin", "scheduler")
 FACTOR_READERS: tuple[Role, ...] = (*JOB_READERS, "scheduler")
 BUDGET_KEEPERS: tuple[Role, ...] = ("admin",)
 CAP_KEEPERS: tuple[Role, ...] = ("admin",)
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+log = logging.getLogger(__name__)
+SESSION_COOKIE = "joulebook_session"
+_PROXY_SECRET_HEADER = "Joulebook-Proxy-Secret"
+_MIN_PROXY_SECRET_CHARACTERS = 16
 
 
 class Caller(Struct, frozen=True, gc=False):
@@ -178,14 +182,6 @@ def link_grant(caller: Caller, user: str | None, as_admin: bool) -> Grant:
         # Its changes would be booked to that user, and `token sign-out` of the caller would miss it.
         raise RefusalError(403, "an administrator's link bears their own name. Leave out --user, or --admin.")
     return Grant(caller.role if user is None or as_admin else "user", user or caller.user, caller.token_id)
-
-
-_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
-log = logging.getLogger(__name__)
-
-SESSION_COOKIE = "joulebook_session"
-_PROXY_SECRET_HEADER = "Joulebook-Proxy-Secret"
-_MIN_PROXY_SECRET_CHARACTERS = 16
 
 
 def check_same_origin(request: Request, public_url: str | None) -> None:

@@ -58,6 +58,13 @@ BEARER = HTTPBearer(auto_error=False, description="A token from `joulebook token
 _SESSION = APIKeyCookie(
     name=SESSION_COOKIE, scheme_name="Session", auto_error=False, description="From `joulebook login`."
 )
+_working = threading.Lock()
+_MAX_NAMES = 1000  # in each of user, account, cluster and job
+_Names = Annotated[list[str] | None, Query(description=f"Repeated, or with commas between; {_MAX_NAMES:,} at most.")]
+_Accounts = Annotated[list[str] | None, Query(description="As `user`. Each includes the accounts below it.")]
+Time = Annotated[str | None, Query(max_length=64, description="ISO 8601, in the site's zone unless it has an offset.")]
+Name = Annotated[str | None, Query(max_length=256)]
+Cluster = Annotated[str | None, Query(max_length=64, description="Which one, where the site has several.")]
 
 
 class _Streams:
@@ -201,7 +208,6 @@ class _Priorities(NamedTuple):
 
 
 _readings: WeakKeyDictionary[Books, _Priorities] = WeakKeyDictionary()
-_working = threading.Lock()
 
 
 def current_reading(books: Books) -> _Priorities:
@@ -221,15 +227,6 @@ def current_reading(books: Books) -> _Priorities:
 def encoded_jobs(jobs: list[JobPriority]) -> tuple[bytes, str]:
     encoded = msgspec.json.encode(jobs)
     return encoded, hashlib.sha256(encoded).hexdigest()[:32]
-
-
-_MAX_NAMES = 1000  # in each of user, account, cluster and job
-
-_Names = Annotated[list[str] | None, Query(description=f"Repeated, or with commas between; {_MAX_NAMES:,} at most.")]
-_Accounts = Annotated[list[str] | None, Query(description="As `user`. Each includes the accounts below it.")]
-Time = Annotated[str | None, Query(max_length=64, description="ISO 8601, in the site's zone unless it has an offset.")]
-Name = Annotated[str | None, Query(max_length=256)]
-Cluster = Annotated[str | None, Query(max_length=64, description="Which one, where the site has several.")]
 
 
 async def _job_query(

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.attribution.recorded import merged_nodes
+from joulebook.analyzer.attribution.ledger import merged_nodes
 from joulebook.analyzer.fleet import Fleet
 from joulebook.books.books import Books
 from joulebook.books.clusters import cluster_managers

@@ -13,8 +13,8 @@ from joulebook.core.jobs import Skipped
 from joulebook.core.results import Finding, Report, Suggestion
 from joulebook.core.settings import Settings
 from joulebook.reports.citation import citation
-from joulebook.reports.for_programs import write_csv, write_json
 from joulebook.reports.html_report import energy_over_time, write_html
+from joulebook.reports.json_csv import write_csv, write_json
 from joulebook.reports.summary import best_changes
 from tests.support.reports import KWH, entry, written
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from joulebook.analyzer.analysis import analyse
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.attribution.recorded import Recorded
+from joulebook.analyzer.attribution.ledger import Recorded
 from joulebook.analyzer.audit import Audit
 from joulebook.analyzer.fleet import Fleet
 from joulebook.core.jobs import Job, Listing

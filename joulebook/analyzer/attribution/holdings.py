@@ -17,6 +17,8 @@ from joulebook.core.jobs import JobKey
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.samples import GPU
 
+Utilizations = Sequence[float | None]
+
 
 class DeviceHold(Struct, gc=False):
     share: Sequence[float]
@@ -204,9 +206,6 @@ def _fit_to_node(
     ]
     for holding in estimated:
         holding.cpu_ms = product(holding.cpu_ms, scales)
-
-
-Utilizations = Sequence[float | None]
 
 
 class Device(Struct, gc=False):

@@ -1,7 +1,7 @@
 """One node's blocks as a single run of samples, and what each counter or power reading says of its intervals.
 
 A reading that is missing or late is spread between the readings around it. Whoever holds only part of a node's
-samples asks here whether it is enough.
+samples asks here whether it is enough. None stands for an interval of which a meter says nothing.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +16,16 @@ from joulebook.core.samples import METER, Block, Series, merged_programs
 MAX_SPAN_MS = 6 * 3600 * 1000
 # Up to this, a gap is bridged from the readings on both sides of it.
 SHORT_GAP_MS = 300_000
+# A counter that has stood still for longer than this is stuck, not slow.
+MAX_TICK_MS = 60_000
+# The kernel brings the CPU time of a tickless core up to date once a second.
+MAX_CPU_TICK_MS = 1250
+# A BMC is asked less often than the node is sampled. Up to this, that is no gap.
+POLLING_MS = 15_000
+# The most that one wrapping counter is taken to draw, when deciding whether it can have wrapped unseen.
+MAX_WATTS = {"cpu": 1000, "memory": 250, "gpu": 2000, "node": 2000}
+# No meter on a node reads this much. Firmware that has no reading sometimes gives the largest number it can.
+ABSURD_WATTS = 1_000_000
 
 
 class Trace:
@@ -168,19 +178,6 @@ def _merged(blocks: list[Block], offset: int) -> tuple[list[int], list[int], lis
     place_of = {uptime: offset + index for index, uptime in enumerate(uptimes_ms)}
     places = [[place_of[uptime] for uptime in block.uptimes_ms] for block in blocks]
     return [time_at[uptime] for uptime in uptimes_ms], uptimes_ms, places
-
-
-# What a counter or a power reading says of each interval. None is an interval of which it says nothing.
-# A counter that has stood still for longer than this is stuck, not slow.
-MAX_TICK_MS = 60_000
-# The kernel brings the CPU time of a tickless core up to date once a second.
-MAX_CPU_TICK_MS = 1250
-# A BMC is asked less often than the node is sampled. Up to this, that is no gap.
-POLLING_MS = 15_000
-# The most that one wrapping counter is taken to draw, when deciding whether it can have wrapped unseen.
-MAX_WATTS = {"cpu": 1000, "memory": 250, "gpu": 2000, "node": 2000}
-# No meter on a node reads this much. Firmware that has no reading sometimes gives the largest number it can.
-ABSURD_WATTS = 1_000_000
 
 
 def counted(values: Sequence[int | None], first: int, timeline: Timeline) -> list[int | None]:

@@ -14,7 +14,7 @@ from joulebook.core import quantities as show
 from joulebook.core.jobs import Job
 from joulebook.core.results import Explanation, JobReport, Report, Suggestion
 from joulebook.reports import summary
-from joulebook.reports.for_programs import domains_j
+from joulebook.reports.json_csv import domains_j
 from joulebook.reports.summary import Figure, figures
 from joulebook.reports.table import Column, Headers, Row, Table, label
 from joulebook.reports.usage import memory_source, usage_tables

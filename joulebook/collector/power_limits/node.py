@@ -35,6 +35,17 @@ log = logging.getLogger(__name__)
 CHECK_EVERY_S = 60.0
 RETRY_S = 5.0
 _ROUNDING_WATTS = 1.0
+_OPENING_WAIT_S = 1.0
+_CLOSING_WAIT_S = 10.0  # within the unit's TimeoutStopSec
+_FAILURES_BORNE = 2  # A device that goes on failing is counted at what it draws.
+# A reading lags a raised limit, so it is held against the lowest of this many rounds.
+_LAGGING_ROUNDS = 3
+_REST_STEP = 0.15  # The BMC lags the devices too, so what it reads beyond them is followed slowly.
+_MAX_PROBLEM_CHARACTERS = 150  # Escaped, they still fit in an offer.
+# A slow sensor misses rounds, and its last reading stands for this many.
+_STANDS_ROUNDS = 3
+_STANDS_AT_LEAST_MS = 15_000
+_Meter = tuple[MeterDomain, int, str, str]  # with its priority, sensor and name
 
 
 class Saved(Struct, frozen=True, kw_only=True):
@@ -232,20 +243,6 @@ def _in_words(error: Exception) -> str:
     if isinstance(error, SensorUnavailableError) and error.remedy:
         return f"{error.reason}. {error.remedy}"
     return str(error) if isinstance(error, JoulebookError) else repr(error)
-
-
-_OPENING_WAIT_S = 1.0
-_CLOSING_WAIT_S = 10.0  # within the unit's TimeoutStopSec
-_FAILURES_BORNE = 2  # A device that goes on failing is counted at what it draws.
-# A reading lags a raised limit, so it is held against the lowest of this many rounds.
-_LAGGING_ROUNDS = 3
-_REST_STEP = 0.15  # The BMC lags the devices too, so what it reads beyond them is followed slowly.
-_MAX_PROBLEM_CHARACTERS = 150  # Escaped, they still fit in an offer.
-# A slow sensor misses rounds, and its last reading stands for this many.
-_STANDS_ROUNDS = 3
-_STANDS_AT_LEAST_MS = 15_000
-
-_Meter = tuple[MeterDomain, int, str, str]  # with its priority, sensor and name
 
 
 def lease_s(settings: Settings) -> float:

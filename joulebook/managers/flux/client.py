@@ -52,6 +52,15 @@ for job in flux.job.JobKVSLookup(flux.Flux(), sys.argv[2:], sys.argv[1].split(",
 _UNKNOWN_IDS = re.compile(r"(?:JobID \S+ unknown(?:; )?)+")
 # The period is counted back from when the command starts, which is later than now.
 _MARGIN_S = 120
+# Above the default, which is as far as users can raise their own jobs, and below 31, which expedites.
+PRIORITY_RANGE = (17, 30)
+_EXPEDITE_URGENCY = 31
+_THEIR_HOLD = "held by someone else"
+_OUR_DRAIN = "joulebook:"
+_OLD_URGENCY = re.compile(r"old urgency: (?:([0-9]+)|job (held)|job expedited)")
+_TOO_LATE = ("once resources are allocated", "job is inactive", "unknown job")
+_NO_RIGHTS = ("guests can only", "not permitted", "requires owner credentials")
+_RIGHTS = "Feedback needs the rights of the instance's owner, who is usually the user flux."
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -158,18 +167,6 @@ class Client:
 
     def _output_of(self, words: Sequence[str], timeout_s: float) -> AbstractContextManager[BinaryIO]:
         return output_of(["flux", *words], timeout_s, environment=self._environment)
-
-
-# Above the default, which is as far as users can raise their own jobs, and below 31, which expedites.
-PRIORITY_RANGE = (17, 30)
-
-_EXPEDITE_URGENCY = 31
-_THEIR_HOLD = "held by someone else"
-_OUR_DRAIN = "joulebook:"
-_OLD_URGENCY = re.compile(r"old urgency: (?:([0-9]+)|job (held)|job expedited)")
-_TOO_LATE = ("once resources are allocated", "job is inactive", "unknown job")
-_NO_RIGHTS = ("guests can only", "not permitted", "requires owner credentials")
-_RIGHTS = "Feedback needs the rights of the instance's owner, who is usually the user flux."
 
 
 class FluxLevers:

@@ -38,6 +38,8 @@ SETTLING_S = 90.0
 
 _RIGHTS = "OAR lets only root and oar act on another user's job: see act_through under [managers.oar]."
 _INVENTORY_KEPT_S = 600
+# OAR suspects a node that has not woken up in time, so a slow boot needs room.
+_BOOT_ROOM = 2
 
 
 def is_job_id(text: str) -> bool:
@@ -230,10 +232,6 @@ def _is_held_by_the_rule(record: Record) -> bool:
     is_marked = record.state == "Hold" and record.type_named("joulebook") == "held"
     was_moved = record.has_event("HOLD_WAITING_JOB", "HOLD_RUNNING_JOB")
     return is_marked and not was_moved
-
-
-# OAR suspects a node that has not woken up in time, so a slow boot needs room.
-_BOOT_ROOM = 2
 
 
 def _power_saving_lines(saving: protocol.PowerSaving) -> list[str]:

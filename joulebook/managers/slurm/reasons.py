@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from joulebook.core.jobs import Job, Wait, WaitKind, WaitReason
 from joulebook.core.units import MIB
 from joulebook.core.zones import utc_moment
-from joulebook.managers.slurm.qos_limits import LimitName, limit_name
+from joulebook.managers.slurm.feeds import LimitName, limit_name
 from joulebook.managers.slurm.values import duration_text
 
 _NOUNS = {

@@ -25,9 +25,8 @@ from joulebook.managers.feeds import MAX_REPLY_BYTES, TIMEOUT_S, http_client, to
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.associations import association
-from joulebook.managers.slurm.feeds import ENDING_STATES, Pending, SlurmFeed, node_info, queued_job
+from joulebook.managers.slurm.feeds import ENDING_STATES, PartitionTimes, Pending, SlurmFeed, node_info, queued_job
 from joulebook.managers.slurm.json_dump import Number, whole
-from joulebook.managers.slurm.qos_limits import PartitionTimes
 from joulebook.managers.slurm.sacct import read_dumps
 
 if TYPE_CHECKING:

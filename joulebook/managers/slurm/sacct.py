@@ -30,6 +30,9 @@ _STEP_SLACK_S = 2 * HOUR_S
 # Copies of a row sort next to one another, so a few comparisons are enough however often an id recurs.
 _NEIGHBOURS = 20
 _ONGOING = UNFINISHED_STATES - {"RESIZING"}
+SACCT_TIMEOUT_S = 600
+SACCT_ADVICE = "Try a shorter period or another login node, or name a saved sacct dump."
+_PROGRESS_ROWS = 5000
 
 
 class Ledger:
@@ -248,12 +251,6 @@ def _job_from_steps(steps: list[Row]) -> Row:
         energy_j=None,
         notes=("The listing has only steps of this job, so its times and resources are theirs.",),
     )
-
-
-SACCT_TIMEOUT_S = 600
-SACCT_ADVICE = "Try a shorter period or another login node, or name a saved sacct dump."
-
-_PROGRESS_ROWS = 5000
 
 
 def sacct_command(advice: str = SACCT_ADVICE) -> list[str]:

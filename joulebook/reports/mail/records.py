@@ -15,13 +15,16 @@ from joulebook.core.text import printable
 from joulebook.core.zones import midnight_s
 from joulebook.reports.table import Table
 
-# The periods that are reported on. They run from midnight to midnight in the site's zone.
 # A year inside what a date can hold, in any zone.
 EARLIEST_S, LATEST_S = -62_100_000_000, 253_370_000_000
 _HISTORY_S = 28 * 86400
+_MAX_NAME_CHARACTERS = 40
+MAX_SENTENCE_CHARACTERS = 400
 
 
 class Period(Struct, frozen=True, order=True):
+    """Those of the schedule run from midnight to midnight in the site's zone."""
+
     since_s: int
     until_s: int  # exclusive
 
@@ -115,10 +118,6 @@ def _whole_days(period: Period, zone: tzinfo) -> tuple[date, date] | None:
 
 def _is_month(first: date, after: date) -> bool:
     return first.day == after.day == 1 and (after - first).days <= 31
-
-
-_MAX_NAME_CHARACTERS = 40
-MAX_SENTENCE_CHARACTERS = 400
 
 
 class Fix(Struct, frozen=True, kw_only=True):

@@ -21,6 +21,11 @@ from joulebook.reports.table import Row, Table
 from joulebook.reports.usage import usage_tables
 
 _MAX_EVIDENCE = 2
+_TOP_FIXES = 3
+_LARGEST_NAMES = 5
+_LATEST_ROWS = 6
+_MAX_HISTORIES = 2
+_MAX_DETAIL_ROWS = 8
 
 
 class ActiveFamily(Struct, frozen=True):
@@ -139,13 +144,6 @@ def _sentence(job_id: str, message: str) -> str:
     return records.clipped(
         f"Job {records.clipped(job_id)}{':' * (rest == message)} {rest}", records.MAX_SENTENCE_CHARACTERS
     )
-
-
-_TOP_FIXES = 3
-_LARGEST_NAMES = 5
-_LATEST_ROWS = 6
-_MAX_HISTORIES = 2
-_MAX_DETAIL_ROWS = 8
 
 
 class _Metric(Struct, frozen=True):

@@ -31,6 +31,7 @@ from joulebook.scheduler.snapshot import Forecast
 _DAYS_AHEAD = 7
 # The queue may take a while to drain after the last submission.
 _CALENDAR_BEYOND_S = 366 * DAY_S
+_POWER_DOWN = "power-down"
 
 
 class Run(Struct, frozen=True):
@@ -119,9 +120,6 @@ def foresight(points: Iterable[Point]) -> Callable[[float], Forecast | None]:
     """The truth itself, which no real forecast reaches."""
     forecast = Forecast(points)
     return lambda now_s: forecast
-
-
-_POWER_DOWN = "power-down"
 
 
 class Trial(Struct, frozen=True, kw_only=True):

@@ -31,6 +31,14 @@ from joulebook.scheduler.prediction import ErrorTally, PowerSpan, Prediction, Pr
 from joulebook.scheduler.simulation.records import NodeGroup, Predicted, Request, TraceJob
 
 _NAME_THEM = "Name them with nodes in [[hardware]]."
+_UNKNOWN_RUN_S = HOUR_S
+_FULL_USE = "Where CPU or GPU use is unknown, as in job {}, it is full."
+_GPUS = "GPUs add their watts but are not placed, so a job never waits for one."
+_NO_SUBMIT = "With no submit time, job {} is submitted when it started. Export Submit."
+_UNFINISHED = "Job {} had not ended, and runs for as long as it had."
+_RESIZED = "Job {} was suspended or resized, and runs in one piece at its last size."
+_NO_LIMIT = "Job {} has no time limit, so policies plan with the upper quantile of its predicted run time."
+_REPEATED = "An id that comes again is numbered, as in {}."
 
 
 class History(Struct, frozen=True):
@@ -179,17 +187,6 @@ def _peak(held: list[tuple[Job, float]]) -> int:
         start_s = job.start_s or job.submit_s or 0
         changes += [(start_s, cpus), (start_s + (job.elapsed_s or 0), -cpus)]
     return ceil(max(accumulate(cpus for _, cpus in sorted(changes))) - 1e-6)
-
-
-_UNKNOWN_RUN_S = HOUR_S
-
-_FULL_USE = "Where CPU or GPU use is unknown, as in job {}, it is full."
-_GPUS = "GPUs add their watts but are not placed, so a job never waits for one."
-_NO_SUBMIT = "With no submit time, job {} is submitted when it started. Export Submit."
-_UNFINISHED = "Job {} had not ended, and runs for as long as it had."
-_RESIZED = "Job {} was suspended or resized, and runs in one piece at its last size."
-_NO_LIMIT = "Job {} has no time limit, so policies plan with the upper quantile of its predicted run time."
-_REPEATED = "An id that comes again is numbered, as in {}."
 
 
 class Skips(Struct, kw_only=True):

@@ -18,6 +18,10 @@ from joulebook.scheduler.simulation.records import NodeGroup, Predicted, Request
 from joulebook.scheduler.snapshot import Member, Node, Nodes, Pending, Pool, Running
 
 Cores = tuple[int, int]  # the end is left out
+# Keeps the end of a job finite where devices could be limited to nothing.
+_LEAST_SPEED = 0.01
+# Where a policy reorders the queue, this many of each user's jobs are in view wherever they stand.
+_JOBS_PER_USER = 8
 
 
 class _Pool(Struct, gc=False):
@@ -173,12 +177,6 @@ class Cluster:
             heappush(host.pool.open, host.index)
         if host.free_cpus == host.group.cpus:
             self._idle[host.index] = host.view(now_s)
-
-
-# Keeps the end of a job finite where devices could be limited to nothing.
-_LEAST_SPEED = 0.01
-# Where a policy reorders the queue, this many of each user's jobs are in view wherever they stand.
-_JOBS_PER_USER = 8
 
 
 class Run(Struct, gc=False, kw_only=True):

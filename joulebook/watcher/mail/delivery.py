@@ -48,6 +48,14 @@ _MAX_OUTPUT_BYTES = 4096
 _SEPARATORS = re.compile(r'[\s\0,;:=|"<>]+')
 # Nothing that a careless script could take for an option, a path, a pattern or more shell.
 _PLAIN_USER = re.compile(r"\w[\w.+-]{0,255}")
+_PORTS = {"starttls": 587, "tls": 465, "none": 25}
+_AUTHENTICATION_REQUIRED = 530
+_AUTHENTICATED = 235
+FIRST_RETRY_S, LONGEST_RETRY_S = 60, 3600
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2, 600
+_NOTE_AGAIN_S = 1
+Fate = Literal["sent", "deferred", "not sent"]
+_MAX_NAME_CHARACTERS = 200
 
 
 class RefusedError(JoulebookError):
@@ -159,19 +167,6 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 @cache
 def _warn_once(warning: str) -> None:
     log.warning("%s", printable(warning))
-
-
-_PORTS = {"starttls": 587, "tls": 465, "none": 25}
-_AUTHENTICATION_REQUIRED = 530
-_AUTHENTICATED = 235
-
-FIRST_RETRY_S, LONGEST_RETRY_S = 60, 3600
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2, 600
-_NOTE_AGAIN_S = 1
-
-Fate = Literal["sent", "deferred", "not sent"]
-
-_MAX_NAME_CHARACTERS = 200
 
 
 class Sendmail:

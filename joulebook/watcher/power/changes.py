@@ -19,8 +19,7 @@ from joulebook.store import power as stored
 from joulebook.store.database import Database
 from joulebook.store.events import NewEvent, add_event, add_events
 from joulebook.store.sql import read_note, write_note
-from joulebook.watcher.power.signal import has_caps, power_signal
-from joulebook.watcher.power.view import cap_entry, level_entry
+from joulebook.watcher.power.signal import cap_entry, has_caps, level_entry, power_signal
 
 _SIGNAL, _CHANGED, _CAP_SET, _CAP_REMOVED = "power.signal", "power.changed", "power.cap_set", "power.cap_removed"
 

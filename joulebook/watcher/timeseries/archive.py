@@ -36,6 +36,7 @@ _MAX_EXPORT_MS = (CHUNKS_AT_A_TIME + 1) * SLOT_MS
 # Later than any server takes, and than VictoriaMetrics lets one ask for.
 _END_OF_TIME_MS = 2**63 // 10**6 - 2000
 _warnings = Seldom(600, most=20)
+MAX_MISSES = 3
 
 
 class UnreadError(JoulebookError):
@@ -109,9 +110,6 @@ class ArchivedSamples(ChargedSamples):
             blocks = read_back(server, self._node, [decode_chunk(self._receipts[at].data) for at in wanted])
         for at, block in zip(wanted, blocks):
             self._fetched[at] = block if digest_of(block) == self._receipts[at].digest else None
-
-
-MAX_MISSES = 3
 
 
 class Archive:

@@ -27,8 +27,7 @@ from joulebook.store import dashboard
 from joulebook.store.accounts import Visibility, visible
 from joulebook.store.dashboard import HOLDERS, footprints
 from joulebook.store.schema.jobs import rollups
-from joulebook.watcher.power.signal import power_signal
-from joulebook.watcher.power.view import level_entry
+from joulebook.watcher.power.signal import level_entry, power_signal
 from joulebook.web.access import visibility
 from joulebook.web.context import JobReader, TheBooks, TheContext
 from joulebook.web.pages.shell import NavigationLink, page, page_router

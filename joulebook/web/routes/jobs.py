@@ -17,7 +17,7 @@ from joulebook.core.results import Explanation
 from joulebook.core.units import DAY_S
 from joulebook.core.wire import HARDWARE_PATH, JOBS_PATH, MSGPACK_TYPE
 from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
-from joulebook.reports.for_programs import JobFields, write_json
+from joulebook.reports.json_csv import JobFields, write_json
 from joulebook.reports.view import View
 from joulebook.store.accounts import visible
 from joulebook.store.schema.jobs import jobs

@@ -18,8 +18,7 @@ from joulebook.core.power import State
 from joulebook.core.wire import NODES_PATH, NodeList
 from joulebook.store.samples import pending_backlog
 from joulebook.store.timeseries import queue_backlog, read_figures
-from joulebook.watcher.power.signal import has_caps, power_signal
-from joulebook.watcher.power.view import level_entry
+from joulebook.watcher.power.signal import has_caps, level_entry, power_signal
 from joulebook.watcher.timeseries import status as stream
 from joulebook.web.access import METRICS_READERS, NODE_READERS, Caller, client_for
 from joulebook.web.bodies import answers, json_response

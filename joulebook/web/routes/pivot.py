@@ -12,7 +12,7 @@ from joulebook.analyzer.advice.judging import load_rulebook
 from joulebook.books.site import known_subtree
 from joulebook.core.errors import LimitError
 from joulebook.core.settings import Settings
-from joulebook.reports.for_programs import write_csv_rows
+from joulebook.reports.json_csv import write_csv_rows
 from joulebook.store.pivot import DIMENSION_TITLES, Dimension, Measure, PivotQuery, Source, all_measures, read_pivot
 from joulebook.web.access import visibility
 from joulebook.web.bodies import RefusalError, answers, json_response

@@ -16,8 +16,8 @@ from joulebook.cli.terminal.screen import Screen
 from joulebook.core.jobs import Job, Listing, Step
 from joulebook.core.units import GIB
 from joulebook.managers.slurm.flags import sbatch_flags
-from joulebook.reports.for_programs import write_json
 from joulebook.reports.html_report import write_html
+from joulebook.reports.json_csv import write_json
 from joulebook.reports.mail.digest import hot_gpus
 from joulebook.reports.view import View
 from joulebook.store.database import Database

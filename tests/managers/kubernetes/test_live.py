@@ -10,7 +10,7 @@ from joulebook.cli.main import build_parser
 from joulebook.core.errors import JoulebookError
 from joulebook.core.feedback import Move
 from joulebook.core.settings import settings_from
-from joulebook.managers.kubernetes import client
+from joulebook.managers.kubernetes import manager as kubernetes_manager
 from joulebook.managers.lookup import local_manager
 from tests.support.job_trees import Tree
 from tests.support.kubernetes import GATE, MANIFESTS, ended_status, kubernetes_lab, pod, stamp
@@ -73,7 +73,7 @@ def test_report_lists_pods_live_and_saved_alike(cluster, joulebook, tmp_path):
 
 
 def test_the_feed_reads_every_page_and_sees_a_pod_that_came_and_went(cluster, manager, monkeypatch):
-    monkeypatch.setattr(client, "PAGE_ITEMS", 2)
+    monkeypatch.setattr(kubernetes_manager, "PAGE_ITEMS", 2)
     cluster.create(*(pod(f"task-{number}") for number in range(5)))
     feed = manager.feed()
     assert len(feed.queue()) == 5
@@ -194,7 +194,7 @@ def test_a_token_without_the_rights_is_told_which_are_needed(cluster, tmp_path):
 def test_in_a_pod_the_service_account_is_used(cluster, tmp_path, monkeypatch):
     (tmp_path / "token").symlink_to(cluster.token_file)
     (tmp_path / "ca.crt").symlink_to(cluster.ca_file)
-    monkeypatch.setattr(client, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setattr(kubernetes_manager, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", cluster.url.rpartition(":")[2])
     assert [node.name for node in local_manager(settings_from({"manager": {"kind": "kubernetes"}})).nodes()] == ["n1"]

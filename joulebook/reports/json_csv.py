@@ -23,7 +23,6 @@ from joulebook.core.zones import utc_text
 from joulebook.reports.usage import usage_fields
 from joulebook.reports.view import View
 
-# The report as JSON. Outside scripts rely on these names: add to them, and rename none.
 _JOBS_PER_WRITE = 100
 _NO_SUGGESTION = Suggestion()
 _ENCODER = msgspec.json.Encoder()
@@ -33,6 +32,31 @@ _TOTALS = (
     "jobs_left_out",
 )
 PERIOD_FIGURES = ("energy_j", "wasted_energy_j", "facility_energy_j", "co2e_g", "cost")
+_JOB_COLUMNS = (
+    *("id", "attempt", "cluster", "user", "account", "partition", "name", "state", "start", "end", "elapsed_s"),
+    *("time_limit_s", "nodes", "cpus", "gpus", "cpu_time_s", "cpu_efficiency", "memory_bytes", "peak_memory_bytes"),
+    *("memory_efficiency", "energy_j", "energy_basis", "wasted_energy_j", "facility_energy_j", "co2e_g", "findings"),
+    *("array_id", "submit", "exit_code", "node_list", "cpu_hours", "gpu_type", "gpu_utilization", "embodied_co2e_g"),
+    *("cost", "notes"),
+)
+_GROUP_COLUMNS = (
+    *("jobs", "failed_jobs", "cpu_hours", "gpu_hours", "cpu_efficiency", "memory_efficiency", "energy_j"),
+    *("energy_basis", "wasted_energy_j", "failed_energy_j", "facility_energy_j", "co2e_g", "embodied_co2e_g", "cost"),
+)
+# A part of a job has a row with these, and none of the figures that people add up.
+PART_COLUMNS: dict[str, type] = {"part_of": str, "part_manager": str, "part_kind": str, "part_energy_j": float}
+_SUGGESTED = tuple(f"suggested_{name}" for name in ("cpus", "memory_bytes", "time_limit_s", "gpus", "flags"))
+_BASIS = ("suggested_runs", "suggested_words", "suggested_note")
+_basis = attrgetter("runs", "words", "note")
+# Only in a report on a period. Its totals are the sums of these.
+_PERIOD_COLUMNS = ("crosses_period", *(f"period_{name}" for name in PERIOD_FIGURES))
+_period_cells = attrgetter(*PERIOD_FIGURES)
+_NO_PART = (None,) * len(PART_COLUMNS)
+_job_cells = attrgetter(*_JOB_COLUMNS)
+_TEXT_COLUMNS = ("id", "cluster", "user", "account", "partition", "name", "state", "array_id", "node_list", "gpu_type")
+_AT = {name: position for position, name in enumerate(_JOB_COLUMNS)}
+_TEXT_AT = [*(_AT[name] for name in (*_TEXT_COLUMNS, "findings", "notes")), -1]  # The last has the suggested flags.
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 class JobFields(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -210,33 +234,6 @@ def _time(time_s: float | None) -> datetime | None:
 def _step_fields(step: Step) -> dict[str, Any]:
     fields = asdict(step)
     return fields | {"start": _time(fields.pop("start_s")), "end": _time(fields.pop("end_s")), "cpus": whole(step.cpus)}
-
-
-_JOB_COLUMNS = (
-    *("id", "attempt", "cluster", "user", "account", "partition", "name", "state", "start", "end", "elapsed_s"),
-    *("time_limit_s", "nodes", "cpus", "gpus", "cpu_time_s", "cpu_efficiency", "memory_bytes", "peak_memory_bytes"),
-    *("memory_efficiency", "energy_j", "energy_basis", "wasted_energy_j", "facility_energy_j", "co2e_g", "findings"),
-    *("array_id", "submit", "exit_code", "node_list", "cpu_hours", "gpu_type", "gpu_utilization", "embodied_co2e_g"),
-    *("cost", "notes"),
-)
-_GROUP_COLUMNS = (
-    *("jobs", "failed_jobs", "cpu_hours", "gpu_hours", "cpu_efficiency", "memory_efficiency", "energy_j"),
-    *("energy_basis", "wasted_energy_j", "failed_energy_j", "facility_energy_j", "co2e_g", "embodied_co2e_g", "cost"),
-)
-# A part of a job has a row with these, and none of the figures that people add up.
-PART_COLUMNS: dict[str, type] = {"part_of": str, "part_manager": str, "part_kind": str, "part_energy_j": float}
-_SUGGESTED = tuple(f"suggested_{name}" for name in ("cpus", "memory_bytes", "time_limit_s", "gpus", "flags"))
-_BASIS = ("suggested_runs", "suggested_words", "suggested_note")
-_basis = attrgetter("runs", "words", "note")
-# Only in a report on a period. Its totals are the sums of these.
-_PERIOD_COLUMNS = ("crosses_period", *(f"period_{name}" for name in PERIOD_FIGURES))
-_period_cells = attrgetter(*PERIOD_FIGURES)
-_NO_PART = (None,) * len(PART_COLUMNS)
-_job_cells = attrgetter(*_JOB_COLUMNS)
-_TEXT_COLUMNS = ("id", "cluster", "user", "account", "partition", "name", "state", "array_id", "node_list", "gpu_type")
-_AT = {name: position for position, name in enumerate(_JOB_COLUMNS)}
-_TEXT_AT = [*(_AT[name] for name in (*_TEXT_COLUMNS, "findings", "notes")), -1]  # The last has the suggested flags.
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_csv(report: Report, view: View, stream: TextIO) -> None:

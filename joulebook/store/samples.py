@@ -1,24 +1,14 @@
-"""Keeps raw samples. A batch is stored as it came, and merged with its slot's others into a chunk later.
+"""Keeps raw samples. A batch is stored as it came, and merged with its slot's others into a chunk later."""
 
-In a chunk, each column becomes its steps, less the smallest, over their common divisor. All columns are then laid out
-byte plane by byte plane, since the high bytes are nearly all zero, and each plane is compressed on its own.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, compress
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import msgspec
-import numpy as np
-import zstandard
-from msgspec import Struct
-from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, func, select, true
 
 from joulebook.analyzer.attribution.timeline import merge_blocks
 from joulebook.core.codec import decode_checked_block
-from joulebook.core.samples import Block, Column
+from joulebook.core.samples import Block
 from joulebook.core.units import SLOT_MS
 from joulebook.store.partitions import make_room
 from joulebook.store.schema.samples import batches, chunks
@@ -30,7 +20,6 @@ NodeKey = tuple[str, str]  # cluster, name
 _STEADY_CLOCK_MS = 2000
 # Batches from a clock that is further ahead are compacted by when they came, or they would pile up.
 _CLOCK_AHEAD_MS = 4 * SLOT_MS
-_CHUNK_VERSION = 1
 
 _UNIQUE = itemgetter("node", "cluster", "boot_id", "first_uptime_ms", "last_uptime_ms", "samples")
 _DATA_BY_ID = {
@@ -126,6 +115,8 @@ def read_blocks(
     connection: Connection, extents: Iterable[Extent], *, brief: bool = False
 ) -> dict[tuple[bool, int], Block]:
     """By each extent's key. For `brief`, see `decode_checked_block`."""
+    from joulebook.store.chunk_codec import decode_chunk  # It loads numpy, which work without samples is spared.
+
     keys = {extent.key for extent in extents}
     return {
         (compacted, row_id): decode_chunk(data) if compacted else decode_checked_block(data, brief=brief)
@@ -159,6 +150,8 @@ class Compaction(NamedTuple):
 
 def prepare_compaction(connection: Connection, node: NodeKey, ready: list[Extent]) -> list[Compaction]:
     """Merges the batches of each slot with one another, and with the chunk that it may have already."""
+    from joulebook.store.chunk_codec import encode_chunk
+
     groups: list[list[Extent]] = []
     by_slot: dict[tuple[str, int], list[list[Extent]]] = {}
     for extent in ready + chunk_extents(connection, node, min(min(e.first_ms, e.last_ms) for e in ready) - SLOT_MS):
@@ -202,79 +195,3 @@ def _extent_of(block: Block) -> dict[str, Any]:
         "last_ms": block.times_ms[-1],
         "samples": len(block.times_ms),
     }
-
-
-class _Header(Struct, array_like=True):
-    outline: Block  # with empty columns
-    counts: list[int]  # of known values, for each column in order
-    masks: dict[int, bytes]  # 1 where a value is known, for the columns that have unknown ones
-    firsts: list[int]
-    least_steps: list[int]
-    divisors: list[int]
-
-
-def encode_chunk(block: Block) -> bytes:
-    columns = list(_columns(block))
-    masks = {index: bytes([value is not None for value in own]) for index, own in enumerate(columns) if None in own}
-    known = [list(compress(own, masks[index])) if index in masks else own for index, own in enumerate(columns)]
-    counts = np.array([len(own) for own in known])
-    values = np.fromiter(chain.from_iterable(known), np.int64, counts.sum())
-    starts = (np.cumsum(counts) - counts)[counts > 0]
-    lengths = counts[counts > 0]
-
-    steps = np.diff(values, prepend=0)
-    steps[starts] = np.iinfo(np.int64).max
-    least_steps = np.where(lengths > 1, np.minimum.reduceat(steps, starts), 0)
-    # Unsigned, the difference of two steps always fits.
-    above = (steps - np.repeat(least_steps, lengths)).view(np.uint64)
-    above[starts] = 0
-    divisors = np.maximum(np.gcd.reduceat(above, starts), np.uint64(1))
-    planes = (above // np.repeat(divisors, lengths)).astype("<u8").view(np.uint8).reshape(-1, 8).T
-
-    outline = [replace(series, columns={name: [] for name in series.columns}) for series in block.series]
-    header = _Header(
-        replace(block, times_ms=[], uptimes_ms=[], series=outline),
-        counts.tolist(),
-        masks,
-        values[starts].tolist(),
-        least_steps.tolist(),
-        divisors.tolist(),
-    )
-    compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
-    parts = [msgspec.msgpack.encode(header), *(plane.tobytes() if plane.any() else b"" for plane in planes)]
-    return bytes([_CHUNK_VERSION]) + msgspec.msgpack.encode([part and compressor.compress(part) for part in parts])
-
-
-def decode_chunk(data: bytes) -> Block:
-    decompressor = zstandard.ZstdDecompressor()
-    packed, *planes = (part and decompressor.decompress(part) for part in msgspec.msgpack.decode(data[1:]))
-    header = msgspec.msgpack.decode(packed, type=_Header)
-    lengths = np.array([count for count in header.counts if count])
-    starts = np.cumsum(lengths) - lengths
-
-    above = np.zeros((lengths.sum(), 8), np.uint8)
-    for index, plane in enumerate(planes):
-        if plane:
-            above[:, index] = np.frombuffer(plane, np.uint8)
-    divisors = np.repeat(np.array(header.divisors, np.uint64), lengths)
-    steps = (above.view("<u8").ravel() * divisors).view(np.int64) + np.repeat(np.array(header.least_steps), lengths)
-    steps[starts] = 0
-    sums = np.cumsum(steps)
-    values = (sums + np.repeat(np.array(header.firsts) - sums[starts], lengths)).tolist()
-
-    position = 0
-    for index, (column, count) in enumerate(zip(_columns(header.outline), header.counts)):
-        own = values[position : position + count]
-        position += count
-        if index in header.masks:
-            remaining = iter(own)
-            own = [next(remaining) if is_known else None for is_known in header.masks[index]]
-        column += own
-    return header.outline
-
-
-def _columns(block: Block) -> Iterator[Column]:
-    yield block.times_ms  # type: ignore[misc]
-    yield block.uptimes_ms  # type: ignore[misc]
-    for series in block.series:
-        yield from series.columns.values()

@@ -195,3 +195,10 @@ def test_a_listing_in_another_zone_is_refused_before_its_jobs_count_twice(comman
     assert "1 h later" in command.err and "SLURM_TIME_FORMAT=%s" in command.err
     assert len(command("report", "--db", "a.db", "--format", "json")["jobs"]) == 3
     command("import", listing("reused.txt", row(1, 30 * 86_400), row(2, 3601)), "--db", "a.db")
+
+
+def test_importing_a_listing_loads_no_numpy(tmp_path):
+    words = ["import", str(PROJECT / "examples/jobs.txt"), "--db", str(tmp_path / "new.db")]
+    code = f"import sys; from joulebook.cli.main import main; print(main({words!r}), 'numpy' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.split()[-2:] == ["0", "False"]

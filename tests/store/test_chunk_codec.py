@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from joulebook.core.samples import Block, Series
-from joulebook.store.samples import decode_chunk, encode_chunk
+from joulebook.store.chunk_codec import decode_chunk, encode_chunk
 from tests.support.simulated_node import NODE
 
 values = st.one_of(st.none(), st.integers(0, 2**63 - 1), st.sampled_from([0, 4096, 2**63 - 1]))

@@ -23,7 +23,8 @@ from joulebook.core.text import printable
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS
 from joulebook.io.backoff import Seldom
 from joulebook.store import nodes, samples, timeseries
-from joulebook.store.samples import Extent, NodeKey, decode_chunk, encode_chunk
+from joulebook.store.chunk_codec import decode_chunk, encode_chunk
+from joulebook.store.samples import Extent, NodeKey
 from joulebook.store.timeseries import Receipt, Unsettled, receipts_between
 from joulebook.watcher.timeseries import status
 from joulebook.watcher.timeseries.lines import PROBE, digest_of, filled, outline_of, probe_line, sample_lines, selector

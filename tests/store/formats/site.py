@@ -38,9 +38,9 @@ from joulebook.store import (
     tokens,
 )
 from joulebook.store.accounts import EVERYTHING
+from joulebook.store.chunk_codec import decode_chunk, encode_chunk
 from joulebook.store.jobs import jobs_by_row
 from joulebook.store.nesting import parent_rows
-from joulebook.store.samples import decode_chunk, encode_chunk
 from tests.support import small_site
 from tests.support.simulated_node import NODE, START_S
 from tests.support.small_site import ENERGIES_J, SETTINGS

@@ -14,7 +14,7 @@ from joulebook.analyzer.gains import ANSWERED_BY, KILLS, Gains, add_gains
 from joulebook.core import quantities as show
 from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Skipped
-from joulebook.core.results import Basis, Finding, JobReport, Report, Span, Suggestion, in_families
+from joulebook.core.results import ALWAYS, Basis, Finding, JobReport, Report, Span, Suggestion, in_families
 from joulebook.core.units import J_PER_KWH, highest
 
 CAR_G_PER_KM = 175.0
@@ -96,7 +96,7 @@ def headline(report: Report, zone: tzinfo) -> str:
 
 def period_remark(report: Report) -> str | None:
     """Why the rows add up to more than the totals."""
-    crossing = sum(crosses_period(entry, report.span) for entry in report.jobs)
+    crossing = report.span != ALWAYS and sum(crosses_period(entry, report.span) for entry in report.jobs)
     if not crossing:
         return None
     return (

@@ -363,4 +363,6 @@ class _Known(dict[str, Any]):
     def read(self, texts: Sequence[str]) -> list[Any]:
         if len(self) > _MOST_KNOWN:
             self.clear()
+        if texts[0] == texts[-1] and texts.count(texts[0]) == len(texts):  # as in a column that is empty throughout
+            return [self[texts[0]]] * len(texts)
         return list(map(self.__getitem__, texts))

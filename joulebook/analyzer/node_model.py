@@ -139,8 +139,11 @@ class NodeSet(Struct, frozen=True, gc=False):
 
     def gpu_watts(self, utilization: float) -> float:
         """The mean of one device."""
-        groups = self.gpu_groups()
-        return sum(model.gpu_watts(utilization) * count for model, count in groups) / sum(count for _, count in groups)
+        watts, nodes = 0.0, 0
+        for model, count in self.groups if len(self.groups) == 1 else self.gpu_groups():
+            watts += model.gpu_watts(utilization) * count
+            nodes += count
+        return watts / nodes
 
     def baseline_watts(self, share: float, gpus: float | None) -> float:
         """What this share of the nodes, and this many of their GPUs, draw when idle."""

@@ -1,7 +1,7 @@
 """One row of accounting, a job's or a step's, and how it is read from sacct's cells."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from operator import call, itemgetter
 from typing import Any, Literal
@@ -108,6 +108,11 @@ USED = frozenset({*_READ, *_LABELS, *_STAND_INS.values()})
 NAME_IN_DOUBT = "Its name may be wrong: the listing's delimiter occurs in it or in the text next to it."
 # Fewer rows than this are quicker to read one by one.
 _LEAST_TOGETHER = 8
+# Their values seldom recur, unless from a job to its steps.
+_VARIED = (
+    *("elapsed", "elapsedraw", "cputime", "cputimeraw", "totalcpu", "usercpu", "systemcpu", "maxrss"),
+    *("avecpu", "mincpu", "averss", "maxdiskwrite", "consumedenergy", "consumedenergyraw"),
+)
 _MOST_KNOWN = 4096
 # Polls come in whole seconds for each task, so a smaller difference than this is no missed child.
 _POLLING_ERROR = 1.1
@@ -152,8 +157,7 @@ class RowReader:
             return None if not text[:1].isdigit() and values.is_unset(text) else times.read(text)
 
         def times_s(texts: Sequence[str]) -> list[Any]:
-            # Nothing is kept for later rows, since the order of day and month may be taken back.
-            return times.read_local_column(texts) or _Known(time_s).read(texts)
+            return times.read_local_column(texts) or _read_varied(time_s, texts)
 
         self._times = times
         self._time_positions = [columns.index(name) for name in _TIMES if name in columns]
@@ -163,6 +167,7 @@ class RowReader:
         self._readers: list[Callable[[str], Any]] = [readers.get(column, values.count) for column in self._parsed]
         at_once: dict[str, Callable[[Sequence[str]], list[Any]]] = dict.fromkeys(_TIMES, times_s)
         at_once |= {"jobid": values.jobs_and_steps, "tresusageintot": values.usages}
+        at_once |= {column: partial(_read_varied, readers[column]) for column in _VARIED}
         self._column_readers = [
             at_once.get(column) or _Known(reader).read for column, reader in zip(self._parsed, self._readers)
         ]
@@ -366,3 +371,13 @@ class _Known(dict[str, Any]):
         if texts[0] == texts[-1] and texts.count(texts[0]) == len(texts):  # as in a column that is empty throughout
             return [self[texts[0]]] * len(texts)
         return list(map(self.__getitem__, texts))
+
+
+def _read_varied(reader: Callable[[str], Any], texts: Sequence[str]) -> list[Any]:
+    """Reads each cell that differs from the one above it."""
+    read, above, value = [], texts[0], reader(texts[0])
+    for text in texts:
+        if text != above:
+            above, value = text, reader(text)
+        read.append(value)
+    return read

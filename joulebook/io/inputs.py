@@ -165,12 +165,17 @@ class _FullReads(io.RawIOBase):
 MAX_LINE_CHARACTERS = 1_000_000
 
 # Latin-1 takes the five bytes that Windows-1252 lacks, so one of these always fits.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_ONE_BYTE = ["cp1252", "latin_1"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", *_ONE_BYTE]
 
 
 def decode(data: bytes) -> str:
     """A file, or its head(), as text."""
-    return str(_match(data)).lstrip("\ufeff")
+    if (match := _match(data)).encoding not in _ONE_BYTE:
+        return str(match).lstrip("\ufeff")
+    # It may be UTF-8 with a name that sacct cut inside a character, which must not garble the other lines.
+    lines = data.splitlines(keepends=True)
+    return "".join(line.decode() if line.isascii() else str(_match(line)) for line in lines).lstrip("\ufeff")
 
 
 def text_lines(stream: BinaryIO, name: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:

@@ -98,3 +98,9 @@ def test_a_stray_byte_in_a_commands_answer_spoils_no_other_name():
 def test_utf_16_without_its_mark_is_refused_with_the_cause(encoding):
     with pytest.raises(InputError, match="without a byte order mark"):
         read(DUMP.encode(encoding))
+
+
+@pytest.mark.parametrize("other", [b"b\xc3", "Müller".encode("cp1252")])
+def test_a_line_of_a_saved_file_that_is_not_utf_8_spoils_no_other(other):
+    saved = DUMP.format("café").encode().replace(b"|b|", b"|" + other + b"|")
+    assert [job.name for job in read(saved).jobs] == ["café", other.decode("cp1252")]

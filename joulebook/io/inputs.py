@@ -8,6 +8,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
@@ -167,20 +168,25 @@ MAX_LINE_CHARACTERS = 1_000_000
 # Latin-1 takes the five bytes that Windows-1252 lacks, so one of these always fits.
 _ONE_BYTE = ["cp1252", "latin_1"]
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", *_ONE_BYTE]
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
 def decode(data: bytes) -> str:
     """A file, or its head(), as text."""
     if (match := _match(data)).encoding not in _ONE_BYTE:
         return str(match).lstrip("\ufeff")
-    # It may be UTF-8 with a name that sacct cut inside a character, which must not garble the other lines.
-    lines = data.splitlines(keepends=True)
-    return "".join(line.decode() if line.isascii() else str(_match(line)) for line in lines).lstrip("\ufeff")
+    # It may be UTF-8 with a name that sacct cut inside a character, which must not garble the other names.
+    return _BEYOND_ASCII.sub(lambda run: _as_utf_8(run[0]), data).decode().lstrip("\ufeff")
 
 
 def text_lines(stream: BinaryIO, name: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Each line with its number, from 1, and without its end. The stream is left open."""
     return enumerate(chain.from_iterable(_line_batches(stream, name, encoding)), 1)
+
+
+@lru_cache(4096)
+def _as_utf_8(letters: bytes) -> bytes:
+    return str(_match(letters)).encode()
 
 
 def _match(data: bytes) -> "CharsetMatch":

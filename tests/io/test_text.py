@@ -94,6 +94,11 @@ def test_a_stray_byte_in_a_commands_answer_spoils_no_other_name():
     assert [job.name for job in listing.jobs] == ["café", "b\ufffd"]
 
 
+def test_a_stray_byte_spoils_no_other_name_on_its_line():
+    line = '{"user": "Müller", "name": "caf#", "account": "物理"}'
+    assert decode(line.encode().replace(b"#", b"\xc3")) == line.replace("#", "Ã")
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_without_its_mark_is_refused_with_the_cause(encoding):
     with pytest.raises(InputError, match="without a byte order mark"):

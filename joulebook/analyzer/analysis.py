@@ -1,7 +1,7 @@
 """The one way from records to a report: jobs, their energy, their carbon and the advice."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 
 from msgspec.structs import replace
@@ -51,10 +51,16 @@ _IMPOSSIBLE_CPU_TIME = "The CPU time recorded for job {} is more than its CPUs c
 _ALL_JOBS = JobQuery()
 
 
-def embodied_g(job: Job, period: Held, nodes: NodeSet, assumptions: Assumptions) -> float:
-    share = held_share(job, period, nodes)
-    gpus_per_node = (period.gpus or 0) / nodes.nodes
-    kg_per_year = 0.0
+def _embodied_g(job: Job, period: Held, nodes: NodeSet, assumptions: Assumptions) -> float:
+    node_kg, gpu_kg = _embodied_kg_a_year(nodes, bool(period.gpus), assumptions)
+    kg_a_year = node_kg * held_share(job, period, nodes) + gpu_kg * (period.gpus or 0)
+    return 1000 * kg_a_year * (period.elapsed_s or 0) / YEAR_S
+
+
+@lru_cache(256)
+def _embodied_kg_a_year(nodes: NodeSet, has_gpus: bool, assumptions: Assumptions) -> tuple[float, float]:
+    """Of all the nodes, and of one GPU."""
+    nodes_kg = gpus_kg = 0.0
     for model, count in nodes.groups:
         entry = model.entry
         node_kg, gpu_kg, years = entry.embodied_kg, entry.gpu_embodied_kg, entry.lifetime_years
@@ -63,13 +69,14 @@ def embodied_g(job: Job, period: Held, nodes: NodeSet, assumptions: Assumptions)
             assumptions.add(_NODE)
         if gpu_kg is None:
             gpu_kg = TYPICAL_GPU_KG
-            if gpus_per_node:
+            if has_gpus:
                 assumptions.add(_GPU)
         if years is None:
             years = TYPICAL_LIFETIME_YEARS
             assumptions.add(_LIFETIME)
-        kg_per_year += count * (node_kg * share + gpu_kg * gpus_per_node) / years
-    return 1000 * kg_per_year * (period.elapsed_s or 0) / YEAR_S
+        nodes_kg += count * node_kg / years
+        gpus_kg += count * gpu_kg / years
+    return nodes_kg, gpus_kg / nodes.nodes
 
 
 def analyse(
@@ -178,7 +185,7 @@ def job_report(job: Job, energy: Energy | None, fleet: Fleet, facility: Facility
         for period in job.periods or (job,):
             nodes = fleet.node_set(job, period)
             threads_per_core = efficiency.job_threads_per_core(job, nodes.groups[0][0])
-            embodied = (embodied or 0.0) + embodied_g(job, period, nodes, fleet.assumptions)
+            embodied = (embodied or 0.0) + _embodied_g(job, period, nodes, fleet.assumptions)
     facility_j, co2e_g, cost = (None, None, None) if energy is None else facility.of_job(job, energy)
     return JobReport(
         job=job,

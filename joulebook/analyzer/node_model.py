@@ -116,8 +116,8 @@ class NodeModel(Struct, frozen=True, kw_only=True):
         return self.gpu_idle_watts + (self.gpu_max_watts - self.gpu_idle_watts) * utilization
 
 
-class NodeSet(Struct, frozen=True, gc=False):
-    """The nodes that a job held in one period."""
+class NodeSet(Struct, frozen=True, gc=False, eq=False):
+    """The nodes that a job held in one period. A fleet makes each once, so it is hashed by identity."""
 
     groups: tuple[tuple[NodeModel, int], ...]  # each model with its number of nodes, the commonest first
     nodes: int

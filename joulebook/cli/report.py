@@ -48,6 +48,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
                 warn("there is nothing to cite: no job drew a known amount of energy")
         write_report(report, arguments, settings, view=view)
     finally:
+        gc.freeze()
         gc.enable()
     check_strict(arguments, report.skipped)
 

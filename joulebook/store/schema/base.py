@@ -5,7 +5,7 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Column, Integer, MetaData, String, Table
+from sqlalchemy import BigInteger, Column, Connection, Index, Integer, MetaData, String, Table, event, text
 
 metadata = MetaData(naming_convention={"ix": "ix_%(table_name)s_%(column_0_N_name)s"})
 
@@ -49,6 +49,18 @@ def required(name: str, kind: Any = BigInteger) -> Column[Any]:
 
 def optional(name: str, kind: Any = BigInteger) -> Column[Any]:
     return Column(name, kind)
+
+
+def partial_index(name: str | None, column: str, where: str, on_postgresql: str | None = None) -> Index:
+    index = Index(name, column)
+
+    # Not as `postgresql_where`, which would make every command on SQLite import that dialect.
+    @event.listens_for(index, "before_create")
+    def restrict(_: Index, connection: Connection, **__: object) -> None:
+        engine = connection.dialect.name
+        index.dialect_options[engine]["where"] = text((engine != "sqlite" and on_postgresql) or where)
+
+    return index
 
 
 notes = Table("notes", metadata, key("name", String), required("value", String))

@@ -6,13 +6,11 @@ import msgspec
 from sqlalchemy import BigInteger, Column, Float, Index, LargeBinary, String, Table, text
 
 from joulebook.core.jobs import Job
-from joulebook.store.schema.base import key, metadata, optional, required, row_id
+from joulebook.store.schema.base import key, metadata, optional, partial_index, required, row_id
 
 # The end of a job that is still there.
 OPEN_END_S = 2**40
 NO_SUBMIT_MS = -1
-
-_IN_AN_ARRAY = text("array_id IS NOT NULL")
 
 decode_job = msgspec.msgpack.Decoder(Job).decode
 
@@ -35,7 +33,7 @@ jobs = Table(
     optional("record", LargeBinary),  # the manager's; NULL for a job that is known from samples alone
     Index(None, "job_id", "submit_ms"),
     Index(None, "raw_id"),
-    Index(None, "array_id", sqlite_where=_IN_AN_ARRAY, postgresql_where=_IN_AN_ARRAY),
+    partial_index(None, "array_id", "array_id IS NOT NULL"),
     Index(None, "last_s"),
     Index(None, "user", "last_s"),
     Index(None, "account", "last_s"),

@@ -1,10 +1,10 @@
 """The 15-minute ledger, and its sums by node and day, which outlast it."""
 
-from sqlalchemy import Boolean, Float, Index, LargeBinary, String, Table, text
+from sqlalchemy import Boolean, Float, Index, LargeBinary, String, Table
 
 from joulebook.core.ledger import Charge
 from joulebook.core.units import DAY_S
-from joulebook.store.schema.base import Partitioning, key, metadata, optional, required
+from joulebook.store.schema.base import Partitioning, key, metadata, optional, partial_index, required
 
 # The holders that are not rows of `jobs`.
 IDLE_HOLDER, SYSTEM_HOLDER = -1, -2
@@ -27,7 +27,7 @@ books = Table(
     required("reach_ms"),  # how far beyond the slot its meters had to be followed
     required("loads", LargeBinary),
     Index(None, "slot_s"),
-    Index("ix_books_in_parts", "slot_s", sqlite_where=text("part > 0"), postgresql_where=text("part > 0")),
+    partial_index("ix_books_in_parts", "slot_s", "part > 0"),
     sqlite_with_rowid=False,
     info=_BY_WEEK,
 )

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from sqlalchemy import Boolean, Column, Index, LargeBinary, String, Table, text
+from sqlalchemy import Boolean, Column, Index, LargeBinary, String, Table
 
 from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS
 from joulebook.core.units import DAY_S
-from joulebook.store.schema.base import Partitioning, key, metadata, optional, required, row_id
+from joulebook.store.schema.base import Partitioning, key, metadata, optional, partial_index, required, row_id
 
 nodes = Table(
     "nodes",
@@ -48,7 +48,7 @@ batches = Table(
     Index(
         "ix_batches_extent", "node", "cluster", "boot_id", "first_uptime_ms", "last_uptime_ms", "samples", unique=True
     ),
-    Index("ix_batches_pending", "id", sqlite_where=text("pending = 1"), postgresql_where=text("pending")),
+    partial_index("ix_batches_pending", "id", "pending = 1", on_postgresql="pending"),
 )
 
 chunks = Table(

@@ -8,7 +8,7 @@ from joulebook.core.errors import JoulebookError
 from joulebook.store.schema import all_tables
 
 # The newest revision in versions/. It is repeated here, because Alembic takes longer to import than a report to make.
-VERSION = "0001"
+VERSION = "0002"
 SCRIPTS = Path(__file__).parent
 
 _versions = Table("alembic_version", MetaData(), Column("version_num", String(32), primary_key=True))

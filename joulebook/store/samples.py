@@ -50,6 +50,8 @@ class Extent(NamedTuple):
 
 
 EXTENT_COLUMNS = Extent._fields[:8]  # those that batches, chunks and the time-series queue all have
+_OF_NODE = (chunks.c.cluster == bindparam("cluster")) & (chunks.c.node == bindparam("node"))
+_CHUNKS = fields_of(chunks, EXTENT_COLUMNS).where(_OF_NODE, chunks.c.last_ms >= bindparam("ms"))
 
 
 def batch_row(block: Block, data: bytes, received_ms: int, clock_skew_ms: int | None = None) -> dict[str, Any]:
@@ -93,8 +95,7 @@ def batch_extents(connection: Connection, nodes: Iterable[NodeKey]) -> dict[Node
 
 
 def chunk_extents(connection: Connection, node: NodeKey, since_ms: int = 0) -> list[Extent]:
-    own = (chunks.c.cluster == node[0], chunks.c.node == node[1], chunks.c.last_ms >= since_ms)
-    return [Extent(*row) for row in connection.execute(fields_of(chunks, EXTENT_COLUMNS).where(*own))]
+    return [Extent(*row) for row in connection.execute(_CHUNKS, {"cluster": node[0], "node": node[1], "ms": since_ms})]
 
 
 def nodes_compacted_since(connection: Connection, nodes: Iterable[NodeKey], since_ms: int) -> dict[NodeKey, int]:

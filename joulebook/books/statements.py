@@ -7,7 +7,7 @@ from functools import partial
 from sqlalchemy import Connection
 
 from joulebook import __version__
-from joulebook.analyzer.footprint import add, clipped
+from joulebook.analyzer.footprint import add
 from joulebook.analyzer.statement import (
     METERS,
     NO_ACCOUNT,
@@ -22,6 +22,7 @@ from joulebook.analyzer.statement import (
     summed,
 )
 from joulebook.books.footprints import Booked, StoredFootprints
+from joulebook.books.meters import metered
 from joulebook.books.site import Site
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError
@@ -126,17 +127,16 @@ class _Drawing:
         )
 
     def _comparison(self, meter: Meter, since_s: int, until_s: int) -> Comparison | None:
-        readings = stored.read_readings(self._connection, meter, since_s, until_s)
-        if not readings:
+        spans, metered_j, notes = metered(self._connection, meter, since_s, until_s)
+        for note in notes:
+            self._assumptions.add(note)
+        if not spans:
             return None
-        if readings[0].start_s < since_s or readings[-1].end_s > until_s:
-            self._assumptions.add("A meter's reading that crosses an edge of the period is split by time.")
-        spans = [(max(start_s, since_s), min(end_s, until_s)) for start_s, end_s in stored.covered_spans(readings)]
         drawn = add(one.footprint for span in spans for one in self._stored.booked(*span, self._now_s))
         return Comparison(
             meter,
             sum(end_s - start_s for start_s, end_s in spans) / (until_s - since_s),
-            sum(joules for _, _, joules in clipped(readings, (since_s, until_s))),
+            metered_j,
             (drawn.facility_energy_j if meter == "facility" else drawn.energy_j) or 0,
         )
 

@@ -1,7 +1,8 @@
 """`joulebook statement`: the site's energy, CO₂e and cost for a period, as it is sent to a funder."""
 
+import re
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
 from typing import TextIO
 
@@ -33,7 +34,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     action.add_argument("--close", action="store_true", help="keep it as it is now; later changes are restatements")
     action.add_argument("--list", action="store_true", help="list the closed statements")
     action.add_argument("--import-meter", metavar="FILE", help="store a meter's readings, to compare statements with")
+    action.add_argument("--remove-meter", metavar="NAME", type=_meter_name, help="delete that meter's readings")
     meter = parser.add_argument_group("importing a meter")
+    meter.add_argument(
+        "--meter-name", metavar="NAME", type=_meter_name, help="which meter, where several add up (the first is main)"
+    )
     meter.add_argument("--meter", choices=METERS, help="facility (default) includes cooling and losses; it does not")
     meter.add_argument(
         "--readings",
@@ -49,8 +54,15 @@ def run(arguments: Namespace, settings: Settings) -> None:
         _import_meter(arguments, settings)
         if not has_period:
             return
-    elif arguments.meter or arguments.readings or arguments.dates:
-        raise UsageError("--meter, --readings and --dates describe a file. Name it with --import-meter FILE.")
+    elif arguments.remove_meter is not None:
+        if has_period:
+            raise UsageError("--remove-meter deletes all of a meter's readings. Leave out --since and --until.")
+        _remove_meter(arguments, settings)
+        return
+    elif arguments.meter or arguments.meter_name or arguments.readings or arguments.dates:
+        raise UsageError(
+            "--meter, --meter-name, --readings and --dates describe a file. Name it with --import-meter FILE."
+        )
     if arguments.list:
         if has_period:
             raise UsageError("--list shows every closed statement. Leave out --since and --until.")
@@ -78,14 +90,31 @@ def _import_meter(arguments: Namespace, settings: Settings) -> None:
     readings = read_meter_file(arguments.import_meter, settings.zone, arguments.readings, DAY_FIRST[arguments.dates])
     meter: Meter = arguments.meter or "facility"
     with open_database(arguments, settings) as database:
-        from joulebook.store.statements import put_readings
+        from joulebook.books.meters import import_readings
 
-        replaced = database.write(partial(put_readings, meter=meter, readings=readings))
+        name, replaced = database.write(
+            partial(import_readings, meter=meter, name=arguments.meter_name, readings=readings)
+        )
     kwh = sum(reading.energy_j for reading in readings) / J_PER_KWH
     since, until = (show.moment(time_s, settings.zone) for time_s in (readings[0].start_s, readings[-1].end_s))
     instead = f", in place of {replaced:,}" if replaced else ""
     stored = show.count(len(readings), "reading")
-    say(f"stored {stored} of the {meter} meter, {kwh:,.3f} kWh from {since} until {until}{instead}")
+    say(f"stored {stored} of the {meter} meter {name}, {kwh:,.3f} kWh from {since} until {until}{instead}")
+
+
+def _remove_meter(arguments: Namespace, settings: Settings) -> None:
+    meter: Meter = arguments.meter or "facility"
+    with open_database(arguments, settings) as database:
+        from joulebook.books.meters import remove_meter
+
+        removed = database.write(partial(remove_meter, meter=meter, name=arguments.remove_meter))
+    say(f"removed {show.count(removed, 'reading')} of the {meter} meter {arguments.remove_meter}")
+
+
+def _meter_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w .-]{0,63}", text.strip()):
+        raise ArgumentTypeError(f"{text!r} is not a name of up to 64 letters, digits, spaces, points and hyphens")
+    return text.strip()
 
 
 def _list_closed(arguments: Namespace, settings: Settings) -> None:

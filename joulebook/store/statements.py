@@ -72,21 +72,33 @@ def is_being_worked_out(connection: Connection, since_s: int, until_s: int) -> b
     return any(has_rows(connection, during(column, since_s, until_s)) for column in times_s)
 
 
-def put_readings(connection: Connection, meter: Meter, readings: Sequence[Reading]) -> int:
-    """Returns how many stored readings these replace, by overlapping them."""
-    own, replaced = facility_readings.c, 0
-    for start_s, end_s in covered_spans(readings):
-        overlapping = facility_readings.delete().where(own.meter == meter, own.start_s < end_s, own.end_s > start_s)
-        replaced += connection.execute(overlapping).rowcount
-    insert_rows(connection, facility_readings, [{"meter": meter, **reading._asdict()} for reading in readings])
+def put_readings(connection: Connection, meter: Meter, name: str, readings: Sequence[Reading]) -> int:
+    """Returns how many of that meter's stored readings these replace, by overlapping them."""
+    replaced = sum(delete_readings(connection, meter, name, *span_s) for span_s in covered_spans(readings))
+    insert_rows(connection, facility_readings, [{"meter": meter, "name": name, **one._asdict()} for one in readings])
     return replaced
 
 
-def read_readings(connection: Connection, meter: Meter, since_s: int, until_s: int) -> list[Reading]:
+def delete_readings(connection: Connection, meter: Meter, name: str, since_s: int, until_s: int) -> int:
     own = facility_readings.c
-    query = select(own.start_s, own.end_s, own.energy_j).order_by(own.start_s)
-    found = connection.execute(query.where(own.meter == meter, own.start_s < until_s, own.end_s > since_s))
-    return [Reading(*row) for row in found]
+    overlapping = (own.meter == meter, own.name == name, own.start_s < until_s, own.end_s > since_s)
+    return connection.execute(facility_readings.delete().where(*overlapping)).rowcount
+
+
+def read_readings(connection: Connection, meter: Meter, since_s: int, until_s: int) -> dict[str, list[Reading]]:
+    """By the meter's name."""
+    own, found = facility_readings.c, dict[str, list[Reading]]()
+    query = select(own.name, own.start_s, own.end_s, own.energy_j).order_by(own.start_s)
+    for name, *row in connection.execute(query.where(own.meter == meter, own.start_s < until_s, own.end_s > since_s)):
+        found.setdefault(name, []).append(Reading(*row))
+    return found
+
+
+def meter_spans(connection: Connection, meter: Meter) -> dict[str, tuple[int, int]]:
+    """From each meter's first reading to its last, by its name."""
+    own = facility_readings.c
+    query = select(own.name, func.min(own.start_s), func.max(own.end_s)).where(own.meter == meter).group_by(own.name)
+    return {name: (first_s, last_s) for name, first_s, last_s in sorted(map(tuple, connection.execute(query)))}
 
 
 def covered_spans(readings: Sequence[Reading]) -> list[tuple[int, int]]:

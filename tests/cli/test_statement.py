@@ -155,11 +155,68 @@ def test_a_meter_is_compared_over_the_time_that_it_covers(run, tmp_path):
     file = tmp_path / "meter.csv"
     for energy_kwh in (9, 2.5):
         file.write_text(f"start,end,kWh\n2026-03-01 00:00,2026-03-01 01:00,{energy_kwh}\n")
-        run("statement", "--import-meter", file)
+        run("statement", "--import-meter", file, "--meter-name", "main")
     run("statement", "--import-meter", file, "--meter", "it")
     facility, it = stated(run)["meters"]
     assert (facility["metered_kwh"], facility["stated_kwh"], facility["difference_kwh"]) == approx((2.5, 2.1, 0.4))
     assert it["stated_kwh"] == approx(1.4) and it["covered_share"] == approx(1 / (59 * 24))
+
+
+@pytest.fixture
+def meter(run, tmp_path):
+    """Imports a reading for each hour from midnight on 1 March. An empty one is a gap."""
+
+    def imported(hourly_kwh, *words, status=0):
+        rows = (f"2026-03-01 0{hour}:00,2026-03-01 0{hour + 1}:00,{kwh}\n" for hour, kwh in enumerate(hourly_kwh))
+        (tmp_path / "meter.csv").write_text("start,end,kwh\n" + "".join(rows))
+        return run("statement", "--import-meter", tmp_path / "meter.csv", *words, status=status).err
+
+    return imported
+
+
+def metered_kwh(run):
+    return sum(one["metered_kwh"] for one in stated(run)["meters"])
+
+
+def test_named_meters_add_up_and_one_imported_again_counts_once(run, meter):
+    meter([1, 2], "--meter-name", "east")
+    meter([10, 20], "--meter-name", "west")
+    assert metered_kwh(run) == approx(33)
+    meter([10, 20], "--meter-name", "west")
+    meter([11, 21], "--meter-name", "West")
+    assert metered_kwh(run) == approx(35)
+    assert "east, west" in meter([5, 6], status=1)
+    run("statement", "--remove-meter", "west")
+    assert metered_kwh(run) == approx(3)
+    assert "Those stored are: east" in run("statement", "--remove-meter", "west", status=1).err
+
+
+def test_readings_without_a_name_never_replace_another_meters(run, meter):
+    meter([1, 2, 3])
+    meter([1, 2, 4, 5])  # The last export's final hour was not over.
+    assert "--meter-name main" in meter([10, 20, 30, 40], status=1)
+    assert metered_kwh(run) == approx(12)
+    meter([10, 20, 30, 40], "--meter-name", "west")
+    assert metered_kwh(run) == approx(112)
+
+
+def test_one_meter_under_a_second_name_is_not_counted_twice(run, meter, tmp_path):
+    meter([1, 2])
+    assert "--remove-meter main" in meter([1, 2, 3], "--meter-name", "east", status=1)
+    (tmp_path / "coarse.csv").write_text("start,end,kwh\n2026-03-01 00:00,2026-03-01 02:00,3\n")
+    run("statement", "--import-meter", tmp_path / "coarse.csv", "--meter-name", "east", status=1)
+    run("statement", "--remove-meter", "main")
+    meter([1, 2, 3], "--meter-name", "east")
+    assert metered_kwh(run) == approx(6)
+
+
+def test_a_gap_in_one_meter_is_left_out_of_the_sum_and_a_later_start_is_named(run, meter):
+    meter([1, 2, 3, 4], "--meter-name", "east")
+    meter(["", 20, "", 40], "--meter-name", "west")
+    statement = stated(run)
+    (both,) = statement["meters"]
+    assert (both["metered_kwh"], both["covered_share"]) == approx((67, 3 / (59 * 24)))
+    assert "The readings of west begin later" in json.dumps(statement)
 
 
 def test_what_is_printed_adds_up_and_names_stay_text(run):

@@ -54,9 +54,15 @@ intensity_days = Table(
 # Closed statements, and the readings of the facility's meters. Neither expires.
 closed_statements = Table("closed_statements", metadata, key("since_s"), key("until_s"), required("data", String))
 
-# One meter's readings never overlap.
+# `meter` is what it covers, and `name` tells apart those that add up. One meter's readings never overlap.
 facility_readings = Table(
-    "facility_readings", metadata, key("meter", String), key("start_s"), required("end_s"), required("energy_j", Float)
+    "facility_readings",
+    metadata,
+    key("meter", String),
+    key("name", String),
+    key("start_s"),
+    required("end_s"),
+    required("energy_j", Float),
 )
 
 

@@ -89,7 +89,7 @@ def fill(database):
     small_site.fill(books)
     books.compact(2**62, 2**62)
     keep_usage(database, books.site, NOW_S)
-    database.write(lambda one: statements.put_readings(one, "facility", READINGS))
+    database.write(lambda one: statements.put_readings(one, "facility", "main", READINGS))
     issue_statement(database, SETTINGS, *DAY_SPAN_S, NOW_S, close=True)
     sleeper = report_of(books, users=("bob",)).jobs[0]
     for change in (_people, _levers, _series, lambda one: _alerts(one, sleeper)):
@@ -171,7 +171,7 @@ def _check_books(books):
             "bob": 1,
         }
         assert shares.read_progress(connection).last_job_id == 3
-        assert statements.read_readings(connection, "facility", *DAY_SPAN_S) == READINGS
+        assert statements.read_readings(connection, "facility", *DAY_SPAN_S) == {"main": READINGS}
         assert [(one.since_s, one.until_s) for one in statements.all_closed(connection)] == [DAY_SPAN_S]
 
 

@@ -1,8 +1,26 @@
 """The site gets dates, and the books say what they were worked out with."""
 
+import sqlalchemy as sa
+from alembic import op
+
 revision = "0002"
 down_revision = "0001"
 
 
 def upgrade() -> None:
-    pass
+    _name_the_meters()
+
+
+def _name_the_meters() -> None:
+    op.execute("CREATE TABLE unnamed_readings AS SELECT * FROM facility_readings")
+    op.drop_table("facility_readings")
+    op.create_table(
+        "facility_readings",
+        sa.Column("meter", sa.String, primary_key=True),
+        sa.Column("name", sa.String, primary_key=True),
+        sa.Column("start_s", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("end_s", sa.BigInteger, nullable=False),
+        sa.Column("energy_j", sa.Float, nullable=False),
+    )
+    op.execute("INSERT INTO facility_readings SELECT meter, 'main', start_s, end_s, energy_j FROM unnamed_readings")
+    op.drop_table("unnamed_readings")

@@ -18,6 +18,11 @@ class Imbalance(Struct, frozen=True):
     charged_mj: int
 
 
+class JobFault(Struct, frozen=True):
+    problem: str  # a sentence that names the jobs
+    remedy: str  # the same for all faults of its kind, so that it is said once
+
+
 class Audit:
     """Sums in millijoules. Errors in two slots cannot hide each other, because each slot has to balance."""
 
@@ -27,6 +32,7 @@ class Audit:
         self.covered_ms = self.interpolated_ms = self.unmetered_ms = 0
         self.slots = self.unbalanced_slots = 0
         self.imbalances: list[Imbalance] = []
+        self.job_faults: list[JobFault] = []
 
     @property
     def balanced(self) -> bool:

@@ -1,9 +1,10 @@
-"""Checks a database's charges against totals that are derived afresh from its samples."""
+"""Checks a database's charges against totals that are derived afresh from its samples, and then its jobs."""
 
 from sqlalchemy import Connection
 
 from joulebook.analyzer.audit import Audit, SlotKey
 from joulebook.analyzer.fleet import Fleet
+from joulebook.books.job_audit import job_faults
 from joulebook.books.node_samples import ChargedSamples
 from joulebook.books.site import Site
 from joulebook.core.ledger import SlotBook
@@ -27,6 +28,7 @@ def audit_database(database: Database, settings: Settings, since_s: int = 0, unt
             keep_partitions(connection)
             period_s = (since_s // SLOT_S * SLOT_S, until_s)
             audit.check(*_node_books(connection, node, site.fleet(connection), site.days(connection), *period_s))
+    audit.job_faults = database.fetch(job_faults, site, since_s, until_s)
     return audit
 
 

@@ -1,4 +1,4 @@
-"""`joulebook audit`: do the charges add up to the meters?"""
+"""`joulebook audit`: do the charges add up to the meters, and is each job there once?"""
 
 import logging
 from argparse import ArgumentParser, Namespace
@@ -6,7 +6,7 @@ from math import ceil
 
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.ledger import Recorded
-from joulebook.analyzer.audit import Audit
+from joulebook.analyzer.audit import MAX_LISTED, Audit
 from joulebook.analyzer.fleet import Fleet
 from joulebook.cli.arguments import add_database_argument, open_database, places_of
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
@@ -15,6 +15,7 @@ from joulebook.cli.sources import period_of
 from joulebook.client.files import read_files
 from joulebook.client.places import default_database
 from joulebook.core.errors import InputError, UsageError
+from joulebook.core.grouping import gathered
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.zones import utc_text
@@ -47,7 +48,12 @@ def run(arguments: Namespace, settings: Settings) -> int:
             utc_text(wrong.slot_s),
             wrong.charged_mj / 1000,
         )
-    return 0 if audit.balanced else 1
+    for remedy, problems in gathered((fault.remedy, fault.problem) for fault in audit.job_faults).items():
+        for problem in problems[:MAX_LISTED]:
+            logger.error("%s", printable(problem))
+        more = f"There are {len(problems) - MAX_LISTED:,} more of these. " if len(problems) > MAX_LISTED else ""
+        logger.error("%s%s", more, printable(remedy))
+    return 0 if audit.balanced and not audit.job_faults else 1
 
 
 def _audit_stored(arguments: Namespace, settings: Settings) -> Audit:
@@ -60,7 +66,7 @@ def _audit_stored(arguments: Namespace, settings: Settings) -> Audit:
 
         audit = audit_database(database, settings, int(since_s or 0), OPEN_END_S if until_s is None else ceil(until_s))
     if not audit.slots:
-        logger.warning("no samples have been charged in that time, so there was nothing to check")
+        logger.warning("no samples have been charged in that time, so only the jobs were checked")
     return audit
 
 
@@ -88,6 +94,7 @@ def _write(audit: Audit, arguments: Namespace) -> None:
         "node_time_s": audit.covered_ms / 1000,
         "interpolated_s": audit.interpolated_ms / 1000,
         "unmetered_s": audit.unmetered_ms / 1000,
+        "job_faults": len(audit.job_faults),
     }
     shown = [{"figure": name, "value": _shown(value)} for name, value in figures.items()]
     write_rows([figures], arguments, document=figures, draw=lambda screen: screen.records(shown))

@@ -21,6 +21,7 @@ from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.io.inputs import input_name
+from joulebook.managers.labels import believed_jobs
 from joulebook.reports.summary import skipped_lines
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str
         # Read first, so that a wrong file leaves no empty database behind.
         listing, blocks = read_files(arguments.files, read_options(arguments, settings, progress), settings)
         listing, blocks = _placed(listing, blocks, arguments.cluster, settings)
+        listing = replace(listing, jobs=believed_jobs(listing.jobs, settings))
         listing = _storable(listing, ", ".join(map(input_name, arguments.files)))
         with open_database(arguments, settings, create=True) as database:
             database.fetch(refuse_if_shifted, listing.jobs)

@@ -76,7 +76,7 @@ class Cluster:
     def manager(self):
         """The table [manager]."""
         files = {"rest_token_file": str(self.token_file), "rest_ca_file": str(self.ca_file)}
-        return {"kind": "kubernetes", "rest_url": self.url, "poll_s": 0.5, **files}
+        return {"kind": "kubernetes", "rest_url": self.url, "poll_s": 0.5, "labels_enforced": True, **files}
 
     @property
     def settings(self):

@@ -36,6 +36,9 @@ class ManagerSettings(Struct, frozen=True, kw_only=True):
     # The user that slurmrestd is told. For OAR, it turns the token into that user's password for HTTP Basic.
     rest_user: str | None = None
     rest_ca_file: str | None = None  # The certificates to trust for `rest_url`, in place of the system's.
+    # Says that the site checks the name that a submitter writes: a pod's user label, an OAR job's project, or a Flux
+    # job's bank. Without it, the books leave that name out, since anyone could spend another's budget with it.
+    labels_enforced: bool = False
     environment: dict[str, str] = {}  # Variables that are added for the manager's commands, such as `SLURM_CONF`.
 
     def __post_init__(self) -> None:

@@ -35,6 +35,7 @@ from joulebook.managers.flux.records import (
     ids_in,
     shares_by_rank,
 )
+from joulebook.managers.labels import believed_position
 from joulebook.managers.levers import Lever
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import SavedJson
@@ -84,6 +85,7 @@ class _Jobs(Struct):
 
 class Client:
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.options = read_table(settings.managers.get("flux", {}), Options, "managers.flux")
         self.cluster = settings.site.cluster or "flux"  # An instance has no name of its own.
         self._environment = {**os.environ, "FLUX_URI": self.options.uri} if self.options.uri else None
@@ -222,6 +224,7 @@ class _Urgencies(Struct):
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         return {
             f"{self.client.cluster}/{record.number}": _position(
+                self.client,
                 record,
                 None if record.urgency in (DEFAULT_URGENCY, HOLD_URGENCY, None) else str(record.urgency),
                 readable=record.urgency not in (HOLD_URGENCY, None),
@@ -251,7 +254,7 @@ class _Holds(Struct):
         for number, record in waiting.items():
             value = None if number not in held else HELD if held[number].holder() == os.getuid() else _THEIR_HOLD
             is_shown = record.urgency != HOLD_URGENCY or number in held
-            positions[f"{self.client.cluster}/{number}"] = _position(record, value, readable=is_shown)
+            positions[f"{self.client.cluster}/{number}"] = _position(self.client, record, value, readable=is_shown)
         return positions
 
     def write(self, moves: Sequence[Move]) -> str | None:
@@ -312,10 +315,11 @@ def _waiting(client: Client) -> dict[str, Record]:
     return {record.number: record for record, _ in client.active().pairs if record.waits}
 
 
-def _position(record: Record, value: str | None, *, readable: bool) -> Position:
-    return Position(
+def _position(client: Client, record: Record, value: str | None, *, readable: bool) -> Position:
+    position = Position(
         value, record.user, record.account, readable=readable, address=record.number, blocked=record.state == "DEPEND"
     )
+    return believed_position(position, "flux", client.settings)
 
 
 def _swap_urgency(client: Client, number: str, was: int, wanted: int) -> str | None:

@@ -24,6 +24,7 @@ from joulebook.managers.flags import task_layout, whole_minutes
 from joulebook.managers.flux.client import PRIORITY_RANGE, QUICK_TIMEOUT_S, Answer, Client, FluxLevers
 from joulebook.managers.flux.listings import GPUS_UNKNOWN, is_flux_listing, read_saved
 from joulebook.managers.flux.records import Allocation, Record, job_of, nodes_of
+from joulebook.managers.labels import believed_jobs
 from joulebook.managers.levers import Levers
 from joulebook.managers.protocol import Abilities, Feed, Manager, OwnerCommands, ReadOptions, Source
 
@@ -68,6 +69,7 @@ class Flux(Manager):
             "A job has no comment, so it cannot ask for a green start.",
             "A job that Flux purges before the watcher has read it is lost.",
             "The jobs of a nested instance can be listed only while it runs, and only by its owner.",
+            "Only flux-accounting checks a job's bank. The books believe it with labels_enforced under [manager].",
         ),
     )
 
@@ -149,7 +151,8 @@ class _FluxFeed(Feed):
         keys = [(record.number, record.t_submit) for record, job in pairs if job.start_s and not job.parent]
         new = self._client.holdings([key[0] for key in keys if key not in self._running])
         self._running = {key: holding for key in keys if (holding := self._running.get(key) or new.get(key[0]))}
-        return _with_holdings(pairs, {number: holding for (number, _), holding in self._running.items()})
+        jobs = _with_holdings(pairs, {number: holding for (number, _), holding in self._running.items()})
+        return believed_jobs(jobs, self._client.settings)
 
     def ended(self, since_s: float, until_s: float) -> list[Job]:
         pairs = _pairs(self._client.since(since_s))
@@ -194,7 +197,7 @@ class _FluxFeed(Feed):
 
     def _whole(self, pairs: list[tuple[Record, Job]]) -> list[Job]:
         started = [record.number for record, job in pairs if job.start_s and not job.parent]
-        return _with_holdings(pairs, self._client.holdings(started))
+        return believed_jobs(_with_holdings(pairs, self._client.holdings(started)), self._client.settings)
 
 
 def _with_holdings(pairs: Iterable[tuple[Record, Job]], holdings: Mapping[str, Allocation]) -> list[Job]:

@@ -29,6 +29,7 @@ from joulebook.managers.feeds import flat_tree, http_client, token_file, warn_of
 from joulebook.managers.flags import whole_memory
 from joulebook.managers.kubernetes import pods
 from joulebook.managers.kubernetes.records import Event, Named, Page, Pod, cluster_name, options_of
+from joulebook.managers.labels import believed_jobs, believed_position
 from joulebook.managers.levers import Lever, Levers
 from joulebook.managers.protocol import Abilities, Feed, Manager, ReadOptions, Source
 
@@ -38,7 +39,10 @@ Made = TypeVar("Made")
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PAGE_ITEMS = 500
 _WATCH_S = "1"  # the least that the API takes
-_ADVICE = {401: "Check the token.", 403: "deploy/kubernetes/watcher.yaml lists the rights that are needed."}
+_ADVICE = {
+    401: "Check the token.",
+    403: "In deploy/kubernetes, watcher.yaml has the rights to follow pods, and gate.yaml those to lift gates.",
+}
 _DELETED_ARE_KEPT_S = HOUR_S
 # The pod has gone, or another has its name now.
 _RACES = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -133,6 +137,7 @@ class _PodFeed(Feed):
 
     def __init__(self, settings: Settings) -> None:
         self._client, self._options, self._cluster = Client(settings), options_of(settings), cluster_name(settings)
+        self._settings = settings
         self._version: str | None = None
         self._present: dict[str | None, Job] = {}  # by raw id
         self._deleted: list[tuple[float, Job]] = []  # with when that was noticed
@@ -142,21 +147,23 @@ class _PodFeed(Feed):
 
     def queue(self) -> list[Job]:
         self._catch_up()
-        return [job for job in self.known() if not job.finished]
+        return believed_jobs((job for job in self.known() if not job.finished), self._settings)
 
     def ended(self, since_s: float, until_s: float) -> list[Job]:
-        return [job for job in self.known() if job.end_s is not None and since_s <= job.end_s <= until_s]
+        ended = (job for job in self.known() if job.end_s is not None and since_s <= job.end_s <= until_s)
+        return believed_jobs(ended, self._settings)
 
     def records(self, jobs: Sequence[Job]) -> list[Job]:
         ids = {job.id for job in jobs}
-        return [job for job in self.known() if job.id in ids]
+        return believed_jobs((job for job in self.known() if job.id in ids), self._settings)
 
     def nodes(self) -> list[NodeInfo]:
         return self._client.listed("nodes", Named, self._node)
 
     def accounts(self) -> list[Association]:
         names = set(self._client.listed("namespaces", Named, lambda namespace: namespace.metadata.name))
-        members = ((job.account, job.user) for job in self.known() if job.user and job.account in names)
+        jobs = believed_jobs(self.known(), self._settings)
+        members = ((job.account, job.user) for job in jobs if job.user and job.account in names)
         return flat_tree(self._cluster, names, members)
 
     def known(self) -> list[Job]:
@@ -219,6 +226,7 @@ class _Gates:
 
     def __init__(self, settings: Settings) -> None:
         self._client, self._options, self._cluster = Client(settings), options_of(settings), cluster_name(settings)
+        self._settings = settings
 
     def cluster(self) -> str:
         return self._cluster
@@ -261,13 +269,14 @@ class _Gates:
 
     def _position(self, pod: Pod) -> tuple[str, Position]:
         about, gates = pod.metadata, {gate.name for gate in pod.spec.scheduling_gates}
-        return f"{self._cluster}/{pods.raw_id(about)}", Position(
+        position = Position(
             HELD if self._options.gate in gates else None,
             user=pods.user_of(about, self._options),
             account=about.namespace,
             address=f"namespaces/{about.namespace}/pods/{about.name}",
             blocked=bool(gates - {self._options.gate}),
         )
+        return f"{self._cluster}/{pods.raw_id(about)}", believed_position(position, "kubernetes", self._settings)
 
 
 def _wait_reason(job: Job, wait: Wait) -> WaitReason:
@@ -295,7 +304,7 @@ class Kubernetes(Manager):
             "It keeps no history, so a pod that is deleted while the watcher is away has no end on record.",
             "Only a pod that was created with the gate can be kept waiting, and a gate cannot be shut again.",
             "A pod's priority cannot be changed, so fair share is shown and does not steer.",
-            "A pod has no owner, so its user is whoever its label names.",
+            "A pod has no owner. The books believe its user label only with labels_enforced under [manager].",
             "No pod is deleted, whatever it wastes.",
         ),
     )

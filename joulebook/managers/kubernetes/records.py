@@ -141,8 +141,8 @@ class Options(Struct, frozen=True, kw_only=True):
     """Which pods count, and whose they are."""
 
     gate: str = "joulebook/admission"  # The scheduling gate that is lifted once budget and power allow.
-    # The label that names a pod's user, since Kubernetes does not record who made it. Anyone who makes a pod can write
-    # any name there, unless an admission policy checks it.
+    # The label that names a pod's user, since Kubernetes does not record who made it. The books believe it only with
+    # `labels_enforced` under `[manager]`.
     user_label: str = "user"
     label_selector: str | None = None  # Only the pods that it selects are followed. Left out, all are.
 

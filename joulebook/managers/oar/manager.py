@@ -25,6 +25,7 @@ from joulebook.io.caller import own_name
 from joulebook.managers import protocol
 from joulebook.managers.commands import CommandRefusedError, CommandTimeoutError, output_of
 from joulebook.managers.feeds import flat_tree, warn_of_unread
+from joulebook.managers.labels import believed_jobs, believed_position
 from joulebook.managers.levers import Lever, Levers
 from joulebook.managers.oar import jobs
 from joulebook.managers.oar.clients import IDS_AT_A_TIME, QUICK_TIMEOUT_S, Client, CommandClient, RestClient, Selection
@@ -51,8 +52,8 @@ def whole_period(since_s: float, until_s: float) -> tuple[int, int]:
 
 
 class OarFeed(Feed):
-    def __init__(self, client: Client, cluster: str, options: Options) -> None:
-        self._client, self._cluster, self._options = client, cluster, options
+    def __init__(self, client: Client, cluster: str, options: Options, settings: Settings) -> None:
+        self._client, self._cluster, self._options, self._settings = client, cluster, options, settings
         self._inventory, self._inventory_read_s = Inventory((), options), -math.inf
 
     def cluster(self) -> str:
@@ -92,6 +93,8 @@ class OarFeed(Feed):
 
     def accounts(self) -> list[Association]:
         """OAR keeps no list of projects, so these are the ones in use. Fair share adds any other that has usage."""
+        if not self._settings.manager.labels_enforced:
+            return flat_tree(self._cluster, (), ())
         records = self._client.jobs(Selection(period_s=whole_period(time.time() - DAY_S, LAST_TIME_S))).records
         members = {(str(one.project), str(one.user)) for one in records if one.project and one.user}
         return flat_tree(self._cluster, (project for project, _ in members), members)
@@ -102,7 +105,7 @@ class OarFeed(Feed):
     def _jobs(self, selection: Selection) -> list[Job]:
         listing = self.listing(selection)
         warn_of_unread("one of OAR's jobs", (row.reason for row in listing.skipped))
-        return listing.jobs
+        return believed_jobs(listing.jobs, self._settings)
 
     def _containers(self, records: list[Record]) -> list[Record]:
         """Those of these jobs' containers that are not among them."""
@@ -130,9 +133,10 @@ def _groups(texts: Iterable[str]) -> list[tuple[int, ...]]:
 class OarLevers:
     """Its only lever too, the hold. A command just leaves a request, which the server takes up later."""
 
-    def __init__(self, cluster: str, options: Options) -> None:
+    def __init__(self, cluster: str, options: Options, settings: Settings) -> None:
         self._client = CommandClient()
-        self._feed = OarFeed(self._client, cluster, options)
+        self._feed = OarFeed(self._client, cluster, options, settings)
+        self._settings = settings
         self._prefix = options.act_through
 
     def cluster(self) -> str:
@@ -175,7 +179,7 @@ class OarLevers:
             target = f"{self.cluster()}/{record.id}"
             # OAR has one kind of hold, so the admission rule's is an ordinary one as soon as joulebook knows of it.
             is_new = _is_held_by_the_rule(record) and target not in targets
-            positions[target] = Position(
+            position = Position(
                 HELD_AT_SUBMISSION if is_new else HELD if record.state == "Hold" else None,
                 str(record.user) if record.user else None,
                 str(record.project) if record.project else None,
@@ -183,6 +187,7 @@ class OarLevers:
                 submit_s=record.submission_time if is_new else None,
                 blocked=relations.waits_for_a_job(record),
             )
+            positions[target] = believed_position(position, "oar", self._settings)
         return positions
 
     def write(self, moves: Sequence[Move]) -> str | None:
@@ -290,6 +295,7 @@ class Oar(Manager):
             "An owner can release a held job with oarresume, so a hold steers and does not enforce.",
             "A job has no comment, so it cannot ask for a green start.",
             "OAR has no tree of projects, and no shares: each project and each user gets one.",
+            "Anyone can name any project. The books believe it only with labels_enforced under [manager].",
         ),
     )
 
@@ -312,10 +318,10 @@ class Oar(Manager):
 
     def feed(self) -> OarFeed:
         client: Client = RestClient(self._settings) if self._settings.manager.rest_url else CommandClient()
-        return OarFeed(client, self._cluster, self._options)
+        return OarFeed(client, self._cluster, self._options, self._settings)
 
     def levers(self) -> Levers:
-        return OarLevers(self._cluster, self._options)
+        return OarLevers(self._cluster, self._options, self._settings)
 
     def recognises(self, head: bytes) -> bool:
         return jobs.recognises(head)

@@ -176,7 +176,8 @@ def test_an_administrators_drain_is_neither_replaced_nor_lifted(instance):
 def test_feedback_ranks_holds_releases_and_undoes(instance, tmp_path, joulebook):
     config, path = tmp_path / "joulebook.toml", tmp_path / "books.db"
     config.write_text(
-        'manager = {kind = "flux"}\nbudgets = {when_exhausted = "hold"}\nfeedback = {mode = "apply"}\n'
+        'manager = {kind = "flux", labels_enforced = true}\n'
+            'budgets = {when_exhausted = "hold"}\nfeedback = {mode = "apply"}\n'
         "hardware = [{cores = 2, idle_watts = 100, max_watts = 400}]\n"
     )
     with instance.changed() as state:

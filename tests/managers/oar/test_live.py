@@ -57,7 +57,8 @@ def ran(lab):
 class Site:
     def __init__(self, lab, folder, more=""):
         self.lab, self.config, self.db = lab, folder / "config.toml", folder / "books.db"
-        self.config.write_text(f'{HARDWARE}[manager]\nkind = "oar"\npoll_s = 0.5\nlook_back_days = 0.04\n{more}')
+        table = "labels_enforced = true\npoll_s = 0.5\nlook_back_days = 0.04\n"
+        self.config.write_text(f'{HARDWARE}[manager]\nkind = "oar"\n{table}{more}')
 
     def joulebook(self, *words, **options):
         return self.lab.joulebook(*words, "--config", self.config, **options)

@@ -22,6 +22,7 @@ MAX_WHOLE_BYTES = 2**30
 # One byte repeated packs 1,030 to 1, and one whole row repeated about 300 to 1.
 MAX_GZIP_RATIO = 400
 ANY_RATIO_BYTES = 4 * 2**20
+MAX_LINES_IN_A_STRETCH = 2**20  # of that many bytes
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # A continuation byte of UTF-8, or a low surrogate of UTF-16 in either byte order.
@@ -110,26 +111,35 @@ class _Counted(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         # In small pieces, so that the count is close to what has been unpacked.
-        data = self._source.read(min(size, 8192))
+        data = self._source.read(min(size, 1024))
         self.count += len(data)
         return data
 
 
 class _Gunzipped(gzip.GzipFile):
-    """Stops a small file from unpacking into hours of work."""
+    """Stops a small file from unpacking into hours of work. Each stretch is judged before any of it is parsed."""
 
     def __init__(self, name: str, packed: BinaryIO) -> None:
-        self._shown, self._packed, self._unpacked_bytes = name, _Counted(packed), 0
+        self._shown, self._packed, self._stretch = name, _Counted(packed), io.BytesIO()
         super().__init__(fileobj=cast(BinaryIO, self._packed), mode="rb")
 
     def read(self, size: int | None = -1) -> bytes:
-        data = super().read(size)
-        self._unpacked_bytes += len(data)
-        if self._unpacked_bytes > max(ANY_RATIO_BYTES, MAX_GZIP_RATIO * self._packed.count):
-            raise LimitError(
-                f"{self._shown} unpacks to over {MAX_GZIP_RATIO} times its size, the limit for gzip. "
-                "If it is what you meant, unpack it with zcat first."
-            )
+        data = self._stretch.read(size)
+        if size and len(data) < size:
+            self._packed.count = 0
+            stretch = super().read(ANY_RATIO_BYTES)
+            if len(stretch) == ANY_RATIO_BYTES > MAX_GZIP_RATIO * self._packed.count:
+                raise LimitError(
+                    f"{self._shown} unpacks to over {MAX_GZIP_RATIO} times its size, the limit for gzip. "
+                    "If it is what you meant, unpack it with zcat first."
+                )
+            if max(map(stretch.count, b"\r\n")) > MAX_LINES_IN_A_STRETCH:
+                raise LimitError(
+                    f"{self._shown} unpacks to over {MAX_LINES_IN_A_STRETCH:,} lines that are empty or nearly so, the "
+                    "limit for gzip. If it is what you meant, unpack it with zcat first."
+                )
+            self._stretch = io.BytesIO(stretch)
+            data += self._stretch.read(size - len(data))
         return data
 
 

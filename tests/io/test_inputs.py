@@ -1,11 +1,12 @@
 import gzip
 import subprocess
 import sys
+from random import Random
 
 import pytest
 
-from joulebook.core.errors import InputError
-from joulebook.io.inputs import HEAD_BYTES, head, open_input
+from joulebook.core.errors import InputError, LimitError
+from joulebook.io.inputs import ANY_RATIO_BYTES, HEAD_BYTES, head, open_input
 
 DATA = b"".join(b"%d\n" % number for number in range(50_000))
 PACKED = gzip.compress(DATA)
@@ -32,3 +33,20 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, name, words):
     (tmp_path / "bad").write_bytes(PACKED[:-8] + bytes(8))
     with pytest.raises(InputError, match=words), open_input(str(tmp_path / name)) as stream:
         stream.read()
+
+
+@pytest.mark.parametrize("honest_bytes", [0, 200_000])
+def test_a_gzip_bomb_is_refused_before_its_lines_are_parsed(tmp_path, honest_bytes):
+    start = Random(1).randbytes(honest_bytes)
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(start) + gzip.compress(b"\n" * 2**20) * 64)
+    given_bytes = 0
+    with pytest.raises(LimitError, match="400 times"), open_input(str(tmp_path / "bomb.gz")) as stream:
+        while piece := stream.read(2**16):
+            given_bytes += len(piece)
+    assert given_bytes <= (ANY_RATIO_BYTES if honest_bytes else 0)
+
+
+def test_empty_lines_are_refused_however_loosely_they_are_packed(tmp_path):
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"JobID|NCPUS\n" + b"\n" * 2**21, compresslevel=1))
+    with pytest.raises(LimitError, match="lines that are empty"):
+        open_input(str(tmp_path / "bomb.gz"))

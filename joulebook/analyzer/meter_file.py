@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, tzinfo
 from itertools import islice, pairwise
@@ -11,7 +12,7 @@ from typing import Literal, NamedTuple, get_args
 from joulebook.analyzer.statement import Reading
 from joulebook.core.errors import InputError, LimitError
 from joulebook.core.units import HOUR_S, J_PER_KWH
-from joulebook.io.cells import TimeReader, is_blank, parse_number, uses_decimal_comma
+from joulebook.io.cells import TimeReader, is_blank, may_group_with_points, parse_number, uses_decimal_comma
 from joulebook.io.inputs import input_name, open_input
 from joulebook.io.tables import header_key, read_table
 
@@ -21,8 +22,11 @@ FORMS: tuple[Form, ...] = get_args(Form)
 
 MAX_ROWS = 1_000_000
 _MAX_KWH = 1e13
-_J_PER_UNIT = {"kwh": J_PER_KWH, "mwh": 1000 * J_PER_KWH, "wh": HOUR_S}
-_ENERGY = re.compile(r".*?(kwh|mwh|wh)$|^(kwh|mwh).*")
+_J_PER_PREFIX = {"": HOUR_S, "k": J_PER_KWH, "m": 1e3 * J_PER_KWH, "g": 1e6 * J_PER_KWH}
+# The last letter of a word is no prefix: peak_wh, SystemWh and ReadingWh are in Wh.
+_ENERGY = re.compile(
+    r"(?:(?<![A-Za-z])([kKmMgG])|([kK]|M|m(?=w)|(?<=[a-z])G))?(?i:w[\W_]?h)[\W_]*$|^[\W_]*([kKmMgG])(?i:wh)"
+)
 _NO_ENERGY = re.compile("perkwh|permwh|co2|price|cost|rate|tariff")
 _REGISTER = re.compile("register|cumulative|counter|index")
 _START = re.compile(r"(period|interval)?(start|from|begin)(date|time|datetime)?(utc)?")
@@ -48,7 +52,7 @@ def read_meter_file(file: str, zone: tzinfo, form: Form | None, day_first: bool 
         if table is None:
             raise InputError(
                 f"{name} has no header with a time and an energy in Wh, kWh or MWh. "
-                "Give it one such as start,end,kwh or time,register_kwh."
+                "Give it one such as start,end,kwh or time,register_kwh. Multiply a power in W or kW by its hours."
             )
         cells = list(islice(table.rows, MAX_ROWS + 1))
     if len(cells) > MAX_ROWS:
@@ -62,7 +66,8 @@ def read_meter_file(file: str, zone: tzinfo, form: Form | None, day_first: bool 
     in_utc = any(header_key(header[at]).endswith("utc") for places in columns.values() for at in places)
     times = TimeReader(name, UTC if in_utc else zone, day_first)
     times.settle(text for own in texts for text in own)
-    comma = uses_decimal_comma((own[energy_at] for _, own in cells), name, table.delimiter)
+    in_doubt = may_group_with_points(table.delimiter, (own[0] for own in texts))
+    comma = uses_decimal_comma((own[energy_at] for _, own in cells), name, doubt_points=in_doubt)
 
     rows = []
     for (line, own), own_times in zip(cells, texts):
@@ -91,9 +96,11 @@ _Found = list[tuple[int, tuple[float, float], float | None]]
 
 def _energy_columns(titles: Sequence[str]) -> dict[int, float]:
     return {
-        at: _J_PER_UNIT[found[1] or found[2]]
-        for at, key in enumerate(map(header_key, titles))
-        if len(key) < 100 and (found := _ENERGY.fullmatch(key)) and not _NO_ENERGY.search(key)
+        at: _J_PER_PREFIX["".join(found.groups("")).lower()]
+        for at, title in enumerate(titles)
+        if len(title) < 200
+        and (found := _ENERGY.search(unicodedata.normalize("NFKC", title)))
+        and not _NO_ENERGY.search(header_key(title))
     }
 
 

@@ -115,7 +115,9 @@ class Site:
             own = Assumptions()
             stored = intensities.stored_points(connection, carbon) if carbon.provider else []
             feed = intensities.stored_feed(connection, carbon)
-            intensity = load_intensity(self.settings, own, stored, feed.source if feed else "")
+            intensity = load_intensity(
+                self.settings, own, stored, feed.source if feed else "", feed.basis if feed else None
+            )
             self._intensity = (version, intensity, own.sentences())
         for sentence in self._intensity[2]:
             assumptions.add(sentence)

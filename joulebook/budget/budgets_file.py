@@ -35,23 +35,23 @@ _RENEWALS: dict[str, budgets.Renewal] = {
     "year": "year",
     "yearly": "year",
 }
-_YES, _NO = ("yes", "y", "true", "1", "x"), ("no", "n", "false", "0", "never")
+_YES, _NO = ("yes", "y", "true", "1", "x"), ("no", "n", "false", "0", "never", "none")
 _EXAMPLE = "account,kwh,since,until"
 
 
 def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> list[tuple[budgets.Budget, str | None]]:
     """Each with its reason. One row that cannot be read fails the file."""
     name = input_name(path)
-    rows, delimiter = _rows(path, name)
+    rows = _rows(path, name)
     times = TimeReader(name, zone, day_first)
     times.settle(row[edge] for _, row in rows for edge in ("since", "until"))
-    comma = uses_decimal_comma((row[unit] for _, row in rows for unit in budgets.UNITS), name, delimiter)
+    # Few limits are set to the watt-hour, and many in thousands.
+    comma = uses_decimal_comma((row[unit] for _, row in rows for unit in budgets.UNITS), name, doubt_points=True)
     wanted = []
     seen: dict[budgets.BudgetKey, tuple[int, budgets.Budget]] = {}
     for line, row in rows:
         try:
             budget, reason = _budget(row, times, comma), budgets.kept_reason(row["reason"])
-            budgets.check_budget(budget)
             first_line, first = seen.setdefault(budget.key, (line, budget))
             if first != budget:
                 raise ValueError(f"line {first_line} has another budget for the same holder and period")
@@ -62,8 +62,7 @@ def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> 
     return wanted
 
 
-def _rows(path: str, name: str) -> tuple[list[tuple[int, dict[str, str]]], str | None]:
-    """With the file's delimiter."""
+def _rows(path: str, name: str) -> list[tuple[int, dict[str, str]]]:
     with open_input(path) as stream:
         table = read_table(stream, name, _is_header)
         if table is None:
@@ -82,8 +81,7 @@ def _rows(path: str, name: str) -> tuple[list[tuple[int, dict[str, str]]], str |
     if unread := [title[:40] for title, column in zip(table.header, columns) if title and not column]:
         log.warning("%s: columns that are passed over: %s", name, printable(", ".join(unread)))
     empty = dict.fromkeys(_TITLES, "")
-    named = [(line, empty | {column: cell for column, cell in zip(columns, cells) if column}) for line, cells in rows]
-    return named, table.delimiter
+    return [(line, empty | {column: cell for column, cell in zip(columns, cells) if column}) for line, cells in rows]
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -92,25 +90,27 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _budget(row: dict[str, str], times: TimeReader, comma: bool) -> budgets.Budget:
-    renews, carries = row["renews"].lower(), row["carry_over"].lower()
+    """An empty cell says as little as a column that is absent."""
     if is_blank(row["since"]):
         raise ValueError("since is empty. Fill it in, or remove the row if it is no budget")
-    if not (is_blank(renews) or renews in (*_RENEWALS, *_NO)):
-        raise ValueError(f"renews is month, quarter, year or empty, and not {renews[:40]!r}")
-    if not (is_blank(carries) or carries in _YES + _NO):
-        raise ValueError(f"carry_over is yes, no or empty, and not {carries[:40]!r}")
-    return budgets.Budget(
-        account=_name(row["account"]),
-        user=_name(row["user"]),
-        cluster=_name(row["cluster"]),
-        since_s=int(times.read(row["since"])),
-        until_s=None if is_blank(row["until"]) else int(times.read(row["until"])),
-        renews=_RENEWALS.get(renews),
-        carry_over=carries in _YES,
-        limits=budgets.Amounts(
-            *(None if is_blank(row[unit]) else parse_number(row[unit], comma) for unit in budgets.UNITS)
-        ),
-    )
+    terms: dict[str, object] = {}
+    for term in budgets.TERMS:
+        if (text := row[term].lower()) != "none" and is_blank(text):
+            continue
+        if term == "renews":
+            if text not in (*_RENEWALS, *_NO):
+                raise ValueError(f"renews is month, quarter, year, never or empty, and not {text[:40]!r}")
+            terms[term] = _RENEWALS.get(text)
+        elif term == "carry_over":
+            if text not in _YES + _NO:
+                raise ValueError(f"carry_over is yes, no or empty, and not {text[:40]!r}")
+            terms[term] = text in _YES
+        else:
+            terms[term] = None if text == "none" else parse_number(row[term], comma)
+    until_s = None if is_blank(row["until"]) else int(times.read(row["until"]))
+    holder = _name(row["account"]), _name(row["user"])
+    key = budgets.BudgetKey(*holder, int(times.read(row["since"])), until_s, _name(row["cluster"]))
+    return budgets.stated_budget(key, terms)
 
 
 def _name(cell: str) -> str | None:

@@ -73,11 +73,20 @@ class Actions:
         return action
 
 
+def refuse_thousands_point(number: str) -> None:
+    if re.fullmatch(r"\+?[1-9][0-9]{0,2}\.[0-9]{3}", number := number.strip()):
+        raise ArgumentTypeError(
+            f"the point in {number} could mark decimals or thousands. Write {number.replace('.', '')} or {number}0."
+        )
+
+
 def typed_watts(text: str) -> float | None:
     """As in 15000, 15kW or 1.2MW."""
     found = re.fullmatch(_NUMBER + r"(e[0-9]{1,2})?\s*([A-Za-z]*)", text.strip())
     if found is None or found[3] not in _WATTS_IN:
         return None
+    if not found[2] and _WATTS_IN[found[3]] == 1:  # 1.125MW is an ordinary cap, and 1.125 W none.
+        refuse_thousands_point(found[1])
     return float(found[1] + (found[2] or "")) * _WATTS_IN[found[3]]
 
 

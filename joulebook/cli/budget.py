@@ -1,16 +1,29 @@
 """`joulebook budget`: shows and changes budgets, in a database or through a watcher."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-from msgspec import to_builtins
+from msgspec import UNSET, to_builtins
 
-from joulebook.cli.arguments import Actions, add_source_arguments, places_of
+from joulebook.cli.arguments import Actions, add_source_arguments, places_of, refuse_thousands_point
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import say, warn
-from joulebook.core.budgets import MONTHS, Budget, BudgetTerms, budget_of, holder_name, kept_reason, parse_edge
+from joulebook.core.budgets import (
+    MONTHS,
+    TERMS,
+    UNITS,
+    Amounts,
+    Budget,
+    BudgetList,
+    BudgetTerms,
+    budget_of,
+    completed,
+    holder_name,
+    kept_reason,
+    parse_edge,
+)
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.records import recast
 from joulebook.core.settings import Settings
@@ -33,16 +46,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     show.add_argument("--at", metavar="T", help="of a budget that renews, the period that holds this time")
     add_output_arguments(show, ROW_FORMATS)
 
-    setting = action("set", "make a budget, or replace the one of the same holder and period", _set)
+    setting = action("set", "make a budget, or change what is given in the one of the same holder and period", _set)
     add = setting.add_argument
     add("--cluster", metavar="NAME", help="count and hold only this cluster's jobs (default: all clusters')")
-    add("--kwh", type=float, metavar="N", help="facility energy")
-    add("--co2e-kg", type=float, metavar="N", help="CO₂e of the facility energy")
-    add("--cost", type=float, metavar="N", help="money, in the currency of [cost]")
+    add("--kwh", type=_limit, metavar="N", help="facility energy; none removes this limit")
+    add("--co2e-kg", type=_limit, metavar="N", help="CO₂e of the facility energy, or none")
+    add("--cost", type=_limit, metavar="N", help="money, in the currency of [cost], or none")
     add("--since", metavar="T", required=True, help="when it begins")
     add("--until", metavar="T", help="exclusive; a budget that renews needs none")
-    add("--renews", choices=tuple(MONTHS), help="the limits hold for each such period, counted from --since")
-    add("--carry-over", action="store_true", help="add what a period leaves to the next")
+    add("--renews", choices=(*MONTHS, "never"), help="the limits hold for each such period, counted from --since")
+    add("--carry-over", action=BooleanOptionalAction, help="add what a period leaves to the next")
+    setting.set_defaults(**dict.fromkeys(TERMS, UNSET))
 
     deleting = action("delete", "remove a budget", _delete)
     deleting.add_argument("--cluster", metavar="NAME", help="the one that is limited to this cluster")
@@ -88,13 +102,26 @@ def _lines(row: dict[str, str]) -> Iterator[dict[str, str]]:
     return (dict(zip(row, line)) for line in zip_longest(*cells, fillvalue=""))
 
 
+def _limit(text: str) -> float | None:
+    if text.lower() == "none":
+        return None
+    refuse_thousands_point(text)
+    try:
+        return float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a number such as 50000 or 12.5, or none") from None
+
+
 def _set(arguments: Namespace, settings: Settings) -> None:
-    budget = budget_of(recast(arguments, BudgetTerms), settings.zone)
-    _save([(budget, kept_reason(arguments.reason))], arguments, settings)
-    limits = " and ".join(shown_amounts(budget.limits, settings.cost.currency))
-    each = f" a {budget.renews}" if budget.renews else ""
-    period = shown_period(budget.since_s, budget.until_s, settings.zone)
-    say(f"{holder_name(budget.account, budget.user, budget.cluster)} has {limits}{each}, {period}")
+    renews = None if arguments.renews == "never" else arguments.renews
+    budget = budget_of(recast(arguments, BudgetTerms, renews=renews), settings.zone)
+    listing = _save([(budget, kept_reason(arguments.reason))], arguments, settings)
+    for now in listing.budgets:
+        own = (limit and limit - (carried or 0) for limit, carried in zip(now.amounts("limit"), now.amounts("carried")))
+        limits = " and ".join(shown_amounts(Amounts(*map(budget.stated.get, UNITS, own)), listing.currency))
+        each = f" a {now.renews}" if now.renews else ""
+        period = shown_period(budget.since_s, budget.until_s, settings.zone)
+        say(f"{holder_name(budget.account, budget.user, budget.cluster)} has {limits}{each}, {period}")
 
 
 def _load(arguments: Namespace, settings: Settings) -> None:
@@ -107,9 +134,23 @@ def _load(arguments: Namespace, settings: Settings) -> None:
     say(f"budgets set: {len(wanted)}")
 
 
-def _save(wanted: list[tuple[Budget, str | None]], arguments: Namespace, settings: Settings) -> None:
-    with places_of(arguments, settings).open_client(create=True) as client:
-        warn(*client.save_budgets(wanted).notes)
+def _save(wanted: list[tuple[Budget, str | None]], arguments: Namespace, settings: Settings) -> BudgetList:
+    places = places_of(arguments, settings)
+    try:
+        for budget, _ in wanted:
+            holder = holder_name(budget.account, budget.user, budget.cluster)
+            completed(budget, None)
+    except UsageError as incomplete:
+        # It can only change a stored one, so it is no reason to make a database.
+        try:
+            with places.open_client():
+                pass
+        except JoulebookError as error:
+            raise UsageError(f"{holder}: {incomplete} Nor is there one to change: {error}") from None
+    with places.open_client(create=True) as client:
+        listing = client.save_budgets(wanted)
+    warn(*listing.notes)
+    return listing
 
 
 def _delete(arguments: Namespace, settings: Settings) -> None:

@@ -1,6 +1,6 @@
 """`joulebook power`: the live power against its caps, and temporary caps, in a database or through a watcher."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from datetime import tzinfo
 
 import msgspec
@@ -116,7 +116,11 @@ def _remove(arguments: Namespace, settings: Settings) -> None:
 
 
 def _watts(text: str) -> float:
-    if not 0 < (watts := typed_watts(text) or 0) <= MAX_WATTS:
+    try:
+        watts = typed_watts(text) or 0
+    except ArgumentTypeError as error:
+        raise UsageError(str(error)) from None
+    if not 0 < watts <= MAX_WATTS:
         raise UsageError(f"{text!r} is not a power above 0 and up to 10,000 MW. Write it as 15000, 15kW or 1.2MW.")
     return watts
 

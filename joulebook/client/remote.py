@@ -72,10 +72,8 @@ class RemoteClient:
                 cluster=budget.cluster,
                 since=utc_text(budget.since_s),
                 until=_time(budget.until_s),
-                renews=budget.renews,
-                carry_over=budget.carry_over,
                 reason=reason,
-                **budget.limits._asdict(),
+                **budget.stated,
             )
             for budget, reason in wanted
         ]

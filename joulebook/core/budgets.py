@@ -1,9 +1,11 @@
 """Budgets as they are set, and as they stand. They count facility energy."""
 
+from collections.abc import Mapping
 from datetime import datetime, tzinfo
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
 
 from joulebook.core.accounts import Subtree
 from joulebook.core.errors import UsageError
@@ -20,6 +22,7 @@ Renewal = Literal["month", "quarter", "year"]
 MONTHS: dict[Renewal, int] = {"month": 1, "quarter": 3, "year": 12}
 Unit = Literal["kwh", "co2e_kg", "cost"]
 UNITS: tuple[Unit, ...] = ("kwh", "co2e_kg", "cost")
+TERMS = (*UNITS, "renews", "carry_over")  # what can change without making it another budget
 
 MAX_LIMIT = 1e15
 MAX_NAME_CHARACTERS = 256
@@ -59,6 +62,12 @@ class Budget(Struct, frozen=True, kw_only=True, omit_defaults=True):
     limits: Amounts
     # (replaced_s, limits), oldest first: a top-up must not change what past periods carried over.
     earlier: tuple[tuple[int, Amounts], ...] = ()
+    unstated: tuple[str, ...] = ()  # of one that is being set: the TERMS that stay as they are
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        terms = zip(TERMS, (*self.limits, self.renews, self.carry_over))
+        return {term: value for term, value in terms if term not in self.unstated}
 
     @property
     def key(self) -> BudgetKey:
@@ -132,18 +141,21 @@ class BudgetList(Struct, frozen=True):
 
 
 class BudgetTerms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What an administrator sends. Times are ISO 8601, in the site's zone unless they have an offset."""
+    """What an administrator sends. Times are ISO 8601, in the site's zone unless they have an offset.
+
+    A limit, `renews` or `carry_over` that is left out stays as it is. Null removes a limit, or ends the renewals.
+    """
 
     account: str | None = None
     user: str | None = None
     cluster: Annotated[str | None, Meta(description="Without it, the budget spans all clusters.")] = None
     since: Annotated[str, Meta(max_length=64, examples=["2026-01-01"])]
     until: Annotated[str, Meta(max_length=64, examples=["2027-01-01"])] | None = None
-    kwh: Limit | None = None
-    co2e_kg: Limit | None = None
-    cost: Limit | None = None
-    renews: Renewal | None = None
-    carry_over: bool = False
+    kwh: Limit | UnsetType | None = UNSET
+    co2e_kg: Limit | UnsetType | None = UNSET
+    cost: Limit | UnsetType | None = UNSET
+    renews: Renewal | UnsetType | None = UNSET
+    carry_over: bool | UnsetType = UNSET
     reason: Annotated[str, Meta(max_length=MAX_REASON_CHARACTERS)] | None = None
 
 
@@ -204,30 +216,43 @@ def check_key(key: BudgetKey) -> None:
 
 
 def check_budget(budget: Budget) -> None:
+    """As far as it is stated."""
     check_key(budget.key)
-    if budget.until_s is None and budget.renews is None:
+    never_renews = budget.renews is None and "renews" not in budget.unstated
+    if budget.until_s is None and never_renews:
         raise UsageError("a budget that does not renew needs an end. Give until.")
-    if budget.carry_over and budget.renews is None:
+    if budget.carry_over and never_renews:
         raise UsageError("only a budget that renews can carry over. Say whether by month, quarter or year.")
-    if budget.limits == Amounts():
+    if budget.limits == Amounts() and set(budget.unstated).isdisjoint(UNITS):
         raise UsageError("a budget needs a limit in kWh, in kg of CO₂e or in money.")
     if not all(limit is None or 0 <= limit <= MAX_LIMIT for limit in budget.limits):
         raise UsageError(f"a limit must be a number from 0 to {MAX_LIMIT:g}.")
 
 
 def budget_of(terms: BudgetTerms, zone: tzinfo) -> Budget:
+    until_s = None if terms.until is None else parse_edge(terms.until, zone)
+    key = BudgetKey(terms.account, terms.user, parse_edge(terms.since, zone), until_s, terms.cluster)
+    return stated_budget(key, {term: value for term in TERMS if (value := getattr(terms, term)) is not UNSET})
+
+
+def stated_budget(key: BudgetKey, terms: Mapping[str, Any]) -> Budget:
     budget = Budget(
-        account=terms.account,
-        user=terms.user,
-        cluster=terms.cluster,
-        since_s=parse_edge(terms.since, zone),
-        until_s=None if terms.until is None else parse_edge(terms.until, zone),
-        renews=terms.renews,
-        carry_over=terms.carry_over,
-        limits=Amounts(terms.kwh, terms.co2e_kg, terms.cost),
+        **key._asdict(),
+        renews=terms.get("renews"),
+        carry_over=terms.get("carry_over", False),
+        limits=Amounts(*map(terms.get, UNITS)),
+        unstated=tuple(term for term in TERMS if term not in terms),
     )
     check_budget(budget)
     return budget
+
+
+def completed(budget: Budget, old: Budget | None) -> Budget:
+    """With what it leaves unstated taken from the one that it replaces."""
+    kept = old.stated if old else dict.fromkeys(TERMS) | {"carry_over": False}
+    if not (kept | budget.stated)["renews"]:
+        kept["carry_over"] = False
+    return replace(stated_budget(budget.key, kept | budget.stated), earlier=budget.earlier)
 
 
 def kept_reason(reason: str | None) -> str | None:

@@ -13,6 +13,7 @@ from joulebook.core.errors import InputError
 _BLANKS = frozenset({"", "-", "--", "n/a", "#n/a", "na", "nan", "none", "null", "unknown"})
 _SPACES = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_DOTTED_DATE = re.compile(r"\s*\d\d?\. ?\d\d?\. ?\d\d")
 _WHOLE = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 # Python and Babel also take nan, inf and 1_0.
 _DIGITS = re.compile(r"[-+]?[\d.,]{1,400}(?:[eE][-+]?\d{1,3})?")
@@ -46,25 +47,35 @@ def parse_whole_number(text: str) -> int:
     return int(number)
 
 
-def uses_decimal_comma(texts: Iterable[str], name: str, delimiter: str | None = None) -> bool:
-    """Settles a column's decimal mark from all its cells. Where `delimiter` is a semicolon, 50.000 is in doubt too."""
+def uses_decimal_comma(texts: Iterable[str], name: str, *, doubt_points: bool = False) -> bool:
+    """Settles a column's decimal mark from all its cells. With `doubt_points`, 50.000 is in doubt as 50,000 is."""
     shown: dict[bool, str] = {}
-    in_doubt = None
+    in_doubt = padded = None
+    has_bare = False
     for text in map(_plain, texts):
         if _EITHER.fullmatch(text):
-            in_doubt = text if "," in text or delimiter == ";" else in_doubt
+            in_doubt = text if "," in text or doubt_points else in_doubt
+            padded = text if text.endswith("0") else padded
         elif "." in text or "," in text:
             comma = _shows_decimal_comma(text)
             if comma not in shown and _number(text, comma) is not None:
                 shown[comma] = text
+        else:
+            has_bare = has_bare or (text.isdecimal() and len(text) <= 3 and int(text) > 0)
     if len(shown) == 2:
         raise InputError(f"{name} has both decimal points ({shown[False]}) and commas ({shown[True]}). Use one.")
-    if not shown and in_doubt:
+    # What writes 1.25 as 1.250 would write 980 as 980.000.
+    if not shown and (in_doubt := in_doubt or (padded if has_bare else None)):
         raise InputError(
             f"{name}: the {'comma' if ',' in in_doubt else 'point'} in {in_doubt} could mark decimals or thousands. "
-            "Save the file with commas between cells, decimal points and no thousands separators."
+            "Save the numbers without thousands separators. If these are decimals, show two or four of them."
         )
     return True in shown
+
+
+def may_group_with_points(delimiter: str | None, times: Iterable[str]) -> bool:
+    """Whether a table shows habits that go with 50.000 for fifty thousand: semicolons, or dates such as 31.12.2026."""
+    return delimiter == ";" or (delimiter is not None and any(map(_DOTTED_DATE.match, times)))
 
 
 def _shows_decimal_comma(plain: str) -> bool:

@@ -9,7 +9,8 @@ from sqlalchemy import Connection, func, select
 
 from joulebook.analyzer.footprint import Footprint
 from joulebook.core.accounts import Subtree
-from joulebook.core.budgets import Amounts, Budget, BudgetChange, BudgetKey
+from joulebook.core.budgets import Amounts, Budget, BudgetChange, BudgetKey, completed, holder_name
+from joulebook.core.errors import UsageError
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport
 from joulebook.core.zones import utc_moment
@@ -26,10 +27,15 @@ def all_budgets(connection: Connection) -> list[Budget]:
 
 
 def set_budgets(connection: Connection, wanted: Sequence[tuple[Budget, str | None]], by: str, now_s: float) -> int:
-    """Each comes with its reason, and replaces the one of the same holder and period. Returns how many changed."""
+    """Each comes with its reason, and changes the one of the same holder and period. Returns how many changed."""
     changed = 0
-    for budget, reason in wanted:
+    for number, (budget, reason) in enumerate(wanted):
         old = _find(connection, budget.key)
+        try:
+            budget = completed(budget, old)
+        except UsageError as error:
+            which = f"budgets[{number}], of {holder_name(budget.account, budget.user, budget.cluster)}: "
+            raise UsageError(f"{which}{error}" if len(wanted) > 1 else str(error)) from None
         if old is not None and replace(old, earlier=()) == budget:
             continue
         if old is not None and budget.renews:

@@ -161,3 +161,69 @@ def test_an_unusable_file_names_the_cause(saved, text, cause):
 def test_a_missing_file_is_a_fault_of_the_settings(tmp_path):
     with pytest.raises(SettingsError, match=r"carbon\.file: .* does not exist"):
         loaded(f"file = '{tmp_path}/none.csv'")
+
+
+def two_hours(title, first, second, delimiter=","):
+    return f"time,{title}\n{START_S},{first}\n{START_S + 3600},{second}\n".replace(",", delimiter)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (two_hours("intensity", 0.182, 0.171), "looks like kg/kWh"),
+        (two_hours("intensity_avg_kwh", 0.9, 1.1), "looks like kg/kWh"),
+        (two_hours("kg/kWh", 2, 18) + f"{START_S + 7200},20\n", "another unit"),
+        (two_hours("intensity", "1.054", 980, ";"), "decimals or thousands"),
+    ],
+)
+def test_a_series_whose_size_is_in_doubt_is_refused(saved, text, cause):
+    with pytest.raises(SettingsError, match=cause):
+        loaded(saved(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "g_per_kwh"),
+    [
+        (two_hours("intensity g/kWh", 0.182, 0.171), 0.182),
+        (two_hours("Carbon Intensity gCO₂eq/kWh (direct)", 0.5, 0), 0.5),
+        (two_hours("intensity", 0, 0), 0),
+        (two_hours("intensity", 0.5, 9), 0.5),
+        (two_hours("intensity", "182.345", "171.002", ";"), 182.345),
+        (two_hours("intensity kg/kWh", 0.182, 0.171), 182),
+        (two_hours("intensity (kg CO2-eq per MWh)", 182, 171), 182),
+        (two_hours("co2_lbs_per_mwh", 1000, 900), 453.592),
+        (two_hours("intensity lb/kWh", 1, 0.9), 453.592),
+        (two_hours("tCO2/MWh", 0.182, 0.171), 182),
+        (two_hours("intensity g/MJ", 50, 40), 180),
+        (two_hours("value,units", "1000,lbs_co2_per_mwh", "900,lbs_co2_per_mwh"), 453.592),
+        (two_hours("intensity\n,kg/kWh", 0.182, 0.171), 182),
+    ],
+)
+def test_a_series_is_read_in_the_unit_that_it_states(saved, text, g_per_kwh):
+    assert hourly(loaded(saved(text))[0], 1) == [approx(g_per_kwh)]
+
+
+def test_a_constant_that_looks_like_kilograms_needs_its_unit():
+    for given, cause in (("0.25", "looks like kg/kWh"), ("250000", "Check the unit"), ("'low'", "with a unit")):
+        with pytest.raises(SettingsError, match=cause):
+            loaded(f"intensity = {given}")
+    for given, g_per_kwh in (("'0.25 g/kWh'", 0.25), ("'0.25 kg/kWh'", 250), ("1.7", 1.7)):
+        assert loaded(f"intensity = {given}")[0].average_g_per_kwh == g_per_kwh
+
+
+@pytest.mark.parametrize("price", ["25", "[{since = 2026-01-01, value = 25}]"])
+def test_a_price_that_looks_like_cents_is_refused(price):
+    with pytest.raises(SettingsError, match="looks like cents"):
+        settings_of(f"[cost]\nprice_per_kwh = {price}\ncurrency = 'EUR'")
+    for currency in ("JPY", "cents"):
+        assert settings_of(f"[cost]\nprice_per_kwh = {price}\ncurrency = '{currency}'").cost.price_per_kwh
+
+
+def test_a_gap_in_direct_emissions_is_not_filled_with_a_life_cycle_average(saved):
+    def filling(title, more=""):
+        return hourly(loaded(saved(two_hours(title, 10, 20)) + f"country = 'FR'\n{more}")[0], 3)[2]
+
+    assert filling("direct intensity") == filling("intensity", "basis = 'direct'") == 15
+    assert (filling("intensity"), filling("direct intensity", "intensity = 30")) == (56, 30)
+    settings = settings_of("[carbon]\nprovider = 'rte'\ncountry = 'FR'")
+    assert load_intensity(settings, Assumptions(), [(START_S, 12)], "RTE", "direct").average_g_per_kwh == 12

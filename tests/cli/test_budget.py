@@ -2,6 +2,7 @@ import json
 from datetime import UTC
 
 import pytest
+from msgspec.structs import replace
 
 from joulebook.budget.budgets_file import read_budget_file
 from joulebook.core.errors import InputError
@@ -65,6 +66,7 @@ def test_a_budget_is_set_topped_up_and_deleted_and_each_change_is_recorded(run, 
         (("physics", "--kwh", "1", "--since", "2026-04-01", "--until", "2026-03-01"), "before until"),
         (("physics", "--kwh", "1", "--since", "2026-04-01"), "needs an end"),
         (("--kwh", "1", *MARCH), "needs an account"),
+        (("physics", "--kwh", "50.000", *MARCH), "Write 50000 or 50.0000"),
     ],
 )
 def test_a_wrong_budget_is_refused_before_a_database_is_made(run, tmp_path, words, cause):
@@ -85,10 +87,41 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path):
     text = "Grants\r\n\r\nAccount;CO₂e (kg);Since;Renews;Carry-over\r\nphysics;1.200,5;15.03.2026;Monthly;TRUE\r\n"
     (tmp_path / "b.csv").write_text(text, encoding="utf-8-sig")
     wanted = budget(since="2026-03-15", until=None, co2e_kg=1200.5, renews="month", carry_over=True)
-    assert read_budget_file(str(tmp_path / "b.csv"), UTC) == [(wanted, None)]
+    assert read_budget_file(str(tmp_path / "b.csv"), UTC) == [(replace(wanted, unstated=("kwh", "cost")), None)]
 
 
 def test_two_limits_for_one_budget_in_a_file_are_refused(tmp_path):
     (tmp_path / "b.csv").write_text("user,kwh,since,until\na,1,2026-03-01,2026-04-01\na,2,2026-03-01,2026-04-01\n")
     with pytest.raises(InputError, match="line 3: line 2 has another"):
         read_budget_file(str(tmp_path / "b.csv"), UTC)
+
+
+def terms(run):
+    (one,) = shown(run)
+    return one["limit_kwh"], one["limit_co2e_kg"], one["limit_cost"], one["renews"], one["carry_over"]
+
+
+@pytest.mark.slow
+def test_what_a_command_does_not_name_stays_as_it_is(run):
+    run("budget", "set", "physics", "--kwh", 5, "--co2e-kg", 2, "--cost", 3, "--renews", "year", "--carry-over", *MARCH)
+    assert "9 kWh and 2 kg" in run("budget", "set", "physics", "--kwh", 9, *MARCH).stderr
+    assert terms(run) == (9, 2, 3, "year", True)
+    run("budget", "set", "physics", "--cost", "none", "--renews", "never", *MARCH)
+    assert terms(run) == (9, 2, None, None, False)
+    refused = run("budget", "set", "physics", "--kwh", "none", "--co2e-kg", "none", *MARCH)
+    assert (refused.returncode, "needs a limit" in refused.stderr) == (2, True)
+    assert terms(run) == (9, 2, None, None, False)
+
+
+@pytest.mark.slow
+def test_what_a_file_leaves_out_or_empty_stays_as_it_is(run, tmp_path):
+    run("budget", "set", "physics", "--kwh", 5, "--co2e-kg", 2, "--cost", 3, "--renews", "year", *MARCH)
+    (tmp_path / "b.csv").write_text("account,kwh,cost,renews,since,until\nphysics,9,none,,2026-03-01,2026-04-01\n")
+    run("budget", "load", "b.csv")
+    assert terms(run) == (9, 2, None, "year", False)
+
+
+def test_a_cap_whose_point_may_mark_thousands_is_refused(run):
+    run("budget", "set", "physics", "--kwh", 5, *MARCH)
+    refused = run("power", "set", "15.000")
+    assert (refused.returncode, "Write 15000 or" in refused.stderr) == (2, True)

@@ -251,6 +251,39 @@ def test_each_layout_of_a_meter_file_gives_the_same_readings(tmp_path, text, for
     assert readings(tmp_path, text, form) == hours
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "start;kwh\n2026-03-02;1.251\n2026-03-03;1.302\n",
+        "start\tkwh\n02.03.2026\t1.251\n03.03.2026\t1.302\n",
+        "start,kwh\n2026-03-02,1.250\n2026-03-03,980\n",
+    ],
+)
+def test_a_point_that_may_mark_thousands_refuses_a_meter_file(tmp_path, rows):
+    with pytest.raises(InputError, match="could mark decimals or thousands"):
+        readings(tmp_path, rows)
+
+
+@pytest.mark.parametrize(
+    ("title", "kwh"),
+    [
+        *((title, 1e-3) for title in ("Wh", "peak_wh", "Room (Wh)", "SystemWh", "ReadingWh", "sum Wh")),
+        *((title, 1) for title in ("KWH", "EnergykWh", "energy [kW h]", "kWh used", "totalkwh")),
+        *((title, 1e3) for title in ("mwh", "EnergyMWh", "MWh total")),
+        ("Energy (GWh)", 1e6),
+    ],
+)
+def test_a_meter_is_read_in_the_unit_of_its_title(tmp_path, title, kwh):
+    first, _ = readings(tmp_path, f"start,{title}\n2026-03-02,1.250\n2026-03-03,980.000\n")
+    assert first.energy_j == approx(1.25 * kwh * 3.6e6)
+
+
+@pytest.mark.parametrize("title", ["W", "Power (kW)"])
+def test_a_power_is_not_taken_for_an_energy(tmp_path, title):
+    with pytest.raises(InputError, match="a power in W or kW"):
+        readings(tmp_path, f"start,{title}\n2026-03-02,5\n2026-03-03,6\n")
+
+
 def test_the_hour_that_repeats_is_read_twice(tmp_path):
     times = ["00:30", "01:00", "01:30", "01:00", "01:30", "02:00", "02:30"]
     rows = "".join(f"2026-10-25 {start},2026-10-25 {end},1\n" for start, end in pairwise(times))

@@ -97,7 +97,7 @@ def test_the_delimiter_is_found_whatever_a_title_holds(delimiter, quoting, title
     assert [table.header, *(cells for _, cells in table.rows)] == rows
 
 
-def test_a_point_between_semicolons_may_mark_thousands(tmp_path):
+def test_a_point_in_a_budget_may_mark_thousands(tmp_path):
     def budgets_kwh(delimiter, *amounts):
         rows = ["account;kwh;since;renews", *(f"a{at};{kwh};2026-01-01;month" for at, kwh in enumerate(amounts))]
         (tmp_path / "f").write_text("\n".join(rows).replace(";", delimiter))
@@ -105,6 +105,7 @@ def test_a_point_between_semicolons_may_mark_thousands(tmp_path):
 
     assert budgets_kwh(";", "50.000", "2,5") == [50_000, 2.5]
     assert budgets_kwh(";", "50.000", "2.5") == budgets_kwh(",", "50.000", "2.5") == [50, 2.5]
-    assert budgets_kwh(",", "50.000") == [50]
-    with pytest.raises(InputError, match=r"point in 50\.000 could mark"):
-        budgets_kwh(";", "50.000")
+    assert budgets_kwh(";", "50.0000", "120.000") == [50, 120]
+    for delimiter in ",;\t":
+        with pytest.raises(InputError, match=r"point in 50\.000 could mark"):
+            budgets_kwh(delimiter, "50.000")

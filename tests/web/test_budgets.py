@@ -88,3 +88,17 @@ def test_the_page_draws_each_budget_down_to_what_is_left(watcher):
         opened.page.wait_for_url("**/budgets?account=chemistry")
         last_point = opened.page.locator("polyline.left").first.get_attribute("points").split()[-1]
     assert float(last_point.split(",")[1]) == pytest.approx(100 - 100 * left, abs=0.1)
+
+
+def test_a_limit_that_is_left_out_stays_and_null_removes_it(watcher, joulebook):
+    def limits(**given):
+        (one,) = watcher.request("PUT", "/api/v1/budgets/topped", json=PERIOD | given).json()["budgets"]
+        return one["limit_kwh"], one["limit_co2e_kg"], one["renews"]
+
+    limits(kwh=1, co2e_kg=2, renews="year")
+    assert limits(kwh=3) == (3, 2, "year")
+    period = ["--since", PERIOD["since"], "--until", PERIOD["until"]]
+    assert joulebook("budget", "set", "topped", "--kwh", 4, *period, *watcher.flags()).returncode == 0
+    assert limits() == (4, 2, "year")
+    assert limits(co2e_kg=None, renews=None) == (4, None, None)
+    watcher.request("DELETE", "/api/v1/budgets/topped").raise_for_status()

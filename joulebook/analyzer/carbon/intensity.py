@@ -3,12 +3,14 @@
 The figures are Ember's and the Energy Institute's, as processed by Our World in Data (CC BY 4.0), rounded.
 """
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NamedTuple
 
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.series import Point, Series
+from joulebook.analyzer.carbon.units import MAX_G_PER_KWH, to_g_per_kwh
 from joulebook.core.errors import SettingsError
 from joulebook.core.settings import Settings
 from joulebook.core.zones import utc_text
@@ -17,6 +19,7 @@ CREDIT = "Ember and Energy Institute, through Our World in Data, CC BY 4.0"
 WORLD_G_PER_KWH = 475.0
 
 _NEGLIGIBLE_S = 1e-3
+_DIRTIEST_KG_PER_KWH = 1.2
 
 
 class Country(NamedTuple):
@@ -145,22 +148,31 @@ class Intensity:
 
 
 def load_intensity(
-    settings: Settings, assumptions: Assumptions, stored: Iterable[Point] = (), stored_source: str = ""
+    settings: Settings,
+    assumptions: Assumptions,
+    stored: Iterable[Point] = (),
+    stored_source: str = "",
+    stored_basis: str | None = None,
 ) -> Intensity:
     """`stored` is what the provider has delivered. Beside a series, a constant or a country only fills its gaps."""
     carbon = settings.carbon
     average = _average(settings, assumptions)
+
+    def filling(basis: str) -> float | None:
+        # A country's average counts the whole life cycle, which is several times a clean grid's direct emissions.
+        return average[0] if average and (carbon.intensity is not None or basis == "lifecycle") else None
+
     if carbon.file is not None:
         # Imported here, because most reports read no series.
         from joulebook.analyzer.carbon.series_file import read_series_file
 
-        points, source = read_series_file(settings, assumptions)
-        return Intensity(average[0] if average else None, source, points)
+        points, source, basis = read_series_file(settings, assumptions)
+        return Intensity(filling(basis), source, points)
     if carbon.provider is not None:
         points = list(stored)
         if Series(points):
             source = stored_source or f"a time series from {carbon.provider}"
-            return Intensity(average[0] if average else None, source, points)
+            return Intensity(filling(stored_basis or carbon.basis), source, points)
         assumptions.add(
             f"No intensities from the provider {carbon.provider} are stored, so a constant was used. "
             "`joulebook serve` fetches them into its database."
@@ -178,13 +190,30 @@ def _average(settings: Settings, assumptions: Assumptions) -> tuple[float, str] 
     carbon = settings.carbon
     country = None if carbon.country is None else _find_country(carbon.country)
     if carbon.intensity is not None:
-        return carbon.intensity, f"a constant {carbon.intensity:g} g/kWh"
+        g_per_kwh = _constant_g_per_kwh(carbon.intensity)
+        return g_per_kwh, f"a constant {g_per_kwh:g} g/kWh"
     if country is None:
         return None
     source = f"{country.g_per_kwh:g} g/kWh, the life-cycle average of {country.name} in {country.year} ({CREDIT})"
     if carbon.file is None and carbon.provider is None:
         assumptions.add(f"The grid's carbon intensity is {source}. Set carbon.file for hourly figures.")
     return country.g_per_kwh, source
+
+
+def _constant_g_per_kwh(given: float | str) -> float:
+    if isinstance(given, str):
+        found = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([^\W\d].*)", given)
+        if not found or not (factor := to_g_per_kwh(found[2])):
+            raise SettingsError(f'carbon.intensity: {given!r} is neither a number nor one with a unit, as "250 g/kWh".')
+        g_per_kwh = float(found[1]) * factor
+    elif 0 < (g_per_kwh := given) < _DIRTIEST_KG_PER_KWH:
+        raise SettingsError(
+            f"carbon.intensity is in g/kWh, and {given:g} looks like kg/kWh. "
+            f'Write {given * 1000:g}, or "{given:g} g/kWh" if the grid is that clean.'
+        )
+    if g_per_kwh > MAX_G_PER_KWH:
+        raise SettingsError(f"carbon.intensity: no grid gives {g_per_kwh:,.0f} g/kWh. Check the unit.")
+    return g_per_kwh
 
 
 def _find_country(text: str) -> Country:

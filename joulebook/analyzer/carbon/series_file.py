@@ -2,24 +2,31 @@
 
 import re
 from datetime import UTC, tzinfo
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.carbon.series import Point
+from joulebook.analyzer.carbon.units import MAX_G_PER_KWH, to_g_per_kwh
 from joulebook.core.errors import InputError, LimitError, SettingsError
 from joulebook.core.settings import Settings
 from joulebook.core.settings.site import Carbon
 from joulebook.core.zones import DAY_FIRST, site_zone
-from joulebook.io.cells import DateOrderError, TimeReader, is_blank, parse_number, uses_decimal_comma
+from joulebook.io.cells import (
+    DateOrderError,
+    TimeReader,
+    is_blank,
+    may_group_with_points,
+    parse_number,
+    uses_decimal_comma,
+)
 from joulebook.io.inputs import open_input
 from joulebook.io.tables import Table, header_key, read_table
 
 MAX_ROWS = 1_000_000
-# Lignite, the dirtiest fuel, gives about half of this.
-MAX_G_PER_KWH = 2_500.0
 
 # A line's number, its time and its intensity, as written.
 _Row = tuple[int, str, str]
@@ -29,12 +36,8 @@ _INTENSITY = re.compile(r"intensity|co2|carbon|kwh|^(value|actual|ci)$")
 _NO_INTENSITY = re.compile(r"percent|lowcarbon|carbonfree|price|cost|index|unit|type|method|source|estimated")
 _LIFE_CYCLE = re.compile(r"lifecycle|lca")
 _ZONE_TITLES = ("zoneid", "zone", "region", "regionid", "zonename", "country")
-# Without a unit, or in kg/MWh, a figure is in g/kWh already.
-_UNITS = (
-    (re.compile(r"lbs?(co2eq?|co2)?(per)?mwh"), 0.453592),
-    (re.compile(r"kg(co2eq?|co2)?(per)?kwh"), 1000.0),
-    (re.compile(r"(tco2(eq?)?|tonnes?(co2eq?|co2)?)(per)?mwh"), 1000.0),
-)
+_OUT_OF_RANGE = "is not an intensity from 0 to"
+_UNIT_TITLES = ("unit", "units")
 
 
 class _Columns(Struct, frozen=True):
@@ -42,12 +45,13 @@ class _Columns(Struct, frozen=True):
     intensity: int
     zone: int | None
     in_utc: bool
-    to_g_per_kwh: float
+    to_g_per_kwh: float | None  # None where no unit is stated
     basis: str | None
+    delimiter: str | None = None
 
 
-def read_series_file(settings: Settings, assumptions: Assumptions) -> tuple[list[Point], str]:
-    """The points of carbon.file, and a phrase that cites it. Any fault in the file is one of the settings."""
+def read_series_file(settings: Settings, assumptions: Assumptions) -> tuple[list[Point], str, str]:
+    """The points of carbon.file, a phrase that cites it, and its basis. A fault in the file is one of the settings."""
     path = settings.path(settings.carbon.file or "").absolute()
     try:
         return _read(path, settings, assumptions)
@@ -58,12 +62,12 @@ def read_series_file(settings: Settings, assumptions: Assumptions) -> tuple[list
         raise SettingsError(f"carbon.file: {error}") from None
 
 
-def _read(path: Path, settings: Settings, assumptions: Assumptions) -> tuple[list[Point], str]:
+def _read(path: Path, settings: Settings, assumptions: Assumptions) -> tuple[list[Point], str, str]:
     carbon, name = settings.carbon, path.name
     columns, rows = _titled_rows(path, carbon) or _untitled_rows(path, carbon, assumptions)
     times = TimeReader(name, UTC if columns.in_utc else _zone(settings), DAY_FIRST[carbon.dates])
     times.settle(time for _, time, _ in rows)
-    decimal_comma = uses_decimal_comma((value for _, _, value in rows), name)
+    decimal_comma = _has_decimal_comma(rows, columns, name)
 
     points: list[Point] = []
     faults: list[tuple[int, str]] = []
@@ -77,6 +81,13 @@ def _read(path: Path, settings: Settings, assumptions: Assumptions) -> tuple[lis
     if all(value is None for _, value in points):
         cause = f": on line {faults[0][0]}, {faults[0][1]}" if faults else " below its header"
         raise InputError(f"{name} has no usable intensity{cause}. Export it again, or set carbon.intensity instead.")
+    too_high = [(line, fault) for line, fault in faults if _OUT_OF_RANGE in fault]
+    if len(too_high) > sum(value is not None for _, value in points):
+        raise InputError(
+            f"{name} seems to be in another unit than it is read in, since most of its values are out of range: on "
+            f"line {too_high[0][0]}, {too_high[0][1]}. Put the right unit in the column's title, such as g/kWh."
+        )
+    _check_unit(points, columns, name)
     if faults:
         more = f", like {len(faults) - 1:,} more" if len(faults) > 1 else ""
         assumptions.add(f"Line {faults[0][0]} of {name} was left out{more}: {faults[0][1]}.")
@@ -87,7 +98,28 @@ def _read(path: Path, settings: Settings, assumptions: Assumptions) -> tuple[lis
     if columns.basis not in (None, carbon.basis):
         assumptions.add(f"The intensities from {name} are {columns.basis}, although carbon.basis is {carbon.basis}.")
     basis = {"lifecycle": "life-cycle ", "direct": "direct ", None: ""}[columns.basis]
-    return points, f"the {basis}time series in {name}"
+    return points, f"the {basis}time series in {name}", columns.basis or carbon.basis
+
+
+def _has_decimal_comma(rows: list[_Row], columns: _Columns, name: str) -> bool:
+    values = [value for _, _, value in rows]
+    # Only an intensity of a few thousands at most can have a mark for them.
+    in_doubt = (
+        may_group_with_points(columns.delimiter, (time for _, time, _ in rows))
+        and (columns.to_g_per_kwh or 1) <= 1
+        and not any(re.match(r"\d\d+\.", value) for value in values)
+    )
+    return uses_decimal_comma(values, name, doubt_points=in_doubt)
+
+
+def _check_unit(points: list[Point], columns: _Columns, name: str) -> None:
+    """A grid that stays under 2.5 g/kWh all the time is far rarer than a series in kg/kWh."""
+    highest = max(value or 0 for _, value in points)
+    if columns.to_g_per_kwh is None and 0 < highest <= MAX_G_PER_KWH / 1000:
+        raise InputError(
+            f"{name} has no intensity above {highest:g}, which looks like kg/kWh and not g/kWh. "
+            'Put the unit in the column\'s title: "intensity kg/kWh", or "intensity g/kWh" if the grid is that clean.'
+        )
 
 
 def _titled_rows(path: Path, carbon: Carbon) -> tuple[_Columns, list[_Row]] | None:
@@ -95,7 +127,13 @@ def _titled_rows(path: Path, carbon: Carbon) -> tuple[_Columns, list[_Row]] | No
         table = read_table(stream, path.name, lambda titles: _has_both_columns(titles, carbon))
         if table is None:
             return None
-        columns = _find_columns(table.header, carbon, path.name)
+        columns = replace(_find_columns(table.header, carbon, path.name), delimiter=table.delimiter)
+        if columns.to_g_per_kwh is None:
+            # The unit can have a row of its own below the titles, or a column.
+            top = list(islice(table.rows, 1))
+            places = [columns.intensity, *(at for at, one in enumerate(table.header) if one.lower() in _UNIT_TITLES)]
+            columns = replace(columns, to_g_per_kwh=to_g_per_kwh(" ".join(own[at] for _, own in top for at in places)))
+            table = replace(table, rows=chain(top, table.rows))
         return columns, _rows(table, columns, carbon, path.name)
 
 
@@ -123,7 +161,7 @@ def _untitled_rows(path: Path, carbon: Carbon, assumptions: Assumptions) -> tupl
                 "Add one, or give their titles as time_column and intensity_column in [carbon]."
             )
         titles = above[-2] if len(above) > 1 and len(above[-2]) == 2 else ["", ""]
-        columns = _columns_at([header_key(title) for title in titles], (0,), 1, None)
+        columns = replace(_columns_at(titles, (0,), 1, None), delimiter=table.delimiter)
         assumptions.add(f"The second column of {path.name} is the carbon intensity. Title it intensity to confirm.")
         return columns, [(len(above), table.header[0], table.header[1]), *_rows(table, columns, carbon, path.name)]
 
@@ -157,9 +195,9 @@ def _rows(table: Table, columns: _Columns, carbon: Carbon, name: str) -> list[_R
 
 
 def _g_per_kwh(text: str, decimal_comma: bool, columns: _Columns) -> float:
-    g_per_kwh = parse_number(text, decimal_comma) * columns.to_g_per_kwh
+    g_per_kwh = parse_number(text, decimal_comma) * (columns.to_g_per_kwh or 1)
     if not 0 <= g_per_kwh <= MAX_G_PER_KWH:
-        raise ValueError(f"{text[:40]!r} is not an intensity from 0 to {MAX_G_PER_KWH:,.0f} g/kWh")
+        raise ValueError(f"{text[:40]!r} {_OUT_OF_RANGE} {MAX_G_PER_KWH:,.0f} g/kWh")
     return g_per_kwh
 
 
@@ -198,16 +236,17 @@ def _find_columns(titles: list[str], carbon: Carbon, name: str) -> _Columns:
         choices = " and ".join(repr(titles[i]) for i in found[:4])
         raise InputError(f"{name}: {choices} could each be the intensity. Name one with carbon.intensity_column.")
     zone = next((keys.index(key) for key in _ZONE_TITLES if key in keys), None)
-    return _columns_at(keys, times, found[0], zone)
+    return _columns_at(titles, times, found[0], zone)
 
 
-def _columns_at(keys: list[str], times: tuple[int, ...], intensity: int, zone: int | None) -> _Columns:
+def _columns_at(titles: list[str], times: tuple[int, ...], intensity: int, zone: int | None) -> _Columns:
+    keys = [header_key(title) for title in titles]
     return _Columns(
         times,
         intensity,
         zone,
         in_utc=any("utc" in keys[i] or "gmt" in keys[i] for i in times),
-        to_g_per_kwh=next((factor for unit, factor in _UNITS if unit.search(keys[intensity])), 1.0),
+        to_g_per_kwh=to_g_per_kwh(titles[intensity]),
         basis=_basis(keys[intensity]),
     )
 

@@ -10,6 +10,9 @@ from joulebook.core.settings.tables import NonNegative, Positive, PositiveInt
 
 Pue = Annotated[float, Meta(ge=1, le=10)]
 
+# No tariff in these comes near that for a kWh.
+_LARGE_CURRENCIES, _MOST_PER_KWH = ("EUR", "€", "GBP", "£", "USD", "CHF", "CAD", "AUD", "NZD", "SGD"), 3
+
 
 class DatedPue(Struct, frozen=True):
     """A PUE that holds from a date. The earliest also holds before its date."""
@@ -39,10 +42,12 @@ class Site(Struct, frozen=True, kw_only=True):
 class Carbon(Struct, frozen=True, kw_only=True):
     """The grid's carbon intensity. The first that is set of `file`, `provider`, `intensity` and `country` counts, and
     with none it is the world's average of 475 g/kWh. A gap in a file's or a provider's series is filled with
-    `intensity`, else with the average of `country`, else with the series' own mean.
+    `intensity`, else with the average of `country` if the series counts the life cycle too, else with the series' own
+    mean.
     """
 
-    intensity: NonNegative | None = None  # A constant intensity, in g/kWh.
+    # A constant intensity, in g/kWh or with its unit, as "0.6 g/kWh". A bare number below 1.2 is refused, except 0.
+    intensity: NonNegative | str | None = None
     country: str | None = None  # Takes a country's annual average, by its ISO code or its English name.
     file: str | None = None  # A series of intensities: CSV, gzipped or not, or xlsx, of up to 1,000,000 rows.
     # Where the watcher fetches live values: "electricitymaps", "neso", "rte", "watttime" or a plug-in.
@@ -74,6 +79,15 @@ class Cost(Struct, frozen=True, kw_only=True):
     # The price of a kWh of facility energy: one number, or dated ones. Left out, no cost is shown.
     price_per_kwh: NonNegative | tuple[DatedPrice, ...] | None = None
     currency: str | None = None  # The label beside each cost, such as "EUR". Nothing is converted.
+
+    def __post_init__(self) -> None:
+        given = self.price_per_kwh
+        highest = max((one.value for one in given), default=0) if isinstance(given, tuple) else given or 0
+        if highest > _MOST_PER_KWH and (self.currency or "").upper() in _LARGE_CURRENCIES:
+            raise ValueError(
+                f"price_per_kwh is {highest:g} {self.currency}, which looks like cents or a price for a MWh. "
+                f'Write {highest / 100:g} or {highest / 1000:g}, or set currency = "cents" to count in those'
+            )
 
 
 class Hardware(Struct, frozen=True, kw_only=True):

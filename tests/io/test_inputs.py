@@ -40,7 +40,7 @@ def test_a_gzip_bomb_is_refused_before_its_lines_are_parsed(tmp_path, honest_byt
     start = Random(1).randbytes(honest_bytes)
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(start) + gzip.compress(b"\n" * 2**20) * 64)
     given_bytes = 0
-    with pytest.raises(LimitError, match="400 times"), open_input(str(tmp_path / "bomb.gz")) as stream:
+    with pytest.raises(LimitError, match="limit for gzip"), open_input(str(tmp_path / "bomb.gz")) as stream:
         while piece := stream.read(2**16):
             given_bytes += len(piece)
     assert given_bytes <= (ANY_RATIO_BYTES if honest_bytes else 0)

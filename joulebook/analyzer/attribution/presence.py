@@ -110,14 +110,16 @@ class Unseen(Struct, gc=False):
 
 
 def find_presence(timeline: Timeline, stays: list[Stay]) -> tuple[list[Sighting], list[Unseen]]:
-    by_name = gathered((name, stay) for stay in stays for name in (stay.job.raw_id or stay.job.id, stay.job.sluid))
-    sightings: dict[JobKey, list[Sighting]] = {}
+    by_name = gathered((name, stay) for stay in stays for name in names_of(stay.job))
+    found = []
     for trace in timeline.traces(JOB):
         candidates = by_name.get(trace.name[0], [])
         for first, last in _runs(trace, timeline, candidates):
             match = _closest(candidates, timeline.times_ms[first], timeline.times_ms[last])
             key = match.job.key if match else JobKey(timeline.node.cluster, trace.name[0], None)
-            sightings.setdefault(key, []).append(Sighting(key, timeline, trace, first, last, match))
+            found.append(Sighting(key, timeline, trace, first, last, match))
+    _match_by_user_and_time(found, stays)
+    sightings = grouped(found, lambda sighting: sighting.key)
 
     own_stays = grouped(stays, lambda stay: stay.job.key)
     unseen = [_never_seen(stay) for stay in stays if stay.job.key not in sightings and stay.end_ms > stay.start_ms]
@@ -127,6 +129,61 @@ def find_presence(timeline: Timeline, stays: list[Stay]) -> tuple[list[Sighting]
             unseen += _before(sighting, timeline, [] if index else own)
         unseen += _after(seen[-1], timeline, own)
     return [sighting for seen in sightings.values() for sighting in seen], unseen
+
+
+def names_of(job: Job) -> tuple[str, ...]:
+    """What samples call it."""
+    return (job.raw_id or job.id, job.sluid) if job.sluid else (job.raw_id or job.id,)
+
+
+def may_be_named(job: Job, name: str) -> bool:
+    """Whether its record lacks the kind of name that the samples have: an array task's raw id, or a SLUID."""
+    if job.manager != "slurm":
+        return False
+    return not (job.raw_id or job.id.isdecimal()) if name.isdecimal() else name[0] == "s" and not job.sluid
+
+
+def same_user(job: Job, user: str | None) -> bool:
+    """A machine that cannot look a user up gives their number."""
+    return not user or not job.user or user == job.user or user.isdecimal() != job.user.isdecimal()
+
+
+def _match_by_user_and_time(sightings: list[Sighting], stays: list[Stay]) -> None:
+    """Gives those that no id has settled the stays that they fit best, and no stay to two jobs."""
+    if not (loose := [sighting for sighting in sightings if sighting.stay is None]):
+        return
+    # Slurm starts an array's tasks in order and numbers them as it goes, but the last keeps the array's own id.
+    arrays = {stay.job.array_id or stay.job.id.partition("_")[0] for stay in stays if "_" in stay.job.id}
+    loose.sort(key=lambda sighting: (sighting.key.id in arrays, len(sighting.key.id), sighting.key.id))
+    ordered = sorted(stays, key=lambda stay: (stay.job.start_s or 0, len(stay.job.id), stay.job.id))
+    pairs = sorted(
+        (misfit, seen_at, stay_at)
+        for seen_at, sighting in enumerate(loose)
+        for stay_at, stay in enumerate(ordered)
+        if may_be_named(stay.job, sighting.key.id) and (misfit := _misfit(sighting, stay)) is not None
+    )
+    names = {sighting.key: sighting.trace.name[0] for sighting in sightings if sighting.stay}
+    for _, seen_at, stay_at in pairs:
+        sighting, stay = loose[seen_at], ordered[stay_at]
+        if sighting.stay is None and names.setdefault(stay.job.key, sighting.key.id) == sighting.key.id:
+            sighting.key, sighting.stay = stay.job.key, stay
+
+
+def _misfit(sighting: Sighting, stay: Stay) -> tuple[int, bool] | None:
+    """By how many intervals their ends differ, and whether it used more than the job did. None if they are not one."""
+    job, times_ms = stay.job, sighting.timeline.times_ms
+    first_ms, last_ms = times_ms[sighting.first], times_ms[sighting.last]
+    start_ms = stay.start_ms if job.start_s is None else job.start_s * 1000
+    end_ms = max(stay.end_ms, (job.end_s or 0) * 1000 if job.finished else last_ms)
+    outside_ms = max(start_ms - first_ms, last_ms - end_ms)
+    if outside_ms > CLOCK_SLACK_MS or not same_user(job, sighting.trace.labels.get("user")):
+        return None
+    early_ms = times_ms[sighting.first - 1] - start_ms if sighting.first else 0
+    late_ms = end_ms - times_ms[sighting.last + 1] if sighting.last + 1 < len(times_ms) else 0
+    off_ms = sum(max(ms, 0) for ms in (start_ms - first_ms, last_ms - end_ms, early_ms, late_ms))
+    used_ms = (sighting.column("cpu_ms") or [None])[-1] or 0
+    used_more = job.finished and job.cpu_time_s is not None and used_ms > job.cpu_time_s * 1050 + 2000
+    return int(off_ms // max(min(sighting.timeline.durations_ms, default=0), 2000)), used_more
 
 
 def _runs(trace: Trace, timeline: Timeline, candidates: list[Stay]) -> list[tuple[int, int]]:

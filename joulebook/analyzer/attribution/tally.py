@@ -100,14 +100,14 @@ def job_from_samples(key: JobKey, tally: Tally) -> Job:
 def job_with_samples(job: Job, tally: Tally) -> Job:
     """The manager's record, with what the samples know better."""
     uses = list(tally.uses.values())
-    last_s = max(use.last_ms for use in uses) / 1000
+    last_s, listed_cpu_s = max(use.last_ms for use in uses) / 1000, job.cpu_time_s
     if not job.finished and job.start_s is not None and not job.periods:
-        job = replace(job, elapsed_s=max(job.elapsed_s or 0, round(last_s - job.start_s - (job.suspended_s or 0), 3)))
+        job = _gone_on(job, round(last_s - job.start_s - (job.suspended_s or 0), 3))
     sampled_share = _share_of_job(job, sum(use.sampled_ms for use in uses))
     job = replace(job, sampled_share=sampled_share)
-    counters_ms = whole_sum(use.cpu_counter_ms for use in uses)
-    if any(part.is_listed for use in uses for part in use.parts):  # Its own counter misses its inner jobs.
-        counters_ms = whole_sum(use.cpu_ms for use in uses)
+    # Its own counter misses its inner jobs.
+    has_inner = any(part.is_listed for use in uses for part in use.parts)
+    counters_ms = _as_of_record(job, uses, "cpu_ms" if has_inner else "cpu_counter_ms")
     whole = sampled_share >= REPRESENTATIVE_SHARE
     up_to_date = whole or (not job.finished and any(use.still_there for use in uses))
     if counters_ms is not None and up_to_date and len(uses) >= (job.nodes or 1):
@@ -115,11 +115,37 @@ def job_with_samples(job: Job, tally: Tally) -> Job:
         unseen = sum(_may_have_hidden_ranks(job, use) for use in uses) if len(uses) > 1 else 0
         job = replace(
             job,
-            cpu_time_s=max(job.cpu_time_s or 0, counters_ms / 1000),
+            cpu_time_s=max(listed_cpu_s or 0, counters_ms / 1000),
             unseen_nodes=unseen,
             unseen_cpu_s=unseen and unseen / len(uses) * (job.cpus or 0) * (job.elapsed_s or 0),
         )
     return _with_sampled_use(job, tally, whole=whole)
+
+
+def _gone_on(job: Job, elapsed_s: float) -> Job:
+    """A running job that has been sampled since it was listed, taken to have used its CPUs at the same rate."""
+    if elapsed_s <= (job.elapsed_s or 0):
+        return replace(job, elapsed_s=job.elapsed_s or 0)
+    growth = elapsed_s / job.elapsed_s if job.elapsed_s else None
+    cpu_s, system_s = (growth and used_s and used_s * growth for used_s in (job.cpu_time_s, job.system_time_s))
+    unseen_s = job.unseen_cpu_s * (growth or 1)
+    return replace(job, elapsed_s=elapsed_s, cpu_time_s=cpu_s, system_time_s=system_s, unseen_cpu_s=unseen_s)
+
+
+def _as_of_record(job: Job, uses: list[Use], counter: str) -> float | None:
+    """A counter's sum at the moment of the job's elapsed time. Each node's is from that node's last sample."""
+    return whole_sum((ms := getattr(use, counter)) and ms * _since_sampled(job, use.last_ms / 1000) for use in uses)
+
+
+def _since_sampled(job: Job, sampled_s: float) -> float:
+    """The job's elapsed time, over what that was at a sample. It is 1 where the manager's figure covers the rest."""
+    span = period_span_s(job, job.held_periods()[-1])
+    if span is None or not job.elapsed_s or (job.finished and job.cpu_time_s is not None):
+        return 1
+    later_s = span[1] - sampled_s
+    if job.state != "RUNNING":
+        later_s = max(later_s, 0)
+    return job.elapsed_s / (job.elapsed_s - later_s) if abs(later_s) > ROUNDING_S and later_s < job.elapsed_s else 1
 
 
 def _may_have_hidden_ranks(job: Job, use: Use) -> bool:
@@ -165,7 +191,7 @@ def _with_sampled_use(job: Job, tally: Tally, *, whole: bool) -> Job:
     uses = list(tally.uses.values())
     peak_bytes = whole_sum(_peak_memory_bytes(use) for use in uses) if len(uses) >= (job.nodes or 1) else None
     gpu_held_ms = sum(use.gpu_held_ms for use in uses)
-    system_ms = whole_sum(use.system_ms for use in uses)
+    system_ms = _as_of_record(job, uses, "system_ms")
     nodes = [
         NodeUsage(node, use.cpus, use.memory_limit_bytes, _peak_memory_bytes(use), use.activity)
         for node, use in tally.uses.items()
@@ -223,7 +249,9 @@ def _steps(job: Job, on_nodes: dict[str, list[StepUse]]) -> tuple[Step, ...]:
     for step_id, parts in sorted(on_nodes.items(), key=lambda item: min(part.first_ms for part in item[1])):
         start_s, end_s = min(part.first_ms for part in parts) / 1000, max(part.last_ms for part in parts) / 1000
         known = steps.get(step_id) or Step(step_id, start_s=start_s, end_s=end_s, elapsed_s=round(end_s - start_s, 3))
-        cpu_ms = whole_sum(part.cpu_ms for part in parts)
+        cpu_ms: float | None = whole_sum(part.cpu_ms for part in parts)
+        if cpu_ms and not job.finished and known.end_s is None and known.elapsed_s and end_s > start_s:
+            cpu_ms *= known.elapsed_s / (end_s - start_s)  # It was listed at another moment than it was sampled.
         peak_bytes = whole_sum(part.peak_memory_bytes for part in parts)
         steps[step_id] = replace(
             known,

@@ -17,9 +17,11 @@ from sqlalchemy import Connection
 from joulebook.analyzer.attribution.calibration import LoadTable
 from joulebook.analyzer.attribution.ledger import NodeLedger, in_cluster, merged_node
 from joulebook.analyzer.attribution.presence import Stay, stays_by_node
+from joulebook.analyzer.attribution.thinning import basis_of
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS
 from joulebook.books.calibration import Calibrations, subjects_of
 from joulebook.books.node_samples import NodeSamples, stays_near
+from joulebook.books.recharging import ExpiredSlots
 from joulebook.books.site import Site
 from joulebook.core.errors import JoulebookError
 from joulebook.core.grouping import gathered
@@ -261,12 +263,19 @@ class _Round:
     def _charge_slots(self, node: SampledNode, stored: NodeSamples, wanted: dict[int, int]) -> None:
         queue, too_late = list(wanted), False
         heapify(queue)
+        expired = ExpiredSlots(self._connection, node, self._fleet, self._inputs.job_ids)
         while queue:
             slot_ms = heappop(queue)
             slot_s = slot_ms // 1000
             day_s, given = self._inputs.days.start_s(slot_s), self._inputs.of(node, slot_s)
             if given.expired:
-                too_late |= slot_ms not in self._stale.get(node.id, {})
+                if slot_ms not in self._stale.get(node.id, {}):
+                    too_late = True
+                    continue
+                with _kept_to_itself(node):
+                    calibrations = self._inputs.calibrations_of(node, day_s)
+                    if again := expired.charged_again(slot_s, day_s, given.reach_ms, given.stays, calibrations):
+                        self._bookings.append(again)
                 continue
             booking = Booking(node.id, slot_s, day_s, None, {}, 0)
             with _kept_to_itself(node):
@@ -278,7 +287,8 @@ class _Round:
                     loads = view.ledger.load_table(view.slot)
                     own, of_kind = self._inputs.calibrations_of(node, day_s)
                     book = ledger.storable(view.ledger.book(view.slot, [own, loads, of_kind]))
-                    booking = Booking(node.id, slot_s, day_s, book, loads, view.reach_ms)
+                    basis = basis_of(book, view.ledger.model(view.slot), [own, of_kind], given.stays)
+                    booking = Booking(node.id, slot_s, day_s, book, loads, view.reach_ms, basis=basis)
             self._bookings.append(booking)
         if too_late:
             log.warning("samples of %s came for a day that has expired, and are not charged", printable(node.info.name))

@@ -31,7 +31,7 @@ decode_loads = msgspec.msgpack.Decoder(LoadTable).decode
 _decode_use = msgspec.msgpack.Decoder(tuple[Use, tuple[StepUse, ...]]).decode
 
 _UNHELD: dict[Holder, int] = {IDLE: IDLE_HOLDER, SYSTEM: SYSTEM_HOLDER}
-_UNHELD_BY_ID = {row_id: holder for holder, row_id in _UNHELD.items()}
+UNHELD_BY_ID = {row_id: holder for holder, row_id in _UNHELD.items()}
 # A stored entry comes with its job's row id, and this stands in for the key.
 _A_JOB = JobKey(None, "", None)
 _MAX_SLOT_MJ = 1_000_000 * SLOT_MS
@@ -51,6 +51,8 @@ class Booking(NamedTuple):
     loads: LoadTable
     reach_ms: int
     part: int = WHOLE_SLOT
+    basis: int | None = None
+    original: bytes | None = None
 
 
 class StoredBook(NamedTuple):
@@ -89,9 +91,8 @@ def save_bookings(connection: Connection, bookings: Sequence[Booking], job_ids: 
         if (book := booking.book) is not None:
             key = {"node_id": booking.node_id, "slot_s": booking.slot_s, "part": booking.part}
             sums = {name: getattr(book, name) for name in BOOK_SUMS}
-            book_rows.append(
-                key | sums | {"reach_ms": booking.reach_ms, "loads": msgspec.msgpack.encode(booking.loads)}
-            )
+            origin = {"reach_ms": booking.reach_ms, "basis": booking.basis, "original": booking.original}
+            book_rows.append(key | sums | origin | {"loads": msgspec.msgpack.encode(booking.loads)})
             charge_rows += [key | _charge_row(entry, book, job_ids) for entry in book.entries]
     for table, rows in ((books, book_rows), (charges, charge_rows)):
         make_room(connection, table, (row["slot_s"] for row in rows))
@@ -124,6 +125,19 @@ def read_books(
         )
         found.append(StoredBook(book, [row[1] for row in own], decode_loads(loads) if loads else {}))
     return found
+
+
+def read_origin(connection: Connection, node_id: int, slot_s: int) -> tuple[int | None, bytes | None]:
+    """The slot's `basis` and `original`."""
+    own = (books.c.node_id == node_id, books.c.slot_s == slot_s)
+    basis, original = connection.execute(select(books.c.basis, books.c.original).where(*own).limit(1)).one()
+    return basis, original
+
+
+def booked_slots(connection: Connection, node_id: int, since_s: int, until_s: int) -> list[tuple[int, int]]:
+    """Each with its reach, in order."""
+    query = _SLOTS.where(books.c.node_id == node_id, sql.during(books.c.slot_s, since_s, until_s))
+    return sorted({(slot_s, reach_ms) for _, slot_s, reach_ms in connection.execute(query)})
 
 
 def slot_reaches(
@@ -201,5 +215,5 @@ def _charge_row(entry: Entry, book: SlotBook, job_ids: Mapping[JobKey, int]) -> 
 def _entry(row: Sequence[Any]) -> Entry:
     _, holder, use, *figures = row
     if use is None:
-        return Entry(_UNHELD_BY_ID.get(holder, _A_JOB), Charge(*figures))
+        return Entry(UNHELD_BY_ID.get(holder, _A_JOB), Charge(*figures))
     return Entry(_A_JOB, Charge(*figures), *_decode_use(use))

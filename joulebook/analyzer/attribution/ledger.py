@@ -32,7 +32,7 @@ from joulebook.analyzer.node_model import NodeModel, watts_at
 from joulebook.analyzer.usage.measuring import Activities
 from joulebook.core.grouping import grouped
 from joulebook.core.jobs import Job, JobKey
-from joulebook.core.ledger import IDLE, SYSTEM, Entry, SlotBook, Use
+from joulebook.core.ledger import IDLE, SYSTEM, Entry, SlotBook, StepUse, Use
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.parts import PartUse
 from joulebook.core.results import Domain
@@ -48,33 +48,43 @@ class NodeLedger:
     def __init__(self, blocks: Iterable[Block], stays: list[Stay], fleet: Fleet, first_sample: int = 0) -> None:
         """The samples before `first_sample` only help to read those after it."""
         blocks = list(blocks)
-        self.timeline = timeline = Timeline(blocks)
+        self.timeline = timeline = self._read_samples(blocks)
         self.slots = cut_into_slots(timeline, first_sample)
         self._fleet = fleet.of(timeline.node.cluster)
         self._partition = next((stay.job.partition for stay in stays if stay.job.partition), None)
         self._gpu_type = next((trace.labels.get("model") for trace in timeline.traces(GPU)), None)
         if not self.slots:
             return
-        self._metered = read_meters(timeline)
+        self.metered = self._read_meters()
         self._utilizations = gpu_utilizations(timeline)
         busy = next((trace.between("busy_ms", 0, len(timeline.times_ms)) for trace in timeline.traces(NODE)), None)
         self._busy_ms = busy and counted(busy, 0, timeline)
         self._presence = find_presence(timeline, stays)
         self._activities = Activities(timeline, blocks)
 
+    def _read_samples(self, blocks: list[Block]) -> Timeline:
+        return Timeline(blocks)
+
+    def _read_meters(self) -> Metered:
+        return read_meters(self.timeline)
+
+    def _in_detail(self, key: JobKey, use: Use, steps: list[StepUse]) -> tuple[Use, list[StepUse]]:
+        """Thinned samples show less of a job than is known."""
+        return use, steps
+
     def model(self, slot: Slot) -> NodeModel:
         node = self.timeline.node
         return self._fleet.model(node.name, self._partition, slot.start_ms / 1000, self._gpu_type)
 
     def metered_mj(self, slot: Slot) -> int:
-        return metered_total_mj(self._metered.within(slot), self.model(slot).entry.meter_includes_gpus)
+        return metered_total_mj(self.metered.within(slot), self.model(slot).entry.meter_includes_gpus)
 
     def load_table(self, slot: Slot) -> LoadTable:
         """What the slot's readings teach about the node."""
         table: LoadTable = {}
         if self._busy_ms is None:
             return table
-        metered, model = self._metered.within(slot), self.model(slot)
+        metered, model = self.metered.within(slot), self.model(slot)
         busy_ms = slot.amounts(self._busy_ms, 0, None)
         shares = [busy and busy / (model.cores * ms) for busy, ms in zip(busy_ms, slot.durations_ms)]
         loads = Loads([1.0 if share and share > 1 else share for share in shares], slot.durations_ms)
@@ -94,7 +104,7 @@ class NodeLedger:
 
     def book(self, slot: Slot, tables: Sequence[LoadTable]) -> SlotBook:
         """`tables` are what has been learned, the node's own first."""
-        model, metered = self.model(slot), self._metered.within(slot)
+        model, metered = self.model(slot), self.metered.within(slot)
         busy_ms = self._busy_ms and slot.amounts(self._busy_ms, 0, None)
         threads = threads_per_core(self.timeline.node, model)
         holdings, inner = fold_inner(holdings_within(slot, *self._presence, model, threads, busy_ms), slot, threads)
@@ -159,10 +169,10 @@ class NodeLedger:
         for key, own in grouped(holdings, attrgetter("key")).items():
             charge = charges.by_holder[key]
             sightings = dict.fromkeys(holding.sighting for holding in own if holding.sighting)
-            steps = step_uses(sightings, slot, self._activities)
             energy_mj = charge.energy_mj
             for_holding_mj = min(round(charges.for_holding_mj[key]), energy_mj)
             use = add_uses([job_use(holding, slot, devices, self._activities) for holding in own])
+            use, steps = self._in_detail(key, use, step_uses(sightings, slot, self._activities))
             if outside_ms and (use.cpu_ms or 0) < IDLE_CORES * use.covered_ms:
                 use.outside_cpu_ms = round(sum(dot(holding.present, outside_ms) for holding in own))
             if parts := [*inner.get(key, ()), *(part for seen in sightings for part in sampled_parts(seen, slot))]:

@@ -26,6 +26,8 @@ books = Table(
     *map(required, BOOK_SUMS),
     required("reach_ms"),  # how far beyond the slot its meters had to be followed
     required("loads", LargeBinary),
+    optional("basis"),  # a checksum of the hardware, calibrations and jobs that it was charged with
+    optional("original", LargeBinary),  # what all its samples gave, once it has been charged otherwise from fewer
     Index(None, "slot_s"),
     partial_index("ix_books_in_parts", "slot_s", "part > 0"),
     sqlite_with_rowid=False,
@@ -65,6 +67,11 @@ node_days = Table(
     required("summed_s"),
     required("expired"),
     Index(None, "day_s"),
+)
+
+# What is left of a node's samples of one day while its charges are kept. `summed_s` is the day's when it was made.
+thinned_samples = Table(
+    "thinned_samples", metadata, key("node_id"), key("day_s"), required("summed_s"), required("data", LargeBinary)
 )
 
 # Each job's charges and use on one node in one day.

@@ -9,6 +9,7 @@ from joulebook.analyzer.statement import Reading
 from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
 from joulebook.books.fairshare import keep_usage
+from joulebook.books.recharging import thin_days
 from joulebook.books.reports import build_report
 from joulebook.books.statements import issue_statement
 from joulebook.core.accounts import Association
@@ -25,6 +26,7 @@ from joulebook.store import (
     alerts,
     budgets,
     events,
+    expiry,
     intensities,
     journal,
     mail,
@@ -94,6 +96,7 @@ def fill(database):
     sleeper = report_of(books, users=("bob",)).jobs[0]
     for change in (_people, _levers, _series, lambda one: _alerts(one, sleeper)):
         database.write(change)
+    thin_days(database, books.site, NOW_S + 2 * DAY_S, database.fetch(expiry.days_to_thin, NOW_S + 2 * DAY_S))
     # Work that the release which stored it left to the next.
     receive(books, small_site.blocks()[0])
     books.mark_for_recomputing(*DAY_SPAN_S, charges_too=True)

@@ -9,6 +9,19 @@ down_revision = "0001"
 
 def upgrade() -> None:
     _name_the_meters()
+    _keep_thinned_samples()
+
+
+def _keep_thinned_samples() -> None:
+    op.add_column("books", sa.Column("basis", sa.BigInteger))
+    op.add_column("books", sa.Column("original", sa.LargeBinary))
+    op.create_table(
+        "thinned_samples",
+        sa.Column("node_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("day_s", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("summed_s", sa.BigInteger, nullable=False),
+        sa.Column("data", sa.LargeBinary, nullable=False),
+    )
 
 
 def _name_the_meters() -> None:

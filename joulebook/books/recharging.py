@@ -1,0 +1,201 @@
+"""Thins a day's samples before they expire, and charges its slots again from what is left."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import zstandard
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from joulebook.analyzer.attribution.calibration import LoadTable
+from joulebook.analyzer.attribution.presence import Stay
+from joulebook.analyzer.attribution.thinning import ThinLedger, ThinSlot, basis_of, thin_slot
+from joulebook.analyzer.fleet import Fleet
+from joulebook.books.node_samples import ChargedSamples, stays_near
+from joulebook.books.site import Site
+from joulebook.core.errors import JoulebookError
+from joulebook.core.jobs import JobKey
+from joulebook.core.ledger import Charge, Entry, SlotBook, StepUse, Use
+from joulebook.core.parts import PartUse
+from joulebook.core.text import printable
+from joulebook.core.units import SLOT_MS
+from joulebook.store import expiry, ledger, nodes
+from joulebook.store.database import Database, StoreError
+from joulebook.store.ledger import Booking, StoredBook
+from joulebook.store.nodes import SampledNode
+
+log = logging.getLogger(__name__)
+
+_decode_slots = msgspec.msgpack.Decoder(dict[int, ThinSlot]).decode
+
+# What says that two uses are of the same processes, under whatever name the job was known.
+_Mark = tuple[str | None, int | None, float | None, int | None]
+
+
+class _Figures(Struct, array_like=True):
+    """What a correction changes in an entry."""
+
+    holder: int
+    mark: _Mark | None
+    charge: Charge
+    steps_mj: dict[str, int]
+    parts: tuple[PartUse, ...]
+
+
+class _Original(Struct, array_like=True):
+    """What all the samples gave, which comes back when a correction is taken back."""
+
+    basis: int | None
+    metered_mj: int
+    modelled_mj: int
+    loads: LoadTable
+    entries: list[_Figures]
+
+
+def thin_days(database: Database, site: Site, before_s: int, days: Sequence[tuple[int, int, int]]) -> None:
+    """With the lock on the books held, for those of `expiry.days_to_thin` that are still due."""
+    with database.read() as connection:
+        due = expiry.days_to_thin(connection, before_s, *days)
+        known = {node.id: node for node in nodes.sampled_nodes(connection, ids={node_id for node_id, *_ in due})}
+        thinned = [(*day, _thin_day(connection, site, known[day[0]], day[1])) for day in due]
+    database.write(lambda connection: expiry.save_thinned(connection, thinned))
+
+
+def _thin_day(connection: Connection, site: Site, node: SampledNode, day_s: int) -> bytes:
+    stored = ChargedSamples(connection, node.key)
+    fleet = site.fleet_with(connection, [node.info], unsaved=False)
+    slots: dict[int, ThinSlot] = {}
+    for slot_s, reach_ms in ledger.booked_slots(connection, node.id, day_s, site.days(connection).end_s(day_s)):
+        try:
+            if view := stored.view(slot_s * 1000, reach_ms, [], fleet):
+                slots[slot_s] = thin_slot(view.ledger, view.slot)
+        except StoreError:
+            raise
+        except (JoulebookError, ArithmeticError, LookupError, ValueError, zstandard.ZstdError):
+            log.exception("some samples of %s cannot be thinned, so their charges are final", printable(node.info.name))
+    return _packed(slots)
+
+
+class ExpiredSlots:
+    """One node's slots whose samples have expired."""
+
+    def __init__(self, connection: Connection, node: SampledNode, fleet: Fleet, job_ids: Mapping[JobKey, int]) -> None:
+        self._connection, self._node, self._fleet, self._job_ids = connection, node, fleet, job_ids
+        self._day_s: int | None = None
+        self._slots: dict[int, ThinSlot] = {}
+
+    def charged_again(
+        self, slot_s: int, day_s: int, reach_ms: int, stays: list[Stay], calibrations: Sequence[LoadTable]
+    ) -> Booking | None:
+        """None where nothing is left to charge it from, and its charges stand."""
+        node = self._node
+        if day_s != self._day_s:
+            data = expiry.read_thinned(self._connection, node.id, day_s)
+            self._day_s, self._slots = day_s, _decode_slots(zstandard.decompress(data)) if data else {}
+        thin = self._slots.get(slot_s)
+        stored = next(iter(ledger.read_books(self._connection, node.id, node.key, slot_s, slot_s + 1)), None)
+        if thin is None or stored is None:
+            return None
+        original = self._original(slot_s, stored)
+        details = [(holder, entry) for holder, entry in zip(stored.holders, stored.book.entries) if entry.use]
+
+        def recall(key: JobKey, use: Use) -> tuple[Use, list[StepUse]]:
+            at = self._same(key, use, [(holder, _mark(entry.use)) for holder, entry in details])
+            if at is None:
+                return _with_details(use, None), []
+            _, entry = details.pop(at)
+            return _with_details(use, entry.use), list(entry.steps)
+
+        near = stays_near(stays, slot_s * 1000, slot_s * 1000 + SLOT_MS)
+        books = ThinLedger(thin, node.info.cluster, near, self._fleet, recall)
+        slot = next(slot for slot in books.slots if slot.start_ms == slot_s * 1000)
+        loads = books.load_table(slot)
+        if _same_sums(loads, original.loads):
+            loads = original.loads  # All the samples sorted them into finer bins.
+        own, of_kind = calibrations
+        book = replace(books.book(slot, [own, loads, of_kind]), interpolated_ms=stored.book.interpolated_ms)
+        basis = basis_of(book, books.model(slot), calibrations, stays)
+        if basis == original.basis and (restored := self._restored(book, original)):
+            return Booking(node.id, slot_s, day_s, restored, original.loads, reach_ms, basis=basis)
+        kept = _packed(original)
+        return Booking(node.id, slot_s, day_s, ledger.storable(book), loads, reach_ms, basis=basis, original=kept)
+
+    def _original(self, slot_s: int, stored: StoredBook) -> _Original:
+        basis, data = ledger.read_origin(self._connection, self._node.id, slot_s)
+        if data is not None:
+            return msgspec.msgpack.decode(zstandard.decompress(data), type=_Original)
+        book = stored.book
+        entries = [
+            _Figures(
+                holder,
+                _mark(entry.use),
+                entry.charge,
+                {step.id: step.energy_mj for step in entry.steps},
+                entry.use.parts if entry.use else (),
+            )
+            for holder, entry in zip(stored.holders, book.entries)
+        ]
+        return _Original(basis, book.metered_mj, book.modelled_mj, stored.loads, entries)
+
+    def _restored(self, book: SlotBook, original: _Original) -> SlotBook | None:
+        """None unless the same jobs are in both."""
+        left = [one for one in original.entries if one.holder not in ledger.UNHELD_BY_ID]
+        entries = []
+        for entry in book.entries:
+            if isinstance(entry.holder, JobKey) and entry.use:
+                at = self._same(entry.holder, entry.use, [(one.holder, one.mark) for one in left])
+                if at is None:
+                    return None
+                own = left.pop(at)
+                steps = tuple(replace(step, energy_mj=own.steps_mj.get(step.id, 0)) for step in entry.steps)
+                entries.append(Entry(entry.holder, own.charge, replace(entry.use, parts=own.parts), steps))
+        if left:
+            return None
+        entries += [
+            Entry(name, one.charge) for one in original.entries if (name := ledger.UNHELD_BY_ID.get(one.holder))
+        ]
+        return replace(book, entries=tuple(entries), metered_mj=original.metered_mj, modelled_mj=original.modelled_mj)
+
+    def _same(self, key: JobKey, use: Use, among: list[tuple[int, _Mark | None]]) -> int | None:
+        """The same job by its row, or else by its processes, since a late listing gives it another row."""
+        holders, marks = [holder for holder, _ in among], [mark for _, mark in among]
+        if (row_id := self._job_ids.get(key)) is not None and row_id in holders:
+            return holders.index(row_id)
+        mark = _mark(use)
+        return marks.index(mark) if mark and mark in marks else None
+
+
+def _mark(use: Use | None) -> _Mark | None:
+    if use is None or use.cpu_counter_ms is None:
+        return None
+    return use.user, use.cpu_counter_ms, use.cpus, use.memory_limit_bytes
+
+
+# What only all the samples show. Thinned ones would understate a peak, and advice would then cut too much.
+_DETAILS = (
+    *("system_ms", "peak_cores", "peak_resident_bytes", "peak_cache_bytes", "kernel_peak_bytes"),
+    *("peak_gpu_memory_bytes", "programs", "activity", "still_there"),
+)
+_NO_DETAILS = Use(0, 0, 0)
+
+
+def _with_details(use: Use, stored: Use | None) -> Use:
+    use = replace(use, **{name: getattr(stored or _NO_DETAILS, name) for name in _DETAILS})
+    if stored and abs(stored.gpu_held_ms - use.gpu_held_ms) <= use.gpu_held_ms // 1000:
+        use.gpu_held_ms, use.gpu_busy_ms = stored.gpu_held_ms, stored.gpu_busy_ms
+    return use
+
+
+def _same_sums(one: LoadTable, other: LoadTable) -> bool:
+    """Whether both count the same load and energy, as they do until the node's cores or its meter's reach change."""
+    return one.keys() == other.keys() and all(
+        abs(a - b) <= max(a, b) / 200 + 1000
+        for meter in one
+        for a, b in zip(*(map(sum, zip(*table[meter].values())) for table in (one, other)))
+    )
+
+
+def _packed(record: object) -> bytes:
+    return zstandard.ZstdCompressor(write_checksum=True).compress(msgspec.msgpack.encode(record))

@@ -23,7 +23,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
     require_server_libraries()
     from joulebook.store.backup import back_up
 
-    target = Path(arguments.file)
+    target, places = Path(arguments.file), places_of(arguments, settings)
     with Progress("Copying and checking"):
-        path = back_up(places_of(arguments, settings).database_location(), target)
-    print(printable(f"Copied {path} to {target} ({size(target.stat().st_size)}), and checked the copy."))
+        name = back_up(places.database_location(), target, places.database_password())
+    print(printable(f"Copied {name} to {target} ({size(target.stat().st_size)}), and checked the copy."))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from joulebook.books.export import Batches, write_csv_batches, write_parquet, write_sqlite
 from joulebook.cli.arguments import add_source_arguments, input_files, places_of
-from joulebook.cli.output import check_output, open_output
+from joulebook.cli.output import check_output, open_output, private_if_new
 from joulebook.cli.progress import say
 from joulebook.cli.sources import add_filter_arguments, job_query
 from joulebook.client.jobs import job_batches
@@ -20,6 +20,7 @@ from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.results import JobReport
 from joulebook.core.settings import Settings
+from joulebook.io.databases import tables_in
 from joulebook.io.files import replacing
 
 _SUFFIXES = {"csv": (".csv",), "parquet": (".parquet", ".pq"), "sqlite": (".sqlite", ".sqlite3", ".db")}
@@ -35,9 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> None:
     arguments.format = _format(arguments)
-    check_output(arguments, input_files(arguments, settings))
-    if arguments.output and _is_books(Path(os.path.realpath(arguments.output))):
-        raise UsageError(f"-o {arguments.output} is a joulebook database, or a database in use. Name another file.")
+    check_output(arguments, input_files(arguments, settings), _is_export)
     query = job_query(arguments, settings)
     written = 0
 
@@ -53,7 +52,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         # A source that cannot be read fails here, before any header is written.
         batches = counted(chain(list(islice(source, 1)), source))
         if arguments.format == "csv":
-            with open_output(arguments) as stream:
+            with open_output(arguments, is_private=True) as stream:
                 write_csv_batches(batches, stream)
         else:
             _write_file(batches, arguments.format, Path(os.path.realpath(arguments.output)))
@@ -80,19 +79,13 @@ def _format(arguments: Namespace) -> str:
 def _write_file(batches: Batches, form: str, path: Path) -> None:
     """The file is replaced only once all of it has been written."""
     try:
-        with replacing(path) as draft:
+        with replacing(path, mode=private_if_new(path)) as draft:
             _FILE_WRITERS[form][0](batches, Path(draft.name))
     except (OSError, sqlite3.Error) as error:
         raise JoulebookError(f"{path} cannot be written: {error}. Name another file with -o.") from None
 
 
-def _is_books(path: Path) -> bool:
-    if Path(f"{path}-wal").exists():
-        return True
-    if not path.is_file():  # Opening a pipe would wait for its writer.
-        return False
-    try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1&mode=ro", uri=True)) as connection:
-            return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'node_days'").fetchone())
-    except sqlite3.Error:
-        return False
+def _is_export(path: Path) -> bool:
+    """One to which someone has added a table is theirs."""
+    tables = tables_in(path) or {}
+    return tables.keys() == {"jobs"} and tables["jobs"] >= {"energy_j", "wasted_energy_j", "co2e_g"}

@@ -24,6 +24,7 @@ COMMANDS = {
     "import": "add saved listings and recordings to a database",
     "recompute": "work out a stored period again, after a change of settings",
     "backup": "copy a database, even while the watcher runs",
+    "restore": "put a backup in the database's place, and square the manager with it",
     "move": "copy a site from SQLite to PostgreSQL, and check the copy",
     "token": "make, list and revoke tokens for the watcher",
     "mail": "send each user a report on a period",

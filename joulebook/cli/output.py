@@ -18,7 +18,8 @@ from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.io.files import draft_beside, replacing
+from joulebook.io.databases import SIDE_FILES, has_side_files, is_sqlite
+from joulebook.io.files import PRIVATE, draft_beside, replacing
 from joulebook.reports.json_csv import to_json, write_csv, write_csv_rows, write_json
 from joulebook.reports.view import View
 
@@ -46,8 +47,13 @@ def output_format(arguments: Namespace) -> str:
     return chosen or _SUFFIX_FORMATS.get(Path(arguments.output or "").suffix.lower(), "table")
 
 
-def check_output(arguments: Namespace, inputs: Iterable[str] = ()) -> None:
-    """Fails now, before any long work, if `-o` cannot be written or names one of the inputs. Changes nothing."""
+def check_output(
+    arguments: Namespace, inputs: Iterable[str] = (), is_earlier: Callable[[Path], bool] = lambda _: False
+) -> None:
+    """Fails now, before any long work, if `-o` cannot be written, or names an input or a database. Changes nothing.
+
+    `is_earlier` says whether an SQLite file is an earlier result of this command's.
+    """
     name = arguments.output
     if name is None or name == "-":
         return
@@ -60,14 +66,18 @@ def check_output(arguments: Namespace, inputs: Iterable[str] = ()) -> None:
         if os.path.exists(name) and not os.access(name, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         if not _is_stream(name):
+            if _is_database(path) or (os.access(path, os.R_OK) and is_sqlite(path) and not is_earlier(path)):
+                raise UsageError(f"-o {name} is a database, or a part of one, and is not replaced. Name another file.")
             probe = draft_beside(path)
             probe.touch(exist_ok=False)
             probe.unlink()
 
 
 @contextmanager
-def open_output(arguments: Namespace, default_stream: TextIO | None = None) -> Iterator[TextIO]:
-    """The stream for the result. A file is replaced only once all of it has been written."""
+def open_output(
+    arguments: Namespace, default_stream: TextIO | None = None, *, is_private: bool = False
+) -> Iterator[TextIO]:
+    """The stream for the result. A file is replaced only once all of it has been written, and keeps its mode."""
     name = arguments.output
     if name is None or name == "-":
         stream = sys.stdout if name or default_stream is None else default_stream
@@ -82,10 +92,14 @@ def open_output(arguments: Namespace, default_stream: TextIO | None = None) -> I
     else:
         with (
             _naming_failures(name),
-            replacing(Path(os.path.realpath(name))) as draft,
+            replacing(Path(os.path.realpath(name)), mode=private_if_new(name) if is_private else None) as draft,
             open(draft.fileno(), "w", encoding="utf-8", errors="replace", closefd=False) as stream,
         ):
             yield stream
+
+
+def private_if_new(path: str | Path) -> int | None:
+    return None if os.path.exists(path) else PRIVATE
 
 
 def write_report(
@@ -155,6 +169,12 @@ def _log_small_print(report: Report, view: View) -> None:
     warn(*(f"skipped {line}" for line in skipped_lines(report.skipped, _MAX_SKIPPED_WARNINGS)))
     if len(report.skipped) > _MAX_SKIPPED_WARNINGS:
         warn(f"skipped {len(report.skipped)} rows in all; --format json lists them")
+
+
+def _is_database(path: Path) -> bool:
+    """One in use, however damaged, or one of its side files."""
+    mains = (str(path).removesuffix(suffix) for suffix in SIDE_FILES if path.name.endswith(suffix))
+    return has_side_files(path) or any(is_sqlite(Path(main)) for main in mains)
 
 
 def _is_stream(name: str) -> bool:

@@ -37,9 +37,11 @@ def run(arguments: Namespace, settings: Settings) -> None:
         log.warning("only %d files may be open, and each collector takes one. Raise `ulimit -Hn` for more.", allowed)
     with open_database(arguments, settings, create=True) as database:
         from joulebook.books.books import Books
+        from joulebook.store.backup import refuse_a_backup
         from joulebook.watcher.service import last_turn
         from joulebook.web.server import serve
 
+        database.fetch(refuse_a_backup, database.name)
         books = Books(database, settings)
         serve(books, host, port)
         last_turn(books.finish)

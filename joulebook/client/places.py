@@ -102,8 +102,11 @@ class Places(Struct, frozen=True):
         require_server_libraries()
         from joulebook.store.database import Database
 
-        file = settings.store.password_file if is_postgresql(location) else None
-        return Database(location, create=create, password=read_secret(settings.path(file)) if file else None)
+        return Database(location, create=create, password=self.database_password())
+
+    def database_password(self) -> str | None:
+        file = self.settings.store.password_file if is_postgresql(self.database_location()) else None
+        return read_secret(self.settings.path(file)) if file else None
 
     def watcher_url(self) -> str | None:
         return self.watcher or self.settings.watcher.url

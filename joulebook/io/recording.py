@@ -17,6 +17,7 @@ from joulebook.core.errors import InputError, JoulebookError, LimitError
 from joulebook.core.samples import Block
 from joulebook.core.text import printable
 from joulebook.core.units import MIB
+from joulebook.io.files import PRIVATE
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +162,7 @@ class RecordingWriter:
         is_special = os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode)
         access = os.O_WRONLY if is_special else os.O_RDWR
         # A recording shows who ran what, so it is not for everyone on the node.
-        self._descriptor = os.open(path, access | os.O_APPEND | os.O_CREAT, 0o640)
+        self._descriptor = os.open(path, access | os.O_APPEND | os.O_CREAT, PRIVATE)
         try:
             self._append(_OPENING if is_special else self._claim())
         except BaseException:

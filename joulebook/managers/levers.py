@@ -1,9 +1,9 @@
 """What joulebook can do to a manager. Whoever pulls a lever writes it in the journal first."""
 
-from collections.abc import Collection, Sequence
-from typing import Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
-from joulebook.core.feedback import LeverName, Move, Position, SchedulerSetup
+from joulebook.core.feedback import Claim, LeverName, Move, Position, SchedulerSetup
 from joulebook.core.jobs import Job
 from joulebook.core.settings.feedback import Feedback
 
@@ -26,6 +26,14 @@ class Lever(Protocol):
         Either way some may have been made, which only reading shows. After an error that is also a TimeoutError,
         they may yet be made later.
         """
+
+
+@runtime_checkable
+class Traceable(Protocol):
+    """A lever whose manager remembers who set it. A restore asks, where the database no longer does."""
+
+    def trace(self, positions: Mapping[str, Position]) -> dict[str, Claim | None]:
+        """A claim for each value that joulebook set, and None for one that someone else did. In doubt, neither."""
 
 
 class Levers(Protocol):

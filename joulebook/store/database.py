@@ -40,11 +40,23 @@ class _Held(threading.local):
     holds: tuple[Hold, ...] = ()
 
 
+def open_backend(
+    location: str, create: bool, password: str | None, on_wake: Callable[[str], None] = lambda _: None
+) -> Backend:
+    if not is_postgresql(location):
+        return SqliteFile(location, create)
+    if not find_spec("psycopg"):
+        raise StoreError("PostgreSQL needs the library psycopg. Install joulebook with the extra [postgres].")
+    from joulebook.store.postgres import Server
+
+    return Server(location, password, create, on_wake)
+
+
 class Database:
     def __init__(self, location: str | Path, *, create: bool = True, password: str | None = None) -> None:
         """`location` is a path or a URL. A database of an older format is migrated."""
         self._wake_ups: dict[str, threading.Event] = {}
-        self._backend = self._open(str(location), create, password)
+        self._backend = open_backend(str(location), create, password, lambda work: self.wake_up(work).set())
         self.name = self._backend.name
         self.path = self._backend.path if isinstance(self._backend, SqliteFile) else None
         self._held = _Held()
@@ -149,15 +161,6 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _open(self, location: str, create: bool, password: str | None) -> Backend:
-        if not is_postgresql(location):
-            return SqliteFile(location, create)
-        if not find_spec("psycopg"):
-            raise StoreError("PostgreSQL needs the library psycopg. Install joulebook with the extra [postgres].")
-        from joulebook.store.postgres import Server
-
-        return Server(location, password, create, lambda work: self.wake_up(work).set())
 
     @contextmanager
     def _holding(self, hold: Hold | None) -> Iterator[None]:

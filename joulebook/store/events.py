@@ -14,7 +14,7 @@ from joulebook.store.sql import fields_of, highest, insert_rows, read_note, writ
 
 KEPT_S = 7 * DAY_S
 _EXPIRED_AT_A_TIME = 20_000
-_EXPIRED_NOTE = "events_expired_up_to"
+EXPIRED_NOTE = "events_expired_up_to"
 
 # The kind, the user, the account and the data.
 NewEvent = tuple[str, str | None, str | None, object]
@@ -55,7 +55,13 @@ def last_event_id(connection: Connection) -> int:
 
 
 def last_expired_id(connection: Connection) -> int:
-    return int(read_note(connection, _EXPIRED_NOTE) or 0)
+    return int(read_note(connection, EXPIRED_NOTE) or 0)
+
+
+def skip_events(connection: Connection, last_id: int) -> None:
+    """Forgets them all, so that whoever resumes from an id below this one is told of a gap."""
+    connection.execute(events.delete())
+    write_note(connection, EXPIRED_NOTE, str(last_id))
 
 
 def expire_events(connection: Connection, now_s: float) -> int:
@@ -64,5 +70,5 @@ def expire_events(connection: Connection, now_s: float) -> int:
     last_id = connection.scalar(select(func.max(old.limit(_EXPIRED_AT_A_TIME).subquery().c.id)))
     if last_id is None:
         return 0
-    write_note(connection, _EXPIRED_NOTE, str(last_id))
+    write_note(connection, EXPIRED_NOTE, str(last_id))
     return connection.execute(events.delete().where(events.c.id <= last_id)).rowcount

@@ -21,6 +21,9 @@ from joulebook.store.sql import change_in, delete_rows, equal_to, has_rows, high
 
 State = Literal["advised", "intended", "done", "failed", "undone"]
 
+# A restore that has lost the claims writes the first. The second, with a cluster's name, equals it once they are found.
+RESTORED_NOTE, RECONCILED_NOTE = "restored_s", "reconciled:"
+
 _FOLLOWS: dict[State, State] = {"done": "intended", "failed": "intended", "undone": "done"}
 # An inner job draws on its allocation, and holding it back would only leave that idle.
 _WAITING = (jobs.c.last_s == OPEN_END_S, jobs.c.state == "PENDING", jobs.c.parent_row.is_(None))
@@ -139,8 +142,8 @@ def save_claims(connection: Connection, lever: str, changed: Mapping[str, Claim]
     delete_rows(connection, claims, [{"lever": lever, "target": target} for target in ended])
 
 
-def has_claims(connection: Connection, lever: str) -> bool:
-    return has_rows(connection, claims.c.lever == lever)
+def has_claims(connection: Connection, lever: str | None = None) -> bool:
+    return has_rows(connection, claims.c.lever.is_not(None) if lever is None else claims.c.lever == lever)
 
 
 class PendingJob(NamedTuple):

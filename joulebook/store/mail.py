@@ -15,7 +15,7 @@ from joulebook.store.schema.jobs import jobs, stale_jobs
 from joulebook.store.schema.messages import kept_reports, link_secret, outbox, unsubscribed
 from joulebook.store.summaries import StoredReport, job_conditions, read_reports
 
-_ISSUED_NOTE = "reports_issued"
+ISSUED_NOTE = "reports_issued"
 UNDER_WAY = "it is being sent"  # the problem of a mail whose attempt has no outcome yet
 
 
@@ -132,12 +132,12 @@ def _is_of(period: Period) -> tuple[ColumnElement[bool], ...]:
 
 
 def last_issued(connection: Connection) -> Issued | None:
-    note = sql.read_note(connection, _ISSUED_NOTE)
+    note = sql.read_note(connection, ISSUED_NOTE)
     return None if note is None else msgspec.json.decode(note, type=Issued)
 
 
 def note_issued(connection: Connection, issued: Issued) -> None:
-    sql.write_note(connection, _ISSUED_NOTE, msgspec.json.encode(issued).decode())
+    sql.write_note(connection, ISSUED_NOTE, msgspec.json.encode(issued).decode())
 
 
 def users_between(connection: Connection, since_s: int, until_s: int) -> list[str | None]:

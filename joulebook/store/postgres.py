@@ -48,7 +48,7 @@ _ADVICE = {
     "55P03": f"Another program has held it for {BUSY_TIMEOUT_S} s.",
     "53200": "Give the server more memory, or raise its max_locks_per_transaction.",
     "54000": "A name is too long to be indexed.",
-    "XX001": "Restore a backup.",
+    "XX001": "Restore a backup into a new database, with `joulebook restore`.",
     "XX002": "Run REINDEX.",
     "25P03": _RETRIED,
 }
@@ -61,6 +61,8 @@ _HEARTBEAT_S = 5
 _STEPPED_DOWN_S = 3
 # The first half of every key, so that two sites in different schemas of one database share no lock.
 _SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
+# Every connection shares this lock, and a restore needs it alone.
+_IN_USE = "the database"
 
 
 class _TextDumper(Dumper):
@@ -121,7 +123,7 @@ class _Address:
                 raise StoreError(f"{self.name} is older than PostgreSQL {_OLDEST_VERSION}. Upgrade the server.")
             if (encoding := driver.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
                 raise StoreError(f"{self.name} is in {encoding}. Make one with createdb -E UTF8 -T template0.")
-            driver.execute(_SESSION)
+            driver.execute(f"{_SESSION}; SELECT pg_advisory_lock_shared({_SPACE}, {lock_key(_IN_USE)})")
         except BaseException:
             driver.close()
             raise
@@ -322,6 +324,22 @@ _ONE_AT_A_TIME = f"SELECT pg_advisory_xact_lock({_SPACE}, {lock_key('the writer'
 # A repeated batch changes nothing, and a commit that changes nothing waits for no standby. Yet the first copy may not
 # have reached the standby. This puts a few bytes in the log, behind that copy.
 _WAIT_FOR_THE_LOG = "SELECT pg_logical_emit_message(true, 'joulebook', '')"
+
+
+def take_alone(connection: Connection) -> bool:
+    """False while anyone else is connected. Whoever comes later waits for the end of this transaction."""
+    try:
+        with connection.begin_nested():
+            # The connections of a process that has just ended take a moment to go.
+            connection.exec_driver_sql(
+                f"SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock({_SPACE}, {lock_key(_IN_USE)}); "
+                f"SET LOCAL lock_timeout = '{BUSY_TIMEOUT_S}s'"
+            )
+    except DBAPIError as error:
+        if not isinstance(error.orig, psycopg.errors.LockNotAvailable):
+            raise
+        return False
+    return True
 
 
 class Server:

@@ -1,7 +1,9 @@
 import os
-import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -43,13 +45,10 @@ def test_a_copy_taken_under_a_writer_is_restored_after_its_crash(path, tmp_path,
         finally:
             writer.kill()
     assert (tmp_path / "site.db-wal").stat().st_size
-    assert copy.stat().st_mode == path.stat().st_mode
-
-    # The manual's steps.
-    (tmp_path / "old").mkdir()
-    for file in list(tmp_path.glob("site.db*")):
-        shutil.move(file, tmp_path / "old")
-    shutil.copy(copy, path)
+    done = joulebook("restore", copy, "--db", path)
+    assert done.returncode == 0, done.stderr
+    (kept,) = tmp_path.glob("site.db.replaced-*Z")
+    assert Path(f"{kept}-wal").stat().st_size
 
     with Database(path) as database, database.read() as connection:
         assert int(read_note(connection, "a")) == int(read_note(connection, "b")) >= acknowledged
@@ -59,7 +58,8 @@ def test_a_copy_taken_under_a_writer_is_restored_after_its_crash(path, tmp_path,
 
 @pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
-    "name", ["site.db", "site.db-wal", "link", "hard", "other.db", "notes.txt", "pipe", ".", "absent/copy.db"]
+    "name",
+    ["site.db", "site.db-wal", "link", "hard", "other.db", "thesis.db", "notes.txt", "pipe", ".", "absent/copy.db"],
 )
 def test_a_backup_replaces_nothing_but_a_backup(name, path, tmp_path):
     (tmp_path / "link").symlink_to(path)
@@ -67,6 +67,8 @@ def test_a_backup_replaces_nothing_but_a_backup(name, path, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     os.mkfifo(tmp_path / "pipe")
     Database(tmp_path / "other.db").close()
+    with closing(sqlite3.connect(tmp_path / "thesis.db")) as thesis:
+        thesis.execute("CREATE TABLE books (title)")
 
     def files():
         return {file.name: (file.stat().st_ino, file.stat().st_mtime_ns) for file in tmp_path.iterdir()}

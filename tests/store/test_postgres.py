@@ -16,9 +16,11 @@ from joulebook.core.settings import settings_from
 from joulebook.io.secrets import shown_location
 from joulebook.store import partitions
 from joulebook.store.database import Database, StoreError
+from joulebook.store.migrations import VERSION
 from joulebook.store.schema.ledger import charges, node_days
 from joulebook.store.schema.samples import chunks
 from joulebook.store.sql import read_note, write_note
+from joulebook.store.tokens import create_token
 from tests.support import small_site
 from tests.support.postgres import Postgres, postgres_program, url_of
 from tests.support.simulated_node import NODE, START_S, every, power, sampled
@@ -99,13 +101,17 @@ def test_the_password_comes_from_a_file_or_the_url_and_is_never_printed(postgres
         assert url in said and "s3cret" not in said and "cannot be reached" not in said
 
 
-def test_the_command_that_backup_names_makes_a_dump_that_restores(postgres, postgres_url, tmp_path, joulebook):
+def test_the_dump_that_backup_names_for_an_older_format_restores(postgres, postgres_url, tmp_path, joulebook):
     with Database(postgres_url) as database:
         small_site.fill(Books(database, small_site.SETTINGS))
+        database.write(partial(create_token, role="admin", now_s=0))
+    postgres.sql("UPDATE alembic_version SET version_num = '0001'", postgres_url)
     program, *words = shlex.split(joulebook("backup", tmp_path / "a b", "--db", postgres_url).stderr.splitlines()[-1])
+    postgres.sql(f"UPDATE alembic_version SET version_num = '{VERSION}'", postgres_url)
     subprocess.run([postgres_program(program), *words], check=True)
     url = postgres.fresh_url(empty=True)
     subprocess.run([postgres_program("pg_restore"), "--dbname", url, tmp_path / "a b"], check=True)
+    assert '"suspended_tokens":1' in joulebook("restore", "--in-place", "--db", url, "--format=json").stdout
     with Database(url, create=False) as database:
         audit = audit_database(database, small_site.SETTINGS)
     assert (audit.balanced, audit.metered_mj) == (True, 720_000_000)

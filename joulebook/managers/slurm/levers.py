@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 
 from joulebook.core.errors import JoulebookError
-from joulebook.core.feedback import DRAINED, LeverName, Move, Position, SchedulerSetup
+from joulebook.core.feedback import DRAINED, NO_JOBS, Claim, LeverName, Move, Position, SchedulerSetup
 from joulebook.core.grouping import chunks, joined
 from joulebook.core.jobs import Job
 from joulebook.core.settings.feedback import Feedback
@@ -19,6 +20,8 @@ from joulebook.managers.slurm.queue_levers import Holds, JobLicences, SlurmLever
 _AMBIGUOUS = re.compile(r"""[,"'\x00-\x1f]""")
 _ATTEMPT = re.compile(r".*/([0-9]+)@[0-9]+")
 _COMMENT = re.compile(r"[a-z0-9_=;.]*")
+_TRANSACTION = re.compile(r"([0-9]+)\|([^|]*)\|\(?(id_assoc=[0-9]+(?: \|\| id_assoc=[0-9]+)*)\)?\|(.*)")
+_LIMIT = re.compile(r"\b(grp_jobs|grp_jobs_accrue)=([0-9]+|NULL)")
 
 _RESERVATION = "joulebook-power"
 _DRAIN_REASON = "joulebook: over the power cap"
@@ -97,7 +100,11 @@ def _listed(job_id: str) -> list[list[str]]:
 
 
 class GrpJobs(SlurmLever):
-    """A target is CLUSTER/ACCOUNT, CLUSTER/ACCOUNT/USER or CLUSTER/ACCOUNT/USER/PARTITION."""
+    """A target is CLUSTER/ACCOUNT, CLUSTER/ACCOUNT/USER or CLUSTER/ACCOUNT/USER/PARTITION.
+
+    The command that sets a limit of 0 also sets GrpJobsAccrue to what it is already. That changes nothing, and shows in
+    Slurm's log of transactions whose limit it is, even where joulebook and the administrators act as the same user.
+    """
 
     def read(self, targets: Collection[str]) -> dict[str, Position]:
         fields, positions = ("Account", "User", "Partition", "GrpJobs"), {}
@@ -113,9 +120,25 @@ class GrpJobs(SlurmLever):
         return positions
 
     def write(self, moves: Sequence[Move]) -> str | None:
-        return next(filter(None, [self._write(move) for move in moves]), None)
+        accrue: dict[str, str] = {}
+        if any(move.value == NO_JOBS for move in moves):
+            with suppress(JoulebookError):  # The limit matters more than its signature.
+                accrue = self._by_address("GrpJobsAccrue")
+        return next(filter(None, [self._write(move, accrue.get(move.position.address)) for move in moves]), None)
 
-    def _write(self, move: Move) -> str | None:
+    def trace(self, positions: Mapping[str, Position]) -> dict[str, Claim | None]:
+        blocked = {target: one.address for target, one in positions.items() if one.value == NO_JOBS}
+        if not blocked:
+            return {}
+        ids, claims = self._by_address("ID"), _logged_claims(self._cluster)
+        return {target: claims[ids[address]] for target, address in blocked.items() if ids.get(address) in claims}
+
+    def _by_address(self, field: str) -> dict[str, str]:
+        fields = ("Account", "User", "Partition", "Cluster", field)
+        rows = commands.accounting_rows("assoc", f"cluster={self._cluster}", fields=fields)
+        return {"|".join(row[:3]): row[-1] for row in rows}
+
+    def _write(self, move: Move, accrue: str | None) -> str | None:
         if _AMBIGUOUS.search(move.position.address):
             return f"sacctmgr cannot be given the name {printable(move.target)}"
         account, user, partition = move.position.address.split("|")
@@ -124,9 +147,30 @@ class GrpJobs(SlurmLever):
         of_user = ["user", "where", f"name={user}", f"account={account}", f"partition={partition or no_partition}"]
         where = of_user if user else ["account", "where", f"name={account}"]
         limit = -1 if move.value is None else int(move.value)
-        return order(
-            ["sacctmgr", "--immediate", "modify", *where, f"cluster={self._cluster}", "set", f"GrpJobs={limit}"]
-        )
+        values = [f"GrpJobs={limit}"]
+        if move.value == NO_JOBS and accrue is not None:
+            values.append(f"GrpJobsAccrue={int(accrue or -1)}")
+        return order(["sacctmgr", "--immediate", "modify", *where, f"cluster={self._cluster}", "set", *values])
+
+
+def _logged_claims(cluster: str) -> dict[str, Claim | None]:
+    """By the id of each association whose limit joulebook has ever set. None where that is no longer the last word."""
+    claims: dict[str, Claim | None] = {}
+    limits: dict[str, dict[str, str]] = {}
+    words = ["sacctmgr", "--noheader", "--parsable2", "show", "transactions", "format=ID,Cluster,Where,Info"]
+    lines = lines_of([*words, "Action=Add Associations,Modify Associations"])
+    logged = (found for found in map(_TRANSACTION.fullmatch, lines) if found and found[2] == cluster)
+    for transaction in sorted(logged, key=lambda found: int(found[1])):
+        values = dict(_LIMIT.findall(transaction[4]))
+        for association in re.findall("[0-9]+", transaction[3]):
+            before = limits.get(association, {})
+            found = before.get("grp_jobs", "NULL")
+            if transaction[4] == f"grp_jobs=0, grp_jobs_accrue={before.get('grp_jobs_accrue', 'NULL')}":
+                claims[association] = claims.get(association) or Claim(None if found == "NULL" else found, NO_JOBS)
+            elif "grp_jobs" in values and association in claims:
+                claims[association] = None
+            limits[association] = before | values
+    return claims
 
 
 class AdminComments(SlurmLever):

@@ -129,6 +129,14 @@ class Mover:
         if new:
             self._database.write(partial(journal.add_entries, actions=new, state="advised", now_s=self._clock()))
 
+    def putting_back(self, plan: Plan) -> Plan:
+        """Those of its moves that only end a claim."""
+        claims = (
+            self._database.fetch(journal.read_claims, self.name, [move.target for move in plan.moves]) | plan.claims
+        )
+        moves = [move for move in plan.moves if move.target in claims and move.value == claims[move.target].found]
+        return Plan(moves, plan.claims, plan.ended)
+
     def carry_out(self, plan: Plan, outcome: Outcome, stopping: Callable[[], bool]) -> None:
         if plan.claims or plan.ended:
             self._database.write(partial(journal.save_claims, lever=self.name, changed=plan.claims, ended=plan.ended))
@@ -221,6 +229,7 @@ class Controls:
         self.levers, self.offered, self.clock = levers, offered, clock
         self.outcome = Outcome()
         self.failed: set[LeverName] = set()
+        self.lifts = False  # whether a round that only advises still puts back what nothing calls for any more
 
     def mover(self, name: LeverName) -> Mover:
         assert self.levers
@@ -241,6 +250,8 @@ class Controls:
                 self.failed.add(name)
         if acts:
             mover.carry_out(plan, outcome, self._stopping)
+        elif self.lifts:
+            mover.carry_out(mover.putting_back(plan), outcome, self._stopping)
         else:
             outcome.changes += [_change(name, move, "advised") for move in plan.moves]
             if name in STARTING:

@@ -38,6 +38,7 @@ from joulebook.watcher.feedback.outlook import (
     read_outlook,
     replace_file,
 )
+from joulebook.watcher.feedback.reconciling import reconcile
 from joulebook.watcher.following import follow_once
 
 log = logging.getLogger(__name__)
@@ -70,8 +71,11 @@ class Round:
         self._controls = Controls(self._database, self._levers, self._offered, actor, stopping, clock)
         self._outcome, self.failed = self._controls.outcome, self._controls.failed
 
-    def run(self, *, acts: bool, levers: Collection[LeverName] = _LEVERS, stale: bool = False) -> Outcome:
-        """`stale` says that the books are known to be behind, however recent they look."""
+    def run(
+        self, *, acts: bool, levers: Collection[LeverName] = _LEVERS, stale: bool = False, lifts: bool = False
+    ) -> Outcome:
+        """`stale` says that the books are known to be behind, however recent they look. `lifts` is as in `Controls`."""
+        self._controls.lifts = lifts
         with self._database.exclusively(self._site.lock_name("feedback")):
             levers = [name for name in levers if name in self._offered]
             ranking = next((name for name in _RANKING if name in levers), None)
@@ -80,6 +84,8 @@ class Round:
                 outlook = replace(outlook, stale=True)
                 self._controls.note("the books are behind the manager, so no job is held for a budget or moved back.")
             if self._manager and self._levers:
+                with self._controls.part():
+                    reconcile(self._database, self._controls, self._levers.cluster())
                 if "job_limit" in levers:
                     with self._controls.part("job_limit"):
                         self._limit_jobs(self._levers, outlook, acts)
@@ -104,6 +110,8 @@ class Round:
         with self._database.exclusively(self._site.lock_name("feedback")):
             with self._controls.part():
                 stop_admitting(self._books, self._levers.cluster())
+            with self._controls.part():
+                reconcile(self._database, self._controls, self._levers.cluster())
             # A gate cannot be shut again.
             for name in (name for name in _LEVERS if name in self._offered and name != "gate"):
                 with self._controls.part(name):
@@ -242,7 +250,7 @@ def _comment_on(report: JobReport) -> str | None:
 
 
 def round_of_all(books: Books, only: str | None, mode: str, actor: str) -> Outcome:
-    """`mode` is "advise", "apply" or "undo". A manager that fails makes only its own cluster's books stale."""
+    """`mode` is "advise", "lift", "apply" or "undo". A manager that fails makes only its own cluster's books stale."""
     clusters, whole = cluster_managers(books, only), Outcome()
     if mode == "undo":
         for own, manager in clusters:
@@ -266,7 +274,9 @@ def round_of_all(books: Books, only: str | None, mode: str, actor: str) -> Outco
     with suppress(JoulebookError):
         keep_usage(books.database, books.site, time.time())
     for own, manager in clusters:
-        _add(whole, Round(own, manager, actor).run(acts=mode == "apply", stale=own in behind), own)
+        _add(
+            whole, Round(own, manager, actor).run(acts=mode == "apply", stale=own in behind, lifts=mode == "lift"), own
+        )
     return whole
 
 

@@ -79,7 +79,7 @@ def test_an_export_destroys_nothing(db, run, tmp_path):
     Database(tmp_path / "other.db").close()
     for form in ("sqlite", "parquet", "csv"):
         refused = run("export", "--db", db, "--format", form, "-o", tmp_path / "other.db", status=2)
-        assert "is a joulebook database" in refused.err
+        assert "is a database" in refused.err
     assert "-o" in run("export", "--db", db, "--format", "parquet", status=2).err
     (kept := tmp_path / "kept.parquet").write_text("earlier")
     run("export", "--db", tmp_path / "missing.db", "-o", kept, status=1)

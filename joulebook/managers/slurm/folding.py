@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from math import isclose
+from operator import attrgetter
 from sys import intern
 
 from msgspec.structs import replace
@@ -18,9 +19,11 @@ from joulebook.core.steps import (
     without_steps,
 )
 from joulebook.core.units import DAY_S, YEAR_S
+from joulebook.managers.slurm.contradictions import check_against_steps, check_elapsed, fill_from_steps
 from joulebook.managers.slurm.rows import Row
 from joulebook.managers.slurm.values import is_mig
 
+_GPUS = attrgetter("gpus")
 _MOST_HOST_STEPS = 1_000_000
 _TASKS_UNKNOWN = "Its peak memory is unknown, because MaxRSS is one task's and the listing lacks NTasks."
 _ONE_TASK = "Its peak memory is that of one task, since the listing lacks NTasks. If it ran several, multiply by them."
@@ -41,23 +44,32 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
     """`rows` has one job row for each size that the attempt had."""
     first, last = rows[0], rows[-1]
     notes: list[str] = []
+    is_one_size = first is last and last.state != "RESIZING"
+    is_full = last.elapsed_s and last.cpus and last.nodes and last.node_list
+    if is_one_size and steps and (not is_full or (not last.gpus and any(map(_GPUS, steps)))):
+        fill_from_steps(last, steps, notes)
     for row in rows:
         _check_row(row, notes)
+    if is_one_size and last.end_s and last.start_s and last.end_s - last.start_s != last.elapsed_s:
+        check_elapsed(last, notes)
     if last.node_memory_bytes and any(step.step == "batch" and step.cpus == last.cpus for step in steps):
         last.nodes, last.memory_bytes = 1, last.node_memory_bytes  # The script's node has all its CPUs.
     tasks, metered = last.tasks or 0, last.energy_j
-    is_plain = (last.nodes or 1) == 1
+    is_plain, elapsed_s = (last.nodes or 1) == 1, last.elapsed_s
     for step in steps:
         is_plain = is_plain and is_plain_step(
             step.step, step.state, step.total_peak_bytes or step.task_peak_bytes, step.polled
         )
+        if is_one_size and (
+            step.gpus != last.gpus or (step.cpus or 0) > (last.cpus or 0) or (step.elapsed_s or 0) > (elapsed_s or 0)
+        ):
+            check_against_steps(last, step, notes)
         if step.notes:
             notes += step.notes
         metered = metered or step.energy_j
         if step.tasks and step.tasks > tasks and step.step != "extern":
             tasks = step.tasks
     periods: tuple[Period, ...] = ()
-    elapsed_s = last.elapsed_s
     held_s = last.cpus * (elapsed_s + _OVERRUN_S) if last.cpus and elapsed_s is not None else None
     if first is not last:
         periods = _periods(rows)

@@ -13,6 +13,7 @@ from joulebook.core.hostlist import count_hosts
 from joulebook.core.jobs import Request
 from joulebook.io.cells import DateOrderError, TimeReader
 from joulebook.managers.slurm import values
+from joulebook.managers.slurm.contradictions import SLACK_S, disagreement
 from joulebook.managers.slurm.submit_line import script_of, with_submit_line
 from joulebook.managers.slurm.values import CUT, Resources, Usage
 
@@ -83,6 +84,7 @@ _OPTIONAL: dict[str, Callable[[str], Any]] = {
     "reqmem": values.requested_memory,
     "reqtres": values.resources,
     "allocgres": values.generic_resources,
+    "alloccpus": values.count,
     "cputime": values.duration_s,
     "cputimeraw": values.count,
     "totalcpu": values.duration_s,
@@ -144,11 +146,8 @@ class RowReader:
     """Reads rows that have these columns. A row that cannot be read raises ValueError with the reason."""
 
     def __init__(self, columns: Sequence[str], times: TimeReader) -> None:
-        # CPUTime is only their product.
-        has_both_factors = all(set(columns) & either for either in ({"elapsed", "elapsedraw"}, {"ncpus", "alloccpus"}))
-
         def position(column: str) -> int:
-            if _NEEDLESS_BESIDE.get(column) in columns or (column.startswith("cputime") and has_both_factors):
+            if _NEEDLESS_BESIDE.get(column) in columns or (column == "alloccpus" and "ncpus" not in columns):
                 return -1
             present = [name for name in (column, _STAND_INS.get(column)) if name in columns]
             return columns.index(present[0]) if present else -1
@@ -206,7 +205,7 @@ class RowReader:
         except ValueError:
             parsed, notes = self._one_by_one(texts)
         (row,) = self._rows(zip(self._in_order(parsed) + self._texts(cells)))
-        row.notes = notes
+        row.notes += notes
         return row
 
     def _one_by_one(self, texts: Sequence[str]) -> tuple[list[Any], tuple[str, ...]]:
@@ -231,12 +230,28 @@ class RowReader:
         for (
             (job_id, step), submit_s, start_s, end_s,
             state, elapsed_s, raw_elapsed_s, node_list, nodes, cpus, given,
-            exit_code, suspended_s, limit_s, limit_minutes, tasks, asked_cpus, asked_memory, asked, gres,
+            exit_code, suspended_s, limit_s, limit_minutes, tasks, asked_cpus, asked_memory, asked, gres, alloc_cpus,
             held_s, raw_held_s, cpu_time_s, user_s, system_s, mean_cpu_s, least_cpu_s,
             task_peak_bytes, mean_peak_bytes, written_bytes, used, raw_energy_j, energy_j,
             raw_id, sluid, cluster, user, account, partition, name, submit_line, comment,
         ) in zip(*columns):  # fmt: skip
             step, given, used = step or None, given or _NO_RESOURCES, used or _NO_USAGE
+            doubts: tuple[str, ...] = ()
+            if step is None and (
+                (held_s := raw_held_s or held_s) not in (None, (cpus or 0) * (raw_elapsed_s or elapsed_s or 0))
+                or (alloc_cpus and alloc_cpus != cpus)
+                or (raw_elapsed_s and elapsed_s and raw_elapsed_s != elapsed_s)
+                or (cpus and given.cpus and cpus != given.cpus)
+                or (nodes and given.nodes and nodes != given.nodes)
+            ):
+                held_cpus, ran_s = cpus or given.cpus or 0, raw_elapsed_s or elapsed_s or 0
+                doubts = disagreement(
+                    ("ElapsedRaw", raw_elapsed_s, "Elapsed", elapsed_s, SLACK_S),
+                    ("the job's count of CPUs", cpus, "AllocTRES", given.cpus, 0),
+                    ("NCPUS", cpus, "AllocCPUS", alloc_cpus, 0),
+                    ("AllocTRES", given.nodes, "NNodes", nodes, 0),
+                    ("Elapsed times CPUs", ran_s * held_cpus, "CPUTime", held_s, SLACK_S * held_cpus),
+                )
             if raw_elapsed_s is not None:
                 elapsed_s = float(raw_elapsed_s)
             if start_s and is_local and (end_s != start_s + (elapsed_s or 0) or start_s < (submit_s or 0)):
@@ -263,8 +278,10 @@ class RowReader:
             nodes = given.nodes or nodes or (_count_hosts(node_list) if node_list else None)
             memory_bytes, gpus, gpu_type = given.memory_bytes, given.gpus, given.gpu_type
             if step is None:
+                if node_list and (nodes != 1 or "[" in node_list or "," in node_list):
+                    doubts += disagreement(("the count of nodes", nodes, "NodeList", _count_hosts(node_list), 0))
                 asked = asked or _NO_RESOURCES
-                if held_s := raw_held_s or held_s:
+                if held_s:
                     cpus = cpus or (round(held_s / elapsed_s) if elapsed_s else None)
                     elapsed_s = held_s / cpus if elapsed_s is None and cpus else elapsed_s
                 cpus = cpus or asked_cpus or asked.cpus
@@ -329,6 +346,8 @@ class RowReader:
             if submit_line and step is None:
                 row.script = script_of(submit_line)
                 row.request = with_submit_line(row.request, submit_line, cpus, nodes)
+            if doubts:
+                row.notes = doubts
             if comment:
                 row.comment = green_words(comment)
             rows.append(row)

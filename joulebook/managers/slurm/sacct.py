@@ -15,7 +15,7 @@ from joulebook.core.units import DAY_S, HOUR_S, highest
 from joulebook.core.zones import utc_text
 from joulebook.io.inputs import decode, head
 from joulebook.managers.protocol import ReadOptions, Source
-from joulebook.managers.slurm import columns
+from joulebook.managers.slurm import columns, contradictions
 from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, secret_delimiter, text_of
 from joulebook.managers.slurm.folding import fold
 from joulebook.managers.slurm.json_dump import JsonDump, is_json
@@ -282,4 +282,5 @@ def read_dumps(sources: Sequence[Source], options: ReadOptions) -> Listing:
             raise InputError(f"{source.name} has no job that sacct --json would write: {dump.skipped[0].reason}")
         listing.skipped.extend(dump.skipped)
         listing.notes.extend(note for note in dict.fromkeys(dump.notes) if note not in listing.notes)
-    return replace(listing, jobs=ledger.jobs())
+    jobs = ledger.jobs()
+    return replace(listing, jobs=jobs, notes=[*listing.notes, *contradictions.summary(jobs)])

@@ -10,6 +10,7 @@ from joulebook.core.jobs import Skipped
 from joulebook.io.cells import DateOrderError, TimeReader
 from joulebook.io.inputs import head, text_lines
 from joulebook.io.tables import MAX_TITLE_LINES, Rows, header_key, is_workbook, split_quoted, workbook_sheets
+from joulebook.managers.foreign import refuse_foreign_lines, refuse_foreign_titles
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import columns as sacct
 from joulebook.managers.slurm import layouts
@@ -134,6 +135,10 @@ class TextDump:
     def _from_lines(self, lines: Lines) -> Iterator[_Record]:
         top = lines.peek(MAX_TITLE_LINES)
         texts = [text for _, text in top if not layouts.is_not_data(text, "|")]
+        if len(texts) <= 1:  # A header at most.
+            for number, text in top:
+                if text.startswith(("sacct: error", "sacct: fatal")):
+                    self._skip(number, text[:200])
         if not texts:
             self.notes.append(f"{self._source.name} is empty.")
             return
@@ -144,6 +149,7 @@ class TextDump:
             layout = layouts.guess_layout(above, self._named)
         if layout is None:
             if header_at is None:
+                refuse_foreign_lines(self._source.name, "\n".join(texts))
                 raise self._no_header(texts[0])
             for _ in range(header_at + 1):
                 lines.take()
@@ -179,6 +185,7 @@ class TextDump:
                 layout, reader = joined, self._reader(joined.columns)
 
     def _reader(self, columns: list[str]) -> RowReader:
+        refuse_foreign_titles(self._source.name, columns)
         has = set(columns)
         lacking = []
         if has.isdisjoint({"elapsed", "elapsedraw", "cputime", "cputimeraw"}) and not has >= {"start", "end"}:

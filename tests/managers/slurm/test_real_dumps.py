@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from msgspec.structs import replace
 
+from joulebook.core.errors import InputError
 from tests.support.needs import shared
 from tests.support.slurm_dumps import read, read_file
 
@@ -178,7 +179,6 @@ def test_metas_records_with_line_breaks(name):
     [
         ("meta-gcm/sample-sacct-output-invalid-utf8.txt", 4, 0),
         ("meta-gcm/sample-sacct-output-midnight-edge-case.txt", 306, 0),
-        ("meta-gcm/sample-sacct-output-with-invalid-lines.txt", 0, 1),
         ("meta-gcm/sample-sacct-output.txt", 1, 0),
         ("meta-gcm/sample-sacct-running-output.txt", 1, 0),
         ("slurm2sql-aalto/test-data1.csv", 2, 0),
@@ -214,3 +214,8 @@ def test_json_from_24_05_to_25_11():
         listing = read(reply)
         expected = [(str(job["job_id"]), job["state"]["current"][0]) for job in json.loads(reply)["jobs"]]
         assert ([(job.raw_id, job.state) for job in listing.jobs], listing.skipped) == (expected, [])
+
+
+def test_a_dump_whose_only_row_is_invalid_is_refused():
+    with pytest.raises(InputError, match="Line 2 was skipped: it has 93 fields where 109"):
+        read_file(shared("data/sacct/meta-gcm/sample-sacct-output-with-invalid-lines.txt"))

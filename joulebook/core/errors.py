@@ -19,6 +19,10 @@ class NotFoundError(JoulebookError):
     """What was named does not exist."""
 
 
+class StaleError(JoulebookError):
+    """The stored figures rest on earlier settings."""
+
+
 class UsageError(JoulebookError):
     """The command line is wrong."""
 

@@ -6,6 +6,7 @@ import re
 import stat
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote
 
 from joulebook.core.errors import SettingsError, UsageError
 
@@ -68,6 +69,13 @@ def shown_location(location: str) -> str:
         return location
     parts = _parts(location)
     return f"postgresql://{parts['user'] + '@' if parts['user'] else ''}{parts['place']}"
+
+
+def without_password(url: str) -> str:
+    """With its other parameters, which it may need to reach the server."""
+    given = _parts(url)["rest"].partition("?")[2].split("&")
+    kept = "&".join(one for one in given if one and "password" not in unquote(one.partition("=")[0]).lower())
+    return shown_location(url) + (kept and f"?{kept}")
 
 
 def _parts(location: str) -> re.Match[str]:

@@ -57,7 +57,7 @@ class Database:
         """`location` is a path or a URL. A database of an older format is migrated."""
         self._wake_ups: dict[str, threading.Event] = {}
         self._backend = open_backend(str(location), create, password, lambda work: self.wake_up(work).set())
-        self.name = self._backend.name
+        self.location, self.name = str(location), self._backend.name
         self.path = self._backend.path if isinstance(self._backend, SqliteFile) else None
         self._held = _Held()
         self._serial = _Writer(self._backend, parallel=False)

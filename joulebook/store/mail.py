@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, select
 from joulebook.core.jobs import JobQuery
 from joulebook.reports.mail.records import Period, UserReport
 from joulebook.store import sql
+from joulebook.store.outdated import count_stale_days
 from joulebook.store.schema.jobs import jobs, stale_jobs
 from joulebook.store.schema.messages import kept_reports, link_secret, outbox, unsubscribed
 from joulebook.store.summaries import StoredReport, job_conditions, read_reports
@@ -151,6 +152,8 @@ def jobs_of(connection: Connection, user: str | None, since_s: int, until_s: int
 
 
 def awaits_totals(connection: Connection, period: Period) -> bool:
-    """Whether a job that ended in the period has yet to be summed up."""
+    """Whether a job that ended in the period has yet to be summed up, or the books to follow the settings."""
+    if count_stale_days(connection):
+        return True
     ended = jobs.c.last_s.between(period.since_s, period.until_s)
     return sql.has_rows(connection, jobs.c.id.in_(select(stale_jobs.c.job_row)), ended)

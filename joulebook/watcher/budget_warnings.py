@@ -16,6 +16,7 @@ from joulebook.reports.budgets import entry_row, shown_time
 from joulebook.reports.templating import Letter, letter
 from joulebook.store.budgets import note_warning, warnings_given
 from joulebook.store.database import Database
+from joulebook.store.outdated import count_stale_days
 from joulebook.watcher.mail.outbox import enqueue
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ def warn_of_budgets(database: Database, site: Site, now_s: float) -> int:
     """Returns how many budgets it warned of. Of thresholds that were passed together, only the highest is told."""
     settings, due = site.settings, []
     with database.read() as connection:
+        if count_stale_days(connection):
+            return 0
         standing, given = StoredBudgets(connection, site, now_s), warnings_given(connection, now_s)
         for state in standing.in_force():
             threshold = reached(state.used_share, settings.budgets.warn_at)

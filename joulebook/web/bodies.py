@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from joulebook.core.errors import InputError, JoulebookError, NotFoundError, SettingsError, UsageError
+from joulebook.core.errors import InputError, JoulebookError, NotFoundError, SettingsError, StaleError, UsageError
 from joulebook.core.text import encodable
 from joulebook.core.units import MIB
 from joulebook.core.wire import PROBLEM_TYPE, Problem
@@ -101,6 +101,8 @@ def _status_and_detail(error: Exception) -> tuple[int, str]:
         return 422, "; ".join(map(_invalid_field, error.errors()))
     if isinstance(error, NotFoundError):
         return 404, str(error)
+    if isinstance(error, StaleError):
+        return 503, str(error)
     if isinstance(error, StoreError):
         return 507 if isinstance(error, DiskFullError) else 503, str(error)
     if isinstance(error, InputError | UsageError) and not isinstance(error, SettingsError):

@@ -19,6 +19,7 @@ from joulebook.core.zones import utc_moment
 from joulebook.io.files import replacing
 from joulebook.store import journal
 from joulebook.store.admission import read_verdicts
+from joulebook.store.outdated import count_stale_days
 from joulebook.store.schema.jobs import NO_SUBMIT_MS
 from joulebook.store.sql import read_note
 from joulebook.watcher.following import PLACE_NOTE, Place
@@ -49,8 +50,8 @@ def read_outlook(
 def freshness(
     connection: Connection, site: Site, now_s: float, cluster: str | None = None
 ) -> tuple[float | None, bool]:
-    """How far the manager has been followed, and whether that is too long ago."""
-    own = cluster or site.cluster
+    """How far the manager has been followed, and whether that is too long ago or the settings have changed."""
+    own, is_reworking = cluster or site.cluster, count_stale_days(connection) > 0
     if own is None:
         notes = journal.notes_starting(connection, PLACE_NOTE)
     else:
@@ -58,8 +59,8 @@ def freshness(
     as_of_s = max((msgspec.json.decode(note, type=Place).read_until_s for note in notes), default=None)
     if as_of_s is None:
         # Imported books have no age, and serve a feed. A cluster that was never followed is not acted against.
-        return None, cluster is not None
-    return as_of_s, abs(now_s - as_of_s) > site.settings.feedback.max_age_minutes * 60
+        return None, is_reworking or cluster is not None
+    return as_of_s, is_reworking or abs(now_s - as_of_s) > site.settings.feedback.max_age_minutes * 60
 
 
 def current_waits(connection: Connection, cluster: str, settings: Settings, now_s: float) -> dict[str, Waiting]:

@@ -25,6 +25,7 @@ from joulebook.managers.levers import Levers
 from joulebook.managers.protocol import Manager
 from joulebook.reports.priority import submission_notices
 from joulebook.store import journal
+from joulebook.store.outdated import count_stale_days
 from joulebook.store.power import standing_caps
 from joulebook.store.summaries import reports_by_row
 from joulebook.watcher.admission.inputs import admits_under_caps, carbon_forecast
@@ -82,7 +83,8 @@ class Round:
             outlook, has_shares = self._outlook(bool(self._table.priority_file or ranking or self._admits()))
             if outlook.stale or stale:
                 outlook = replace(outlook, stale=True)
-                self._controls.note("the books are behind the manager, so no job is held for a budget or moved back.")
+                behind = "the settings" if self._database.fetch(count_stale_days) else "the manager"
+                self._controls.note(f"the books are behind {behind}, so no job is held for a budget or moved back.")
             if self._manager and self._levers:
                 with self._controls.part():
                     reconcile(self._database, self._controls, self._levers.cluster())

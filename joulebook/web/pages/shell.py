@@ -17,6 +17,7 @@ from joulebook import __version__
 from joulebook.core.errors import JoulebookError
 from joulebook.core.wire import Problem
 from joulebook.reports.templating import html_environment
+from joulebook.store.outdated import count_stale_days
 from joulebook.store.sql import read_note
 from joulebook.web.bodies import RefusalError, problem_response
 from joulebook.web.pages import page_modules
@@ -38,8 +39,9 @@ def page(request: Request, template: str, **values: Any) -> HTMLResponse:
     books = request.app.state.context.books
     try:
         simulated = books.database.fetch(read_note, "simulated")
+        stale_days = books.database.fetch(count_stale_days)
     except JoulebookError:  # the page may be the one that reports this
-        simulated = None
+        simulated, stale_days = None, 0
     path = (request.scope.get("raw_path") or request.scope["path"].encode()).decode("latin-1").partition("?")[0]
     caller = values.setdefault("caller", None)
     shared = {
@@ -48,6 +50,7 @@ def page(request: Request, template: str, **values: Any) -> HTMLResponse:
         "navigation": _navigation(),
         "is_admin": caller is not None and caller.role == "admin",
         "simulated": simulated,
+        "stale_days": stale_days,
         "zone": books.site.settings.zone,
     }
     text = _environment().get_template(f"web/{template}").render(shared | values)

@@ -1,0 +1,125 @@
+"""Keeps what the books are worked out with, and the days that have yet to follow it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import Connection, select, union
+
+from joulebook.analyzer.footprint import Footprint
+from joulebook.core.units import DAY_S, HOUR_S
+from joulebook.store import sql
+from joulebook.store.dashboard import HOLDERS, Holder, footprints
+from joulebook.store.schema.base import notes
+from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups, stale_days, stale_jobs, unsampled_idle_days
+from joulebook.store.schema.ledger import CHARGES_EXPIRED, node_days, stale_node_days, stale_slots
+from joulebook.store.schema.samples import nodes
+
+BASIS_NOTE, SERIES_NOTE = "books_basis", "books_series:"
+_DAYS_NOTE, _SERIAL_NOTE = "outdated_days", "outdated_serial"
+_BEFORE_NOTE = "figures_before_recompute"
+_DayFigures = list[tuple[Holder, int, Footprint]]
+
+# Stands for a day, for the jobs that have no times. They take the latest of all that is dated.
+UNDATED_S = OPEN_END_S
+
+
+class Need(Struct, frozen=True, array_like=True):
+    """What a day has to have worked out again, beside its sums."""
+
+    charges: bool = False
+    carbon: bool = False  # its intensities have changed
+    is_stale: bool = True  # False where its figures may be given meanwhile
+    serial: int = 0  # tells a later need from one that is being met
+
+
+def read_outdated(connection: Connection) -> dict[int, Need]:
+    return msgspec.json.decode(sql.read_note(connection, _DAYS_NOTE) or "{}", type=dict[int, Need])
+
+
+def count_stale_days(connection: Connection) -> int:
+    """How many are known to rest on earlier settings."""
+    return sum(need.is_stale for need in read_outdated(connection).values())
+
+
+def write_outdated(connection: Connection, days: Mapping[int, Need]) -> None:
+    sql.write_note(connection, _DAYS_NOTE, msgspec.json.encode(days).decode())
+
+
+def add_outdated(connection: Connection, needs: Iterable[tuple[int, Need]]) -> None:
+    days, serial = read_outdated(connection), sql.raise_version(connection, _SERIAL_NOTE)
+    for day_s, new in needs:
+        old = days.get(day_s, new)
+        days[day_s] = Need(old.charges or new.charges, old.carbon or new.carbon, old.is_stale or new.is_stale, serial)
+    write_outdated(connection, days)
+
+
+def forget_outdated(connection: Connection, met: Mapping[int, Need]) -> None:
+    days = read_outdated(connection)
+    write_outdated(connection, {day_s: need for day_s, need in days.items() if met.get(day_s) != need})
+
+
+def replace_series(connection: Connection, keys: Iterable[str], changed: Mapping[str, str]) -> None:
+    """Keeps those of `keys` alone."""
+    others = notes.c.name.startswith(SERIES_NOTE), notes.c.name.not_in([SERIES_NOTE + key for key in keys])
+    connection.execute(notes.delete().where(*others))
+    for key, packed in changed.items():
+        sql.write_note(connection, SERIES_NOTE + key, packed)
+
+
+def stored_days(connection: Connection, since_s: int = -OPEN_END_S, until_s: int = OPEN_END_S) -> list[int]:
+    """Those that start in that time, in order. A time without an end takes in the jobs without times."""
+    tables = (rollups, unsampled_idle_days, node_days, stale_days, stale_node_days)
+    each = (select(table.c.day_s).where(sql.during(table.c.day_s, since_s, until_s)).distinct() for table in tables)
+    undated = until_s >= OPEN_END_S and sql.has_rows(connection, jobs.c.last_s.is_(None))
+    return sorted(connection.scalars(union(*each))) + [UNDATED_S] * undated
+
+
+def has_books(connection: Connection, cluster: str) -> bool:
+    return any(sql.has_rows(connection, table.c.cluster == cluster) for table in (nodes, rollups))
+
+
+def has_stale_slots(connection: Connection, first_day_s: int, last_day_s: int) -> bool:
+    return sql.has_rows(connection, sql.during(stale_slots.c.slot_s, first_day_s, last_day_s + DAY_S + HOUR_S))
+
+
+def mark_day_stale(connection: Connection, day_s: int) -> None:
+    """Even one without jobs, which has idle energy."""
+    sql.insert_new(connection, stale_days, [{"day_s": day_s}])
+
+
+def mark_undated_jobs_stale(connection: Connection) -> None:
+    undated = select(jobs.c.id).where(jobs.c.last_s.is_(None), jobs.c.record.is_not(None))
+    sql.insert_selected(connection, stale_jobs, undated)
+
+
+def expired_node_days(connection: Connection, since_s: int, until_s: int) -> list[tuple[str, dict[str, Any]]]:
+    """Of the days without charges that start in that time: the node's cluster, and the row."""
+    query = select(nodes.c.cluster, node_days).join(nodes, nodes.c.id == node_days.c.node_id)
+    wanted = sql.during(node_days.c.day_s, since_s, until_s), node_days.c.expired >= CHARGES_EXPIRED
+    return [(row[0], dict(zip(node_days.c.keys(), row[1:]))) for row in connection.execute(query.where(*wanted))]
+
+
+def keep_figures_before(connection: Connection, now_s: float) -> _DayFigures:
+    """Each holder's days as they are now, for `recompute` to tell its change from."""
+    figures = [
+        (holder, day_s, drawn)
+        for holder in HOLDERS
+        for (day_s,), drawn in footprints(connection, holder, -OPEN_END_S, OPEN_END_S, ["day_s"]).items()
+        if drawn.energy_j is not None
+    ]
+    sql.write_note(connection, _BEFORE_NOTE, msgspec.json.encode((now_s, figures)).decode())
+    return figures
+
+
+def read_figures_before(connection: Connection, now_s: float) -> _DayFigures | None:
+    """Those of an interrupted run, unless it is so long ago that new jobs would pass for a change."""
+    if (text := sql.read_note(connection, _BEFORE_NOTE)) is None:
+        return None
+    kept_s, figures = msgspec.json.decode(text, type=tuple[float, _DayFigures])
+    return figures if now_s - kept_s < DAY_S or count_stale_days(connection) else None
+
+
+def forget_figures_before(connection: Connection) -> None:
+    connection.execute(notes.delete().where(notes.c.name == _BEFORE_NOTE))

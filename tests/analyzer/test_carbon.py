@@ -227,3 +227,9 @@ def test_a_gap_in_direct_emissions_is_not_filled_with_a_life_cycle_average(saved
     assert (filling("intensity"), filling("direct intensity", "intensity = 30")) == (56, 30)
     settings = settings_of("[carbon]\nprovider = 'rte'\ncountry = 'FR'")
     assert load_intensity(settings, Assumptions(), [(START_S, 12)], "RTE", "direct").average_g_per_kwh == 12
+
+
+def test_two_values_for_one_time_are_not_settled_in_silence(saved):
+    text = two_hours("intensity", 100, 200)
+    assert mentions(loaded(saved(f"{text}{START_S},150\n"))[1], "another value")
+    assert not mentions(loaded(saved(f"{text}{START_S},100\n"))[1], "another value")

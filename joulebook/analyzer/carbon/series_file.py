@@ -95,6 +95,10 @@ def _read(path: Path, settings: Settings, assumptions: Assumptions) -> tuple[lis
         points = _with_repeated_hours(points, times)
         if carbon.timezone is None:
             assumptions.add(f"The times in {name} are in {times.zone}. Set timezone in [carbon] if they are not.")
+    if twice := len({point for point in points if point[1] is not None}) - len(
+        {time_s for time_s, value in points if value is not None}
+    ):
+        assumptions.add(f"{name} gives another value for a time that it has given, {twice:,} in all. The later counts.")
     if columns.basis not in (None, carbon.basis):
         assumptions.add(f"The intensities from {name} are {columns.basis}, although carbon.basis is {carbon.basis}.")
     basis = {"lifecycle": "life-cycle ", "direct": "direct ", None: ""}[columns.basis]

@@ -177,7 +177,7 @@ def test_feedback_ranks_holds_releases_and_undoes(instance, tmp_path, joulebook)
     config, path = tmp_path / "joulebook.toml", tmp_path / "books.db"
     config.write_text(
         'manager = {kind = "flux", labels_enforced = true}\n'
-            'budgets = {when_exhausted = "hold"}\nfeedback = {mode = "apply"}\n'
+        'budgets = {when_exhausted = "hold"}\nfeedback = {mode = "apply"}\n'
         "hardware = [{cores = 2, idle_watts = 100, max_watts = 400}]\n"
     )
     with instance.changed() as state:

@@ -1,6 +1,7 @@
 """`joulebook audit`: do the charges add up to the meters, and is each job there once?"""
 
 import logging
+import resource
 from argparse import ArgumentParser, Namespace
 from math import ceil
 
@@ -18,8 +19,11 @@ from joulebook.core.errors import InputError, UsageError
 from joulebook.core.grouping import gathered
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
+from joulebook.core.units import MIB
 from joulebook.core.zones import utc_text
 from joulebook.managers.protocol import ReadOptions
+
+_LEAST_ADDRESS_BYTES = 320 * MIB
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +42,10 @@ def run(arguments: Namespace, settings: Settings) -> int:
     places_of(arguments, settings).source()
     if arguments.files and period_of(arguments, settings) != (None, None):
         raise UsageError("--since and --until choose a part of a database. A recording is audited whole.")
-    audit = _audit_files(arguments.files, settings) if arguments.files else _audit_stored(arguments, settings)
+    try:
+        audit = _audit_files(arguments.files, settings) if arguments.files else _audit_stored(arguments, settings)
+    except MemoryError:  # Status 1 would say that the books are wrong.
+        raise UsageError("out of memory, so nothing was checked. Audit less at a time, or allow more.") from None
     _write(audit, arguments)
     for wrong in audit.imbalances:
         logger.error(
@@ -60,6 +67,12 @@ def _audit_stored(arguments: Namespace, settings: Settings) -> Audit:
     since_s, until_s = period_of(arguments, settings)
     if places_of(arguments, settings).named_database() is None and not default_database().exists():
         raise UsageError("there is nothing to audit. Name a recording, or a database with --db.")
+    # Short of this, numpy's library of linear algebra ends the process as it is loaded.
+    if 0 <= (allowed := resource.getrlimit(resource.RLIMIT_AS)[0]) < _LEAST_ADDRESS_BYTES:
+        raise UsageError(
+            f"an audit needs {_LEAST_ADDRESS_BYTES // MIB} MiB of address space, and {allowed // MIB} MiB are allowed. "
+            f"Raise the limit with `ulimit -v {_LEAST_ADDRESS_BYTES // 1024}` or more, or run it on another machine."
+        )
     with open_database(arguments, settings) as database, Progress("Checking the charges"):
         from joulebook.books.audit import audit_database
         from joulebook.store.schema.jobs import OPEN_END_S

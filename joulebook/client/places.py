@@ -1,6 +1,7 @@
 """Where the data is: in files, in a database or at a watcher. This needs only the base install."""
 
 import os
+import resource
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
@@ -154,5 +155,8 @@ def default_database() -> Path:
 
 
 def require_server_libraries() -> None:
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        # numpy would take 40 MiB of it for each core, for threads that joulebook has no work for.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not all(map(find_spec, ("sqlalchemy", "numpy"))):
         raise JoulebookError("a database needs the server's libraries. Install joulebook with the extra [server].")

@@ -41,6 +41,7 @@ _ROWS_AT_A_TIME = 2000
 Rows = Sequence[Sequence[Any]]
 
 
+@tidying_up()
 def back_up(location: str | Path, target: Path, password: str | None = None) -> str:
     """Returns the database's name. It is not migrated, so that a copy can be taken before an upgrade."""
     target, started_s = Path(os.path.realpath(target)), time.time()
@@ -109,21 +110,20 @@ def write_copy(source: Connection, name: str, draft: Path) -> None:
 def backup_draft(target: Path) -> Iterator[Path]:
     """An empty file that takes the target's place if the block ends well."""
     draft = draft_beside(target)
-    with tidying_up():
-        try:
-            _check_target(target)
-            with replacing(target, draft=draft, mode=PRIVATE):
-                draft.chmod(PRIVATE)
-                yield draft
-            sync_folder(target.parent)
-        except DiskFullError:
-            raise StoreError(
-                f"{target} cannot be written: its disk is full. Free some space, or name another file."
-            ) from None
-        except OSError as error:
-            raise StoreError(f"{target} cannot be written: {error.strerror}. Name another file.") from None
-        finally:
-            remove_side_files(draft)
+    try:
+        _check_target(target)
+        with replacing(target, draft=draft, mode=PRIVATE):
+            draft.chmod(PRIVATE)
+            yield draft
+        sync_folder(target.parent)
+    except DiskFullError:
+        raise StoreError(
+            f"{target} cannot be written: its disk is full. Free some space, or name another file."
+        ) from None
+    except OSError as error:
+        raise StoreError(f"{target} cannot be written: {error.strerror}. Name another file.") from None
+    finally:
+        remove_side_files(draft)
 
 
 def remove_side_files(draft: Path) -> None:

@@ -1,14 +1,18 @@
 """The disk fills: under SQLite, under PostgreSQL, and under a collector's spool."""
 
+import json
 from contextlib import suppress
 
 import psycopg
+import pytest
 
-from joulebook.store.database import DiskFullError
+from joulebook.books.books import Books
+from joulebook.store.database import Database, DiskFullError
 from joulebook.watcher.service import Task, Timers
 from tests.faults.isolation import isolated, small_disk, use_up_the_log
 from tests.faults.nodes import sampling, simulated_nodes, wait_for_receipts, wait_until_sent
 from tests.faults.watched_site import running_site
+from tests.support import small_site
 from tests.support.postgres import Postgres
 from tests.support.waiting import wait_for
 
@@ -51,6 +55,27 @@ def test_the_disk_fills_under_sqlite(tmp_path, joulebook):
             disk.make_room()
             wait_for_receipts(nodes)
         site.check(nodes, joulebook)
+
+
+@pytest.mark.slow
+@isolated
+def test_a_closed_database_on_a_full_disk_can_be_read_and_copied(tmp_path, joulebook):
+    with small_disk(8) as disk:
+        with Database(disk.path / "site.db") as database:
+            small_site.fill(Books(database, small_site.SETTINGS))
+        (tmp_path / "site.toml").write_text(small_site.TOML)
+        site = ["--db", database.path, "--config", tmp_path / "site.toml"]
+        disk.fill()
+        assert "is full" in joulebook("token", "create", "--role=admin", *site).stderr
+        assert "is full" in joulebook("token", "sign-out", "alice", *site).stderr
+        done = joulebook("report", "--format=json", *site)
+        assert done.returncode == 0 and len(json.loads(done.stdout)["jobs"]) == 2, done.stderr
+        assert joulebook("backup", tmp_path / "copy.db", *site).returncode == 0
+        before = database.path.read_bytes()
+        for words in (("backup", disk.path / "copy.db"), ("restore", tmp_path / "copy.db")):
+            assert "Free some space" in joulebook(*words, *site).stderr
+        assert database.path.read_bytes() == before
+        assert not [*disk.path.glob(".*"), *disk.path.glob("*restoring*"), *disk.path.glob("copy*")]
 
 
 @isolated

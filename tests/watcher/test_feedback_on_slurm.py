@@ -209,6 +209,54 @@ def test_an_account_over_its_budget_waits_while_another_runs_and_starts_after_a_
     assert site.limits() == found
 
 
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_after_a_restore_the_accounts_jobs_run_and_an_administrators_limit_stays(site, is_deleted):
+    def restore(backup):
+        for file in site.folder.glob("joulebook.db*") if is_deleted else ():
+            file.unlink()
+        return json.loads(site.joulebook("restore", site.folder / backup, "--format=json").stdout)
+
+    def held_for_a_budget():
+        wait_for(lambda: "AssocGrpJobsLimit" in site.text("squeue", "-h", "-j", job, "-o", "%r"), "the reason")
+        site.feedback()
+        delays = json.loads(site.joulebook("why", job, "--format=json").stdout)["delays"]
+        return any(delay["cause"] == "budget" and delay["in_force"] for delay in delays)
+
+    modify = [*site.prefix, "sacctmgr", "-i", "modify", "account"]  # as the same user that joulebook is
+    site.lab.run([*modify, "physics", "set", "GrpJobs=40", "GrpJobsAccrue=9"])
+    site.budget(1000)
+    site.joulebook("backup", site.folder / "free.db")
+    site.lab.run([*modify, "biology", "set", "GrpJobs=0"])
+    try:
+        found = site.limits()
+        site.budget(0.000001)
+        site.feedback("--apply")
+        site.joulebook("backup", site.folder / "exhausted.db")
+        job = site.lab.submit("sleep 600", user="alice")
+        site.lab.run(["scontrol", "update", "partition=main", "state=up"])
+        assert held_for_a_budget()
+        restore("exhausted.db")
+        assert held_for_a_budget()
+
+        said = restore("free.db")
+        assert (said["problems"], site.limits()) == ([], found)
+        assert any(note.endswith(": lab/biology") for note in said["notes"]) == is_deleted
+        assert (
+            site.text("sacctmgr", "-nP", "show", "assoc", "account=physics", "user=", "format=GrpJobsAccrue") == "9\n"
+        )
+        wait_for(lambda: job in site.queue("RUNNING"), "the job to start")
+
+        # The other way: the backup has a limit as set that was lifted since.
+        restore("exhausted.db")
+        assert site.limits() == found
+        site.feedback("--apply")
+        assert site.limits() == found.replace("physics|||40", "physics|||0")
+    finally:
+        site.budget(1000)
+        site.feedback("--undo")
+        site.lab.run([*modify, "physics,biology", "set", "GrpJobs=-1", "GrpJobsAccrue=-1"])
+
+
 def test_a_users_limit_is_set_on_each_association_and_put_back(site):
     site.lab.run(["sacctmgr", "-i", "add", "user", "bob", "account=biology", "partition=main", "GrpJobs=3"])
     found = site.limits()

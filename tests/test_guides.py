@@ -40,7 +40,7 @@ def site():
         for block in steps:
             # What the guide asks for in words.
             if block.text.startswith("# node: "):
-                site.copy("node", "etc/joulebook/cert.pem", "etc/joulebook/collector.token")
+                site.copy("node", "etc/joulebook/cert.pem")
             if block.text.startswith("# login: "):
                 site.copy("login", "etc/joulebook/cert.pem", "etc/passwd", "etc/group")
             site.printed[block.text] = site.follow(block)
@@ -116,6 +116,15 @@ def test_an_exhausted_budget_holds_jobs_until_the_undo(site):
     site.shell("head", "root", "sed -i '/^mode/d' /etc/joulebook/config.toml; systemctl restart joulebook-watcher")
     site.shell("head", "joulebook", "joulebook feedback --undo")
     site.lab.wait(job, state="COMPLETED")
+
+
+def test_a_nodes_token_is_for_that_node_alone(site):
+    assert "token for n1." in " ".join(printed_by(site, "--now joulebook-collector").split())
+    tokens = json.loads(site.shell("head", "joulebook", "joulebook token list --format json"))["tokens"]
+    assert [one["nodes"] for one in tokens if one["role"] == "collector"] == site.shell(
+        "head", "root", "sinfo -Nh -o %N | sort -u"
+    ).split()
+    assert site.shell("node", "root", "stat -c '%U %a' /etc/joulebook/collector.token") == "root 600\n"
 
 
 def test_the_collector_is_heard(site):

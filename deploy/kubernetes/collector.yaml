@@ -1,4 +1,8 @@
-# A collector on every node. It needs the secret `collector`: docs/managers.md#installing-in-kubernetes has the steps.
+# A collector on every node. docs/managers.md#installing-in-kubernetes has the steps.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: collector, namespace: joulebook}  # It has no rights in Kubernetes.
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: collector, namespace: joulebook}
@@ -7,6 +11,7 @@ spec:
   template:
     metadata: {labels: {app: joulebook-collector}}
     spec:
+      serviceAccountName: collector
       automountServiceAccountToken: false
       hostPID: true  # A cgroup lists only the processes that its reader can see.
       tolerations: [{operator: Exists}]
@@ -18,7 +23,6 @@ spec:
             - --node=$(NODE)
             - --sys-root=/host/sys
             - --spool=/spool
-            - --watcher=http://watcher.joulebook:9741
             - --token-file=/secret/token
           env:
             - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
@@ -30,15 +34,19 @@ spec:
             runAsUser: 0  # RAPL's counters are root's.
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
             # The two read other users' /proc/PID/io and /proc/PID/environ.
             capabilities: {drop: [ALL], add: [DAC_READ_SEARCH, SYS_PTRACE]}
           volumeMounts:
             - {name: settings, mountPath: /etc/joulebook}
+            - {name: cert, mountPath: /cert}
             - {name: sys, mountPath: /host/sys, readOnly: true}
             - {name: spool, mountPath: /spool}
             - {name: token, mountPath: /secret}
       volumes:
         - {name: settings, configMap: {name: joulebook}}
+        - {name: cert, configMap: {name: watcher-cert}}  # Not the secret, since a node may read all of one that it mounts.
         - {name: sys, hostPath: {path: /sys}}
         - {name: spool, hostPath: {path: /var/lib/joulebook-collector, type: DirectoryOrCreate}}
-        - {name: token, secret: {secretName: collector, defaultMode: 0400}}
+        # Kubernetes writes the pod's node into this token, and the watcher takes it for that node alone.
+        - {name: token, projected: {defaultMode: 0400, sources: [{serviceAccountToken: {audience: joulebook, path: token}}]}}

@@ -1,4 +1,5 @@
-# The watcher, and the rights that it needs. docs/managers.md#installing-in-kubernetes has the steps.
+# The watcher, with the rights to read and advise. It needs the secret `watcher-tls` and the config map `watcher-cert`:
+# docs/managers.md#installing-in-kubernetes has the steps.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -15,8 +16,8 @@ metadata: {name: joulebook-watcher}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes, namespaces], verbs: [list]}
-  # For lifting gates. Leave it out where joulebook only advises: it also allows changing a pod's image.
-  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # This only asks whose a token is, which tells the watcher a collector's node. It stores nothing.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -32,8 +33,17 @@ data:
     [manager]
     kind = "kubernetes"
 
+    [managers.kubernetes]
+    collector_account = "joulebook:collector"
+
     [store]
     db = "/var/lib/joulebook/joulebook.db"
+
+    [watcher]
+    url = "https://watcher.joulebook:9741"
+    tls_cert_file = "/cert/tls.crt"
+    tls_key_file = "/key/tls.key"
+    ca_file = "/cert/tls.crt"
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -54,21 +64,30 @@ spec:
     spec:
       serviceAccountName: watcher
       securityContext:
-        {runAsNonRoot: true, runAsUser: 9741, runAsGroup: 9741, fsGroup: 9741, seccompProfile: {type: RuntimeDefault}}
+        runAsNonRoot: true
+        runAsUser: 9741
+        runAsGroup: 9741
+        fsGroup: 9741
+        fsGroupChangePolicy: OnRootMismatch  # Otherwise each start would open the database to the group.
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: watcher
           image: joulebook
           args: [serve, --listen, "0.0.0.0:9741"]
-          ports: [{name: http, containerPort: 9741}]
-          readinessProbe: {httpGet: {path: /healthz, port: http}}
+          ports: [{name: https, containerPort: 9741}]
+          readinessProbe: {httpGet: {path: /healthz, port: https, scheme: HTTPS}}
           resources: {requests: {cpu: 500m, memory: 512Mi}}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: settings, mountPath: /etc/joulebook}
+            - {name: cert, mountPath: /cert}
+            - {name: key, mountPath: /key}
             - {name: data, mountPath: /var/lib/joulebook}
             - {name: scratch, mountPath: /tmp}
       volumes:
         - {name: settings, configMap: {name: joulebook}}
+        - {name: cert, configMap: {name: watcher-cert}}
+        - {name: key, secret: {secretName: watcher-tls, defaultMode: 0440}}
         - {name: data, persistentVolumeClaim: {claimName: joulebook}}
         - {name: scratch, emptyDir: {}}
 ---
@@ -77,4 +96,4 @@ kind: Service
 metadata: {name: watcher, namespace: joulebook}
 spec:
   selector: {app: joulebook-watcher}
-  ports: [{name: http, port: 9741}]
+  ports: [{name: https, port: 9741}]

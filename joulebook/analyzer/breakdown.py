@@ -1,6 +1,6 @@
 """Finds which jobs ran inside which, and divides the energy of the outermost, which is charged, among them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from joulebook.core.grouping import gathered, grouped
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.parts import HYPERQUEUE, TASK_SEPARATOR, UNNAMED_TASKS, WORKERS, Breakdown, Part, PartUse
 from joulebook.core.results import Basis, Energy, JobReport
-from joulebook.core.units import HOUR_S
+from joulebook.core.units import HOUR_S, known_sum
 
 # One listing gives a time in whole seconds and another does not.
 _SAME_SUBMIT_S = 1.0
@@ -122,6 +122,37 @@ def inner_report(job: Job, outermost: JobReport, nesting: Nesting) -> JobReport:
     figures = {name: getattr(outermost, name) for name in ("facility_energy_j", "co2e_g", "embodied_co2e_g", "cost")}
     report = replace(report, energy=energy, **{name: value and value * share for name, value in figures.items()})
     return with_breakdowns(report, nesting)
+
+
+def without_others(report: JobReport, nesting: Nesting, may_see: Callable[[str | None, str | None], bool]) -> JobReport:
+    """The inner jobs whose user and account the reader may not see become one part, which names none of them."""
+    hidden = {job.id for job in _unseen(report.job, nesting, may_see)}
+
+    def shown(parts: Sequence[Part]) -> tuple[Part, ...]:
+        kept = [replace(part, parts=shown(part.parts)) for part in parts if part.id not in hidden]
+        if others := [part for part in parts if part.id in hidden]:
+            energy_j = known_sum(part.energy_j for part in others)
+            kept.insert(sum(part.id is not None for part in kept), Part(kind="others", energy_j=energy_j))
+        return tuple(kept)
+
+    if not hidden:
+        return report
+    job = replace(report.job, parts=tuple(use for use in report.job.parts if use.id not in hidden))
+    return replace(report, job=job, breakdowns=tuple(replace(one, parts=shown(one.parts)) for one in report.breakdowns))
+
+
+def _unseen(outer: Job, nesting: Nesting, may_see: Callable[[str | None, str | None], bool]) -> Iterator[Job]:
+    for job in nesting.within(outer):
+        # HyperQueue names no user, and Flux's journal only a number. Such a job is its allocation's.
+        user = (
+            outer.user
+            if job.user is None or (job.user.isdecimal() and not (outer.user or "").isdecimal())
+            else job.user
+        )
+        job_as_owned = replace(job, user=user, account=job.account or (outer.account if user == outer.user else None))
+        if not may_see(job_as_owned.user, job_as_owned.account):
+            yield job
+        yield from _unseen(job_as_owned, nesting, may_see)
 
 
 def walk(parts: Iterable[Part], owner: str) -> Iterator[tuple[str, Part]]:

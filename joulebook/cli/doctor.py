@@ -29,7 +29,7 @@ from joulebook.collector.sampler import Sampler, SensorState
 from joulebook.collector.sensors.protocol import GpuDevice, Readings
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
 from joulebook.core.grouping import gathered, grouped
-from joulebook.core.hostlist import fold_hosts
+from joulebook.core.hostlist import expand_hosts, fold_hosts
 from joulebook.core.jobs import Listing
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.plugins import check_plugin_names
@@ -39,7 +39,7 @@ from joulebook.core.settings import Settings
 from joulebook.core.settings.collector import Kind
 from joulebook.core.text import printable
 from joulebook.core.units import GIB
-from joulebook.core.wire import NodeStatus, skew_in_words
+from joulebook.core.wire import SENDER_PATH, NodeStatus, Sender, skew_in_words
 from joulebook.io.remote import WatcherError
 from joulebook.managers.lookup import local_manager, manager_named, manager_names
 from joulebook.managers.protocol import Abilities, Manager
@@ -254,8 +254,7 @@ def _node_checks(source: str, places: Places, cluster: str | None) -> list[Check
             listed = client.nodes()
     except JoulebookError as error:
         if isinstance(error, WatcherError) and error.problem.status == 403 and "collector" in error.problem.detail:
-            detail = f"{places.shown_source()} knows this collector's token, which may not list the nodes."
-            return [Check("cluster", source, "ok", detail)]
+            return [_token_check(places)]
         # The site's settings reach machines and users that have no access to what they name.
         was_asked_for = places.db or places.watcher
         return [Check("cluster", source, "error" if was_asked_for else "missing", _sentence(str(error)))]
@@ -279,6 +278,20 @@ def _node_checks(source: str, places: Places, cluster: str | None) -> list[Check
         remedy = "Synchronise the clocks, as with chrony. Samples are matched to jobs and intensities by time."
         checks.append(Check("cluster", "clocks", "error", _clocks(wrong), remedy))
     return checks
+
+
+def _token_check(places: Places) -> Check:
+    node = places.settings.collector.node or host_name()
+    with closing(places.connect_to_watcher(10)) as client:
+        sender: Sender = client.get(SENDER_PATH, Sender)
+    nodes = sender.nodes
+    detail = f"{client.server} takes this collector's token for {printable(nodes or 'any node')}"
+    remedy = f"Give this node its own, from: joulebook token create --role collector --nodes {node}"
+    if nodes is None:
+        return Check("cluster", "watcher", "missing", f"{detail}, so this node can speak for the others.", remedy)
+    if node not in expand_hosts(nodes):
+        return Check("cluster", "watcher", "error", f"{detail}, and this is {node}.", remedy)
+    return Check("cluster", "watcher", "ok", f"{detail}.")
 
 
 def _names(nodes: list[NodeStatus]) -> str:

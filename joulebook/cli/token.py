@@ -25,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--role", choices=ROLES, required=True, help="what it may do")
     add("--user", metavar="U", help="whose it is; a user's token sees this user's jobs")
     add("--nodes", metavar="HOSTLIST", help="the only nodes that a collector's token may send for, as in n[01-16]")
+    add("--per-node", action="store_true", help="make one for each of --nodes, and print lines of NODE TOKEN")
     add("--cluster", metavar="NAME", help="the only cluster that a collector's token may send for")
     add("--expires", metavar="WHEN", help="as in 12h, 90d or 2027-03-01 (default: never)")
 
@@ -46,6 +47,8 @@ def _create(arguments: Namespace, settings: Settings) -> None:
         raise UsageError(f"--user {user!r} is not a user's name.")
     if nodes is not None:
         _check_nodes(nodes, role)
+    elif arguments.per_node:
+        raise UsageError("--per-node needs the nodes. Name them with --nodes, as in n[01-16].")
     if (cluster := arguments.cluster) is not None:
         if role != "collector":
             raise UsageError("--cluster is for a token with --role collector.")
@@ -54,8 +57,17 @@ def _create(arguments: Namespace, settings: Settings) -> None:
     with open_database(arguments, settings, create=True) as database:
         from joulebook.store.tokens import create_token
 
-        create = partial(create_token, role=role, now_s=now_s, user=user, nodes=nodes, cluster=cluster)
-        print(database.write(partial(create, expires_s=expires_s)))
+        listed = user if role == "admin" and user in settings.web.admins else None
+        create = partial(
+            create_token, role=role, now_s=now_s, user=user, cluster=cluster, expires_s=expires_s, listed_admin=listed
+        )
+        if arguments.per_node:
+            names = dict.fromkeys(expand_hosts(nodes))
+            print(*database.write(lambda into: [f"{name} {create(into, nodes=name)}" for name in names]), sep="\n")
+        else:
+            print(database.write(partial(create, nodes=nodes)))
+    if role == "collector" and nodes is None:
+        say("this token may send for any node. To give each node its own, add --nodes HOSTLIST --per-node.")
 
 
 def _check_nodes(nodes: str, role: str) -> None:

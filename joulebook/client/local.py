@@ -170,7 +170,9 @@ class LocalClient:
 
         if (user := user or self._user) is None:
             raise UsageError(f"uid {os.getuid()} has no name here. Name the user with --user.")
-        grant, web, watcher = Grant("admin" if as_admin else "user", user), self._settings.web, self._settings.watcher
+        web, watcher = self._settings.web, self._settings.watcher
+        listed = next((name for name in (as_admin and user, self._user) if name and name in web.admins), None)
+        grant = Grant("admin" if as_admin else "user", user, listed_admin=listed)
         served = self._database.fetch(served_url)
         # A database that is named by hand may not be that of the site's watcher.
         of_site = web.url or watcher.url

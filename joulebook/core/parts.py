@@ -12,7 +12,7 @@ TASK_SEPARATOR = "/"
 WORKERS = "workers"  # In a sample, the time for which one was alive. In the books, what they held with no task on it.
 UNNAMED_TASKS = "unnamed"  # tasks that no sample saw, or whose job came past the limit on names
 
-PartKind = Literal["job", "task", "unnamed", "idle", "rest"]
+PartKind = Literal["job", "task", "others", "unnamed", "idle", "rest"]
 
 
 class PartUse(Struct, frozen=True, gc=False, array_like=True):

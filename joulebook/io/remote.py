@@ -1,5 +1,6 @@
 """A client of the watcher's API, for the collector and the commands."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,7 +57,6 @@ class WatcherClient:
         self.server = self._http.server
         self._token_file = token_file
         self._token = self._read_token()
-        self._token_was_refused = False
 
     def get(self, path: str, kind: type[Record] | Any = Any, parameters: Parameters | None = None) -> Record:
         """The JSON at a path such as /api/v1/nodes, as that kind of record."""
@@ -66,7 +66,8 @@ class WatcherClient:
         self, method: str, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
     ) -> Reply:
         """Raises WatcherError for a reply that is no success, and HttpError where none came."""
-        if self._token_was_refused:  # The file may have been given a new one.
+        # The file may have been given a new one, as Kubernetes does every hour. A pipe can be read only once.
+        if not isinstance(self._token_file, ByMunge) and os.path.isfile(self._token_file):
             self._token = self._read_token()
         proof = self._token.authorization(method, path) if isinstance(self._token, ByMunge) else f"Bearer {self._token}"
         try:
@@ -74,7 +75,6 @@ class WatcherClient:
         except CertificateError as error:
             advice = "ca_file under [watcher] names the certificate to trust."
             raise CertificateError(f"{str(error).rstrip('.')}. {advice}") from None
-        self._token_was_refused = reply.status in (401, 403)
         if not 200 <= reply.status < 300:
             raise WatcherError(self.server, read_problem(reply.status, reply.body))
         return reply

@@ -19,7 +19,7 @@ from joulebook.core.usage import Activity, Histogram, JobUsage, SystemTime
 from joulebook.reports.table import Column, Kind, Row, Table
 
 MAX_STEP_ROWS = 12
-_PART_LABELS = {"unnamed": "other tasks", "idle": "idle workers", "rest": "the rest"}
+_PART_LABELS = {"others": "other users' jobs", "unnamed": "other tasks", "idle": "idle workers", "rest": "the rest"}
 _MAX_BINS = 7
 _MEMORY_SOURCES = {"samples": "samples", "kernel": "the kernel's mark", None: "accounting"}
 _ALL_NODES = "all nodes"

@@ -11,6 +11,7 @@ from joulebook.core.wire import Role, SignInLink, sign_in_link
 from joulebook.store.schema.site import sessions, tokens
 from joulebook.store.sql import fields_of, has_rows, read_note, write_note
 
+PREFIX = "jb_"
 _URL_NOTE = "served_url"
 
 
@@ -23,6 +24,7 @@ class Token(Struct, frozen=True, gc=False):
     expires_s: int | None
     revoked_s: int | None
     cluster: str | None = None  # the only one that it may send for
+    listed_admin: str | None = None  # It holds only while this user is in `admins`.
 
     def state(self, now_s: float) -> str:
         if self.revoked_s is not None:
@@ -42,11 +44,14 @@ def create_token(
     nodes: str | None = None,
     cluster: str | None = None,
     expires_s: int | None = None,
+    listed_admin: str | None = None,
 ) -> str:
     """Returns the secret, which cannot be had again."""
-    secret = f"jb_{secrets.token_urlsafe(32)}"
+    secret = f"{PREFIX}{secrets.token_urlsafe(32)}"
     row = {"role": role, "user": user, "nodes": nodes, "created_s": int(now_s), "expires_s": expires_s}
-    connection.execute(tokens.insert(), row | {"cluster": cluster, "sha256": hash_of(secret)})
+    connection.execute(
+        tokens.insert(), row | {"cluster": cluster, "listed_admin": listed_admin, "sha256": hash_of(secret)}
+    )
     return secret
 
 
@@ -81,6 +86,7 @@ class Grant(Struct, frozen=True, gc=False):
     role: Role
     user: str | None
     token_id: int | None = None
+    listed_admin: str | None = None  # It holds only while this user is in `admins`.
 
 
 def create_link(connection: Connection, grant: Grant, expires_s: float) -> str:
@@ -114,8 +120,9 @@ def end_session(connection: Connection, secret: str) -> None:
 
 
 def end_sessions_of(connection: Connection, user: str) -> int:
-    """Their unused links too. Returns how many there were."""
-    return connection.execute(sessions.delete().where(sessions.c.user == user)).rowcount
+    """Their unused links too, and those that they opened as someone else. Returns how many there were."""
+    theirs = or_(sessions.c.user == user, sessions.c.listed_admin == user)
+    return connection.execute(sessions.delete().where(theirs)).rowcount
 
 
 def expire_sessions(connection: Connection, now_s: float) -> None:
@@ -140,7 +147,7 @@ def _create(connection: Connection, grant: Grant, expires_s: float, *, is_link: 
 
 def _find(connection: Connection, secret: str, now_s: float, *, is_link: bool) -> Grant | None:
     query = (
-        select(sessions.c.role, sessions.c.user, sessions.c.token_id)
+        select(sessions.c.role, sessions.c.user, sessions.c.token_id, sessions.c.listed_admin)
         .outerjoin(tokens, tokens.c.id == sessions.c.token_id)
         .where(sessions.c.sha256 == hash_of(secret), sessions.c.is_link == is_link, sessions.c.expires_s > int(now_s))
         .where(tokens.c.revoked_s.is_(None), or_(tokens.c.expires_s.is_(None), tokens.c.expires_s > int(now_s)))

@@ -7,6 +7,7 @@ import os
 import pwd
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import lru_cache
 from ipaddress import IPv6Address, ip_address, ip_network
 from typing import Generic, Literal, TypeVar
@@ -18,13 +19,14 @@ from sqlalchemy import Connection
 
 from joulebook.books.books import Books
 from joulebook.client.local import LocalClient
-from joulebook.core.errors import SettingsError
+from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.hostlist import expand_hosts
-from joulebook.core.settings import Settings
+from joulebook.core.settings import Settings, load_settings
 from joulebook.core.wire import USER_NAME, WRONG_NODE, Role
 from joulebook.io import munge
 from joulebook.io.backoff import Seldom
 from joulebook.io.secrets import read_secret
+from joulebook.managers.kubernetes.collectors import collector_checks
 from joulebook.store import tokens
 from joulebook.store.accounts import EVERYTHING, Visibility, overseen_accounts
 from joulebook.store.database import Database
@@ -33,6 +35,8 @@ from joulebook.web.bodies import RefusalError
 
 # A revoked token works for this long at most.
 REVOCATION_DELAY_S = 2.0
+# A pod's token is not asked about again for this long.
+_POD_KNOWN_S = 120
 
 Proof = Literal["token", "munge", "proxy", "session"]
 Value = TypeVar("Value")
@@ -59,6 +63,7 @@ class Caller(Struct, frozen=True, gc=False):
     proof: Proof = "token"
     token_id: int | None = None
     cluster: str | None = None  # the one that it may send for; None: any
+    listed_admin: str | None = None  # the one of `admins` whose rights these are
 
     @property
     def holder(self) -> object:
@@ -83,11 +88,68 @@ class Polled(Generic[Value]):
         return self._value
 
 
+class Admins:
+    """`admins` under [web], as the settings file has it now."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._file, self._names = settings.file, settings.web.admins
+        self._read: tuple[int, ...] | None = None
+
+    def __contains__(self, user: str) -> bool:
+        if self._file is not None and os.path.isfile(self._file):  # A pipe can be read only once.
+            with suppress(FileNotFoundError):  # An editor is replacing it.
+                self._refresh(self._file.stat())
+        return user in self._names
+
+    def still_back(self, held: "Caller | Grant") -> bool:
+        return held.listed_admin is None or held.listed_admin in self
+
+    def _refresh(self, found: os.stat_result) -> None:
+        if (version := (found.st_ino, found.st_ctime_ns, found.st_size)) != self._read:
+            try:
+                self._names = load_settings(self._file).web.admins
+            except SettingsError as error:
+                log.warning("admins under [web] stays as it was: %s", error)
+            self._read = version
+
+
+class _Pods:
+    """Collectors that prove their node with the token that Kubernetes gave their pod."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.checks = collector_checks(settings)
+        self._known: dict[str, tuple[float, Caller]] = {}  # by hash, the oldest first
+        self._asking = asyncio.Lock()
+
+    async def identify(self, secret: str) -> Caller:
+        while self._known and self._known[oldest := next(iter(self._known))][0] < time.monotonic():
+            del self._known[oldest]
+        if known := self._known.get(key := tokens.hash_of(secret)):
+            return known[1]
+        async with self._asking:
+            caller = await asyncio.to_thread(self._ask, secret)
+        self._known.setdefault(key, (time.monotonic() + _POD_KNOWN_S, caller))
+        return caller
+
+    def _ask(self, secret: str) -> Caller:
+        refusal = RefusalError(401, "the token is neither this watcher's, nor that of a pod of collector_account.")
+        for check in self.checks:
+            try:
+                if node := check.node_of(secret):
+                    return Caller("collector", nodes=frozenset([node]), cluster=check.cluster)
+            except JoulebookError as error:
+                check.warn(error)
+                refusal = RefusalError(503, "the watcher cannot ask Kubernetes about the token. Its log says why.")
+        raise refusal
+
+
 class Callers:
     """Remembers the tokens that it has seen, so that a batch costs no query. It lives on the event loop."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
+        self.admins = Admins(settings)
+        self._pods = _Pods(settings)
         self._known: dict[str, tuple[tokens.Token, Caller]] = {}  # by hash
         self._revoked = Polled(database, tokens.revoked_ids, REVOCATION_DELAY_S)
 
@@ -98,6 +160,8 @@ class Callers:
             raise RefusalError(
                 401, "this needs the header Authorization: Bearer TOKEN. `joulebook token create` makes a token."
             )
+        if self._pods.checks and not secret.startswith(tokens.PREFIX):
+            return await self._pods.identify(secret)
         key = tokens.hash_of(secret)
         if key not in self._known:
             self._known[key] = await asyncio.to_thread(self._look_up, secret)
@@ -105,6 +169,8 @@ class Callers:
         state = "revoked" if token.id in await self._revoked.value() else token.state(time.time())
         if state != "valid":
             raise RefusalError(401, f"the token is {state}. `joulebook token create` makes a new one.")
+        if not self.admins.still_back(caller):
+            raise RefusalError(401, f"the token is {caller.listed_admin}'s, who is no longer in admins under [web].")
         return caller
 
     def _look_up(self, secret: str) -> tuple[tokens.Token, Caller]:
@@ -112,7 +178,7 @@ class Callers:
         if token is None:
             raise RefusalError(401, "the token is not one of this watcher's. `joulebook token create` makes one.")
         nodes = None if token.nodes is None else _node_set(token.nodes)
-        return token, Caller(token.role, token.user, nodes, token_id=token.id, cluster=token.cluster)
+        return token, Caller(token.role, token.user, nodes, "token", token.id, token.cluster, token.listed_admin)
 
 
 @lru_cache(maxsize=16)
@@ -173,7 +239,7 @@ def factor_visibility(caller: Caller, connection: Connection) -> Visibility:
 
 
 def link_grant(caller: Caller, user: str | None, as_admin: bool) -> Grant:
-    """Who a sign-in link that the caller asks for will be. It never sees more than the caller, nor outlasts a token."""
+    """Who a sign-in link that the caller asks for will be. It never has more rights than the caller still has."""
     if caller.proof not in ("token", "munge"):
         raise RefusalError(403, "a sign-in link needs a token or MUNGE. Run `joulebook login`.")
     if caller.role != "admin" and (as_admin or user not in (None, caller.user)):
@@ -181,7 +247,8 @@ def link_grant(caller: Caller, user: str | None, as_admin: bool) -> Grant:
     if as_admin and caller.user is not None and user not in (None, caller.user):
         # Its changes would be booked to that user, and `token sign-out` of the caller would miss it.
         raise RefusalError(403, "an administrator's link bears their own name. Leave out --user, or --admin.")
-    return Grant(caller.role if user is None or as_admin else "user", user or caller.user, caller.token_id)
+    role = caller.role if user is None or as_admin else "user"
+    return Grant(role, user or caller.user, caller.token_id, caller.listed_admin)
 
 
 def check_same_origin(request: Request, public_url: str | None) -> None:
@@ -238,16 +305,18 @@ class Identities:
         return caller
 
     async def still_holds(self, request: Request, caller: Caller) -> bool:
-        """For a request that lasts. MUNGE and a proxy vouch for its start alone."""
+        """For a request that lasts. MUNGE and a proxy vouch for the user's name at its start alone."""
         if caller.proof not in ("token", "session"):
-            return True
+            return self._tokens.admins.still_back(caller)
         try:
             return await self.identify(request) == caller
         except RefusalError:
             return False
 
     def _named(self, user: str, proof: Proof) -> Caller:
-        return Caller("admin" if user in self._web.admins else "user", user, proof=proof)
+        if user in self._tokens.admins:
+            return Caller("admin", user, proof=proof, listed_admin=user)
+        return Caller("user", user, proof=proof)
 
     def _by_munge(self, text: str, payload: bytes) -> Caller:
         if not self._takes_munge:
@@ -306,9 +375,9 @@ class Identities:
                 "Authorization: Bearer TOKEN, with a token from `joulebook token create`.",
             )
         grant = await asyncio.to_thread(self._database.fetch, find_session, secret, time.time())
-        if grant is None:
+        if grant is None or not self._tokens.admins.still_back(grant):
             raise RefusalError(401, "your session has ended. Sign in again, with a new link.")
-        return Caller(grant.role, grant.user, proof="session", token_id=grant.token_id)
+        return Caller(grant.role, grant.user, proof="session", token_id=grant.token_id, listed_admin=grant.listed_admin)
 
 
 def _proxy_secret(settings: Settings) -> bytes | None:

@@ -146,7 +146,7 @@ class Context:
         self.shares = ShareFeed(books)
         running = {state.name for state in timers.states}
         self.askers = {own: _Asker(own) for own in cluster_books(books) if task_name("manager", own) in running}
-        self.callers = Callers(books.database)
+        self.callers = Callers(books.database, books.site.settings)
         self.identities = Identities(books.database, books.site.settings, self.callers)
         self.streams = _Streams(books.database, books.site.settings.web.max_streams)
         # By the page that each report goes on with, and with when it was last used.

@@ -35,7 +35,7 @@ def test_doctor_names_silent_and_unheard_nodes_and_wrong_clocks(joulebook, tmp_p
             on_a_node = joulebook("doctor", "--watcher", url, "--token-file", senders, *config, "--format", "csv")
         finally:
             watcher.terminate()
-    assert re.search(r"^cluster,watcher,ok,.*collector's token", on_a_node.stdout, re.MULTILINE)
+    assert re.search(r"^cluster,watcher,missing,.*collector's token for any node", on_a_node.stdout, re.MULTILINE)
     for done in answers:
         checks = {one["name"]: one["detail"] for one in json.loads(done.stdout)["checks"] if one["part"] == "cluster"}
         assert done.returncode == 1

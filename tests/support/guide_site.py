@@ -42,6 +42,9 @@ setsid setpriv --reuid $user --regid $user --init-groups sh -c "exec $(value Exe
 echo $! >$at.pid
 """
 
+# It keeps the command and its input, for `follow` to run on that node.
+_SSH = '#!/bin/sh\necho "$2" >/run/guide/ssh-$1.sh; cat >/run/guide/ssh-$1.in\n'
+
 
 class GuideSite:
     def __init__(self, lab):
@@ -49,6 +52,7 @@ class GuideSite:
         for machine in MACHINES:
             self.shell(machine, "root", f"set -- {machine}\n{_PREPARE}{_installation()}")
             self.shell(machine, "root", "install /dev/stdin /usr/local/bin/systemctl", _SYSTEMCTL)
+        self.shell("head", "root", "install /dev/stdin /usr/local/bin/ssh", _SSH)
 
     def shell(self, machine, user, script, given="", tries=1):
         """Runs a script as it would be typed there, and returns all that it printed."""
@@ -69,7 +73,10 @@ class GuideSite:
         machine, user, in_clone = re.match(r"# (\w+), as (\w+)(, in a clone)?\n", block.text).groups()
         script = f"cd {_quoted(PROJECT)}\n" * bool(in_clone) + block.text
         # doctor gives each sensor and manager a few seconds, which a busy machine can miss.
-        return self.shell(machine, user, script, tries=4 if "joulebook doctor" in script else 1)
+        said = self.shell(machine, user, script, tries=4 if "joulebook doctor" in script else 1)
+        if " ssh " in script:
+            self.shell("node", "root", "sh /run/guide/ssh-{0}.sh </run/guide/ssh-{0}.in".format(MACHINES["node"]))
+        return said
 
     def copy(self, machine, *files):
         """From head."""

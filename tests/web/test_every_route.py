@@ -53,6 +53,7 @@ RULES = {
     "POST /api/v1/power/caps": {"admin"},
     "DELETE /api/v1/power/caps/{cap_id}": {"admin"},
     "POST /api/v1/power/readings": {"admin", "collector"},
+    "GET /api/v1/sender": {"admin", "collector"},
     "POST /api/v1/batches": {"admin", "collector"},
     "POST /api/v1/job-events": {"admin", "collector", "scheduler"},
 }

@@ -72,8 +72,15 @@ def _scaled(holding: JobColumns, key: JobKey, shares: Sequence[float]) -> JobCol
     )
 
 
+def is_guest(sighting: Sighting) -> bool:
+    """Whether a container pays for it. Its user, programs, steps and tasks are not for the container's owner to see."""
+    return sighting.stay is not None and sighting.stay.charged_to is not None
+
+
 def sampled_parts(sighting: Sighting, slot: Slot) -> list[PartUse]:
     """Each value in such a series belongs to the interval that ends at its sample."""
+    if is_guest(sighting):
+        return []
     parts = []
     for trace in sighting.timeline.traces_of(PART, sighting.trace):
         first, stop = max(trace.first, sighting.first, 1), min(trace.stop, sighting.last + 1)

@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 
 from joulebook.analyzer.attribution.columns import apportion, dot
 from joulebook.analyzer.attribution.holdings import Device, JobColumns
-from joulebook.analyzer.attribution.inner import add_parts
+from joulebook.analyzer.attribution.inner import add_parts, is_guest
 from joulebook.analyzer.attribution.presence import Sighting
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Trace, counted
@@ -66,6 +66,7 @@ def step_uses(sightings: Iterable[Sighting], slot: Slot, activities: Activities)
     return add_steps(
         step
         for sighting in sightings
+        if not is_guest(sighting)
         for trace in sighting.timeline.traces_of(STEP, sighting.trace)
         if (step := _step(trace, sighting, slot, activities))
     )
@@ -105,8 +106,9 @@ def _add_gauges(use: Use, sighting: Sighting, samples: list[int]) -> None:
     use.cpus, use.memory_limit_bytes, use.gpus = peak("cpus"), peak("memory_limit_bytes"), peak("gpus")
     use.cpu_counter_ms = peak("cpu_ms")
     use.still_there = sighting.first + stop == len(sighting.timeline.times_ms)
-    use.user = sighting.trace.labels.get("user")
-    use.programs = sighting.trace.programs()
+    if not is_guest(sighting):
+        use.user = sighting.trace.labels.get("user")
+        use.programs = sighting.trace.programs()
     use.peak_gpu_memory_bytes = highest(
         highest(trace.between("memory_used_bytes", sighting.first + first, sighting.first + stop))
         for trace in sighting.hold_traces()

@@ -26,7 +26,7 @@ class Watcher(Struct, frozen=True, kw_only=True):
     silent_after_s: Positive = 300.0
 
     url: str | None = None  # Where collectors and commands find the watcher. Behind a proxy it may have a path.
-    # Holds their token. It is read again after a refusal, so a collector takes a new one without a restart.
+    # Holds their token. It is read for each request, so a collector takes a new one without a restart.
     token_file: str | None = None
     ca_file: str | None = None  # The certificate that they trust, in place of the system's.
 
@@ -48,6 +48,7 @@ class Web(Struct, frozen=True, kw_only=True):
     # `url` under `[watcher]`.
     url: str | None = None
     # The users who are administrators when they come by MUNGE or through the proxy. Even `root` has to be listed.
+    # A change needs no restart, and ends the sessions, links and tokens of whoever it takes out.
     admins: tuple[str, ...] = ()
     link_s: Annotated[int, Meta(ge=1, le=86_400)] = 600  # How long an unused sign-in link lasts.
     session_s: Annotated[int, Meta(ge=1, le=366 * 86_400)] = 43_200  # How long a browser stays signed in.

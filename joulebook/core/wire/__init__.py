@@ -13,6 +13,7 @@ Role = Literal["admin", "user", "collector", "scheduler"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
 BATCHES_PATH = "/api/v1/batches"
+SENDER_PATH = "/api/v1/sender"
 JOBS_PATH = "/api/v1/jobs"
 HARDWARE_PATH = "/api/v1/hardware"
 NODES_PATH = "/api/v1/nodes"
@@ -59,6 +60,13 @@ class Receipt(Struct, frozen=True, kw_only=True):
     samples: int
     clock_skew_ms: int | None  # the node's clock less the watcher's
     instructions: list[Instruction]
+
+
+class Sender(Struct, frozen=True, kw_only=True):
+    """Whom a collector's token may send for. None stands for any."""
+
+    nodes: str | None  # a host list
+    cluster: str | None
 
 
 class NodeStatus(Struct, frozen=True, kw_only=True):

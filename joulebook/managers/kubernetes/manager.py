@@ -96,15 +96,18 @@ class Client:
             yield event
 
     def patch(self, path: str, change: object) -> None:
-        self._request("PATCH", path, msgspec.json.encode(change))
+        self._request("PATCH", path, msgspec.json.encode(change), "application/strategic-merge-patch+json")
 
-    def _request(self, method: str, target: str, body: bytes | None = None) -> bytes:
-        headers = {"Accept": "application/json", "Content-Type": "application/strategic-merge-patch+json"}
+    def post(self, path: str, record: object, kind: type[Record]) -> Record:
+        return self._decode(self._request("POST", path, msgspec.json.encode(record)), kind)
+
+    def _request(self, method: str, target: str, body: bytes | None = None, media: str = "application/json") -> bytes:
+        headers = {"Accept": "application/json", "Content-Type": media}
         if self._token_file:
             token = read_secret(self._token_file, may_be_open=self._token_file.parent == SERVICE_ACCOUNT)
             headers["Authorization"] = f"Bearer {token}"
         reply = self._http.request(method, target, body, headers)
-        if reply.status != 200:
+        if reply.status not in (HTTPStatus.OK, HTTPStatus.CREATED):
             try:
                 message = self._decode(reply.body, _Status).message
             except InputError:

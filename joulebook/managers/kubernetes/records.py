@@ -145,6 +145,9 @@ class Options(Struct, frozen=True, kw_only=True):
     # `labels_enforced` under `[manager]`.
     user_label: str = "user"
     label_selector: str | None = None  # Only the pods that it selects are followed. Left out, all are.
+    # The collectors' service account, as `NAMESPACE:NAME`. A token that Kubernetes gave one of its pods, for the
+    # audience `joulebook`, may then send for that pod's node alone.
+    collector_account: Annotated[str, Meta(pattern=r"^[a-z0-9-]+:[a-z0-9.-]+\Z")] | None = None
 
 
 def options_of(settings: Settings) -> Options:

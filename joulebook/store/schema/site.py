@@ -126,6 +126,7 @@ tokens = Table(
     required("created_s"),
     optional("expires_s"),
     optional("revoked_s"),
+    optional("listed_admin", String),  # the one of `admins` with whose rights it ends
     Index(None, "sha256", unique=True),
     Index(None, "revoked_s"),
 )
@@ -140,5 +141,6 @@ sessions = Table(
     required("role", String),
     optional("user", String),
     optional("token_id"),  # the token that asked for the link, with which it ends
+    optional("listed_admin", String),  # as in `tokens`
     required("expires_s"),
 )

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
@@ -10,14 +11,24 @@ from starlette.types import Receive, Scope
 
 from joulebook.core.codec import MAX_ENCODED_BYTES, MAX_TIME_MS, VERSION, decode_block, encode_block
 from joulebook.core.errors import InputError, LimitError
+from joulebook.core.hostlist import fold_hosts
 from joulebook.core.text import printable
 from joulebook.core.units import MIB
-from joulebook.core.wire import BAD_BATCH, BATCH_TYPE, BATCHES_PATH, CLOCK_HEADER, NEWER_FORMAT, Receipt
+from joulebook.core.wire import (
+    BAD_BATCH,
+    BATCH_TYPE,
+    BATCHES_PATH,
+    CLOCK_HEADER,
+    NEWER_FORMAT,
+    SENDER_PATH,
+    Receipt,
+    Sender,
+)
 from joulebook.core.wire.power import MAX_OFFER_BYTES, OFFER_HEADER, read_offer
 from joulebook.store.database import StoreError
-from joulebook.web.access import SENDERS, check_node, check_role, sending_cluster
-from joulebook.web.bodies import RefusalError, answers, problem_response
-from joulebook.web.context import BEARER, Context, TheContext
+from joulebook.web.access import SENDERS, Caller, check_node, check_role, sending_cluster
+from joulebook.web.bodies import RefusalError, answers, json_response, problem_response
+from joulebook.web.context import BEARER, Context, TheContext, require
 
 log = logging.getLogger(__name__)
 router = APIRouter()
@@ -38,6 +49,13 @@ _DESCRIPTION = {
 async def send_batch(request: Request, context: TheContext) -> Response:
     """Stores one block of samples, and answers once it is durable. A repeated batch counts once."""
     return await take_batch(context, request.scope, request.receive)
+
+
+@router.get(SENDER_PATH, responses=answers(Sender))
+def sender(caller: Annotated[Caller, require(*SENDERS)]) -> Response:
+    """The nodes and the cluster for which the caller may send batches."""
+    nodes = None if caller.nodes is None else fold_hosts(sorted(caller.nodes))
+    return json_response(Sender(nodes=nodes, cluster=caller.cluster))
 
 
 async def take_batch(context: Context, scope: Scope, receive: Receive) -> Response:

@@ -13,7 +13,7 @@ from joulebook.core.wire import LINKS_PATH, SIGN_IN_PATH, USER_NAME, SignInLink
 from joulebook.store import tokens
 from joulebook.web.access import SESSION_COOKIE, check_same_origin, link_grant
 from joulebook.web.bodies import RefusalError, answers, json_response
-from joulebook.web.context import JobReader, TheBooks
+from joulebook.web.context import Context, JobReader, TheBooks, TheContext
 from joulebook.web.pages.shell import page, page_router
 
 router = APIRouter()
@@ -38,16 +38,16 @@ async def create_sign_in_link(
 
 
 @_pages.get(SIGN_IN_PATH)
-def offer_to_sign_in(request: Request, books: TheBooks, code: str = "") -> Response:
+def offer_to_sign_in(request: Request, context: TheContext, code: str = "") -> Response:
     """Changes nothing, since chat and mail programs fetch a link to show its preview."""
-    return page(request, "sign_in.html", grant=_grant(books, code))
+    return page(request, "sign_in.html", grant=_grant(context, code))
 
 
 @_pages.post(SIGN_IN_PATH)
-def sign_in(request: Request, books: TheBooks, code: str = "") -> Response:
+def sign_in(request: Request, context: TheContext, books: TheBooks, code: str = "") -> Response:
     web = books.site.settings.web
     check_same_origin(request, web.url)
-    _grant(books, code)  # A stranger must not be able to keep the writer busy.
+    _grant(context, code)  # A stranger must not be able to keep the writer busy.
     secret = books.database.write(partial(tokens.use_link, code=code, now_s=time.time(), lasts_s=web.session_s))
     if secret is None:
         raise RefusalError(401, _SPENT)
@@ -74,8 +74,9 @@ def sign_out(request: Request, books: TheBooks) -> Response:
 router.include_router(_pages)
 
 
-def _grant(books: Books, code: str) -> tokens.Grant:
-    if (grant := books.database.fetch(tokens.find_link, code, time.time())) is None:
+def _grant(context: Context, code: str) -> tokens.Grant:
+    grant = context.books.database.fetch(tokens.find_link, code, time.time())
+    if grant is None or not context.callers.admins.still_back(grant):
         raise RefusalError(401, _SPENT)
     return grant
 

@@ -1,6 +1,9 @@
 """Against a real API server, with the rights that deploy/kubernetes gives the watcher."""
 
+import base64
 import json
+import shlex
+import ssl
 import subprocess
 import time
 
@@ -12,8 +15,10 @@ from joulebook.core.feedback import Move
 from joulebook.core.settings import settings_from
 from joulebook.managers.kubernetes import manager as kubernetes_manager
 from joulebook.managers.lookup import local_manager
+from tests.support import manual, needs
 from tests.support.job_trees import Tree
 from tests.support.kubernetes import GATE, MANIFESTS, ended_status, kubernetes_lab, pod, stamp
+from tests.support.simulated_node import every, power, sampled
 from tests.support.waiting import wait_for
 from tests.support.watcher import JOULEBOOK, Watcher
 
@@ -30,6 +35,20 @@ def lab(tmp_path_factory):
 def cluster(lab):
     yield lab
     lab.kubectl("delete", "pods", "--all", "-A", "--force", "--wait=false")
+
+
+@pytest.fixture
+def may_lift(cluster):
+    """With gate.yaml, which a site that only advises leaves out."""
+    cluster.kubectl("apply", "--validate=strict", "-f", MANIFESTS / "gate.yaml")
+    wait_for(lambda: may_patch(cluster))
+    yield
+    cluster.kubectl("delete", "clusterrolebinding", "joulebook-gate")
+
+
+def may_patch(cluster):
+    asked = cluster.kubectl("auth", "can-i", "patch", "pods", "-A", token=cluster.token_file.read_text(), check=False)
+    return {"yes": True, "no": False}[asked.stdout.strip()]
 
 
 @pytest.fixture
@@ -116,7 +135,7 @@ def test_a_sampled_pod_is_charged_under_its_name_and_the_books_balance(cluster, 
     assert books["balanced"] and books["jobs_j"] > 0
 
 
-def test_a_gate_is_lifted_when_the_budget_allows_and_other_gates_stay(cluster, site):
+def test_a_gate_is_lifted_when_the_budget_allows_and_other_gates_stay(cluster, may_lift, site):
     an_hour_of_work(cluster)
     cluster.create(pod("spent", gates=[GATE, "example.org/quota"]), pod("free", "biology", user="bob", gates=[GATE]))
     period = ["--since", stamp(time.time() - 86_400), "--until", stamp(time.time() + 86_400)]
@@ -130,7 +149,7 @@ def test_a_gate_is_lifted_when_the_budget_allows_and_other_gates_stay(cluster, s
     assert cluster.gates("spent") == ["example.org/quota"]
 
 
-def test_a_gate_is_lifted_when_the_power_allows(cluster, site):
+def test_a_gate_is_lifted_when_the_power_allows(cluster, may_lift, site):
     cluster.create(pod("running", nodeName="n1"), pod("waiting", gates=[GATE]))
     cluster.set_status("running", {"phase": "Running", "startTime": stamp(time.time())})
     site("budget", "set", "biology", "--kwh", "1", "--since", "2020-01-01", "--until", "2020-02-01")
@@ -140,7 +159,7 @@ def test_a_gate_is_lifted_when_the_power_allows(cluster, site):
     assert cluster.gates("waiting") == []
 
 
-def test_a_green_pod_keeps_its_gate_until_the_grid_is_cleaner(cluster, site, tmp_path):
+def test_a_green_pod_keeps_its_gate_until_the_grid_is_cleaner(cluster, may_lift, site, tmp_path):
     green, plain = (pod(name, gates=[GATE], activeDeadlineSeconds=3600) for name in ("green", "plain"))
     green["metadata"]["annotations"] = {"joulebook/comment": "green:12h"}
     cluster.create(green, plain)
@@ -174,7 +193,7 @@ def test_a_pod_that_is_deleted_gracefully_is_cancelled(cluster, manager):
     assert [job.state for job in feed.ended(0, time.time() + 1)] == ["CANCELLED"]
 
 
-def test_a_later_pod_of_the_same_name_is_not_let_in(cluster, manager):
+def test_a_later_pod_of_the_same_name_is_not_let_in(cluster, may_lift, manager):
     cluster.create(pod("twice", gates=[GATE]))
     gates = manager.levers().lever("gate")
     ((target, position),) = gates.read(()).items()
@@ -209,13 +228,12 @@ def test_the_manifests_are_accepted_and_their_commands_parse(cluster):
         build_parser(words[:1]).parse_args(words)
 
 
-def test_the_policy_makes_users_keep_the_gate_and_lets_the_watcher_lift_it(cluster, manager):
+def test_the_policy_makes_users_keep_the_gate_and_lets_the_watcher_lift_it(cluster, may_lift, manager):
     cluster.create(
         {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "strict", "labels": {"joulebook/gated": "true"}}}
     )
     cluster.kubectl("create", "role", "pods", "-n", "strict", "--resource=pods", "--verb=create,get,patch")
     cluster.kubectl("create", "rolebinding", "pods", "-n", "strict", "--role=pods", "--user=alice")
-    cluster.kubectl("apply", "--validate=strict", "-f", MANIFESTS / "gate.yaml")
     as_alice = {"token": "alice", "check": False}
     trial = ["create", "-f", "-", "--dry-run=server"]
     refusal = "needs schedulingGates"
@@ -226,3 +244,123 @@ def test_the_policy_makes_users_keep_the_gate_and_lets_the_watcher_lift_it(clust
     gates = manager.levers().lever("gate")
     assert gates.write([Move(target, position, None, "a test") for target, position in gates.read(()).items()]) is None
     cluster.kubectl("label", "pod", "good", "-n", "strict", "colour=red", token="alice")
+
+
+def test_a_watcher_that_only_advises_may_change_no_pod(cluster, site):
+    wait_for(lambda: not may_patch(cluster))
+    cluster.create(pod("waiting", gates=[GATE]))
+    site("budget", "set", "biology", "--kwh", "1", "--since", "2020-01-01", "--until", "2020-02-01")
+    assert [change["state"] for change in json.loads(site("feedback", "--format=json"))["changes"]] == ["advised"]
+    assert cluster.gates("waiting") == [GATE]
+
+
+def test_a_watcher_that_lifts_gates_may_change_nothing_else(cluster, may_lift):
+    cluster.create(pod("kept", gates=[GATE, "example.org/quota"]))
+    client = kubernetes_manager.Client(settings_from({"manager": cluster.manager}))
+
+    def refusal(change):
+        try:
+            client.patch("namespaces/physics/pods/kept?dryRun=All", change)
+        except JoulebookError as error:
+            return str(error)
+        return ""
+
+    changes = [
+        {"spec": {"containers": [{"name": "main", "image": "another"}]}},
+        {"spec": {"activeDeadlineSeconds": 1}},
+        {"spec": {"schedulingGates": None}},
+        {"metadata": {"labels": None}},
+    ]
+    wait_for(lambda: refusal(changes[0]))
+    for change in changes:
+        assert "only lift its own gate" in refusal(change)
+    assert refusal({"spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]}}) == ""
+
+
+def test_the_policy_lets_no_one_write_anothers_name_in_the_user_label(cluster):
+    cluster.kubectl(
+        "create", "role", "work", "-n", "biology", "--resource=pods,jobs,cronjobs", "--verb=create,get,patch"
+    )
+    cluster.kubectl("create", "rolebinding", "work", "-n", "biology", "--role=work", "--user=alice")
+    cluster.kubectl("apply", "--validate=strict", "-f", MANIFESTS / "user-label.yaml")
+
+    def refusal(*words, **options):
+        return cluster.kubectl(
+            *words, "-n", "biology", "--dry-run=server", token="alice", check=False, **options
+        ).stderr
+
+    def refusals(user):
+        one = pod("new", "biology", user=user)
+        job = {"spec": {"template": {"metadata": {"labels": {"user": user}}, "spec": one["spec"]}}}
+        named = {"apiVersion": "batch/v1", "metadata": {"name": "new"}}
+        timed = named | {"kind": "CronJob", "spec": {"schedule": "@daily", "jobTemplate": job}}
+        return [
+            refusal("create", "-f", "-", input=json.dumps(own)) for own in (one, named | job | {"kind": "Job"}, timed)
+        ]
+
+    wait_for(lambda: all("your own name" in said for said in refusals("bob")), lambda: refusals("bob"))
+    assert refusals("alice") == [""] * 3
+    assert refusal("run", "bare", "--image=example") == ""
+    cluster.create(pod("hers", "biology"), pod("his", "biology", user="bob"))
+    assert "your own name" in refusal("label", "pod", "hers", "user=bob", "--overwrite")
+    assert "your own name" in refusal("label", "pod", "his", "user-")
+    assert refusal("label", "pod", "his", "colour=red") == ""
+
+
+def test_the_manifests_collectors_send_over_tls_and_each_for_its_own_node(cluster, tmp_path):
+    """The manual's steps, and then the manifests' own settings. Only the addresses and the mounts are stood in for."""
+    steps = [line for line in manual.shell_lines(needs.PROJECT / "docs/managers.md") if "watcher-" in line]
+    for line in steps:
+        words = shlex.split(line.replace("DNS:watcher.joulebook", "IP:127.0.0.1"))
+        if words[0] == "kubectl":
+            cluster.kubectl(*words[1:], cwd=tmp_path)
+        else:
+            subprocess.run(words, cwd=tmp_path, check=True, capture_output=True)
+    cluster.kubectl("apply", "--validate=strict", "-f", MANIFESTS / "collector.yaml")
+
+    def stored(*names):
+        return json.loads(cluster.kubectl("get", *names, "-n", "joulebook", "-o", "json").stdout)
+
+    settings = stored("configmap", "joulebook")["data"]["config.toml"]
+    assert 'url = "https://watcher.joulebook:9741"' in settings
+    collector, server = (stored(name)["spec"]["template"]["spec"] for name in ("daemonset/collector", "deploy/watcher"))
+    assert not any("secret" in volume for volume in collector["volumes"])
+    volumes = {volume["name"]: volume for volume in server["volumes"] + collector["volumes"]}
+    for mount in server["containers"][0]["volumeMounts"]:
+        volume = volumes[mount["name"]]
+        if mount["name"] in ("cert", "key"):
+            source = (
+                ("secret", volume["secret"]["secretName"])
+                if "secret" in volume
+                else ("configmap", volume["configMap"]["name"])
+            )
+            (folder := tmp_path / f"mounted-{mount['name']}").mkdir()
+            for name, text in stored(*source)["data"].items():
+                (folder / name).write_bytes(base64.b64decode(text) if "secret" in volume else text.encode())
+            settings = settings.replace(f'"{mount["mountPath"]}/', f'"{folder}/')
+    audience = volumes["token"]["projected"]["sources"][0]["serviceAccountToken"]["audience"]
+
+    def token(name, node, account=collector["serviceAccountName"], audience=audience):
+        cluster.create(pod(name, "joulebook", nodeName=node, serviceAccountName=account))
+        bound = [f"--audience={audience}", "--bound-object-kind=Pod", f"--bound-object-name={name}"]
+        return cluster.kubectl("create", "token", account, "-n", "joulebook", *bound).stdout
+
+    own = token("own", "n1")
+    others = [
+        token("next", "n2"),
+        token("foreign", "n1", account="watcher"),
+        token("aimed", "n1", audience="other"),
+        "x",
+    ]
+    (block,) = sampled(every(10, 20), [power("node", 200)], [])
+    settings = settings.replace('[manager]\nkind = "kubernetes"\n', cluster.settings)
+    trust = ssl.create_default_context(cafile=tmp_path / "mounted-cert/tls.crt")
+    with Watcher(tmp_path / "watcher", settings, verify=trust) as watcher:
+        assert watcher.url.startswith("https://")
+        assert [watcher.post(block, one).status_code for one in (own, *others)] == [200, 403, 401, 401, 401]
+        assert watcher.get("/api/v1/jobs", own).status_code == 403
+        (tmp_path / "token").write_text(own)
+        words = ["collect", "--node=n1", "--interval=0.2", "--duration=0.5", "--spool", tmp_path / "spool"]
+        words += ["--config", watcher.config, "--watcher", watcher.url, "--token-file", tmp_path / "token"]
+        subprocess.run([*JOULEBOOK, *words, *Tree(tmp_path).flags], check=True)
+        assert "joulebook_watcher_batches_total 2.0" in watcher.get("/metrics").text

@@ -10,6 +10,7 @@ down_revision = "0001"
 def upgrade() -> None:
     _name_the_meters()
     _keep_thinned_samples()
+    _tie_rights_to_admins()
 
 
 def _keep_thinned_samples() -> None:
@@ -37,3 +38,10 @@ def _name_the_meters() -> None:
     )
     op.execute("INSERT INTO facility_readings SELECT meter, 'main', start_s, end_s, energy_j FROM unnamed_readings")
     op.drop_table("unnamed_readings")
+
+
+def _tie_rights_to_admins() -> None:
+    for table in ("tokens", "sessions"):
+        op.add_column(table, sa.Column("listed_admin", sa.String))
+    # Nothing says on whose rights these rest, so their users sign in again.
+    op.execute("UPDATE sessions SET expires_s = 0 WHERE token_id IS NULL")

@@ -1,5 +1,6 @@
 """`joulebook restore`: puts a backup in the database's place, and squares the manager with it."""
 
+import shlex
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -102,7 +103,8 @@ def _notes(restored: "Restored", settings: Settings) -> Iterator[str]:
             "`joulebook token reinstate ID...`. Collectors keep their samples meanwhile."
         )
     if carried.lost.budget_changes:
-        yield f"the budgets are as in the backup. For the later changes: joulebook budget history --db {restored.kept}"
+        command = f"joulebook budget history --db {shlex.quote(str(restored.kept))}"
+        yield f"the budgets are as in the backup. For the later changes: {command}"
     if not carried.knows_mail and settings.mail.is_set_up:
         yield (
             "it is not known which mail went since the backup, so none that was due until now is sent. "

@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import shlex
 import shutil
 import signal
 import sqlite3
@@ -26,7 +27,8 @@ from joulebook.store.schema import all_tables
 from joulebook.store.schema.site import closed_statements
 from joulebook.store.sql import insert_rows, read_note, write_note
 from tests.support import needs, small_site
-from tests.support.simulated_node import Work
+from tests.support.feedback import set_budget
+from tests.support.simulated_node import Work, power, sampled
 from tests.support.stored import rows_of
 
 pytestmark = [pytest.mark.sqlite_only, pytest.mark.slow]  # Those that bear on both engines name them.
@@ -136,6 +138,25 @@ def test_the_books_go_back_and_what_others_have_seen_does_not(any_site):
     with Database(site.location) as database:
         assert len(books_in(database)["jobs"]) == 3
     assert site.working() == {"kept", "new"}
+
+
+def test_it_says_what_was_lost(any_site, joulebook):
+    with Database(any_site.location) as database:
+        books = Books(database, small_site.SETTINGS)
+        later = list(sampled([3600, 3610, 3620], [power("node", 400)], []))
+        books.put_blocks(later)
+        books.catch_up()
+        books.compact(2**62, 2**62)
+        set_budget(database, 5, "physics")
+    done = joulebook("restore", any_site.backup, "--db", any_site.location, "--format=json")
+    said = json.loads(done.stdout)
+    assert {name: count for name, count in said["lost"].items() if count != 0} == {
+        "jobs": 1,
+        "samples": 3,
+        "budget_changes": 1,
+    }
+    advice = done.stderr.partition("For the later changes: joulebook ")[2].splitlines()[0]
+    assert "physics" in joulebook(*shlex.split(advice), "--format=csv").stdout
 
 
 def test_a_database_in_use_is_not_replaced(any_site, joulebook):

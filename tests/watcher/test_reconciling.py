@@ -77,6 +77,16 @@ def test_a_limit_that_was_lifted_since_the_backup_is_set_again_but_only_by_a_rou
     assert site.levers.limits.values == {"physics": "0"}
 
 
+def test_a_limit_that_an_administrator_has_changed_since_the_backup_stays_theirs(tmp_path):
+    site = Site(tmp_path, "job_limit")
+    site.round(0.001)
+    site.back_up()
+    site.levers.limits.set("lab/physics", value="5")
+    site.restore(is_deleted=True)
+    site.round()
+    assert site.levers.limits.values == {"physics": "5"}
+
+
 def test_without_the_old_database_what_bears_joulebooks_name_is_lifted_and_the_rest_is_named_once(tmp_path):
     site = Site(tmp_path, "job_limit", "hold", "drain", "licence")
     site.back_up()

@@ -30,16 +30,20 @@ def reconcile(database: Database, controls: Controls, cluster: str) -> None:
         survey = controls.mover(name).survey()
         shown = {target: position for target, position in survey.positions.items() if position.readable}
         found = _signed(name, controls.levers.lever(name), shown) | survey.adopted
-        # A value that has moved on since the backup was put back by joulebook, or is no longer known to be its own.
-        claims = {
+        # What stands as joulebook had found it was put back since the backup. Any other change was made by hand.
+        standing = {
             target: claim
             for target, claim in survey.claims.items()
-            if target not in shown or shown[target].value == claim.value
+            if claim.by_hand or target not in shown or shown[target].value != claim.found
         }
-        claims = {target: claim for target, claim in (claims | found).items() if claim}
+        claims = {target: claim for target, claim in (standing | found).items() if claim}
         ended = list(survey.claims.keys() - claims.keys())
         database.write(partial(journal.save_claims, lever=name, changed=claims, ended=ended))
-        unclaimed = {target: one.value for target, one in shown.items() if target not in claims and one.value}
+        unclaimed = {
+            target: one.value
+            for target, one in shown.items()
+            if one.value and not (target in claims and claims[target].value == one.value)
+        }
         if name in _BLOCKS:
             _name_blocks(controls, [target for target, value in unclaimed.items() if value == _BLOCKS[name][0]], name)
         elif name in ("site_factor", "priority") and unclaimed:

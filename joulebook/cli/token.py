@@ -35,6 +35,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     which.add_argument("id", nargs="?", metavar="ID", help="its number in `token list`")
     which.add_argument("--token-file", metavar="FILE", help="a file that holds it")
 
+    add = action("reinstate", "let tokens work again that a restore has suspended", _reinstate).add_argument
+    add("ids", nargs="+", metavar="ID", help="its number in `token list`, or a range such as 5-204")
+
     add = action("sign-out", "end a user's browser sessions and unused links", _sign_out).add_argument
     add("user", metavar="USER", help="whose")
 
@@ -127,6 +130,22 @@ def _revoke(arguments: Namespace, settings: Settings) -> None:
         if token_id is None or not database.write(partial(revoke_token, token_id=token_id, now_s=time.time())):
             raise JoulebookError(f"{database.name} has no such token. `joulebook token list` shows its tokens.")
     say(f"token {token_id} is revoked")
+
+
+def _reinstate(arguments: Namespace, settings: Settings) -> None:
+    spans = []
+    for text in arguments.ids:
+        if not (found := re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", text)):
+            raise UsageError("name the tokens by their numbers in `joulebook token list`, as in 2 5-204.")
+        spans.append((int(found[1]), int(found[2] or found[1])))
+    with open_database(arguments, settings) as database:
+        from joulebook.store.tokens import reinstate_tokens
+
+        if not (count := database.write(partial(reinstate_tokens, spans=spans))):
+            raise JoulebookError(
+                "none of those is suspended, and a revoked token stays so. See `joulebook token list`."
+            )
+    say(f"tokens that work again: {count}")
 
 
 def _sign_out(arguments: Namespace, settings: Settings) -> None:

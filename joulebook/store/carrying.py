@@ -21,8 +21,8 @@ from joulebook.store.mail import ISSUED_NOTE, Issued, last_issued, note_issued
 from joulebook.store.schema import control, messages, site
 from joulebook.store.schema.base import notes
 from joulebook.store.sql import delete_rows, highest, insert_new, insert_rows, read_note, upsert, write_note
+from joulebook.store.tokens import SUSPENDED_S
 
-SUSPENDED_S = -1
 Row = dict[str, Any]
 
 # The tables of a group refer to one another, so they are taken together or not at all.

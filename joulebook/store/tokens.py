@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -12,6 +13,8 @@ from joulebook.store.schema.site import sessions, tokens
 from joulebook.store.sql import fields_of, has_rows, read_note, write_note
 
 PREFIX = "jb_"
+# In `revoked_s`: a restore could not tell whether the token was revoked.
+SUSPENDED_S = -1
 _URL_NOTE = "served_url"
 
 
@@ -28,7 +31,7 @@ class Token(Struct, frozen=True, gc=False):
 
     def state(self, now_s: float) -> str:
         if self.revoked_s is not None:
-            return "revoked"
+            return "suspended" if self.revoked_s == SUSPENDED_S else "revoked"
         return "expired" if self.expires_s is not None and now_s >= self.expires_s else "valid"
 
 
@@ -70,14 +73,21 @@ def all_tokens(connection: Connection) -> list[Token]:
 
 
 def revoked_ids(connection: Connection) -> frozenset[int]:
-    return frozenset(connection.scalars(select(tokens.c.id).where(tokens.c.revoked_s >= 0)))
+    return frozenset(connection.scalars(select(tokens.c.id).where(tokens.c.revoked_s >= SUSPENDED_S)))
 
 
 def revoke_token(connection: Connection, token_id: int, now_s: float) -> bool:
     """Whether there is such a token. One that is revoked already keeps its date."""
     own = tokens.c.id == token_id
-    connection.execute(tokens.update().where(own, tokens.c.revoked_s.is_(None)).values(revoked_s=int(now_s)))
+    not_yet = or_(tokens.c.revoked_s.is_(None), tokens.c.revoked_s == SUSPENDED_S)
+    connection.execute(tokens.update().where(own, not_yet).values(revoked_s=int(now_s)))
     return has_rows(connection, own)
+
+
+def reinstate_tokens(connection: Connection, spans: Iterable[tuple[int, int]]) -> int:
+    """The suspended ones with ids in these spans, ends included. Returns how many."""
+    change = tokens.update().where(tokens.c.revoked_s == SUSPENDED_S).values(revoked_s=None)
+    return sum(connection.execute(change.where(tokens.c.id.between(*span))).rowcount for span in spans)
 
 
 class Grant(Struct, frozen=True, gc=False):

@@ -30,6 +30,8 @@ from tests.support import needs, small_site
 from tests.support.feedback import set_budget
 from tests.support.simulated_node import Work, power, sampled
 from tests.support.stored import rows_of
+from tests.support.waiting import wait_for
+from tests.support.watcher import Watcher
 
 pytestmark = [pytest.mark.sqlite_only, pytest.mark.slow]  # Those that bear on both engines name them.
 
@@ -232,6 +234,24 @@ def test_no_token_is_trusted_where_its_revocation_may_be_lost(site, mishap):
         assert mishap == "tokens" or database.fetch(mail.last_issued) == DUE
     site.restore()
     assert site.working() == set()
+
+
+def test_a_collector_sends_again_once_its_token_is_reinstated(tmp_path, joulebook):
+    def token(*words):
+        return joulebook("token", *words, "--db", site.location)
+
+    def status(secret):
+        return watcher.get("/api/v1/nodes", secret).status_code
+
+    site = Site(tmp_path / "joulebook.db", tmp_path)
+    os.unlink(site.location)
+    assert "2 tokens may have been revoked" in joulebook("restore", site.backup, "--db", site.location).stderr
+    assert [one["state"] for one in json.loads(token("list", "--format=json").stdout)["tokens"]] == ["suspended"] * 2
+    with Watcher(tmp_path, small_site.TOML) as watcher:
+        assert status(site.kept) == status(site.revoked) == 401
+        assert token("revoke", "2").returncode == token("reinstate", "1-2").returncode == 0
+        wait_for(lambda: status(site.kept) == 403, "it to be known, as a collector's")
+        assert status(site.revoked) == 401 and token("reinstate", "2").returncode == 1
 
 
 def test_what_is_sound_of_a_damaged_database_is_used(site):

@@ -166,6 +166,9 @@ class Callers:
         if key not in self._known:
             self._known[key] = await asyncio.to_thread(self._look_up, secret)
         token, caller = self._known[key]
+        if token.state(time.time()) == "suspended":
+            del self._known[key]  # It may be reinstated.
+            raise RefusalError(401, "the token is suspended since a restore. `joulebook token reinstate` ends that.")
         state = "revoked" if token.id in await self._revoked.value() else token.state(time.time())
         if state != "valid":
             raise RefusalError(401, f"the token is {state}. `joulebook token create` makes a new one.")

@@ -78,7 +78,7 @@ def site_of(open_books):
 
         def make(kind, now_s=NOW, **carbon):
             api = stack.enter_context(serving(kind(now_s)))
-            return Site(api, open_books(**api.settings | {"url": api.url, "intensity": 5000} | carbon))
+            return Site(api, open_books(**api.settings | {"url": api.url, "intensity": 2400} | carbon))
 
         yield make
 
@@ -94,7 +94,7 @@ def test_a_first_turn_stores_a_week_across_new_year_and_no_forecast_reaches_a_fo
     site = site_of(kind)
     site.turn()
     site.assert_whole(TODAY - 7 * DAY, TODAY + 11 * HOUR)
-    assert site.over(TODAY + 14 * HOUR) == (5000, True)
+    assert site.over(TODAY + 14 * HOUR) == (2400, True)
     assert max(value or 0 for _, value in site.read(intensities.stored_points)) == approx(330)
     forecast = site.read(intensities.stored_forecast)
     if kind is RteApi:
@@ -169,7 +169,7 @@ def test_stored_co2e_follows_late_and_revised_values_and_nothing_else_is_redone(
         site.books.catch_up()
         return {row.job.id: row.co2e_g / row.facility_energy_j * 3.6e6 for row in report_of(site.books).jobs}
 
-    assert intensity_by_job() == approx({"old": 5000, "new": 5000})
+    assert intensity_by_job() == approx({"old": 2400, "new": 2400})
     site.turn()
     assert intensity_by_job() == approx({"old": 110, "new": 120})
     site.turn(1)
@@ -198,7 +198,7 @@ def test_a_null_is_a_gap_until_a_value_comes_and_never_erases_one(site_of, kind)
     site, hole, kept = site_of(kind), TODAY - 3 * DAY, TODAY - 2 * DAY
     site.api.changed = dict.fromkeys(range(hole, hole + HOUR, 900))
     site.turn()
-    assert site.over(hole) == (5000, True)
+    assert site.over(hole) == (2400, True)
     site.api.changed = dict.fromkeys(range(kept, kept + HOUR, 900))
     site.turn(DAY)
     site.assert_whole(hole, kept + DAY)

@@ -92,7 +92,9 @@ def analyse(
     """`earlier` are more runs of the listing's families, for the advice alone."""
     assumptions = Assumptions()
     facilities = Facilities(settings, assumptions)
-    recorded = Recorded(blocks)
+    recorded = Recorded(blocks, listing.jobs, settings)
+    for sentence in recorded.clock_sentences():
+        assumptions.add(sentence)
     fleet = Fleet(settings, recorded.nodes(nodes), assumptions)
     tallies = _tally_books(recorded.books(listing.jobs, fleet), assumptions) if recorded else {}
     nesting = Nesting(listing.jobs)

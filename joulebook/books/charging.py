@@ -14,12 +14,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from joulebook.analyzer.attribution.aligning import in_cluster
 from joulebook.analyzer.attribution.calibration import LoadTable
-from joulebook.analyzer.attribution.ledger import NodeLedger, in_cluster, merged_node
+from joulebook.analyzer.attribution.ledger import NodeLedger, merged_node
 from joulebook.analyzer.attribution.presence import Stay, stays_by_node
 from joulebook.analyzer.attribution.thinning import basis_of
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS
 from joulebook.books.calibration import Calibrations, subjects_of
+from joulebook.books.clocks import Corrections
 from joulebook.books.node_samples import NodeSamples, stays_near
 from joulebook.books.recharging import ExpiredSlots
 from joulebook.books.site import Site
@@ -30,7 +32,7 @@ from joulebook.core.text import printable
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS, SLOT_S
 from joulebook.core.zones import Days
 from joulebook.io.backoff import Seldom
-from joulebook.store import jobs, ledger, nesting, node_days, nodes, samples
+from joulebook.store import boots, jobs, ledger, nesting, node_days, nodes, samples
 from joulebook.store.database import Database, StoreError
 from joulebook.store.ledger import Booking
 from joulebook.store.nodes import SampledNode
@@ -99,11 +101,16 @@ class SlotInputs:
         stays = stays_by_node(sorted((job for _, job in listed), key=lambda job: (job.start_s or 0, job.id)), names)
         subjects = {subject for node in nodes.values() for subject in subjects_of(node.id, node.info.kind)}
         self.calibrations.read_ahead(subjects, first_day_s, last_s)
+        aliases = gathered(((own, name), alias) for (alias, name), own in boots.read_aliases(connection, names).items())
         stretch = _Stretch(
             first_s,
             last_s,
             {
-                node.id: [stay for stay in stays.get(node.info.name, ()) if in_cluster(stay, node.info)]
+                node.id: [
+                    stay
+                    for stay in stays.get(node.info.name, ())
+                    if in_cluster(stay, node.info, aliases.get(node.key, ()))
+                ]
                 for node in nodes.values()
             },
             ledger.slot_reaches(connection, nodes, first_s, last_s),
@@ -155,24 +162,39 @@ def charge_some(database: Database, site: Site, now_s: float) -> tuple[int, bool
         keys = {*pending, *(node.key for node in nodes.sampled_nodes(connection, ids=stale))}
         if not keys:
             return 0, False
-        round_ = _Round(connection, site, keys, stale, now_s)
-        round_.work()
-    database.write(round_.save)
+        batches, corrections = samples.batch_extents(connection, sorted(keys)), Corrections(connection, site)
+        if not corrections.check(batches):
+            round_ = _Round(connection, site, batches, stale, now_s)
+            round_.work()
+    if corrections.changes_samples:
+        database.write(corrections.save)
+        return 0, True
+
+    def save(connection: Connection) -> None:
+        corrections.save(connection)
+        round_.save(connection)
+
+    database.write(save)
     return len(keys), more or len(slots) == STALE_SLOTS_AT_A_TIME
 
 
 class _Round:
     def __init__(
-        self, connection: Connection, site: Site, keys: set[NodeKey], stale: dict[int, dict[int, int]], now_s: float
+        self,
+        connection: Connection,
+        site: Site,
+        batches: dict[NodeKey, list[Extent]],
+        stale: dict[int, dict[int, int]],
+        now_s: float,
     ) -> None:
         self._connection = connection
         self._site = site
         self._stale = stale
-        self._batches = samples.batch_extents(connection, sorted(keys))
+        self._batches = batches
         self._bookings: list[Booking] = []
         self._nodes: list[SampledNode] = []
         self._new_hardware = False
-        self._known = {node.key: node for node in nodes.sampled_nodes(connection, names={name for _, name in keys})}
+        self._known = {node.key: node for node in nodes.sampled_nodes(connection, names={name for _, name in batches})}
         self._now_s = now_s
 
     def work(self) -> None:

@@ -10,9 +10,10 @@ import msgspec
 
 from joulebook.collector.spool import Spool, node_tag
 from joulebook.core import wire
-from joulebook.core.codec import VERSION, encode_block
+from joulebook.core.codec import VERSION, decode_block, encode_block
 from joulebook.core.errors import InputError, JoulebookError
-from joulebook.core.samples import Block
+from joulebook.core.nodes import NodeInfo
+from joulebook.core.samples import Block, in_cluster_named
 from joulebook.core.units import HOUR_S
 from joulebook.io.backoff import Seldom, backoff_s
 from joulebook.io.remote import WatcherClient, WatcherError
@@ -47,11 +48,13 @@ class Sender:
         self._on_instructions = on_instructions
         self._work, self._closing = threading.Event(), threading.Event()
         self._failures = 0
+        self._node: NodeInfo | None = None
         self._warnings, self._clock_warnings = Seldom(600, most=10), Seldom(HOUR_S)
         self._thread = threading.Thread(target=self._send_until_closed, name="sender", daemon=True)
         self._thread.start()
 
     def write(self, block: Block) -> None:
+        self._node = block.node
         try:
             self._spool.add(encode_block(block), block.node.name)
         except InputError as error:
@@ -92,7 +95,7 @@ class Sender:
         while batch := self._spool.oldest(wrong_nodes):
             number, data = batch
             try:
-                receipt = self._post(data)
+                receipt = self._post_as_named_now(data)
             except WatcherError as error:
                 if error.problem.type == wire.WRONG_NODE:
                     wrong_nodes[node_tag(number)] = error
@@ -105,6 +108,18 @@ class Sender:
                 self._heed(receipt)
         if wrong_nodes:
             raise wrong_nodes.popitem()[1]
+
+    def _post_as_named_now(self, data: bytes) -> wire.Receipt:
+        """A batch from before the cluster was renamed would otherwise hold up all the node's later ones."""
+        try:
+            return self._post(data)
+        except WatcherError as error:
+            if error.problem.type != wire.WRONG_NODE or self._node is None:
+                raise
+            block = decode_block(data)
+            if block.node.name != self._node.name or block.node.cluster == self._node.cluster:
+                raise
+            return self._post(encode_block(in_cluster_named(block, self._node.cluster or "")))
 
     def _post(self, data: bytes) -> wire.Receipt:
         headers = {"Content-Type": wire.BATCH_TYPE, wire.CLOCK_HEADER: str(int(time.time() * 1000))}

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict, astuple, replace
 
 from joulebook.core.nodes import NodeInfo
 
@@ -255,6 +255,12 @@ class BlockBuilder:
                     column += [None] * (index - len(column))
                 column.append(value)
         return series
+
+
+def in_cluster_named(block: Block, cluster: str) -> Block:
+    if (block.node.cluster or "") == cluster:
+        return block
+    return replace(block, node=replace(block.node, cluster=cluster or None))
 
 
 def merged_programs(known: tuple[str, ...], seen: tuple[str, ...]) -> tuple[str, ...]:

@@ -49,7 +49,9 @@ def save_node_days(connection: Connection, days: Sequence[NodeDay], now_s: int) 
         | {"expired": expired.get((day.node_id, day.day_s), NOTHING_EXPIRED)}
         for key, day in zip(keys, days)
     ]
-    sql.upsert(connection, node_days, rows)
+    sql.upsert(connection, node_days, [row for row in rows if row["covered_ms"]])
+    # All of such a day's samples have been moved to their true time.
+    sql.delete_rows(connection, node_days, [key for key, row in zip(keys, rows) if not row["covered_ms"]])
     rows = [
         key | {"job_row": row_id, "data": msgspec.msgpack.encode(tally)}
         for key, day in zip(keys, days)

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, func, select, true
 
 from joulebook.analyzer.attribution.timeline import merge_blocks
 from joulebook.core.codec import decode_checked_block
-from joulebook.core.samples import Block
+from joulebook.core.samples import Block, in_cluster_named
 from joulebook.core.units import SLOT_MS
 from joulebook.store.partitions import make_room
 from joulebook.store.schema.samples import batches, chunks
@@ -43,6 +43,7 @@ class Extent(NamedTuple):
     pending: bool = False
     received_ms: int = 0
     clock_skew_ms: int | None = None
+    shift_ms: int | None = None
 
     @property
     def key(self) -> tuple[bool, int]:
@@ -62,6 +63,12 @@ def batch_row(block: Block, data: bytes, received_ms: int, clock_skew_ms: int | 
         "pending": True,
         "data": data,
     }
+
+
+def chunk_row(block: Block) -> dict[str, Any]:
+    from joulebook.store.chunk_codec import encode_chunk
+
+    return _extent_of(block) | {"data": encode_chunk(block)}
 
 
 def add_batches(connection: Connection, rows: Sequence[dict[str, Any]]) -> None:
@@ -87,7 +94,7 @@ def pending_backlog(connection: Connection) -> tuple[int, int | None]:
 
 def batch_extents(connection: Connection, nodes: Iterable[NodeKey]) -> dict[NodeKey, list[Extent]]:
     found: dict[NodeKey, list[Extent]] = {node: [] for node in nodes}
-    query = fields_of(batches, (*EXTENT_COLUMNS, "pending", "received_ms", "clock_skew_ms"))
+    query = fields_of(batches, (*EXTENT_COLUMNS, "pending", "received_ms", "clock_skew_ms", "shift_ms"))
     for row in select_in(connection, query, batches.c.node, {name for _, name in found}):
         if (row[1], row[2]) in found:
             found[row[1], row[2]].append(Extent._make((*row[:8], False, *row[8:])))
@@ -118,9 +125,12 @@ def read_blocks(
     """By each extent's key. For `brief`, see `decode_checked_block`."""
     from joulebook.store.chunk_codec import decode_chunk  # It loads numpy, which work without samples is spared.
 
-    keys = {extent.key for extent in extents}
+    keys = {extent.key: extent.cluster for extent in extents}
     return {
-        (compacted, row_id): decode_chunk(data) if compacted else decode_checked_block(data, brief=brief)
+        # When a node's cluster is renamed, the rows get the new name and their data keeps the old.
+        (compacted, row_id): in_cluster_named(
+            decode_chunk(data) if compacted else decode_checked_block(data, brief=brief), keys[compacted, row_id]
+        )
         for compacted, query in _DATA_BY_ID.items()
         for ids in in_groups([row_id for is_compacted, row_id in keys if is_compacted == compacted])
         for row_id, data in connection.execute(query, {"ids": ids}).all()
@@ -151,8 +161,6 @@ class Compaction(NamedTuple):
 
 def prepare_compaction(connection: Connection, node: NodeKey, ready: list[Extent]) -> list[Compaction]:
     """Merges the batches of each slot with one another, and with the chunk that it may have already."""
-    from joulebook.store.chunk_codec import encode_chunk
-
     groups: list[list[Extent]] = []
     by_slot: dict[tuple[str, int], list[list[Extent]]] = {}
     for extent in ready + chunk_extents(connection, node, min(min(e.first_ms, e.last_ms) for e in ready) - SLOT_MS):
@@ -166,7 +174,7 @@ def prepare_compaction(connection: Connection, node: NodeKey, ready: list[Extent
     compactions = []
     for group in groups:
         block = merge_blocks(list(read_blocks(connection, group).values()))
-        compactions.append(Compaction(_extent_of(block) | {"data": encode_chunk(block)}, group))
+        compactions.append(Compaction(chunk_row(block), group))
     return compactions
 
 

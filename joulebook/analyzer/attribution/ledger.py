@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from operator import attrgetter
 
 import msgspec
 import zstandard
 from msgspec.structs import asdict, replace
 
+from joulebook.analyzer.attribution.aligning import Aligned, align, clock_sentence, in_cluster
 from joulebook.analyzer.attribution.calibration import Loads, LoadTable, add_tables
+from joulebook.analyzer.attribution.clocks import Outline
 from joulebook.analyzer.attribution.columns import column_sum, complete, dot, product
 from joulebook.analyzer.attribution.draws import Charges, Part, reconcile
 from joulebook.analyzer.attribution.expected import IDLE_SHARES, Expected
@@ -37,6 +40,7 @@ from joulebook.core.nodes import NodeInfo
 from joulebook.core.parts import PartUse
 from joulebook.core.results import Domain
 from joulebook.core.samples import GPU, NODE, Block
+from joulebook.core.settings import Settings
 from joulebook.core.usage import IDLE_CORES
 
 _NodeKey = tuple[str, str]
@@ -298,14 +302,29 @@ def _core_claim(holding: JobColumns, model: NodeModel, slot: Slot) -> Claim:
 class Recorded:
     """Blocks are held compressed and opened one node at a time, so that many nodes fit in memory."""
 
-    def __init__(self, blocks: Iterable[Block]) -> None:
+    def __init__(self, blocks: Iterable[Block], jobs: Sequence[Job] = (), settings: Settings | None = None) -> None:
+        """Their clusters' names and their clocks are brought into line with `jobs`."""
         self._packed: dict[_NodeKey, list[bytes]] = {}
         self._nodes: dict[_NodeKey, NodeInfo] = {}
         compressor = zstandard.ZstdCompressor(level=1)
+        outlines: dict[str, dict[tuple[str, str], Outline]] = {}
         for block in blocks:
             key = (block.node.name, block.node.cluster or "")
+            outlines.setdefault(key[0], {}).setdefault((key[1], block.boot_id), Outline()).add(block)
             self._packed.setdefault(key, []).append(compressor.compress(msgspec.msgpack.encode(block)))
             self._nodes[key] = merged_node(block.node, self._nodes.get(key))
+        self._aligned: dict[_NodeKey, Aligned] = {}
+        stays = stays_by_node(jobs, outlines) if outlines else {}
+        for name, own in outlines.items():
+            for aligned in align(own, stays.get(name, []), settings or Settings()):
+                self._aligned[key := (name, aligned.clusters[0])] = aligned
+                for other in aligned.clusters[1:]:
+                    self._packed[key] += self._packed.pop((name, other))
+                    self._nodes[key] = merged_node(self._nodes[key], self._nodes.pop((name, other)))
+
+    def clock_sentences(self) -> list[str]:
+        moved = [(name, move) for (name, _), own in self._aligned.items() for move in chain(*own.moves.values())]
+        return [clock_sentence(name, move.by_ms) for name, move in moved]
 
     def __bool__(self) -> bool:
         return bool(self._packed)
@@ -321,7 +340,8 @@ class Recorded:
         for key, node in self._nodes.items():
             of_kind[node.kind] = add_tables([of_kind.get(node.kind, {}), own[key]])
         for key, node in sorted(self._nodes.items()):
-            ledger = self._ledger(key, [s for s in stays.get(node.name, []) if in_cluster(s, node)], fleet)
+            aliases = self._aligned[key].aliases
+            ledger = self._ledger(key, [s for s in stays.get(node.name, []) if in_cluster(s, node, aliases)], fleet)
             for slot in ledger.slots:
                 yield ledger.book(slot, [own[key], of_kind[node.kind]])
 
@@ -340,7 +360,8 @@ class Recorded:
 
     def _ledger(self, key: _NodeKey, stays: list[Stay], fleet: Fleet) -> NodeLedger:
         decoder, decompressor = msgspec.msgpack.Decoder(Block), zstandard.ZstdDecompressor()
-        return NodeLedger((decoder.decode(decompressor.decompress(data)) for data in self._packed[key]), stays, fleet)
+        blocks = (decoder.decode(decompressor.decompress(data)) for data in self._packed[key])
+        return NodeLedger(map(self._aligned[key].corrected, blocks), stays, fleet)
 
 
 def merged_nodes(listed: Iterable[NodeInfo], sampled: Iterable[NodeInfo]) -> list[NodeInfo]:
@@ -363,7 +384,3 @@ def merged_node(preferred: NodeInfo, other: NodeInfo | None) -> NodeInfo:
     if other is None or other == preferred:
         return preferred
     return replace(other, **{field: value for field, value in asdict(preferred).items() if value not in (None, ())})
-
-
-def in_cluster(stay: Stay, node: NodeInfo) -> bool:
-    return not stay.job.cluster or not node.cluster or stay.job.cluster == node.cluster

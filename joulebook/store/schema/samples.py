@@ -26,6 +26,17 @@ listed_nodes = Table(
     "listed_nodes", metadata, key("cluster", String), key("name", String), required("info", LargeBinary)
 )
 
+# It outlasts the samples, so that those which come again get the same times and the same cluster.
+boots = Table(
+    "boots",
+    metadata,
+    *(key(name, String) for name in ("boot_id", "node", "cluster")),
+    optional("clocks", LargeBinary),  # see `ClockSetting`
+)
+
+# The other names of a sampled node's cluster, in its samples or in its jobs.
+node_aliases = Table("node_aliases", metadata, key("node", String), key("alias", String), required("cluster", String))
+
 
 def _extent() -> list[Column[Any]]:
     return [
@@ -45,6 +56,7 @@ batches = Table(
     optional("clock_skew_ms"),
     required("pending", Boolean),  # not charged yet
     required("data", LargeBinary),
+    optional("shift_ms"),  # what was added to the node's time of its last sample; NULL while its times are the node's
     Index(
         "ix_batches_extent", "node", "cluster", "boot_id", "first_uptime_ms", "last_uptime_ms", "samples", unique=True
     ),

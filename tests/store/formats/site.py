@@ -24,6 +24,7 @@ from joulebook.store import (
     accounts,
     admission,
     alerts,
+    boots,
     budgets,
     events,
     expiry,
@@ -136,6 +137,7 @@ def _series(connection):
     block = small_site.blocks()[0]
     timeseries.enqueue(connection, [samples.batch_row(block, b"", 5)])
     timeseries.set_figure(connection, "sent", 7)
+    boots.save_aliases(connection, {("former", "n1"): ""})
     gone = ("n1", "", "earlier boot", 0, 1, 99, 0, 1)
     timeseries.save_receipts(connection, [timeseries.Receipt(*gone, 2, 0, True, True, True, b"", encode_chunk(block))])
 

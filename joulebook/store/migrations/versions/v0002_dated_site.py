@@ -11,6 +11,25 @@ def upgrade() -> None:
     _name_the_meters()
     _keep_thinned_samples()
     _tie_rights_to_admins()
+    _know_the_boots()
+
+
+def _know_the_boots() -> None:
+    op.add_column("batches", sa.Column("shift_ms", sa.BigInteger))
+    op.create_table(
+        "boots",
+        *(sa.Column(name, sa.String, primary_key=True) for name in ("boot_id", "node", "cluster")),
+        sa.Column("clocks", sa.LargeBinary),
+    )
+    op.create_table(
+        "node_aliases",
+        *(sa.Column(name, sa.String, primary_key=True) for name in ("node", "alias")),
+        sa.Column("cluster", sa.String, nullable=False),
+    )
+    op.execute(
+        "INSERT INTO boots (boot_id, node, cluster) SELECT boot_id, node, cluster FROM chunks "
+        "UNION SELECT boot_id, node, cluster FROM batches WHERE NOT pending"
+    )
 
 
 def _keep_thinned_samples() -> None:

@@ -70,8 +70,9 @@ def settings_page() -> str:
     lines = [
         "# Settings",
         "",
-        "A command reads the first of `--config FILE`, `$JOULEBOOK_CONFIG`, `~/.config/joulebook/config.toml` and",
-        "`/etc/joulebook/config.toml`. No file is needed. Paths in it are relative to it, and an unknown key is an",
+        "A command reads `--config FILE` alone, else `$JOULEBOOK_CONFIG` alone, else `~/.config/joulebook/config.toml`",
+        "[on top of](users.md#your-own-settings) `/etc/joulebook/config.toml`.",
+        "No file is needed. Paths in a file are relative to it, and an unknown key is an",
         "error that names the nearest known one. A key that ends in `_s` is in seconds, and a share runs from 0 to 1.",
         "A key with no default is unset: what it would turn on is off, unless its meaning says what counts instead.",
         _MADE,

@@ -7,9 +7,12 @@ from datetime import date
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
+from msgspec.structs import replace
+
 from joulebook.books.export import arrow_table
 from joulebook.client.jobs import find_jobs, job_batches
 from joulebook.client.places import Places
+from joulebook.client.site_settings import for_reading
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import JobQuery
@@ -60,7 +63,11 @@ def read_jobs(
         raise UsageError("give files, db or watcher, and only one of them.")
     if dates not in (None, "dmy", "mdy"):
         raise UsageError(f'dates is {dates!r}. Give "dmy" or "mdy".')
-    settings = load_settings(_text(config))
+    places = Places(
+        load_settings(_text(config)), [os.fspath(file) for file in files], _text(db), watcher, _text(token_file)
+    )
+    settings = for_reading(places)
+    places = replace(places, settings=settings)
     since_text, until_text = (None if one is None else str(one) for one in (since, until))
     since_s, until_s = parse_period(since_text, until_text, settings.zone)
     query = JobQuery(
@@ -72,7 +79,6 @@ def read_jobs(
         since_s=since_s,
         until_s=until_s,
     )
-    places = Places(settings, [os.fspath(file) for file in files], _text(db), watcher, _text(token_file))
     if files:
         options = ReadOptions(zone=settings.zone, columns=tuple(columns), day_first=DAY_FIRST[dates], keep_steps=False)
         report = find_jobs(places, query, options).report

@@ -52,6 +52,8 @@ class Facility:
     def __init__(self, settings: Settings, intensity: Intensity, assumptions: Assumptions) -> None:
         self._intensity = intensity
         self._assumptions = assumptions
+        for note in settings.notes:
+            assumptions.add(note)
         if not settings.site.pue:
             assumptions.add(ASSUMED_PUE)
         self._pue = _Dated("site.pue", settings.site.pue or TYPICAL_PUE, settings)

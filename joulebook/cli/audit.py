@@ -15,6 +15,7 @@ from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
 from joulebook.client.files import read_files
 from joulebook.client.places import default_database
+from joulebook.client.site_settings import for_reading
 from joulebook.core.errors import InputError, UsageError
 from joulebook.core.grouping import gathered
 from joulebook.core.settings import Settings
@@ -39,7 +40,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    places_of(arguments, settings).source()
+    if arguments.files:
+        settings = for_reading(places_of(arguments, settings))
     if arguments.files and period_of(arguments, settings) != (None, None):
         raise UsageError("--since and --until choose a part of a database. A recording is audited whole.")
     try:

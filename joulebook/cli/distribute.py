@@ -91,7 +91,7 @@ def _make_folder(folder: Path) -> None:
 def _shared_command(arguments: Namespace, settings: Settings, options: Distribute) -> list[str]:
     """What every visit runs. It names the token's file, since anyone can read a job's command."""
     words = [*(options.command or (sys.executable, "-m", "joulebook")), "collect"]
-    if settings.file is not None:
+    if settings.file is not None and settings.site_file is None:  # Named, a user's file would stand alone.
         words.append(f"--config={os.path.abspath(settings.file)}")
     if arguments.interval is not None:
         words.append(f"--interval={arguments.interval:g}")

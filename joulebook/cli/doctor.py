@@ -153,7 +153,8 @@ def _settings(settings: Settings) -> Check:
     if settings.file is None:
         remedy = "Write ~/.config/joulebook/config.toml or /etc/joulebook/config.toml; --draft-hardware makes a start."
         return Check("settings", "settings", "missing", "There is no settings file, so defaults are used.", remedy)
-    return Check("settings", "settings", "ok", f"Read from {settings.file}.")
+    below = f", on top of {settings.site_file}" if settings.site_file else ""
+    return Check("settings", "settings", "ok", f"Read from {settings.file}{below}.")
 
 
 def _node(node: NodeInfo) -> Check:

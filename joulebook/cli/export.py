@@ -16,6 +16,7 @@ from joulebook.cli.output import check_output, open_output, private_if_new
 from joulebook.cli.progress import say
 from joulebook.cli.sources import add_filter_arguments, job_query
 from joulebook.client.jobs import job_batches
+from joulebook.client.site_settings import for_reading
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.results import JobReport
@@ -35,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
+    settings = for_reading(places_of(arguments, settings))
     arguments.format = _format(arguments)
     check_output(arguments, input_files(arguments, settings), _is_export)
     query = job_query(arguments, settings)

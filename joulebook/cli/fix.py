@@ -21,6 +21,7 @@ from joulebook.cli.progress import say
 from joulebook.cli.report import found_jobs
 from joulebook.cli.sources import add_reading_arguments, check_strict, period_of
 from joulebook.client.jobs import DEFAULT_DAYS
+from joulebook.client.site_settings import for_reading
 from joulebook.core import quantities as show
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.jobs import Job, JobQuery
@@ -55,6 +56,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
+    settings = for_reading(places_of(arguments, settings))
     script = JobScript(_read(arguments.script), arguments.script)
     say(*script.notes)
     runs, nodes = _runs(script, arguments, settings)

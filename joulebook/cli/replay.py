@@ -20,6 +20,7 @@ from joulebook.cli.arguments import add_database_argument, input_files, open_dat
 from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.progress import Progress, say, warn
 from joulebook.client.files import cluster_of_listing
+from joulebook.client.site_settings import for_reading
 from joulebook.core.errors import InputError, JoulebookError, UsageError
 from joulebook.core.feedback import LONGEST_GREEN_S, green_span_s
 from joulebook.core.jobs import Job, JobQuery, Listing
@@ -71,6 +72,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
+    settings = for_reading(places_of(arguments, settings))
     if settings.clusters:
         settings = settings.in_cluster(arguments.cluster)
         if settings.site.cluster is None:

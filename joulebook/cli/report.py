@@ -12,6 +12,7 @@ from joulebook.cli.progress import Progress, warn
 from joulebook.cli.sources import add_filter_arguments, add_reading_arguments, check_strict, job_query, read_options
 from joulebook.client.jobs import DEFAULT_DAYS, find_jobs
 from joulebook.client.protocol import Found
+from joulebook.client.site_settings import for_reading
 from joulebook.core.errors import UsageError
 from joulebook.core.jobs import JobQuery
 from joulebook.core.settings import Settings
@@ -36,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
+    settings = for_reading(places_of(arguments, settings))
     query = job_query(arguments, settings)
     # The records hold no cycles, and looking for some again and again among 100,000 jobs is slow.
     gc.disable()

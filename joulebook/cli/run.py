@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from argparse import REMAINDER, ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +15,8 @@ from msgspec.structs import replace
 from joulebook.analyzer.analysis import analyse
 from joulebook.cli.arguments import seconds_between, whole_number
 from joulebook.cli.output import add_output_arguments, write_report
+from joulebook.client.places import Places
+from joulebook.client.site_settings import with_site_settings
 from joulebook.collector import sampler
 from joulebook.collector.run.allocation import Allocation, find_allocation
 from joulebook.collector.run.child import Child, exit_like
@@ -59,6 +62,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
     child = Child(words)
     try:
         allocation = find_allocation(os.environ, arguments.cpus, child.pid)
+        places, started_s = Places(settings), time.time()
         settings = _for_this_run(settings, arguments, allocation)
         analyse(Listing([]), settings, flags=sbatch_flags)  # A week's run must not end on a typo in the settings.
         watch = Watch(child, allocation, settings, is_interval_fixed=arguments.interval is not None)
@@ -69,6 +73,8 @@ def run(arguments: Namespace, settings: Settings) -> None:
     try:
         watch.finish()
         _leave_when_asked(status)
+        # Only now, so that the command never waits for the watcher, and its own hours' intensities are in.
+        settings = _for_this_run(with_site_settings(places, started_s), arguments, allocation)
         write_report(
             _report(words, allocation, watch, status, settings), arguments, settings, default_stream=sys.stderr
         )

@@ -20,7 +20,7 @@ from joulebook.client.protocol import Found, Holder, Period
 from joulebook.core.errors import JoulebookError, NotFoundError, UsageError
 from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.results import Report
-from joulebook.core.wire.reports import SiteHardware
+from joulebook.core.wire.reports import SiteHardware, SiteTerms
 from joulebook.reports.view import View
 from joulebook.store.accounts import EVERYTHING, Visibility
 from joulebook.store.database import Database
@@ -77,6 +77,11 @@ class LocalClient:
         with self._database.read() as connection:
             site = self._site.of(cluster)
             return SiteHardware(site.hardware(connection), site.settings.hardware)
+
+    def site_terms(self, since_s: float | None) -> SiteTerms:
+        from joulebook.books.site_terms import site_terms
+
+        return self._database.fetch(site_terms, self._site, since_s)
 
     def why(self, job_id: str, cluster: str | None) -> Why:
         from joulebook.watcher.feedback.outlook import read_outlook

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # A report on a file has no use for most of these, and would 
     from joulebook.core.wire import NodeList, SignInLink
     from joulebook.core.wire.estimate import Estimate, JobRequest
     from joulebook.core.wire.power import CapReceipt, CapTerms, PowerView
-    from joulebook.core.wire.reports import SiteHardware
+    from joulebook.core.wire.reports import SiteHardware, SiteTerms
     from joulebook.reports.view import View
 
 Holder = tuple[str | None, str | None]  # an account, a user, or both
@@ -37,6 +37,9 @@ class Client(Protocol):
         """The same jobs, in parts, for a reader that need not hold them all."""
 
     def hardware(self, cluster: str | None) -> SiteHardware: ...
+
+    def site_terms(self, since_s: float | None) -> SiteTerms:
+        """With the carbon intensities from that time on, or with all."""
 
     def why(self, job_id: str, cluster: str | None) -> Why: ...
 

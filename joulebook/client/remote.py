@@ -26,7 +26,7 @@ from joulebook.core.results import Report
 from joulebook.core.wire import HARDWARE_PATH, JOBS_PATH, LINKS_PATH, MSGPACK_TYPE, NODES_PATH, NodeList, SignInLink
 from joulebook.core.wire.estimate import ESTIMATE_PATH, Estimate, JobRequest
 from joulebook.core.wire.power import CAPS_PATH, POWER_PATH, CapReceipt, CapTerms, PowerView
-from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
+from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, SITE_PATH, ReportPage, SiteHardware, SiteTerms
 from joulebook.core.zones import midnight_s, utc_text
 from joulebook.io.http import with_query
 from joulebook.io.remote import Record, WatcherClient, WatcherError
@@ -47,6 +47,14 @@ class RemoteClient:
 
     def hardware(self, cluster: str | None) -> SiteHardware:
         return self._http.get(HARDWARE_PATH, SiteHardware, {"cluster": cluster})
+
+    def site_terms(self, since_s: float | None) -> SiteTerms:
+        try:
+            return self._http.get(SITE_PATH, SiteTerms, {"since": _time(since_s)})
+        except WatcherError as error:
+            if error.problem.status == 404:
+                raise JoulebookError(f"{self._http.server} runs an older joulebook, and has to be upgraded.") from None
+            raise
 
     def why(self, job_id: str, cluster: str | None) -> Why:
         return self._http.get(f"{PRIORITY_PATH}/{quote(job_id, safe='')}", Why, {"cluster": cluster or None})

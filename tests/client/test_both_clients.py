@@ -118,6 +118,11 @@ def test_shares(clients, user, account, users):
     assert len(same(clients, lambda client: client.shares(user, account)).shares) == users
 
 
+def test_the_sites_terms(clients):
+    local, remote = (client.site_terms(YEAR_2026_S) for client in clients)
+    assert (local, remote.whole.hardware[0].memory_gb) == (remote, 100)
+
+
 def test_nodes(clients):
     assert [node.name for node in same(clients, lambda client: client.nodes()).nodes] == ["n1"]
 

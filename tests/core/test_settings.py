@@ -100,6 +100,39 @@ def test_the_flag_beats_the_variable_and_that_beats_the_users_folder(tmp_path, m
     assert load_settings().site.pue == 1.1
 
 
+@pytest.fixture
+def on_top_of_the_sites(tmp_path, monkeypatch):
+    (tmp_path / "site.toml").write_text(
+        '[site]\npue = 1.3\ntimezone = "Asia/Tokyo"\n[carbon]\nfile = "grid.csv"\n[[hardware]]\ncores = 8\n'
+        '[watcher]\nurl = "https://head:9741"\nca_file = "cert.pem"\nmunge_user = "joulebook"\n'
+        '[store]\ndb = "books.db"\n[feedback]\nsite_factor = false'
+    )
+    (tmp_path / "joulebook").mkdir()
+    monkeypatch.setattr("joulebook.core.settings.SITE_FILE", tmp_path / "site.toml")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("JOULEBOOK_CONFIG", raising=False)
+
+    def load(own):
+        (tmp_path / "joulebook/config.toml").write_text(own)
+        return load_settings()
+
+    return load
+
+
+def test_a_users_own_file_does_not_hide_the_sites(on_top_of_the_sites, tmp_path):
+    settings = on_top_of_the_sites('[site]\npue = 1.1\n[watcher]\ntoken_file = "mine"\n[[hardware]]\ncores = 4')
+    assert (settings.site.pue, settings.site.timezone, settings.watcher.url) == (1.1, "Asia/Tokyo", "https://head:9741")
+    assert [entry.cores for entry in settings.hardware] == [4, 8]
+    paths = map(settings.path, (settings.watcher.ca_file, settings.carbon.file, settings.watcher.token_file))
+    assert list(paths) == [tmp_path / "cert.pem", tmp_path / "grid.csv", tmp_path / "joulebook/mine"]
+    assert (settings.store.db, settings.feedback.site_factor) == (None, True)
+
+
+def test_a_users_own_grid_or_watcher_takes_nothing_of_the_sites(on_top_of_the_sites):
+    settings = on_top_of_the_sites('[carbon]\ncountry = "FR"\n[watcher]\nurl = "https://other"')
+    assert (settings.carbon.file, settings.watcher.munge_user, settings.watcher.ca_file) == (None, None, None)
+
+
 def test_wrong_settings_exit_2(joulebook, tmp_path):
     done = joulebook("audit", "x", "--config", tmp_path / "absent.toml")
     assert (done.returncode, done.stdout) == (2, "")

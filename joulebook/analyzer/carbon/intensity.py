@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.carbon.series import Point, Series
+from joulebook.analyzer.carbon.series import Point, Series, Span
 from joulebook.analyzer.carbon.units import MAX_G_PER_KWH, to_g_per_kwh
 from joulebook.core.errors import SettingsError
 from joulebook.core.settings import Settings
@@ -109,10 +109,12 @@ _OTHER_NAMES = {
 class Intensity:
     """g CO₂e per kWh: a series where it has values, and the average elsewhere."""
 
-    def __init__(self, average_g_per_kwh: float | None, source: str, points: Iterable[Point] = ()) -> None:
+    def __init__(
+        self, average_g_per_kwh: float | None, source: str, points: Iterable[Point] = (), spans: Iterable[Span] = ()
+    ) -> None:
         """`source` is a phrase that can be cited. Without an average, the points' own mean is taken."""
         self.source = source
-        self._series = Series(points) or None
+        self._series = Series(points, spans) or None
         if average_g_per_kwh is None:
             if self._series is None:
                 raise ValueError("an intensity needs an average or a point with a value")
@@ -125,6 +127,9 @@ class Intensity:
 
     def points(self) -> list[Point]:
         return self._series.points() if self._series else []
+
+    def spans(self, since_s: float | None) -> list[Span]:
+        return self._series.spans(since_s) if self._series else []
 
     def over(self, start_s: float | None, end_s: float | None) -> tuple[float, bool]:
         """The mean over a span, and whether the average had to fill a gap in it."""
@@ -155,6 +160,10 @@ def load_intensity(
     stored_basis: str | None = None,
 ) -> Intensity:
     """`stored` is what the provider has delivered. Beside a series, a constant or a country only fills its gaps."""
+    if grid := settings.grids.get(settings.cluster):
+        for sentence in grid.assumptions:
+            assumptions.add(sentence)
+        return Intensity(grid.average_g_per_kwh, grid.source, spans=grid.spans)
     carbon = settings.carbon
     average = _average(settings, assumptions)
 

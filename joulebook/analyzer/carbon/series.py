@@ -10,6 +10,8 @@ from joulebook.core.units import HOUR_S
 
 # Seconds since the epoch and g/kWh, or None for a slot without a value.
 Point = tuple[float, float | None]
+# From when to when a value holds, and the value.
+Span = tuple[float, float, float]
 
 # Months, and days around a change of the clocks, differ in length.
 _SLOT_TOLERANCE = 1.25
@@ -18,7 +20,8 @@ _SLOT_TOLERANCE = 1.25
 class Series:
     """A value holds from its time for one slot. Of two values for one time, the later one counts."""
 
-    def __init__(self, points: Iterable[Point]) -> None:
+    def __init__(self, points: Iterable[Point], spans: Iterable[Span] = ()) -> None:
+        """Give points, or else the `spans` of another series."""
         by_time: dict[float, float | None] = {}
         for time_s, value in points:
             usable = value is not None and isfinite(value) and value >= 0
@@ -32,11 +35,16 @@ class Series:
         self._covered_s = [0.0]
         for time_s, slot_s in zip(times_s, _slots_s(times_s)):
             if (value := by_time[time_s]) is not None:
-                self._starts_s.append(time_s)
-                self._ends_s.append(time_s + slot_s)
-                self._values.append(value)
-                self._areas.append(self._areas[-1] + value * slot_s)
-                self._covered_s.append(self._covered_s[-1] + slot_s)
+                self._add(time_s, time_s + slot_s, value)
+        for span in spans:
+            self._add(*span)
+
+    def _add(self, start_s: float, end_s: float, value: float) -> None:
+        self._starts_s.append(start_s)
+        self._ends_s.append(end_s)
+        self._values.append(value)
+        self._areas.append(self._areas[-1] + value * (end_s - start_s))
+        self._covered_s.append(self._covered_s[-1] + end_s - start_s)
 
     def __bool__(self) -> bool:
         return bool(self._values)
@@ -52,6 +60,11 @@ class Series:
     def points(self) -> list[Point]:
         """Those that have a value, in order."""
         return list(zip(self._starts_s, self._values))
+
+    def spans(self, since_s: float | None) -> list[Span]:
+        """Those that end after that time. The last is always among them, since it shows that the series has ended."""
+        first = 0 if since_s is None else min(bisect_right(self._ends_s, since_s), len(self._values) - 1)
+        return list(zip(self._starts_s[first:], self._ends_s[first:], self._values[first:]))
 
     def integral(self, start_s: float, end_s: float) -> tuple[float, float]:
         """The values' integral over the span, and the seconds of it that have a value."""

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import tzinfo
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from joulebook.core.settings.watcher import Retention, Store, TimeSeries, Watche
 from joulebook.core.zones import site_zone
 
 FILE_NAME = "config.toml"
+SITE_FILE = Path("/etc/joulebook") / FILE_NAME
 MAX_FILE_BYTES = 4 * 2**20
 
 
@@ -61,8 +62,21 @@ class Tables(Struct, frozen=True, kw_only=True):
     clusters: tuple[Cluster, ...] = ()
 
 
+class Grid(Struct, frozen=True):
+    """The carbon intensity as a watcher has it, whatever its source."""
+
+    average_g_per_kwh: float  # wherever no span says
+    source: str
+    spans: list[tuple[float, float, float]]  # start_s, end_s and g/kWh, in order
+    assumptions: list[str]
+
+
 class Settings(Tables, frozen=True, kw_only=True):
     file: Path | None = None  # where they were read from
+    site_file: Path | None = None  # the site's, where `file` is a user's own that adds to it
+    site_texts: frozenset[str] = frozenset()  # the values taken from it, among which are its paths
+    grids: dict[str | None, Grid] = {}  # by `cluster`, from a watcher, in place of [carbon]
+    notes: tuple[str, ...] = ()  # for a report, on what came from a watcher
     cluster: str | None = None  # the one of several that `for_cluster` has narrowed them to
 
     @property
@@ -71,7 +85,8 @@ class Settings(Tables, frozen=True, kw_only=True):
 
     def path(self, name: str) -> Path:
         """A path from the settings, which is relative to their own file."""
-        return (self.file.parent if self.file else Path()) / Path(name).expanduser()
+        file = self.site_file if name in self.site_texts else self.file
+        return (file.parent if file else Path()) / Path(name).expanduser()
 
     def entry_name(self, cluster: str | None) -> str | None:
         """Which of the [[clusters]] holds for what names that cluster, or none. None: the top-level tables do."""
@@ -125,18 +140,60 @@ class Settings(Tables, frozen=True, kw_only=True):
 
 
 def load_settings(file: str | Path | None = None) -> Settings:
-    """The named file, else JOULEBOOK_CONFIG, else the user's, else the site's, else the defaults."""
-    path = Path(file) if file else _find_file()
-    if path is None:
-        return Settings()
+    """The named file, else JOULEBOOK_CONFIG, else the user's on top of the site's, else the defaults."""
+    if named := file or os.environ.get("JOULEBOOK_CONFIG"):
+        return _read_file(Path(named))[1]
+    user_file = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "joulebook" / FILE_NAME
+    if not os.path.exists(user_file):
+        return _read_file(SITE_FILE)[1] if os.path.exists(SITE_FILE) else Settings()
+    own, settings = _read_file(user_file)
+    if not os.access(SITE_FILE, os.R_OK):
+        return settings
+    both = _on_top(own, settings, _read_file(SITE_FILE)[0])
     try:
-        return settings_from(tomllib.loads(_read_text(path)), path)
+        settings = settings_from(both, user_file)
+    except SettingsError as error:
+        raise SettingsError(f"{user_file}, on top of {SITE_FILE}: {error}") from None
+    return replace(settings, site_file=SITE_FILE, site_texts=frozenset(_texts(both)) - frozenset(_texts(own)))
+
+
+def names_a_source(carbon: Carbon) -> bool:
+    return any(value is not None for value in (carbon.file, carbon.provider, carbon.intensity, carbon.country))
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], Settings]:
+    try:
+        raw = tomllib.loads(_read_text(path))
+        return raw, settings_from(raw, path)
     except OSError as error:
         raise SettingsError(f"the settings file {path} cannot be read: {error.strerror}") from None
     except RecursionError:
         raise SettingsError(f"{path} nests its values too deeply") from None
     except (ValueError, SettingsError) as error:
         raise SettingsError(f"{path}: {error}") from None
+
+
+def _on_top(own: dict[str, Any], settings: Settings, site: dict[str, Any]) -> dict[str, Any]:
+    """A user's file keeps what describes the site and leads to its watcher, and nothing that would run a service."""
+    both = {name: site[name] for name in ("manager", "managers", "clusters") if name in site} | own
+    kept = {name: site.get(name, {}) for name in ("site", "cost", "rules")}
+    kept["web"] = {key: value for key, value in site.get("web", {}).items() if key == "url"}
+    kept["carbon"] = {} if names_a_source(settings.carbon) else site.get("carbon", {})
+    reaching = ("url", "token_file", "ca_file", "munge_user", "munge_socket")
+    kept["watcher"] = {key: value for key, value in site.get("watcher", {}).items() if key in reaching}
+    if settings.watcher.url not in (None, kept["watcher"].get("url")):
+        kept["watcher"] = kept["web"] = {}  # The site's credentials go to no other address.
+    if settings.cost.currency not in (None, kept["cost"].get("currency")):
+        kept["cost"] = {}
+    both |= {name: table | own.get(name, {}) for name, table in kept.items()}
+    return both | {"hardware": [*own.get("hardware", ()), *site.get("hardware", ())]}
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _texts(inner)
 
 
 def settings_from(raw: Mapping[str, Any], file: Path | None = None) -> Settings:
@@ -146,14 +203,6 @@ def settings_from(raw: Mapping[str, Any], file: Path | None = None) -> Settings:
     if tables.clusters:
         check_clusters(tables.clusters, tables.site.cluster, tables.feedback, tables.admission)
     return Settings(**asdict(tables), file=file)
-
-
-def _find_file() -> Path | None:
-    if named := os.environ.get("JOULEBOOK_CONFIG"):
-        return Path(named)
-    user_folder = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
-    candidates = (user_folder / "joulebook" / FILE_NAME, Path("/etc/joulebook") / FILE_NAME)
-    return next((path for path in candidates if os.path.exists(path)), None)
 
 
 def _read_text(path: Path) -> str:

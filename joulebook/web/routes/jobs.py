@@ -16,7 +16,7 @@ from joulebook.core.jobs import JobQuery, Skipped
 from joulebook.core.results import Explanation
 from joulebook.core.units import DAY_S
 from joulebook.core.wire import HARDWARE_PATH, JOBS_PATH, MSGPACK_TYPE
-from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, ReportPage, SiteHardware
+from joulebook.core.wire.reports import MAX_JOBS_PER_PAGE, SITE_PATH, ReportPage, SiteHardware, SiteTerms
 from joulebook.reports.json_csv import JobFields, write_json
 from joulebook.reports.view import View
 from joulebook.store.accounts import visible
@@ -121,6 +121,13 @@ def _page(
 def hardware(books: TheBooks, caller: JobReader, cluster: Cluster = None) -> Response:
     """The sizes of the nodes and the limits of their partitions, within which advice must stay."""
     return json_response(client_for(books, caller).hardware(cluster))
+
+
+@router.get(SITE_PATH, responses=answers(SiteTerms))
+def site(books: TheBooks, caller: JobReader, since: Time = None) -> Response:
+    """The zone, PUE, price, hardware and carbon intensities that the site's figures rest on."""
+    since_s, _ = period_s(books, since, None)
+    return json_response(client_for(books, caller).site_terms(since_s))
 
 
 @router.get(JOBS_PATH + "/{job_id}/series", responses=answers(JobSeries))

@@ -1,5 +1,6 @@
 """`joulebook recompute`: works out a stored period again, with today's settings."""
 
+import logging
 from argparse import ArgumentParser, Namespace
 
 from joulebook.cli.arguments import add_database_argument, open_database
@@ -9,6 +10,8 @@ from joulebook.cli.sources import period_of
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Settings
 from joulebook.core.units import J_PER_KWH
+
+log = logging.getLogger(__name__)
 
 # By each figure's name for programs: its field, its name and unit in the table, and the field's units in one of those.
 _FIGURES = {
@@ -24,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--keep-charges",
         action="store_true",
-        help="do not read the samples again; enough after a change of PUE, price or carbon data",
+        help="leave the charges as they are; quicker, and enough after a change of PUE, price or carbon data",
     )
     add_database_argument(parser)
     add_output_arguments(parser, ROW_FORMATS)
@@ -37,6 +40,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         from joulebook.analyzer.assumptions import Assumptions
         from joulebook.books.books import Books
         from joulebook.store.dashboard import read_overview
+        from joulebook.store.expiry import final_days_s
 
         books = Books(database, settings)
         with database.read() as connection:
@@ -50,6 +54,14 @@ def run(arguments: Namespace, settings: Settings) -> None:
         books.mark_for_recomputing(since_s, until_s, charges_too=not arguments.keep_charges)
         books.catch_up()
         after = database.fetch(read_overview, first_day_s, until_s)
+        if not arguments.keep_charges and (final_s := database.fetch(final_days_s, first_day_s, int(until_s))):
+            first, last = map(database.fetch(books.site.days).date, (final_s[0], final_s[-1]))
+            log.warning(
+                "the sampled nodes' charges from %s to %s stand as they were, since an earlier release let their "
+                "samples expire without keeping a thinned copy. Their PUE, price and carbon data are today's.",
+                first,
+                last,
+            )
     old, new = before.by_holder, after.by_holder
     changes = [
         (holder, figure, getattr(old.get(holder), field, None), getattr(new.get(holder), field, None))

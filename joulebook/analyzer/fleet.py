@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, lru_cache
 from itertools import count
 from math import ceil, inf
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from joulebook.analyzer.assumptions import Assumptions, OnCluster
 from joulebook.analyzer.node_model import TYPICAL_CORES, NodeModel, NodeSet, make_model, note_gpu_defaults
 from joulebook.core.errors import InputError
+from joulebook.core.grouping import grouped
 from joulebook.core.hostlist import count_hosts, expand_hosts, readable_hosts
 from joulebook.core.jobs import Job, Period
 from joulebook.core.nodes import NodeInfo, nodes_in
@@ -56,10 +57,18 @@ class Fleet:
     """The site's nodes. The settings beat what was detected, and that beats the defaults."""
 
     def __init__(
-        self, settings: Settings, nodes: Iterable[NodeInfo], assumptions: Assumptions, *, is_part: bool = False
+        self,
+        settings: Settings,
+        nodes: Iterable[NodeInfo],
+        assumptions: Assumptions,
+        former: Sequence[tuple[float, NodeInfo]] = (),
+        *,
+        is_part: bool = False,
     ) -> None:
+        """`former` has what nodes were until each time, the oldest first."""
         self.assumptions = assumptions
-        self._settings, self._nodes = settings, list(nodes)
+        self._settings, self._nodes, self._former = settings, list(nodes), former
+        self._former_by_name = grouped(former, lambda one: one[1].name)
         # Clusters may give their nodes the same names, so each has a fleet of its own.
         self._has_parts = not is_part and (
             bool(settings.clusters) or len({info.cluster for info in self._nodes} - {None}) > 1
@@ -68,9 +77,10 @@ class Fleet:
         self._entries = (*settings.hardware, Hardware())
         self._selectors = [_Selector(entry, settings) for entry in self._entries]
         # Between two neighbouring dates the same entries hold, so answers are kept by era and not by time.
-        self._era_starts_s = sorted({edge for s in self._selectors for edge in (s.since_s, s.until_s)} - {inf})
+        edges_s = {edge for s in self._selectors for edge in (s.since_s, s.until_s)}
+        self._era_starts_s = sorted(edges_s.union(until_s for until_s, _ in former) - {inf})
         self._detected = {info.name: info for info in self._nodes}
-        self._names_matter = bool(self._detected) or any(entry.nodes for entry in self._entries)
+        self._names_matter = bool(self._detected or former) or any(entry.nodes for entry in self._entries)
         self._dates_matter = len(self._era_starts_s) > 1
         # Each kind is the index of a [[hardware]] entry, with what was detected less the node's name. It goes by a
         # number, which is much quicker to hash.
@@ -90,7 +100,10 @@ class Fleet:
         if cluster not in self._parts:
             settings = self._settings.for_cluster(cluster)
             nodes = nodes_in(cluster or settings.cluster, self._nodes)
-            self._parts[cluster] = Fleet(settings, nodes, OnCluster(self.assumptions, settings.cluster), is_part=True)
+            name = cluster or settings.cluster
+            former = [one for one in self._former if not name or one[1].cluster in (None, name)]
+            assumptions = OnCluster(self.assumptions, settings.cluster)
+            self._parts[cluster] = Fleet(settings, nodes, assumptions, former, is_part=True)
         return self._parts[cluster]
 
     def model(
@@ -182,6 +195,10 @@ class Fleet:
         if cluster and info.cluster and cluster != info.cluster:
             info = _UNDETECTED
         name, at_s = node or info.name, self._era_starts_s[era]
+        for until_s, then in self._former_by_name.get(name, ()):
+            if at_s < until_s and (not cluster or then.cluster in (None, cluster)):
+                info = then
+                break
         index = next(i for i, s in enumerate(self._selectors) if s.matches(name, partitions or info.partitions, at_s))
         kind = (index, replace(info, name="", partitions=(), time_limits_s=()))
         number = self._kind_numbers.setdefault(kind, next(self._numbers))

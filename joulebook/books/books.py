@@ -148,6 +148,7 @@ class Books:
             spent_s += time.monotonic() - before_s
             return stop
 
+        self.site.whole.keep_saved_tree(self.database)
         stale = self.database.fetch(node_days.read_stale_node_days)
         for group in chunks(stale, _NODE_DAYS_AT_A_TIME):
             with self.locked():

@@ -28,6 +28,7 @@ from joulebook.budget.forecast import estimate_job, fit, modelled_watts, remaind
 from joulebook.core.accounts import ROOT_ACCOUNT, AccountTree, Subtree
 from joulebook.core.budgets import Amounts, Budget, BudgetChanges, BudgetList, BudgetState, holder_name
 from joulebook.core.errors import UsageError
+from joulebook.core.jobs import started_s
 from joulebook.core.quantities import first_few
 from joulebook.core.results import JobReport, Spread
 from joulebook.core.units import DAY_S, HOUR_S
@@ -62,12 +63,15 @@ class _BudgetUse:
         last_s = self.days.start_s(until_s)
         if first_s > last_s:
             return self._part_of_day(accounts, user, span)
+        edges = [self._part_of_day(accounts, user, edge) for edge in ((since_s, first_s), (last_s, until_s))]
+        if accounts.earlier:  # The shared sums do not say when their jobs started.
+            found = stored.use(self._connection, first_s, last_s, [], self._cluster, accounts, user)
+            return total([*map(_amounts, found.values()), *edges])
         if (first_s, last_s) not in self._whole_days:
             found = stored.use(self._connection, first_s, last_s, ["cluster", "account", "user"], self._cluster)
             self._whole_days[first_s, last_s] = ByHolder(
-                (key[0], key[1], key[2], _amounts(one)) for key, one in found.items()
+                (key[0], key[1], key[2], None, _amounts(one)) for key, one in found.items()
             )
-        edges = [self._part_of_day(accounts, user, edge) for edge in ((since_s, first_s), (last_s, until_s))]
         return total([*self._whole_days[first_s, last_s].of(accounts, user), *edges])
 
     def daily(self, accounts: Subtree, user: str | None, span: Span) -> Iterator[tuple[int, Amounts]]:
@@ -94,7 +98,7 @@ class _BudgetUse:
             return NOTHING
         if span not in self._parts_of_days:
             self._parts_of_days[span] = ByHolder(
-                (job.cluster, job.account, job.user, _amounts(part))
+                (job.cluster, job.account, job.user, started_s(job), _amounts(part))
                 for job, part in self._stored.of_jobs(span)
                 if self._cluster in (None, job.cluster)
             )
@@ -102,12 +106,12 @@ class _BudgetUse:
 
     @cached_property
     def _fleet(self) -> Fleet:
-        return Fleet(self._site.settings, self._site.hardware(self._connection), Assumptions())
+        return self._site.fleet(self._connection)
 
     @cached_property
     def _running(self) -> ByHolder[tuple[str | None, Spread]]:
         return ByHolder(
-            (report.job.cluster, report.job.account, report.job.user, (report.job.cluster, rest))
+            (report.job.cluster, report.job.account, report.job.user, started_s(report.job), (report.job.cluster, rest))
             for report in stored.running_jobs(self._connection)
             if self._cluster in (None, report.job.cluster)
             and (rest := remainder(report, self._watts(report), self._now_s))
@@ -133,12 +137,12 @@ class StoredBudgets:
 
     @cached_property
     def tree(self) -> AccountTree:
-        source, listed = known_tree(self._connection, self._settings)
+        source, listed, places = known_tree(self._connection, self._settings)
         if source != "file":
-            return AccountTree(listed)
+            return AccountTree(listed, places)
         # The file names no coordinators.
         overseen = [replace(one, parent=None) for one in account_tree(self._connection) if one.coordinators]
-        return AccountTree([*listed, *overseen])
+        return AccountTree([*listed, *overseen], places)
 
     def in_force(self) -> list[BudgetState]:
         """A job draws on every one that `covers` it."""
@@ -266,6 +270,7 @@ def save_budgets(
         site.settings.check_cluster(cluster)
     with database.read() as connection:
         _ = StoredBudgets(connection, site, now_s).tree  # One that cannot be read must fail before anything is changed.
+    site.whole.keep_saved_tree(database)
     database.write(partial(stored.set_budgets, wanted=wanted, by=by, now_s=now_s))
     keys = {budget.key for budget, _ in wanted}
     with database.read() as connection:

@@ -3,10 +3,12 @@
 import heapq
 import threading
 import time
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from hashlib import sha256
+from math import fsum
 
 import msgspec
 from msgspec.structs import replace
@@ -17,12 +19,14 @@ from joulebook.books.books import Books
 from joulebook.books.site import Site, known_subtree, known_tree
 from joulebook.budget.fairshare.factors import Owner, Standing, standings
 from joulebook.budget.fairshare.usage import Assessor, Usage
-from joulebook.core.accounts import MalusJob, Share, ShareList
+from joulebook.core.accounts import AccountTree, MalusJob, Share, ShareList
+from joulebook.core.grouping import gathered
 from joulebook.core.records import recast
 from joulebook.core.settings import Settings
-from joulebook.core.units import HOUR_S
+from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.zones import utc_text
 from joulebook.store import shares
+from joulebook.store.accounts import starts_in
 from joulebook.store.database import Database
 from joulebook.store.shares import Counted, Progress
 from joulebook.store.sql import in_groups
@@ -36,6 +40,8 @@ SWEPT_AT_A_TIME = 10_000
 _NO_STAMP = -1
 
 _JOBS_SHOWN = 5
+# After so many, a millionth of a job's usage is left, and it no longer matters where its account was.
+_HALF_LIVES_FELT = 20
 
 # An answer is kept for this many times as long as it took, within these limits.
 _REST = 30
@@ -126,14 +132,26 @@ def share_list(connection: Connection, site: Site, now_s: float, *, with_jobs: b
     """The highest factor first. It only reads, and works out in memory whatever has not been stored yet."""
     site = site.whole
     table = site.settings.fairshare
-    source, listed = known_tree(connection, site.settings)
+    source, listed, places = known_tree(connection, site.settings)
     round_ = _Round(connection, site, now_s)
     heaviest = _Heaviest(round_, now_s)
+    tree = AccountTree(listed, places)
+    moved, unstored = tree.moved(), dict[int, Counted | None]()
     for job_ids in in_groups(round_.suspects):
         changes, _ = round_.count(connection, job_ids)
+        if moved:
+            unstored |= {id_: one for id_, one in changes.items() if one is None or one.owner.account in moved}
         if with_jobs:
             heaviest.note(changes)
-    found = standings(listed, round_.usages(), table, now_s)
+    shifts = []
+    if moved:
+        since_s = now_s - _HALF_LIVES_FELT * table.half_life_days * DAY_S if table.half_life_days else 0
+        started_s = starts_in(connection, moved, int(since_s), tree.moves_s[-1])
+        counted = {**(shares.read_counted(connection, started_s) if round_.builds_on_stored else {}), **unstored}
+        earlier = ((first_s, one) for id_, first_s in started_s.items() if (one := counted.get(id_)))
+        shifts = _shifts(tree, ((s, one.owner, round_.decay.at(one.usage, now_s).total_j) for s, one in earlier))
+    usages = round_.usages()
+    found = standings(tree.with_deleted({owner.account for owner in usages}), usages, table, now_s, shifts)
     return ShareList(
         shares=heaviest.explained(connection, found) if with_jobs else [one.share for one in found],
         as_of=utc_text(now_s),
@@ -143,6 +161,16 @@ def share_list(connection: Connection, site: Site, now_s: float, *, with_jobs: b
         waste_malus=table.waste_malus,
         tree=source,
     )
+
+
+def _shifts(tree: AccountTree, used: Iterable[tuple[int, Owner, float]]) -> list[tuple[Owner, str, float]]:
+    """Leaves the usage of jobs that started before a move with the accounts that were above them then."""
+    by_move = gathered(((owner, bisect_right(tree.moves_s, first_s)), joules) for first_s, owner, joules in used)
+    shifts = []
+    for (owner, move), own_j in by_move.items():
+        then, now = (one.above(owner.cluster, owner.account) for one in (tree.before(tree.moves_s[move]), tree))
+        shifts += [(owner, account, fsum(own_j) * (1 if account in then else -1)) for account in sorted(then ^ now)]
+    return shifts
 
 
 def selected(connection: Connection, site: Site, found: ShareList, user: str | None, account: str | None) -> ShareList:

@@ -19,22 +19,33 @@ from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.job_days import JobDay, split_by_day
 from joulebook.analyzer.needs import gpu_kind, readable_gpus, reads_zero
 from joulebook.books.calibration import revise_calibrations
+from joulebook.books.history import mark_stale
+from joulebook.books.idle import UnsampledIdle
 from joulebook.books.site import Site
 from joulebook.core.grouping import chunks, gathered
-from joulebook.core.hostlist import expand_hosts
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.ledger import IDLE, SYSTEM, Entry
-from joulebook.core.nodes import nodes_in
 from joulebook.core.results import Energy, JobReport
 from joulebook.core.text import printable
 from joulebook.core.units import SLOT_S
 from joulebook.core.zones import Days
-from joulebook.store import families, job_places, jobs, ledger, nesting, node_days, nodes, pivot, rollups, summaries
+from joulebook.store import (
+    families,
+    history,
+    job_places,
+    jobs,
+    ledger,
+    nesting,
+    node_days,
+    nodes,
+    pivot,
+    rollups,
+    summaries,
+)
 from joulebook.store.database import Database
 from joulebook.store.jobs import Written
 from joulebook.store.node_days import NodeDay
 from joulebook.store.nodes import SampledNode
-from joulebook.store.rollups import IdleDay
 from joulebook.store.schema.ledger import BOOK_SUMS
 from joulebook.store.summaries import ReportAssumptions, Summary, reports_by_row
 
@@ -113,7 +124,7 @@ def _summarise(
     connection: Connection, site: Site, stale: dict[int, JobKey | Job]
 ) -> tuple[list[Summary], ReportAssumptions]:
     assumptions = Assumptions()
-    fleet = Fleet(site.settings, site.hardware(connection), assumptions)
+    fleet = Fleet(site.settings, site.hardware(connection), assumptions, nodes.former_hardware(connection))
     intensity = site.intensity(connection, assumptions)
     facility, days = Facility(site.settings, intensity, assumptions), site.days(connection)
 
@@ -218,18 +229,16 @@ def sum_node_days(database: Database, site: Site, stale: Sequence[tuple[int, int
         # Together, since nothing would revise the calibrations of a day that is no longer stale.
         node_days.save_node_days(connection, summed, now_s)
         revise_calibrations(connection, summed, days, kinds_before)
+        span = min(day.day_s for day in summed), days.end_s(max(day.day_s for day in summed))
+        mark_stale(connection, site, history.note_boots(connection, list(known), *span))
 
     database.write(save)
 
 
 def roll_up_days(database: Database, site: Site, days_s: Sequence[int]) -> None:
     with database.read() as connection:
-        listed, idle = nodes.manager_nodes(connection), {day_s: list[IdleDay]() for day_s in days_s}
-        for own in site.clusters():
-            listed_s = rollups.listed_span_s(connection, own.cluster)
-            managed = {node.name for node in nodes_in(own.cluster, listed)}
-            for day_s in days_s:
-                idle[day_s] += _unsampled_idle(connection, own, day_s, listed_s, managed)
+        clusters = [UnsampledIdle(connection, own) for own in site.clusters()]
+        idle = {day_s: [row for own in clusters for row in own.of_day(day_s)] for day_s in days_s}
 
     def save(connection: Connection) -> None:
         for day_s, own in idle.items():
@@ -259,27 +268,3 @@ def _node_day(connection: Connection, node: SampledNode, day_s: int, days: Days,
         sums[f"{name}_mj"] = sum(entry.charge.energy_mj for _, entry in own)
         sums[f"{name}_modelled_mj"] = sum(entry.charge.modelled_mj for _, entry in own)
     return NodeDay(node.id, day_s, node.info.kind, sums, add_tables(one.loads for one in stored), tallies)
-
-
-def _unsampled_idle(
-    connection: Connection, site: Site, day_s: int, listed_s: tuple[int, int] | None, managed: set[str]
-) -> list[IdleDay]:
-    """The listed nodes' idle power over the time without books, less what the jobs of that time paid of it."""
-    paid_mj, names = rollups.unsampled_baseline_mj(connection, day_s, site.cluster), set(managed)
-    day = site.days(connection).date(day_s)
-    for entry in site.settings.hardware:
-        in_service = (entry.since is None or entry.since <= day) and (entry.until is None or day < entry.until)
-        names.update(expand_hosts(entry.nodes) if entry.nodes and in_service else ())
-    if paid_mj is None or listed_s is None or not names:
-        return []
-    first_s, last_s = max(day_s, listed_s[0]), min(site.days(connection).end_s(day_s), listed_s[1])
-    fleet, covered_ms = site.fleet(connection), rollups.covered_ms_by_node(connection, day_s, site.cluster)
-    idle_mj = 0.0
-    for name in names:
-        model = fleet.model(name, at_s=day_s)
-        unsampled_ms = max((last_s - first_s) * 1000 - covered_ms.get(name, 0), 0)
-        idle_mj += model.idle_watts_with(model.gpus) * unsampled_ms
-    energy_mj = max(round(idle_mj) - paid_mj, 0)
-    drawn = site.facility(connection, Assumptions()).footprint([(first_s, last_s, energy_mj / 1000)])
-    facility_mj = round((drawn.facility_energy_j or 0) * 1000)
-    return [IdleDay(day_s, site.cluster or "", first_s, last_s, energy_mj, facility_mj, drawn.co2e_g or 0, drawn.cost)]

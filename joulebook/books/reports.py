@@ -33,7 +33,7 @@ from joulebook.store.dashboard import jobs_waiting, read_overview
 from joulebook.store.database import Database
 from joulebook.store.families import family_rows, user_jobs
 from joulebook.store.nesting import links_above, nesting_below
-from joulebook.store.nodes import known_hardware
+from joulebook.store.nodes import former_hardware, known_hardware
 from joulebook.store.summaries import StoredReport, report_batches, reports_by_row
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,8 @@ _MAX_NEWS_CHARACTERS = 2000
 
 def stored_advisor(connection: Connection, settings: Settings) -> Advisor:
     """One can serve all the parts of a long report, and then reads each family once."""
-    return Advisor(settings, flag_writer(settings), Fleet(settings, known_hardware(connection), Assumptions()))
+    fleet = Fleet(settings, known_hardware(connection), Assumptions(), former_hardware(connection))
+    return Advisor(settings, flag_writer(settings), fleet)
 
 
 def stored_report(
@@ -128,6 +129,8 @@ def holder_sentences(
     sentences = [f"{f'On {first}' if first == last else f'From {first} to {last}'}: {', '.join(parts)}."]
     if "modelled idle" in held.by_holder:
         sentences.append("Where nodes were not sampled, all that no stored job held counts as idle.")
+    if knows_idle and (unknown := sum(day_s not in held.idle_days_s for day_s, _, _ in days.split(*span))):
+        sentences.append(f"Idle energy is unknown for {show.count(unknown, 'day')} that no watcher or listing covers.")
     if not knows_idle:
         sentences.append("Idle energy is unknown, because the nodes are. List them under [[hardware]] with `nodes`.")
     return sentences

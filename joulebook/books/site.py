@@ -1,7 +1,11 @@
 """The settings, together with what the database knows of the site: its nodes, its grid and its days."""
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, tzinfo
+from functools import partial
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -10,15 +14,16 @@ from joulebook.analyzer.attribution.ledger import merged_nodes
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
 from joulebook.analyzer.facility import Facilities, Facility
 from joulebook.analyzer.fleet import Fleet
-from joulebook.core.accounts import AccountTree, Association, Subtree, TreeSource
-from joulebook.core.errors import SettingsError
+from joulebook.core.accounts import AccountTree, Association, Place, Subtree, TreeSource, with_listing
+from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.jobs import JobQuery, in_subtree
 from joulebook.core.nodes import NodeInfo, nodes_in
 from joulebook.core.settings import Settings
 from joulebook.core.zones import Days, site_zone
 from joulebook.managers.lookup import manager_tree, saved_tree
 from joulebook.store import intensities, nodes
-from joulebook.store.accounts import account_tree
+from joulebook.store.accounts import account_tree, read_places, save_places
+from joulebook.store.database import Database
 from joulebook.store.rollups import ZONE_NOTE
 from joulebook.store.sql import read_note, write_note
 
@@ -36,6 +41,7 @@ class Site:
         self._parts: dict[str | None, Site] = {}
         self._days: Days | None = None
         self._days_are_kept = False
+        self._tree_file: object = None
         self._hardware: tuple[object, list[NodeInfo], Fleet] | None = None
         self._intensity: tuple[object, Intensity, list[str]] | None = None
 
@@ -89,19 +95,46 @@ class Site:
         self.fleet(connection)
         return self._hardware[1] if self._hardware else []
 
+    def hardware_at(self, connection: Connection, at_s: float) -> list[NodeInfo]:
+        """The nodes that were listed then, as they were, and those that only collectors know."""
+        then = [info for until_s, info in reversed(nodes.former_hardware(connection)) if at_s < until_s]
+        found = {(node.cluster, node.name): node for node in (*self.hardware(connection), *then)}
+        absent = {
+            name
+            for name, spans in nodes.listed_spans(connection, self.cluster).items()
+            if not any(since_s <= at_s < until_s for since_s, until_s in spans)
+        }
+        return [node for node in nodes_in(self.cluster, found.values()) if node.name not in absent]
+
     def fleet_with(self, connection: Connection, sampled: Sequence[NodeInfo], *, unsaved: bool) -> Fleet:
         """It knows at least these few nodes. While many are joining, reading all for each few would never end."""
         if not unsaved and self._hardware and self._hardware[0] == nodes.hardware_version(connection):
             return self._hardware[2]
-        listed = nodes.manager_nodes(connection, {node.name for node in sampled})
-        return Fleet(self.settings, nodes_in(self.cluster, merged_nodes(listed, sampled)), Assumptions())
+        names = {node.name for node in sampled}
+        known = nodes_in(self.cluster, merged_nodes(nodes.manager_nodes(connection, names), sampled))
+        return Fleet(self.settings, known, Assumptions(), nodes.former_hardware(connection, names))
 
     def fleet(self, connection: Connection) -> Fleet:
         version = nodes.hardware_version(connection)
         if self._hardware is None or self._hardware[0] != version:
             hardware = nodes_in(self.cluster, nodes.known_hardware(connection))
-            self._hardware = (version, hardware, Fleet(self.settings, hardware, Assumptions()))
+            self._hardware = (
+                version,
+                hardware,
+                Fleet(self.settings, hardware, Assumptions(), nodes.former_hardware(connection)),
+            )
         return self._hardware[2]
+
+    def keep_saved_tree(self, database: Database) -> None:
+        """Notes what has changed in the file. One that cannot be read is refused where a tree is needed."""
+        if self.settings.fairshare.tree is None:
+            return
+        with suppress(JoulebookError, OSError):
+            status = self.settings.path(self.settings.fairshare.tree).stat()
+            if (version := (status.st_mtime_ns, status.st_ctime_ns, status.st_size)) != self._tree_file:
+                at_s = _file_date_s(self.settings, database.fetch(read_places, "file"))
+                database.write(partial(save_places, source="file", listed=saved_tree(self.settings), at_s=at_s))
+                self._tree_file = version
 
     def intensity(self, connection: Connection, assumptions: Assumptions) -> Intensity:
         carbon = self.settings.carbon
@@ -134,23 +167,39 @@ def _zone_name(zone: tzinfo) -> str:
     return name
 
 
-def known_tree(
-    connection: Connection, settings: Settings, cluster: str | None = None
-) -> tuple[TreeSource, list[Association]]:
+class KnownTree(NamedTuple):
+    source: TreeSource
+    listed: list[Association]
+    places: list[Place]  # with what has changed since they were last stored
+
+
+def known_tree(connection: Connection, settings: Settings, cluster: str | None = None) -> KnownTree:
     """For filters, shares, budgets and feedback alike. `cluster` picks among the stored trees."""
     if listed := saved_tree(settings):
-        return "file", listed
+        places = read_places(connection, "file")
+        return KnownTree("file", listed, with_listing(places, listed, _file_date_s(settings, places)))
+    places = read_places(connection, "manager", cluster)
     if listed := account_tree(connection, cluster):
-        return "stored", listed
+        return KnownTree("stored", listed, places)
     # The trees of several clusters come as they are followed. Asking here would let one hold up the others.
     if not settings.clusters and (listed := manager_tree(settings)):
-        return "manager", listed
-    return "jobs", []
+        return KnownTree("manager", listed, with_listing(places, listed, int(time.time())))
+    return KnownTree("jobs", [], places)
+
+
+def _file_date_s(settings: Settings, places: Sequence[Place]) -> int:
+    """When the tree's file was written. An old copy that is put back counts from then, and rewrites no past."""
+    status = settings.path(settings.fairshare.tree or "").stat()
+    is_old = places and status.st_mtime < places[-1].since_s
+    return int(min(status.st_ctime if is_old else status.st_mtime, time.time()))
 
 
 def known_subtree(connection: Connection, settings: Settings, accounts: Sequence[str]) -> Subtree:
     """These accounts and those below them. With none, it holds every job."""
-    return AccountTree(known_tree(connection, settings)[1] if accounts else ()).subtree(*accounts)
+    if not accounts:
+        return Subtree()
+    _, listed, places = known_tree(connection, settings)
+    return AccountTree(listed, places).subtree(*accounts)
 
 
 def with_known_subtrees(connection: Connection, settings: Settings, query: JobQuery) -> JobQuery:

@@ -157,7 +157,7 @@ class _Drawing:
         if booked and not any(one.line in ("idle", "modelled idle") for one in booked):
             yield "Idle energy is unknown, and is not in the total. List the nodes under [[hardware]] with `nodes`."
         if any(one.line == "modelled idle" and one.footprint.energy_j for one in booked):
-            yield "Nodes that were not sampled are taken as switched on, and all that no job held counts as idle."
+            yield "Nodes that were not sampled are taken as on unless known to be off. All that no job held is idle."
         if unknown := stored.jobs_without_energy(connection, first_day_s, until_s):
             yield f"The energy of {show.count(unknown, 'job')} is unknown, and is not in the total."
         if running := stored.jobs_still_running(connection, until_s):

@@ -53,20 +53,19 @@ def _months_later(first: datetime, months: int) -> datetime:
 class ByHolder(Generic[Item]):
     """Finds what belongs to a budget without looking at the rest."""
 
-    def __init__(self, rows: Iterable[tuple[str | None, str | None, str | None, Item]]) -> None:
-        """Each row has a cluster, an account, a user and an item."""
-        self._of_account: dict[str | None, list[tuple[str | None, str | None, Item]]] = {}
-        self._of_user: dict[str | None, list[tuple[str | None, str | None, Item]]] = {}
-        for cluster, account, user, item in rows:
-            self._of_account.setdefault(account, []).append((cluster, account, item))
-            self._of_user.setdefault(user, []).append((cluster, account, item))
+    def __init__(self, rows: Iterable[tuple[str | None, str | None, str | None, float | None, Item]]) -> None:
+        """Each row has a cluster, an account, a user, when its job started and an item."""
+        self._of_account: dict[str | None, list[tuple[str | None, str | None, float | None, Item]]] = {}
+        self._of_user: dict[str | None, list[tuple[str | None, str | None, float | None, Item]]] = {}
+        for cluster, account, user, started_s, item in rows:
+            self._of_account.setdefault(account, []).append((cluster, account, started_s, item))
+            self._of_user.setdefault(user, []).append((cluster, account, started_s, item))
 
     def of(self, subtree: Subtree, user: str | None) -> Iterator[Item]:
-        if user is not None:
-            return (item for cluster, account, item in self._of_user.get(user, ()) if subtree.holds(cluster, account))
-        names = self._of_account if subtree.accounts is None else sorted(subtree.accounts)
-        rows = (row for name in names for row in self._of_account.get(name, ()))
-        return (item for cluster, account, item in rows if (cluster, account) not in subtree.outside)
+        names = self._of_account if subtree.accounts is None else subtree.ever()
+        of_accounts = (row for name in names for row in self._of_account.get(name, ()))
+        rows = of_accounts if user is None else self._of_user.get(user, ())
+        return (item for cluster, account, started_s, item in rows if subtree.holds(cluster, account, started_s))
 
 
 def amounts_of(facility_j: float, co2e_g: float | None, cost: float | None) -> Amounts:

@@ -1,8 +1,12 @@
 """`joulebook import`: adds saved listings and recordings to a database."""
 
 import gc
+import os
+import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -12,16 +16,19 @@ from joulebook.analyzer.job_records import past_the_limits
 from joulebook.cli.arguments import add_database_argument, open_database
 from joulebook.cli.progress import Progress, say, warn
 from joulebook.cli.sources import add_reading_arguments, check_strict, read_options
-from joulebook.client.files import cluster_of_listing, placed, read_files
+from joulebook.client.files import cluster_of_listing, optional_manager, placed, read_files
 from joulebook.client.places import require_server_libraries
 from joulebook.core import quantities as show
-from joulebook.core.errors import UsageError
+from joulebook.core.errors import JoulebookError, UsageError
 from joulebook.core.jobs import Job, Listing, Skipped
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
-from joulebook.io.inputs import input_name
+from joulebook.io.inputs import head, input_name, open_input
+from joulebook.io.recording import is_recording
 from joulebook.managers.labels import believed_jobs
+from joulebook.managers.lookup import read_listings
+from joulebook.managers.protocol import Source
 from joulebook.reports.summary import skipped_lines
 
 if TYPE_CHECKING:
@@ -71,9 +78,10 @@ def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str
         with open_database(arguments, settings, create=True) as database:
             database.fetch(refuse_if_shifted, listing.jobs)
             books = Books(database, settings)
-            _keep_nodes(books, listing, settings)
+            _keep_site(books, listing, settings)
             progress.stage("Storing the jobs")
             changed = books.import_jobs(_counted(listing.jobs, progress))
+            _keep_covered(books, listing, arguments, progress)
             progress.stage("Storing the samples")
             if blocks != ():
                 gc.enable()  # Charging does make cycles.
@@ -123,13 +131,36 @@ def _named(block: Block, settings: Settings) -> Block:
     return block
 
 
-def _keep_nodes(books: "Books", listing: Listing, settings: Settings) -> None:
-    from joulebook.store.nodes import save_manager_nodes
+def _keep_site(books: "Books", listing: Listing, settings: Settings) -> None:
+    """The local manager's nodes and accounts, if the listing is its own."""
+    from joulebook.books.history import keep_nodes
+    from joulebook.store.accounts import save_places
 
     if listed := cluster_of_listing(listing, settings):
-        cluster = listed[0].cluster or settings.site.cluster or ""
+        cluster, now_s = listed[0].cluster or settings.site.cluster or "", int(time.time())
+        site, write = books.site.of(cluster), books.database.write
         with books.locked():
-            books.database.write(lambda connection: save_manager_nodes(connection, cluster, listed))
+            write(partial(keep_nodes, site=site, cluster=cluster, listed=listed, now_s=now_s))
+        with suppress(JoulebookError):  # It is asked again, with a warning, where a tree is needed.
+            if (manager := optional_manager(settings)) and (tree := manager.feed().accounts()):
+                write(partial(save_places, source="manager", listed=tree, at_s=now_s, cluster=cluster))
+
+
+def _keep_covered(books: "Books", listing: Listing, arguments: Namespace, progress: Progress) -> None:
+    """What lies between two files is covered by neither. That matters only where a day may have had no job."""
+    from joulebook.books.history import has_lull, keep_followed, listed_spans
+
+    listings, settings = [listing], books.site.settings
+    if len(arguments.files) > 1 and has_lull(listing.jobs):
+        listings, options = [], read_options(arguments, settings, progress)
+        for name in filter(os.path.isfile, arguments.files):
+            with open_input(name) as stream:
+                if not is_recording(head(stream)):
+                    own = read_listings([Source(input_name(name), stream)], options, settings)
+                    listings.append(_storable(placed(own, (), settings.site.cluster)[0], name))
+    with books.locked():
+        for cluster, spans in (pair for one in listings for pair in listed_spans(one.jobs).items()):
+            books.database.write(partial(keep_followed, site=books.site, cluster=cluster, spans=spans))
 
 
 def _counted(jobs: list[Job], progress: Progress) -> Iterator[Job]:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from joulebook.core.accounts import ClusterAccount, Subtree
+from joulebook.core.accounts import Subtree
 from joulebook.core.parts import PartUse
 from joulebook.core.usage import JobUsage
 
@@ -254,7 +254,7 @@ class JobQuery(Struct, frozen=True, kw_only=True):
     name_glob: str | None = None
     since_s: float | None = None
     until_s: float | None = None  # exclusive
-    outside: frozenset[ClusterAccount] = frozenset()  # see `Subtree`
+    subtree: Subtree = Subtree()  # where and when each of the accounts counts
 
     @property
     def only_cluster(self) -> str | None:
@@ -264,7 +264,7 @@ class JobQuery(Struct, frozen=True, kw_only=True):
     def matches(self, job: Job) -> bool:
         return (
             (not self.users or job.user in self.users)
-            and (not self.accounts or (job.account in self.accounts and (job.cluster, job.account) not in self.outside))
+            and (not self.accounts or (job.account in self.accounts and is_in(self.subtree, job)))
             and (not self.clusters or job.cluster in self.clusters)
             and (not self.ids or not {job.id, job.raw_id, job.array_id, job.id.partition("+")[0]}.isdisjoint(self.ids))
             and (self.name_glob is None or (job.name is not None and fnmatchcase(job.name, self.name_glob)))
@@ -295,6 +295,15 @@ def in_cluster(job: Job, cluster: str) -> Job:
     return replace(job, cluster=job.cluster or cluster, parent=parent)
 
 
+def started_s(job: Job) -> float | None:
+    """The time whose account tree it counts in."""
+    return job.start_s or job.submit_s or job.end_s
+
+
+def is_in(subtree: Subtree, job: Job) -> bool:
+    return subtree.holds(job.cluster, job.account, started_s(job))
+
+
 def in_subtree(query: JobQuery, subtree: Subtree) -> JobQuery:
     """With the subtree of its accounts in their place."""
-    return replace(query, accounts=tuple(sorted(subtree.accounts or ())), outside=subtree.outside)
+    return replace(query, accounts=tuple(subtree.ever()), subtree=subtree)

@@ -1,14 +1,21 @@
 """Keeps the manager's account tree, and says whose jobs someone may see."""
 
+import time
 from collections.abc import Collection, Sequence
+from typing import Literal
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, FromClause, false, or_, select, true
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, FromClause, Table, and_, case, false, or_, select, true, union_all
 
-from joulebook.core.accounts import AccountTree, Association, ClusterAccount
+from joulebook.core.accounts import AccountTree, Association, Place, Subtree, with_listing
 from joulebook.core.grouping import gathered
+from joulebook.store.schema.history import account_places
+from joulebook.store.schema.jobs import job_days, jobs
 from joulebook.store.schema.site import associations, coordinators
-from joulebook.store.sql import equal_to, insert_new
+from joulebook.store.sql import equal_to, insert_new, select_in
+
+PlaceSource = Literal["manager", "file"]
 
 
 def account_tree(connection: Connection, cluster: str | None = None) -> list[Association]:
@@ -29,18 +36,70 @@ def account_tree(connection: Connection, cluster: str | None = None) -> list[Ass
     ]
 
 
-def leaving_out(outside: Collection[ClusterAccount], table: FromClause) -> list[ColumnElement[bool]]:
-    """`Subtree.outside`, for a table with the columns `cluster` and `account`."""
-    return [
-        or_(table.c.cluster != cluster, table.c.account.not_in([name for own, name in outside if own == cluster]))
-        for cluster in {cluster for cluster, _ in outside}
-    ]
+def read_places(connection: Connection, source: PlaceSource, cluster: str | None = None) -> list[Place]:
+    """The oldest first."""
+    own = account_places.c
+    query = select(own.since_s, own.cluster, own.account, own.parent).order_by(own.since_s)
+    rows = connection.execute(query.where(*equal_to(account_places, source=source, cluster=cluster)))
+    return [Place(since_s, name or None, account, parent) for since_s, name, account, parent in rows]
 
 
-def save_account_tree(connection: Connection, cluster: str, listed: Sequence[Association]) -> None:
-    """Replaces the cluster's tree."""
-    if set(listed) == set(account_tree(connection, cluster)):
+def save_places(
+    connection: Connection, source: PlaceSource, listed: Sequence[Association], at_s: int, cluster: str | None = None
+) -> None:
+    """Notes what a tree of that time changes. With a cluster, the tree is that one's."""
+    before = read_places(connection, source, cluster)
+    own = listed if cluster is None else [replace(one, cluster=cluster or None) for one in listed]
+    if set(places := with_listing(before, own, at_s)) != set(before):
+        connection.execute(account_places.delete().where(*equal_to(account_places, source=source, cluster=cluster)))
+        rows = [one._asdict() | {"source": source, "cluster": one.cluster or ""} for one in places]
+        insert_new(connection, account_places, rows)
+
+
+def jobs_in(subtree: Subtree) -> ColumnElement[bool]:
+    """`Subtree.holds`, for `jobs`."""
+    now = _accounts_in(subtree, jobs)
+    if not subtree.earlier:
+        return now
+    eras = ((jobs.c.first_s < until_s, _accounts_in(then, jobs)) for until_s, then in subtree.earlier)
+    return and_(jobs.c.account.in_(subtree.ever()), case(*eras, else_=now))
+
+
+def sums_in(subtree: Subtree, table: Table) -> FromClause:
+    """The rows of a table of rollups. These do not say when jobs started, so a moved account's are its jobs' days."""
+    if subtree.accounts is None:
+        return table
+    moved = sorted(subtree.moved())
+    steady = select(table).where(_accounts_in(subtree, table), table.c.account.not_in(moved))
+    if not moved:
+        return steady.subquery()
+    days = select(*((job_days if column.key in job_days.c else jobs).c[column.key] for column in table.c))
+    days = days.join_from(jobs, job_days, jobs.c.id == job_days.c.job_row)
+    theirs = (jobs.c.account.in_(moved), jobs.c.parent_row.is_(None), jobs_in(subtree))
+    return union_all(steady, days.where(*theirs)).subquery()
+
+
+def starts_in(connection: Connection, accounts: Collection[str], since_s: int, before_s: int) -> dict[int, int]:
+    """By row, the starts before that time of these accounts' jobs that lasted until `since_s`."""
+    query = select(jobs.c.id, jobs.c.first_s).where(jobs.c.last_s >= since_s, jobs.c.first_s < before_s)
+    return dict(select_in(connection, query, jobs.c.account, accounts))
+
+
+def _accounts_in(subtree: Subtree, table: FromClause) -> ColumnElement[bool]:
+    if subtree.accounts is None:
+        return true()
+    outside = gathered(subtree.outside)
+    elsewhere = (or_(table.c.cluster != name, table.c.account.not_in(own)) for name, own in outside.items())
+    return and_(table.c.account.in_(sorted(subtree.accounts)), *elsewhere)
+
+
+def save_account_tree(
+    connection: Connection, cluster: str, listed: Sequence[Association], now_s: float | None = None
+) -> None:
+    """Replaces the cluster's tree. An empty one is no answer, since a manager that has accounts has a root."""
+    if not listed or set(listed) == set(account_tree(connection, cluster)):
         return
+    save_places(connection, "manager", listed, int(time.time() if now_s is None else now_s), cluster)
     for table in (associations, coordinators):
         connection.execute(table.delete().where(table.c.cluster == cluster))
     rows = [
@@ -51,6 +110,23 @@ def save_account_tree(connection: Connection, cluster: str, listed: Sequence[Ass
     insert_new(connection, associations, rows)
     pairs = [{"user": user, "cluster": cluster, "account": one.account} for one in listed for user in one.coordinators]
     insert_new(connection, coordinators, pairs)
+
+
+def clusters_with_trees(connection: Connection) -> set[str]:
+    return set(connection.scalars(select(associations.c.cluster).distinct()))
+
+
+def rename_tree(connection: Connection, former_names: Collection[str], cluster: str) -> None:
+    """The cluster takes over the past of its former names, unless it has its own. Their coordinators' rights end."""
+    managers = account_places.c.source == "manager"
+    for name in sorted(former_names):
+        if not read_places(connection, "manager", cluster):
+            connection.execute(
+                account_places.update().where(managers, account_places.c.cluster == name), {"cluster": cluster}
+            )
+        connection.execute(account_places.delete().where(managers, account_places.c.cluster == name))
+        for table in (associations, coordinators):
+            connection.execute(table.delete().where(table.c.cluster == name))
 
 
 # Whose jobs someone may see, as a record and as SQL. `web.access.visibility` decides it for a caller.
@@ -82,14 +158,8 @@ def overseen_accounts(connection: Connection, user: str) -> frozenset[str]:
     own = select(coordinators.c.cluster, coordinators.c.account).where(coordinators.c.user == user)
     if not (coordinated := set(map(tuple, connection.execute(own)))):
         return frozenset()
-    rows = select(associations.c.cluster, associations.c.account, associations.c.parent)
-    listed = connection.execute(rows.where(associations.c.user == "")).all()
-    tree = AccountTree(
-        Association(
-            cluster=cluster, account=account, parent=parent, coordinators=(user,) * ((cluster, account) in coordinated)
-        )
-        for cluster, account, parent in listed
-    )
+    coordinating = (Association(cluster=name or None, account=own, coordinators=(user,)) for name, own in coordinated)
+    tree = AccountTree(coordinating, read_places(connection, "manager"))
     inside = tree.overseen().get(user, set())
-    outside = {account for cluster, account, _ in listed if (cluster, account) not in inside}
+    outside = {account for _, account in tree.parents.keys() - inside}
     return frozenset(account for _, account in inside if account) - outside

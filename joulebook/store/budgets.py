@@ -14,9 +14,8 @@ from joulebook.core.errors import UsageError
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import JobReport
 from joulebook.core.zones import utc_moment
-from joulebook.store.accounts import leaving_out
 from joulebook.store.dashboard import footprints
-from joulebook.store.schema.jobs import HOLDS_RESOURCES, jobs, rollups
+from joulebook.store.schema.jobs import HOLDS_RESOURCES, jobs
 from joulebook.store.schema.site import budget_changes, budget_warnings, budgets
 from joulebook.store.sql import equal_to, has_rows, insert_rows, json_records, upsert
 from joulebook.store.summaries import read_reports, reports_by_row
@@ -78,10 +77,10 @@ def use(
     user: str | None = None,
 ) -> dict[tuple[Any, ...], Footprint]:
     """What counts against budgets, over the days that start in that time, by columns of the rollups."""
-    conditions = equal_to(rollups, cluster=cluster, user=user)
-    if subtree and subtree.accounts is not None:
-        conditions += [rollups.c.account.in_(sorted(subtree.accounts)), *leaving_out(subtree.outside, rollups)]
-    return footprints(connection, "jobs", since_s, until_s, by, *conditions, figures=("facility_mj", "co2e_g", "cost"))
+    figures = ("facility_mj", "co2e_g", "cost")
+    return footprints(
+        connection, "jobs", since_s, until_s, by, figures=figures, subtree=subtree, cluster=cluster, user=user
+    )
 
 
 def running_jobs(connection: Connection) -> Iterator[JobReport]:

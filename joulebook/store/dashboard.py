@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
-from sqlalchemy import ColumnElement, Connection, Float, Table, cast, func, null, select
+from sqlalchemy import ColumnElement, Connection, Float, FromClause, cast, func, null, select
 
 from joulebook.analyzer.footprint import Footprint, add
+from joulebook.core.accounts import Subtree
 from joulebook.core.units import DAY_S, SLOT_S
-from joulebook.store.accounts import Visibility, visible
+from joulebook.store.accounts import Visibility, sums_in, visible
 from joulebook.store.ledger import IN_PARTS
 from joulebook.store.schema.jobs import OPEN_END_S, job_days, rollups, stale_jobs, unsampled_idle_days
 from joulebook.store.schema.ledger import books, node_days
@@ -25,6 +26,7 @@ class Overview(NamedTuple):
     first_day_s: int | None
     last_day_s: int | None
     by_holder: dict[Holder, Footprint]  # those whose energy is known
+    idle_days_s: list[int]  # those that have idle energy, sampled or modelled
 
 
 def footprints(
@@ -35,16 +37,23 @@ def footprints(
     by: Sequence[str],
     *conditions: ColumnElement[bool],
     figures: Collection[str] = _FIGURES,
+    subtree: Subtree | None = None,
+    **only: str | None,
 ) -> dict[tuple[Any, ...], Footprint]:
-    """Over the days that start in that time, by columns of the holder's table. `figures` are those that are wanted."""
-    table, columns = _table_of(holder)
+    """Over the days that start in that time, by columns of the holder's table. `figures` are those that are wanted.
+
+    `only` has values of columns, where None selects all. `conditions` are on the table, so not for a `subtree`.
+    """
+    table, columns = _table_of(holder, subtree or Subtree())
     keys = [table.c[name] if name in table.c else nodes.c[name] for name in by]
     # Years of a large cluster's millijoules can overflow 64 bits.
     sums = {name: func.sum(cast(column, Float)) for name, column in columns.items() if name in figures}
     query = select(*keys, *(sums.get(name, null()).label(f"sum_{name}") for name in _FIGURES))
     if any(key.table is nodes for key in keys):
         query = query.join_from(table, nodes, nodes.c.id == table.c.node_id)
-    query = query.where(during(table.c.day_s, int(since_s), int(until_s)), *conditions).group_by(*keys)
+    query = query.where(during(table.c.day_s, int(since_s), int(until_s)), *conditions)
+    query = query.where(*(table.c[name] == value for name, value in only.items() if value is not None))
+    query = query.group_by(*keys)
     rows = connection.execute(query.order_by(*(key.nulls_first() for key in keys)))
     return {row[: len(by)]: _footprint(row[len(by) :]) for row in rows}
 
@@ -65,13 +74,14 @@ def read_overview(connection: Connection, since_s: float | None = None, until_s:
     """Over the days that start in that time."""
     span = -OPEN_END_S if since_s is None else since_s, OPEN_END_S if until_s is None else until_s
     days_s: list[int] = []
-    by_holder = {}
+    by_holder, idle_days_s = {}, set[int]()
     for holder in HOLDERS:
         days = footprints(connection, holder, *span, ["day_s"])
         if (whole := add(days.values())).energy_j is not None:
             by_holder[holder] = whole
             days_s += (day_s for (day_s,) in days)
-    return Overview(min(days_s, default=None), max(days_s, default=None), by_holder)
+            idle_days_s.update(day_s for (day_s,) in days if holder in ("idle", "modelled idle"))
+    return Overview(min(days_s, default=None), max(days_s, default=None), by_holder, sorted(idle_days_s))
 
 
 def last_day_s(connection: Connection, visibility: Visibility, now_s: float) -> int | None:
@@ -111,12 +121,13 @@ def jobs_waiting(connection: Connection) -> int:
     return connection.scalar(select(func.count()).select_from(stale_jobs)) or 0
 
 
-def _table_of(holder: Holder) -> tuple[Table, dict[str, ColumnElement[Any]]]:
+def _table_of(holder: Holder, subtree: Subtree) -> tuple[FromClause, dict[str, ColumnElement[Any]]]:
     """With its column for each figure that it has."""
+    table: FromClause
     if holder in ("idle", "system"):
         table, names = node_days, {name: f"{holder}_{name}" for name in _FIGURES} | {"energy_mj": f"{holder}_mj"}
     elif holder == "jobs":
-        table, names = rollups, {name: name for name in _FIGURES}
+        table, names = sums_in(subtree, rollups), {name: name for name in _FIGURES}
     else:
         table, names = unsampled_idle_days, {name: name for name in _FIGURES} | {"modelled_mj": "energy_mj"}
     return table, {figure: table.c[name] for figure, name in names.items() if name in table.c}

@@ -1,7 +1,7 @@
 """Where and when a job held nodes, and so which slots a change to its record bears on."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from sqlalchemy import Connection, bindparam, select
 
@@ -10,8 +10,8 @@ from joulebook.analyzer.attribution.presence import CLOCK_SLACK_MS
 from joulebook.analyzer.fleet import node_names
 from joulebook.core.jobs import UNFINISHED_STATES, Job, period_span_s
 from joulebook.store.ledger import SlotRange
-from joulebook.store.schema.jobs import OPEN_END_S, job_nodes
-from joulebook.store.sql import longest_run, select_each
+from joulebook.store.schema.jobs import OPEN_END_S, job_nodes, jobs
+from joulebook.store.sql import equal_to, longest_run, select_each
 
 SLACK_S = CLOCK_SLACK_MS // 1000
 
@@ -79,6 +79,24 @@ _DURING = select(job_nodes.c.job_row, job_nodes.c.first_s, job_nodes.c.last_s).w
     job_nodes.c.last_s > bindparam("first_s"),
     job_nodes.c.first_s < bindparam("last_s"),
 )
+
+
+def rows_on(connection: Connection, spans: Mapping[str, Sequence[tuple[int, int]]]) -> set[int]:
+    """The jobs that held these nodes at some time in their spans."""
+    return {row[0] for rows in select_each(connection, _DURING, _asked(spans)) for row in rows}
+
+
+def held_spans(
+    connection: Connection, cluster: str | None, spans: Mapping[str, Sequence[tuple[int, int]]]
+) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Each node with the time of each such job, of that cluster or of any."""
+    query = _DURING.join(jobs, jobs.c.id == job_nodes.c.job_row).where(*equal_to(jobs, cluster=cluster))
+    for asked, rows in zip(parameters := _asked(spans), select_each(connection, query, parameters)):
+        yield from ((str(asked["node"]), (first_s, last_s)) for _, first_s, last_s in rows)
+
+
+def _asked(spans: Mapping[str, Sequence[tuple[int, int]]]) -> list[dict[str, str | int]]:
+    return [{"node": name, "first_s": a, "last_s": b} for name, own in spans.items() for a, b in own]
 
 
 def neighbours_of(connection: Connection, given: Iterable[Job], besides: Collection[int]) -> set[int]:

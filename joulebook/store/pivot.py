@@ -20,6 +20,7 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Connection,
+    FromClause,
     Select,
     Table,
     bindparam,
@@ -31,13 +32,13 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import OperationalError
 
-from joulebook.core.accounts import ClusterAccount
+from joulebook.core.accounts import Subtree
 from joulebook.core.errors import InputError, LimitError
 from joulebook.core.hostlist import expand_hosts
 from joulebook.core.jobs import Job
 from joulebook.core.units import DAY_S
 from joulebook.core.zones import Days, midnight_s
-from joulebook.store.accounts import Visibility, leaving_out, visible
+from joulebook.store.accounts import Visibility, jobs_in, sums_in, visible
 from joulebook.store.jobs import mark_their_days_stale
 from joulebook.store.node_days import node_tallies
 from joulebook.store.schema.jobs import (
@@ -204,7 +205,7 @@ class PivotQuery(Struct, frozen=True, kw_only=True):
     by: Sequence[str]
     measures: Mapping[str, Measure]  # with every measure that one of them is `over`
     only: Mapping[str, Sequence[str]] = {}  # values by dimension; not for periods or nodes
-    outside: frozenset[ClusterAccount] = frozenset()  # see `Subtree`
+    subtree: Subtree = Subtree()
     since: date | None = None
     until: date | None = None  # exclusive
 
@@ -223,7 +224,7 @@ def read_pivot(connection: Connection, query: PivotQuery, seen: Visibility, days
     width, node_at = len(query.by), query.by.index("node") if "node" in query.by else None
     with _time_limit(connection) as in_time:
         periods = _Periods(connection, days, table)
-        statement = _grouped(query, seen, periods, table, summed)
+        statement = _grouped(query, seen, periods, _narrowed(query, table), summed)
         rows = _fetch(connection, statement, MAX_ROWS if node_at is None else _MAX_PARTS)
         if node_at is not None:
             rows = _by_node(in_time(rows), width, node_at)
@@ -231,9 +232,9 @@ def read_pivot(connection: Connection, query: PivotQuery, seen: Visibility, days
         transposed = list(zip(*rows)) or [()] * (width + len(summed))
         sums: dict[str, Sequence[Any]] = dict(zip(summed, transposed[width:]))
         if len(summed) < len(stored):
-            table = finding_rollups if source == "rollups" else job_days
-            statement = _grouped(query, seen, periods, table, ["jobs"]).where(table.c.findings.is_not(None))
-            found = _fetch(connection, statement.add_columns(table.c.findings).group_by(table.c.findings), _MAX_PARTS)
+            of = _narrowed(query, finding_rollups if source == "rollups" else job_days)
+            statement = _grouped(query, seen, periods, of, ["jobs"]).where(of.c.findings.is_not(None))
+            found = _fetch(connection, statement.add_columns(of.c.findings).group_by(of.c.findings), _MAX_PARTS)
             counts = _jobs_by_rule(in_time(found), node_at)
             for name in stored:
                 if name.startswith(FINDING):
@@ -251,6 +252,10 @@ def read_pivot(connection: Connection, query: PivotQuery, seen: Visibility, days
             wholes = sums[query.measures[measure.over].stored]
             columns[name] = [None if not whole else scale * part / whole for part, whole in zip(values, wholes)]
     return Pivot(source, columns)
+
+
+def _narrowed(query: PivotQuery, table: Table) -> FromClause:
+    return table if table is job_days else sums_in(query.subtree, table)
 
 
 def _smallest_table(query: PivotQuery) -> Table:
@@ -292,7 +297,9 @@ class _Periods:
         return labellers.get(dimension, lambda text: text or None)
 
 
-def _grouped(query: PivotQuery, seen: Visibility, periods: _Periods, table: Table, sums: Sequence[str]) -> Select[Any]:
+def _grouped(
+    query: PivotQuery, seen: Visibility, periods: _Periods, table: FromClause, sums: Sequence[str]
+) -> Select[Any]:
     described = jobs if table is job_days else table
     day_s = table.c.day_s
 
@@ -307,12 +314,13 @@ def _grouped(query: PivotQuery, seen: Visibility, periods: _Periods, table: Tabl
     statement = select(*keys, *totals).select_from(table).group_by(*keys).order_by(*map(nulls_first, keys))
     if table is job_days:
         statement = statement.join(jobs, jobs.c.id == job_days.c.job_row).where(jobs.c.parent_row.is_(None))
+        statement = statement.where(jobs_in(query.subtree))
     if query.since is not None:
         statement = statement.where(day_s >= periods.start_s(query.since))
     if query.until is not None:
         statement = statement.where(day_s < periods.start_s(query.until))
     only = (column(name).in_(own) for name, own in query.only.items())
-    return statement.where(visible(seen, described), *only, *leaving_out(query.outside, described))
+    return statement.where(visible(seen, described), *only)
 
 
 def _fetch(connection: Connection, statement: Select[Any], most: int) -> list[_Key]:

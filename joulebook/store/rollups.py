@@ -1,13 +1,15 @@
 """Daily sums of the jobs, and of the idle energy that is modelled where nodes have no books."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache, partial
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Column, ColumnElement, Connection, Executable, bindparam, func, literal, select
 
+from joulebook.core.units import SLOT_S
 from joulebook.core.zones import Days, midnight_s, site_zone
+from joulebook.store.history import Span, followed
 from joulebook.store.schema.jobs import (
     DIMENSIONS,
     MEASURES,
@@ -21,9 +23,18 @@ from joulebook.store.schema.jobs import (
     unsampled_idle_days,
     week_rollups,
 )
-from joulebook.store.schema.ledger import node_days
+from joulebook.store.schema.ledger import books, node_days
 from joulebook.store.schema.samples import nodes
-from joulebook.store.sql import during, equal_to, has_rows, insert_rows, insert_selected, read_note
+from joulebook.store.sql import (
+    during,
+    equal_to,
+    has_rows,
+    insert_new,
+    insert_rows,
+    insert_selected,
+    read_note,
+    select_each,
+)
 
 # Names the zone whose midnights the stored days begin at.
 ZONE_NOTE = "days_zone"
@@ -41,23 +52,29 @@ class IdleDay(NamedTuple):
 
 
 def days_to_roll_up(connection: Connection, day_end_s: Callable[[int], int]) -> list[int]:
-    """Those that changed, and those whose idle time was cut short where the listed jobs then ended."""
+    """Those that changed, and those whose idle time was cut short where what was known then ended."""
     days_s = set(connection.scalars(select(stale_days.c.day_s)))
     if days_s:
-        idle, span_s = unsampled_idle_days.c, cache(partial(listed_span_s, connection))
+        idle, span_s = unsampled_idle_days.c, cache(partial(known_span_s, connection))
         stored = connection.execute(select(idle.day_s, idle.cluster, idle.first_s, idle.last_s)).all()
         days_s.update(
             day_s
             for day_s, cluster, first_s, last_s in stored
-            if (listed_s := span_s(cluster or None))
-            and (first_s, last_s) != (max(day_s, listed_s[0]), min(day_end_s(day_s), listed_s[1]))
+            if (known_s := span_s(cluster or None))
+            and (part := (max(day_s, known_s[0]), min(day_end_s(day_s), known_s[1]))) != (first_s, last_s)
+            and part[0] < part[1]
         )
     return sorted(days_s)
 
 
 def mark_days_stale(connection: Connection, since_s: int, until_s: int) -> None:
-    days = select(rollups.c.day_s).where(during(rollups.c.day_s, since_s, until_s))
-    insert_selected(connection, stale_days, days.distinct())
+    for table in (rollups, unsampled_idle_days):
+        days = select(table.c.day_s).where(during(table.c.day_s, since_s, until_s))
+        insert_selected(connection, stale_days, days.distinct())
+
+
+def add_stale_days(connection: Connection, days_s: Iterable[int]) -> None:
+    insert_new(connection, stale_days, [{"day_s": day_s} for day_s in days_s])
 
 
 def roll_up(connection: Connection, day_s: int, idle: Sequence[IdleDay]) -> None:
@@ -113,7 +130,13 @@ def _roll_up_week(connection: Connection, day_s: int) -> None:
     connection.execute(week_rollups.insert().from_select(["day_s", *WEEK_DIMENSIONS, *MEASURES], sums))
 
 
-def listed_span_s(connection: Connection, cluster: str | None = None) -> tuple[int, int] | None:
+def known_span_s(connection: Connection, cluster: str | None) -> Span | None:
+    """From the first to the last moment at which the cluster was followed, or had a job."""
+    spans = [*followed(connection, cluster), *filter(None, [_listed_span_s(connection, cluster)])]
+    return (min(first_s for first_s, _ in spans), max(last_s for _, last_s in spans)) if spans else None
+
+
+def _listed_span_s(connection: Connection, cluster: str | None) -> tuple[int, int] | None:
     """From the start of the first job's day to the last end, as far as the manager's records go."""
     own = equal_to(jobs, cluster=cluster)
     first_day_s = connection.scalar(select(job_days.c.day_s).where(*_of(cluster)).order_by(job_days.c.day_s).limit(1))
@@ -133,9 +156,25 @@ def unsampled_baseline_mj(connection: Connection, day_s: int, cluster: str | Non
 
 
 def covered_ms_by_node(connection: Connection, day_s: int, cluster: str | None = None) -> dict[str, int]:
-    covered = select(nodes.c.name, node_days.c.covered_ms).join(nodes, nodes.c.id == node_days.c.node_id)
-    own = [] if cluster is None else [nodes.c.cluster.in_((cluster, ""))]
-    return dict(connection.execute(covered.where(node_days.c.day_s == day_s, *own)).all())
+    covered = select(nodes.c.name, func.sum(node_days.c.covered_ms)).join(nodes, nodes.c.id == node_days.c.node_id)
+    rows = connection.execute(covered.where(node_days.c.day_s == day_s, *_nodes_of(cluster)).group_by(nodes.c.name))
+    return {name: int(covered_ms) for name, covered_ms in rows}
+
+
+def covered_slots(
+    connection: Connection, cluster: str | None, asked: Sequence[tuple[str, Span]]
+) -> Iterator[dict[int, int]]:
+    """For each node and span, the milliseconds that have books, by each slot that it touches."""
+    named = select(nodes.c.id).where(nodes.c.name == bindparam("node"), *_nodes_of(cluster))
+    touched = (books.c.slot_s > bindparam("after_s"), books.c.slot_s < bindparam("until_s"))
+    query = select(books.c.slot_s, func.sum(books.c.covered_ms)).where(books.c.node_id.in_(named), *touched)
+    parameters = [{"node": name, "after_s": first_s - SLOT_S, "until_s": last_s} for name, (first_s, last_s) in asked]
+    for rows in select_each(connection, query.group_by(books.c.slot_s), parameters):
+        yield {slot_s: int(covered_ms) for slot_s, covered_ms in rows}
+
+
+def _nodes_of(cluster: str | None) -> list[ColumnElement[bool]]:
+    return [] if cluster is None else [(nodes.c.cluster == cluster) | (nodes.c.cluster == "")]
 
 
 def _of(cluster: str | None) -> list[ColumnElement[bool]]:

@@ -15,7 +15,7 @@ from joulebook.core.jobs import Job, JobKey, JobQuery
 from joulebook.core.results import JobReport
 from joulebook.core.units import SLOT_S
 from joulebook.store import sql
-from joulebook.store.accounts import Visibility, leaving_out, visible
+from joulebook.store.accounts import Visibility, jobs_in, visible
 from joulebook.store.job_places import job_span_s
 from joulebook.store.jobs import Written, mark_their_days_stale, records_version
 from joulebook.store.schema.jobs import (
@@ -152,7 +152,7 @@ def job_conditions(query: JobQuery) -> list[ColumnElement[bool]]:
     if query.users:
         conditions.append(jobs.c.user.in_(query.users))
     if query.accounts:
-        conditions += [jobs.c.account.in_(query.accounts), *leaving_out(query.outside, jobs)]
+        conditions += [jobs.c.account.in_(query.accounts), jobs_in(query.subtree)]
     if query.clusters:
         conditions.append(jobs.c.cluster.in_(query.clusters))
     if query.ids:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from joulebook.analyzer.job_records import given_up, listed_until_s, past_the_limits, with_periods
 from joulebook.books.books import Books
+from joulebook.books.history import keep_accounts, keep_followed, keep_nodes
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import Job
 from joulebook.core.text import printable
@@ -20,9 +21,7 @@ from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.io.backoff import Seldom
 from joulebook.managers.feeds import with_limits
 from joulebook.managers.protocol import Feed
-from joulebook.store.accounts import save_account_tree
 from joulebook.store.jobs import unfinished_jobs
-from joulebook.store.nodes import save_manager_nodes
 from joulebook.store.sql import read_note, write_note
 
 log = logging.getLogger(__name__)
@@ -171,6 +170,7 @@ class Place(Struct):
     rereads: list[Reread]
     site_read_s: float = 0
     missing_since_s: dict[int, float] = {}  # by row
+    known_since_s: float = 0  # The look back counts from the first end that it finds, since managers forget.
 
 
 def follow_once(
@@ -195,19 +195,22 @@ class _Round:
         else:
             since_s = now_s - self._settings.look_back_days * DAY_S
             recent_s = [max(now_s - wait_s, since_s) for wait_s in self._waits_s()]
-            self._place = Place(since_s, [Reread(first_s, now_s, now_s) for first_s in recent_s])
+            self._place = Place(since_s, [Reread(first_s, now_s, now_s) for first_s in recent_s], known_since_s=now_s)
         self._changed = 0
 
     def run(self) -> int:
         place, now_s, write = self._place, self._now_s, self._books.database.write
+        site = self._books.site
         site_is_due = not 0 <= now_s - place.site_read_s < _SITE_EVERY_S
         if site_is_due:
-            write(partial(save_manager_nodes, cluster=self._cluster, listed=self._feed.nodes()))
+            listed = self._feed.nodes()
+            with self._books.locked():
+                write(partial(keep_nodes, site=site, cluster=self._cluster, listed=listed, now_s=now_s))
         # The queue comes first, so that it is kept up even while accounting is down.
         view = _QueueView(self._books, self._feed, now_s)
         self._changed += view.store_queue()
         since_s = min(place.read_until_s, now_s) - _OVERLAP_S
-        if not self._read(view, since_s, now_s, partial(setattr, place, "read_until_s")):
+        if not self._read(view, since_s, now_s, self._reach):
             return self._changed
         self._changed += view.settle_missing(place.missing_since_s)
         for reread, wait_s in zip(place.rereads, self._waits_s()):
@@ -216,10 +219,18 @@ class _Round:
                     return self._changed
                 reread.until_s = reread.planned_s = now_s
         if site_is_due:
-            write(partial(save_account_tree, cluster=self._cluster, listed=self._feed.accounts()))
+            write(partial(keep_accounts, site=site, cluster=self._cluster, listed=self._feed.accounts(), now_s=now_s))
             place.site_read_s = now_s
         self._save()
         return self._changed
+
+    def _reach(self, until_s: float) -> None:
+        spans = [(int(max(self._place.read_until_s, self._place.known_since_s)), int(until_s))]
+        with self._books.locked():  # or a day that is being rolled up would lose its mark
+            self._books.database.write(
+                partial(keep_followed, site=self._books.site, cluster=self._cluster, spans=spans)
+            )
+        self._place.read_until_s = until_s
 
     def _read(self, view: _QueueView, since_s: float, until_s: float, reached: Callable[[float], None]) -> bool:
         """In windows that are sized to the cluster's pace. False if it was stopped."""
@@ -230,6 +241,8 @@ class _Round:
             end_s = min(since_s + window_s, until_s)
             ended = self._feed.ended(since_s, end_s)
             self._changed += view.store_records(ended)
+            ends_s = [max(job.end_s, since_s) for job in ended if job.end_s is not None]
+            self._place.known_since_s = min([self._place.known_since_s, *ends_s])
             reached(since_s := end_s)
             self._save()
             growth = min(_JOBS_IN_A_WINDOW / max(len(ended), 1), 2)

@@ -9,6 +9,7 @@ from typing import cast
 from joulebook.books.books import Books
 from joulebook.books.clusters import cluster_books, cluster_managers, task_name
 from joulebook.books.fairshare import keep_usage
+from joulebook.books.history import keep_powered_down
 from joulebook.budget.fairshare.usage import Assessor
 from joulebook.core.errors import SettingsError
 from joulebook.core.plugins import load_plugin
@@ -17,7 +18,6 @@ from joulebook.managers.protocol import Manager, PowerStates
 from joulebook.reports.mail.render import renderer
 from joulebook.store.database import Database
 from joulebook.store.events import expire_events
-from joulebook.store.power import save_powered_down
 from joulebook.store.tokens import expire_sessions
 from joulebook.watcher.alerts import Alerter, Webhook, cancelling_levers
 from joulebook.watcher.budget_warnings import warn_of_budgets
@@ -28,7 +28,6 @@ from joulebook.watcher.mail.delivery import Postman
 from joulebook.watcher.mail.edition import Schedule
 from joulebook.watcher.power.changes import announce
 from joulebook.watcher.power.meters import Meters
-from joulebook.watcher.power.signal import has_caps
 from joulebook.watcher.service import Task
 from joulebook.watcher.timeseries.archive import Archive
 from joulebook.watcher.timeseries.server import authorization
@@ -179,7 +178,5 @@ def _power_tasks(books: Books) -> list[Task]:
 
 
 def _note_powered_down(books: Books, feed: PowerStates, _: Callable[[], bool]) -> None:
-    now_s = time.time()
-    if not books.database.fetch(has_caps, books.site, now_s):
-        return
-    books.database.write(partial(save_powered_down, cluster=feed.cluster(), names=feed.powered_down(), read_s=now_s))
+    cluster, names = feed.cluster(), feed.powered_down()
+    books.database.write(partial(keep_powered_down, site=books.site, cluster=cluster, names=names, now_s=time.time()))

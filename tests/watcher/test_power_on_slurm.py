@@ -1,6 +1,9 @@
 import json
 import subprocess
 
+from joulebook.store.database import Database
+from joulebook.store.history import said_off
+from joulebook.store.schema.jobs import OPEN_END_S
 from tests.support.slurm import slurm_lab
 from tests.support.waiting import wait_for
 from tests.support.watcher import JOULEBOOK, Watcher
@@ -37,3 +40,6 @@ def test_a_node_that_slurm_has_powered_down_no_longer_counts_at_its_worst_case(t
         reaches(207)
         lab.run(["scontrol", "update", "NodeName=n2", "State=POWER_UP"])
         reaches(400)
+        with Database(watcher.db) as database, database.read() as connection:
+            ((name, (since_s, until_s)),) = said_off(connection, None, 0, OPEN_END_S)
+        assert name == "n2" and 0 < since_s <= until_s < OPEN_END_S

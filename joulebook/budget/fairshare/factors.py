@@ -1,7 +1,7 @@
 """From each user's usage and the account tree to their factors, by Fair Tree or Slurm's classic formula."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import fsum, inf, isclose
 from typing import NamedTuple
@@ -42,7 +42,10 @@ class Node(Struct, eq=False):
 class Tree:
     """Whoever has usage and is not listed joins with one share, and an account that is not listed joins the root."""
 
-    def __init__(self, listed: Sequence[Association], usage_j: Mapping[Member, float]) -> None:
+    def __init__(
+        self, listed: Sequence[Association], usage_j: Mapping[Member, float], shifts: Iterable[tuple[str, float]] = ()
+    ) -> None:
+        """`shifts` add to the usage of single accounts, for what was used below them before a move, or elsewhere."""
         self.root = Node(1)
         self.leaves: dict[Member, Node] = {}
         self._nodes = [self.root]  # parents before their children
@@ -64,6 +67,9 @@ class Tree:
                 shares = sum(child.shares or 0 for child in node.children)
                 for child in node.children:
                     child.share = child.shares / shares if child.shares else 0.0
+        for name, shift_j in shifts:
+            if name in self._listed and self._listed[name].shares is not None:
+                self._accounts[name].usage_j = max(self._accounts[name].usage_j + shift_j, 0)
 
     def _account(self, name: str | None) -> Node:
         """Where its children compete. For an account whose share is `parent`, that is among its own siblings."""
@@ -158,7 +164,8 @@ def _served(node: Node, less_j: float = 0.0) -> float:
     if not node.share:
         return inf
     usage_j = node.usage_j - less_j
-    return usage_j / node.parent.usage_j / node.share if usage_j > 0 and node.parent else 0.0
+    # A parent lacks what an account used before it was moved there, so it may have none.
+    return usage_j / (node.parent.usage_j or 1) / node.share if usage_j > 0 and node.parent else 0.0
 
 
 def _ties(nodes: list[Node]) -> Iterator[list[Node]]:
@@ -184,13 +191,17 @@ class Owner(NamedTuple):
     account: str
 
 
+# An owner's usage that an account has beyond what is below it now, or lacks.
+Shifts = Sequence[tuple[Owner, str, float]]
+
+
 class Standing(NamedTuple):
     share: Share
     owners: list[Owner]  # whose usage it counts
 
 
 def standings(
-    listed: Sequence[Association], usages: Mapping[Owner, Usage], table: FairShare, now_s: float
+    listed: Sequence[Association], usages: Mapping[Owner, Usage], table: FairShare, now_s: float, shifts: Shifts = ()
 ) -> list[Standing]:
     """The highest factor first. Each cluster is ranked by itself, unless the tree names none."""
     trees = grouped(listed, lambda one: one.cluster)
@@ -201,13 +212,20 @@ def standings(
     found = [
         standing
         for cluster, own in owners.items()
-        for standing in _in_cluster(cluster, trees.get(cluster, []), {one: usages[one] for one in own}, table, now_s)
+        for standing in _in_cluster(
+            cluster, trees.get(cluster, []), {one: usages[one] for one in own}, table, now_s, shifts
+        )
     ]
     return sorted(found, key=lambda one: (-one.share.factor, one.share.user, one.share.account or ""))
 
 
 def _in_cluster(
-    cluster: str | None, listed: list[Association], usages: Mapping[Owner, Usage], table: FairShare, now_s: float
+    cluster: str | None,
+    listed: list[Association],
+    usages: Mapping[Owner, Usage],
+    table: FairShare,
+    now_s: float,
+    shifts: Shifts,
 ) -> list[Standing]:
     decay, nothing = Decay(table.half_life_days), Usage(now_s)
     only_account: dict[str, str | None] = {}
@@ -222,7 +240,8 @@ def _in_cluster(
         sums[member] = decay.add(sums[member], usage) if member in sums else usage
         owners.setdefault(member, []).append(owner)
 
-    tree = Tree(listed, {member: usage.total_j for member, usage in sums.items()})
+    shifted = [(account, shift_j) for owner, account, shift_j in shifts if owner in usages]
+    tree = Tree(listed, {member: usage.total_j for member, usage in sums.items()}, shifted)
     algorithm = FairTree(tree) if table.algorithm == "fair-tree" else Classic(tree)
     found = []
     for member, leaf in tree.leaves.items():

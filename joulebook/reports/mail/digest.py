@@ -1,5 +1,6 @@
 """The digest for administrators and coordinators. It is made of parts, to hold one user's jobs at a time."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Sequence
 from heapq import nlargest
 
@@ -9,7 +10,7 @@ from joulebook.analyzer.footprint import Footprint, add
 from joulebook.core import quantities as show
 from joulebook.core.accounts import ClusterAccount
 from joulebook.core.grouping import gathered, grouped
-from joulebook.core.jobs import Job
+from joulebook.core.jobs import Job, started_s
 from joulebook.core.results import Report
 from joulebook.core.settings import Settings
 from joulebook.core.units import known_sum
@@ -31,10 +32,11 @@ class HotGpu(Struct, frozen=True):
 
 
 class Part(Struct, frozen=True, kw_only=True):
-    """One user's jobs in one account."""
+    """One user's jobs in one account, that started under one account tree."""
 
     user: str | None
     account: ClusterAccount
+    started_s: float | None  # of one of them
     sums: Footprint
     before: Footprint
     fixes: list[records.Fix]
@@ -48,20 +50,29 @@ def digest_parts(
     report: Report,
     settings: Settings,
     shared_names: Container[tuple[str | None, str | None]] = (),
+    moves_s: Sequence[int] = (),
 ) -> list[Part]:
-    """`shared_names` are the clusters and job names under which the user has ever run in more than one account."""
+    """`shared_names` are the clusters and job names under which the user has ever run in more than one account.
+
+    `moves_s` are the times at which the account tree changed.
+    """
+
+    def place(job: Job) -> tuple[ClusterAccount, int]:
+        return (job.cluster, job.account), bisect_right(moves_s, started_s(job) or 0)
+
     # A family is sized on all its runs. One that spans accounts is left out, since a coordinator may not see them all.
     every = user_report.active_families(report.jobs, period, settings)
     active = [one for one in every if len({run.job.account for run in one.family.runs}) == 1]
     active = [one for one in active if not _goes_by(one.family.latest, shared_names)]
     parts = []
-    for account, jobs in grouped(report.jobs, lambda entry: (entry.job.cluster, entry.job.account)).items():
+    for (account, era), jobs in grouped(report.jobs, lambda entry: place(entry.job)).items():
         runs = records.ran_in(jobs, period)
-        own = [one for one in active if (one.family.latest.cluster, one.family.latest.account) == account]
+        own = [one for one in active if place(one.family.latest) == (account, era)]
         parts.append(
             Part(
                 user=user,
                 account=account,
+                started_s=started_s(jobs[0].job),
                 sums=records.footprint_in(runs, period),
                 before=records.footprint_in(jobs, records.period_before(period, settings.zone)),
                 fixes=user_report.worthwhile_fixes(own, report, settings, _FIXES),

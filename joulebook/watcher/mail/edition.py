@@ -22,7 +22,7 @@ from joulebook.reports.mail.render import Links, renderer
 from joulebook.reports.mail.user_report import user_report
 from joulebook.reports.templating import Letter
 from joulebook.store import mail
-from joulebook.store.accounts import account_tree
+from joulebook.store.accounts import account_tree, read_places
 from joulebook.store.database import Database
 from joulebook.store.families import names_in_several_accounts
 from joulebook.store.mail import Issued
@@ -54,7 +54,8 @@ class Edition:
         """Changes nothing, and holds one user's jobs at a time. For named users there are no digests."""
         settings, period, news = self._settings, self._period, site_news(self._settings)
         with self._database.read() as connection:
-            readers = self._digest_readers(connection) if with_digests and not users else {}
+            tree = AccountTree(account_tree(connection), read_places(connection, "manager"))
+            readers = self._digest_readers(tree) if with_digests and not users else {}
             # A digest is set against the period before, in which other users may have been at work.
             since_s = records.period_before(period, settings.zone).since_s if readers else period.since_s
             everyone = list(dict.fromkeys(users)) or mail.users_between(connection, since_s, period.until_s)
@@ -64,7 +65,7 @@ class Edition:
                 with self._database.read() as connection:
                     jobs = advised_jobs(connection, self._site, user, period)
                     shared_names = names_in_several_accounts(connection, user) if readers else set()
-                parts += digest_parts(user, period, jobs, settings, shared_names) if readers else []
+                parts += digest_parts(user, period, jobs, settings, shared_names, tree.moves_s) if readers else []
                 report = user_report(user, period, jobs, settings, news) if user else None
                 if report:
                     report = self._database.fetch(with_green_starts, self._site, report)
@@ -77,12 +78,15 @@ class Edition:
             if report and report.sums.jobs:
                 yield self._piece(report.user, report)
         for reader, accounts in readers.items():
-            found = digest(period, parts, accounts, self._site_remarks() if accounts is None else ())
+            own = (one.account for one in tree.associations if reader in one.coordinators)
+            subtree = tree.subtree(*(() if accounts is None else own))
+            theirs = [part for part in parts if subtree.holds(*part.account, part.started_s)]
+            found = digest(period, theirs, accounts, self._site_remarks() if accounts is None else ())
             if found.sums.jobs:
                 yield self._piece(reader, found)
 
-    def _digest_readers(self, connection: Connection) -> dict[str, set[ClusterAccount] | None]:
-        overseen = AccountTree(account_tree(connection)).overseen() if self._settings.mail.coordinators else {}
+    def _digest_readers(self, tree: AccountTree) -> dict[str, set[ClusterAccount] | None]:
+        overseen = tree.overseen() if self._settings.mail.coordinators else {}
         return {**overseen, **dict.fromkeys(self._settings.mail.administrators)}
 
     def _site_remarks(self) -> list[str]:

@@ -82,13 +82,11 @@ async def pivot(
     def answer() -> Response:
         measures = _chosen(site_measures(books.site.settings), measure or DEFAULT_MEASURES)
         with books.database.read() as connection:
-            subtree = known_subtree(connection, books.site.settings, account or ())
-            only["account"] = sorted(subtree.accounts or ())
             query = PivotQuery(
                 by=list(dict.fromkeys(by or ())),
                 measures=measures,
                 only={dimension: values for dimension, values in only.items() if values},
-                outside=subtree.outside,
+                subtree=known_subtree(connection, books.site.settings, account or ()),
                 since=since,
                 until=until,
             )

@@ -28,6 +28,7 @@ from joulebook.store import (
     budgets,
     events,
     expiry,
+    history,
     intensities,
     journal,
     mail,
@@ -104,7 +105,7 @@ def fill(database):
 
 
 def _people(connection):
-    accounts.save_account_tree(connection, "lab", TREE)
+    accounts.save_account_tree(connection, "lab", TREE, 0)
     tokens.create_token(connection, "collector", NOW_S, nodes="n[1-2]", cluster="lab")
     tokens.create_link(connection, tokens.Grant("user", "alice"), NOW_S + 60)
     budgets.set_budgets(connection, [(BUDGET, "granted")], "root", NOW_S)
@@ -122,6 +123,10 @@ def _levers(connection):
     power.save_meter_reading(connection, "site", "", 4000.5, NOW_S)
     power.save_states(connection, {"site": ("ok", CAP.watts)})
     power.save_powered_down(connection, "lab", ["n2"], NOW_S)
+    history.note_off(connection, "lab", ["n2"], NOW_S)
+    history.add_followed(connection, "old", NOW_S - 60, NOW_S)
+    nodes.save_manager_nodes(connection, "old", [replace(NODE, name="retired")], NOW_S - 60)
+    nodes.save_manager_nodes(connection, "old", [], NOW_S)
     power.save_offers(connection, {("", "n1"): (NOW_S * 1000, msgspec.json.encode(OFFER))})
     power.save_decision(connection, DECISION)
     journal.add_entries(connection, [ACTION], "intended", NOW_S)
@@ -182,6 +187,7 @@ def _check_books(books):
 
 def _check_people(connection):
     assert accounts.account_tree(connection) == TREE
+    assert accounts.overseen_accounts(connection, "prof") == {"physics"}
     assert tokens.all_tokens(connection) == [tokens.Token(1, "collector", None, "n[1-2]", NOW_S, None, None, "lab")]
     assert budgets.all_budgets(connection) == [BUDGET]
     assert [(one.by, one.reason, one.kwh) for one in budgets.all_changes(connection)] == [("root", "granted", 10)]

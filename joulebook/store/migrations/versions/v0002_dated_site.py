@@ -1,5 +1,7 @@
 """The site gets dates, and the books say what they were worked out with."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -8,6 +10,7 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
+    _keep_history()
     _name_the_meters()
     _keep_thinned_samples()
     _tie_rights_to_admins()
@@ -64,3 +67,36 @@ def _tie_rights_to_admins() -> None:
         op.add_column(table, sa.Column("listed_admin", sa.String))
     # Nothing says on whose rights these rest, so their users sign in again.
     op.execute("UPDATE sessions SET expires_s = 0 WHERE token_id IS NULL")
+
+
+def _keep_history() -> None:
+    def keys(kind: type[sa.String | sa.BigInteger], *names: str) -> list[sa.Column[Any]]:
+        return [sa.Column(name, kind, primary_key=True, autoincrement=False) for name in names]
+
+    def times(*names: str) -> list[sa.Column[int]]:
+        return [sa.Column(name, sa.BigInteger, nullable=False) for name in names]
+
+    text, whole = sa.String, sa.BigInteger
+    place = (*keys(text, "source", "cluster", "account"), *keys(whole, "since_s"))
+    op.create_table("account_places", *place, sa.Column("parent", text))
+    former = (*keys(text, "cluster", "name"), *keys(whole, "until_s"))
+    op.create_table("former_nodes", *former, sa.Column("info", sa.LargeBinary))
+    op.create_table("followed_spans", *keys(text, "cluster"), *keys(whole, "since_s"), *times("until_s"))
+    op.create_table("off_spans", *keys(text, "cluster", "name"), *keys(whole, "since_s"), *times("until_s"))
+    op.create_index("ix_off_spans_until_s", "off_spans", ["until_s"])
+    boot = (*keys(whole, "node_id"), *keys(text, "boot_id"), *times("booted_s", "last_s"))
+    op.create_table("boot_spans", *boot, sa.Column("off_since_s", whole))
+    op.create_index("ix_boot_spans_booted_s", "boot_spans", ["booted_s"])
+    op.create_index("ix_boot_spans_node_id_last_s", "boot_spans", ["node_id", "last_s"])
+    op.execute(
+        "INSERT INTO account_places SELECT 'manager', cluster, account, 0, max(parent) FROM associations "
+        "WHERE \"user\" = '' GROUP BY cluster, account"
+    )
+    op.execute(
+        "INSERT INTO boot_spans SELECT id, boot_id, booted_s, last_s, lag(last_s) "
+        "OVER (PARTITION BY id ORDER BY last_s) "
+        "FROM (SELECT nodes.id, boot_id, max(last_ms - last_uptime_ms) / 1000 AS booted_s, "
+        "max(last_ms) / 1000 AS last_s FROM (SELECT cluster, node, boot_id, last_ms, last_uptime_ms FROM chunks "
+        "UNION ALL SELECT cluster, node, boot_id, last_ms, last_uptime_ms FROM batches) AS kept "
+        "JOIN nodes ON nodes.cluster = kept.cluster AND nodes.name = kept.node GROUP BY nodes.id, boot_id) AS seen"
+    )

@@ -1,0 +1,119 @@
+"""The modelled energy of the nodes that no job held, in the time for which they have no books."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from sqlalchemy import Connection
+
+from joulebook.analyzer.assumptions import Assumptions
+from joulebook.analyzer.attribution.expected import Expected
+from joulebook.books.site import Site
+from joulebook.core.grouping import gathered
+from joulebook.core.hostlist import expand_hosts
+from joulebook.core.units import SLOT_S
+from joulebook.store import history, job_places, nodes, rollups
+from joulebook.store.history import Span, without
+from joulebook.store.rollups import IdleDay
+
+
+class UnsampledIdle:
+    """Of one cluster, for one transaction."""
+
+    def __init__(self, connection: Connection, site: Site) -> None:
+        self._connection, self._site, self._cluster = connection, site, site.cluster
+        self._days, self._fleet = site.days(connection), site.fleet(connection)
+        self._followed = history.followed(connection, site.cluster)
+        self._known_s = rollups.known_span_s(connection, site.cluster)
+        self._listed = nodes.listed_spans(connection, site.cluster)
+
+    def of_day(self, day_s: int) -> list[IdleDay]:
+        """The nodes' idle or off power, less what the jobs of that time paid of it. Empty where it is unknown."""
+        connection, day = self._connection, self._days.around(day_s)
+        paid_mj = rollups.unsampled_baseline_mj(connection, day_s, self._cluster)
+        known = []
+        if self._known_s and (paid_mj is not None or _within(self._followed, day)):
+            known = _within([self._known_s], day)
+        in_service = self._in_service(day)
+        off = self._off(day, known, in_service)
+        if not off and not (known and in_service):
+            return []
+        on = {
+            name: [part for span in known for part in without(_within(spans, span), off.get(name, ()))]
+            for name, spans in in_service.items()
+        }
+        idle_mj = off_mj = 0.0
+        for name, at_s, unsampled_ms in self._unsampled_ms(day, on, off=False):
+            model = self._fleet.model(name, at_s=at_s)
+            idle_mj += model.idle_watts_with(model.gpus) * unsampled_ms
+        for name, at_s, unsampled_ms in self._unsampled_ms(day, off, off=True):
+            off_mj += Expected(self._fleet.model(name, at_s=at_s), (), Assumptions()).off_watts() * unsampled_ms
+        energy_mj = max(round(idle_mj) - (paid_mj or 0), 0) + round(off_mj)
+        if not known and not energy_mj:
+            return []
+        span = known[0] if known else day
+        drawn = self._site.facility(connection, Assumptions()).footprint([(*span, energy_mj / 1000)])
+        facility_mj = round((drawn.facility_energy_j or 0) * 1000)
+        return [IdleDay(day_s, self._cluster or "", *span, energy_mj, facility_mj, drawn.co2e_g or 0, drawn.cost)]
+
+    def _in_service(self, day: Span) -> dict[str, list[Span]]:
+        """With a span for each size that a node had. The settings speak for those that the manager has never listed."""
+        found = {name: own for name, spans in self._listed.items() if (own := _within(spans, day))}
+        date = self._days.date(day[0])
+        for entry in self._site.settings.hardware:
+            if entry.nodes and (entry.since or date) <= date and (entry.until is None or date < entry.until):
+                found |= {name: [day] for name in expand_hosts(entry.nodes) if name not in self._listed}
+        return found
+
+    def _off(self, day: Span, known: Sequence[Span], in_service: dict[str, list[Span]]) -> dict[str, list[Span]]:
+        """The manager's word holds for as far as it was followed. A node that ran a job was on, whatever was said."""
+        said = [one for span in known for one in history.said_off(self._connection, self._cluster, *span)]
+        off: dict[str, list[Span]] = {}
+        for name, span in (*said, *history.seen_off(self._connection, self._cluster, *day)):
+            own = off.setdefault(name, [])
+            own += without(_within(in_service.get(name, () if name in self._listed else [day]), span), own)
+        held = gathered(job_places.held_spans(self._connection, self._cluster, off))
+        return {name: left for name, spans in off.items() if (left := without(spans, held.get(name, ())))}
+
+    def _unsampled_ms(self, day: Span, spans: dict[str, list[Span]], *, off: bool) -> Iterator[tuple[str, int, int]]:
+        """For each node's spans, their starts and how much of each has no books."""
+        covered_ms = rollups.covered_ms_by_node(self._connection, day[0], self._cluster) if spans else {}
+
+        def is_long(span: Span) -> bool:
+            """Then only the slots outside it are read, and the day's sum, which outlasts them, tells the rest."""
+            return 2 * _length_ms(span) > _length_ms(day)
+
+        sampled = [(name, span) for name, own in spans.items() if name in covered_ms for span in own]
+        parts = [(one, part) for one in sampled for part in (without([day], one[1:]) if is_long(one[1]) else one[1:])]
+        slots = rollups.covered_slots(self._connection, self._cluster, [(one[0], part) for one, part in parts])
+        gaps_ms = dict.fromkeys(sampled, 0)
+        for (one, part), own_slots in zip(parts, slots):
+            gaps_ms[one] += _gaps_ms(part, own_slots, draws_gaps=off != is_long(one[1]))
+        for name, own in spans.items():
+            left_ms = max(_length_ms(day) - covered_ms.get(name, 0), 0)
+            for span in own:
+                if (read_ms := gaps_ms.get((name, span))) is None:
+                    yield name, span[0], _length_ms(span)
+                else:
+                    yield (
+                        name,
+                        span[0],
+                        min(max(left_ms - read_ms, 0) if is_long(span) else read_ms, left_ms, _length_ms(span)),
+                    )
+
+
+def _within(spans: Iterable[Span], bounds: Span) -> list[Span]:
+    cut = ((max(first_s, bounds[0]), min(last_s, bounds[1])) for first_s, last_s in spans)
+    return [(first_s, last_s) for first_s, last_s in cut if first_s < last_s]
+
+
+def _length_ms(span: Span) -> int:
+    return (span[1] - span[0]) * 1000
+
+
+def _gaps_ms(span: Span, covered_ms: dict[int, int], *, draws_gaps: bool) -> int:
+    """`covered_ms` is by slot. In a slot at the span's edge, either the gaps or the books are taken to lie inside."""
+    gaps_ms = _length_ms(span)
+    for slot_s, slot_ms in covered_ms.items():
+        inside_ms = _length_ms((max(span[0], slot_s), min(span[1], slot_s + SLOT_S)))
+        outside_ms = SLOT_S * 1000 - inside_ms
+        gaps_ms -= min(max(slot_ms - outside_ms * draws_gaps, 0), inside_ms)
+    return gaps_ms

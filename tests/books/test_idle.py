@@ -1,0 +1,176 @@
+"""Idle energy where nodes have no books. A node draws 100 W when it is idle, and 10 W when it is off."""
+
+from functools import partial
+from itertools import permutations
+
+import pytest
+from pytest import approx
+
+from joulebook.books.books import Books
+from joulebook.books.history import keep_powered_down
+from joulebook.books.reports import holder_sentences
+from joulebook.cli.main import main
+from joulebook.core.jobs import Job
+from joulebook.core.nodes import NodeInfo
+from joulebook.core.settings import load_settings
+from joulebook.core.zones import utc_text
+from joulebook.store.dashboard import read_overview
+from joulebook.store.database import Database
+from joulebook.watcher.following import follow_once
+from tests.support.simulated_node import START_S, every, power, sampled
+
+HOUR, DAY = 3600, 86_400
+SETTINGS = """
+[site]
+timezone = "UTC"
+[manager]
+kind = "none"
+[[hardware]]
+cores = 4
+gpus = 0
+idle_watts = 100
+max_watts = 400
+off_watts = 10
+"""
+
+
+class Manager:
+    """Times are hours after START_S, which is 10:00."""
+
+    def __init__(self, books):
+        self.books, self.name, self.listed = books, "lab", ["n1"]
+
+    def cluster(self):
+        return self.name
+
+    def nodes(self):
+        return [NodeInfo(name, self.name) for name in self.listed]
+
+    def queue(self, *_):
+        return []
+
+    ended = accounts = queue
+
+    def follow(self, hours, off=()):
+        now_s = START_S + hours * HOUR
+        follow_once(self.books, self, clock=lambda: now_s)
+        note = partial(keep_powered_down, site=self.books.site, cluster=self.name, names=off, now_s=now_s)
+        self.books.database.write(note)
+        self.books.catch_up()
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "site.toml").write_text(SETTINGS)
+    return tmp_path / "site.toml"
+
+
+@pytest.fixture
+def manager(tmp_path, config):
+    with Database(tmp_path / "site.db", create=True) as database:
+        yield Manager(Books(database, load_settings(config)))
+
+
+def drawn_wh(books, *holders):
+    """Which working the days out again does not change."""
+    found = []
+    for _ in range(2):
+        by_holder = books.database.fetch(read_overview).by_holder
+        found.append(sum(by_holder[one].energy_j for one in holders or ["modelled idle"] if one in by_holder) / 3600)
+        books.mark_for_recomputing(START_S, START_S + 30 * DAY, charges_too=False)
+        books.catch_up()
+    assert found[0] == approx(found[1])
+    return found[0]
+
+
+def boot(since_h, until_h):
+    """At 100 W."""
+    times = every(300, until_h * HOUR, since=since_h * HOUR)
+    return sampled(times, [power("node", 100)], boot=f"at {since_h}", booted=since_h * HOUR)
+
+
+@pytest.mark.parametrize("polls", [[0, 72], [0, 1, 13.9, 14.1, 50, 72]])
+def test_days_without_a_job_are_idle_where_the_manager_was_followed(manager, polls):
+    for hours in polls:
+        manager.follow(hours)
+    assert drawn_wh(manager.books) == approx(7200)
+
+
+def test_a_node_draws_idle_power_while_it_is_listed(manager):
+    for hours, manager.listed in ((0, ["n1"]), (20, ["n1", "n2"]), (30, ["n2"]), (45, ["n1", "n2"]), (50, ["n1"])):
+        manager.follow(hours)
+    assert drawn_wh(manager.books) == approx(100 * (30 + 5) + 100 * 30)
+
+
+@pytest.mark.parametrize("name", ["Lab", "other", ""])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_renamed_cluster_draws_its_idle_power_once(manager, config, name, named):
+    def rename(to):
+        manager.name = to
+        if named and to:
+            config.write_text(f'{SETTINGS}[[clusters]]\nname = "{to}"\n')
+            manager.books = Books(manager.books.database, load_settings(config))
+            manager.books.site = manager.books.site.of(to)
+        else:
+            config.write_text(SETTINGS)
+            manager.books = Books(manager.books.database, load_settings(config))
+
+    rename("lab")
+    manager.follow(0)
+    manager.follow(20, off=["n1"])
+    manager.follow(30, off=["n1"])
+    rename(name)
+    manager.follow(30, off=["n1"])
+    manager.follow(40)
+    assert drawn_wh(manager.books) == approx(20 * 100 + 20 * 10)
+
+
+@pytest.mark.parametrize("hours", [0.5, 5, 10, 20, 60])
+@pytest.mark.parametrize("knows", ["manager", "collector", "both"])
+def test_a_node_that_is_off_draws_its_off_power_once(manager, hours, knows):
+    books = manager.books
+    manager.follow(0)
+    if knows != "manager":
+        books.put_blocks(boot(0, 1))
+    manager.follow(1, off=["n1"] * (knows != "collector"))
+    manager.follow(1 + hours)
+    if knows != "manager":
+        books.put_blocks(boot(1 + hours, 2 + hours))
+    manager.follow(2 + hours)
+    assert drawn_wh(books, "idle", "modelled idle") == approx(200 + 10 * hours)
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_the_time_between_boots_does_not_depend_on_the_order_of_recordings(manager, order):
+    for index in order:
+        manager.books.put_blocks(boot(index * 41, index * 41 + 1))
+        manager.books.catch_up()
+    assert drawn_wh(manager.books, "idle", "modelled idle") == approx(300 + 80 * 10)
+
+
+def test_a_node_that_ran_a_job_was_on(manager):
+    manager.follow(0, off=["n1"])
+    times = {"start_s": START_S + HOUR, "end_s": START_S + 3 * HOUR, "elapsed_s": 2 * HOUR}
+    manager.books.put_jobs([Job(id="1", cluster="lab", state="COMPLETED", node_list="n1", cpus=2, **times)])
+    manager.follow(10)
+    assert drawn_wh(manager.books) == approx(8 * 10 + 2 * 50)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("imports", [["a", "b"], ["b", "a"], ["ab"]])
+def test_a_listing_covers_its_own_time_and_not_that_between_two(tmp_path, config, imports, capsys):
+    config.write_text(SETTINGS + 'nodes = "n1"\n')
+    for name, days in (("a", (0, 3)), ("b", (7, 9))):
+        times = [[utc_text(START_S + day * DAY + at_s) for at_s in (0, 0, HOUR)] for day in days]
+        rows = [f"{day + 1}|ana|COMPLETED|{'|'.join(own)}|01:00:00|4|n1|00:01" for day, own in zip(days, times)]
+        header = "JobID|User|State|Submit|Start|End|Elapsed|AllocCPUS|NodeList|TotalCPU"
+        (tmp_path / name).write_text("\n".join([header, *rows, ""]))
+    for names in imports:
+        files = [str(tmp_path / name) for name in names]
+        assert main(["import", *files, "--db", str(tmp_path / "site.db"), "--config", str(config)]) == 0
+    assert "Idle energy is unknown for 3 days" in capsys.readouterr().out
+    with Database(tmp_path / "site.db") as database:
+        books = Books(database, load_settings(config))
+        assert drawn_wh(books) == approx(100 * ((14 + 3 * 24) + (2 * 24 + 11) - 4))
+        assert not any("unknown" in one for one in database.fetch(holder_sentences, books.site, None, START_S + DAY))

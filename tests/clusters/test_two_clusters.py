@@ -30,7 +30,7 @@ every_s = 2
 [[clusters]]
 name = "north"
 pue = 1.1
-manager = {{ kind = "flux", poll_s = 2, look_back_days = 0.02 }}
+manager = {{ kind = "flux", labels_enforced = true, poll_s = 2, look_back_days = 0.02 }}
 carbon = {{ intensity = 20 }}
 cost = {{ price_per_kwh = 0.1 }}
 feedback = {{ priority_file = "north.json" }}
@@ -39,7 +39,7 @@ hardware = [{{ cores = 4, memory_gb = 16, idle_watts = 100, max_watts = 400 }}]
 [[clusters]]
 name = "south"
 pue = 1.5
-manager = {{ kind = "kubernetes", rest_url = "{url}", poll_s = 2, look_back_days = 0.02 }}
+manager = {{ kind = "kubernetes", labels_enforced = true, rest_url = "{url}", poll_s = 2, look_back_days = 0.02 }}
 carbon = {{ intensity = 400 }}
 cost = {{ price_per_kwh = 0.3 }}
 feedback = {{ priority_file = "south.json" }}

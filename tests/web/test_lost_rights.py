@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from joulebook.store.accounts import save_account_tree
 from joulebook.store.events import add_event
+from tests.managers.cases import kubernetes
 from tests.support.departments import TREE, departments
 from tests.support.simulated_node import every, power, sampled
 from tests.support.watcher import ALONE, Watcher
@@ -92,3 +93,13 @@ def test_each_node_gets_a_token_that_speaks_for_no_other_and_doctor_says_whose_i
             done = joulebook("doctor", "--config", tmp_path / "node.toml", "--watcher", watcher.url, "--format=json")
             check = json.loads(done.stdout)["checks"][-1]
             assert (check["status"], f"token for {node}" in check["detail"]) == (status, True)
+
+
+def test_a_pods_token_is_put_off_and_not_believed_while_kubernetes_cannot_check_it(tmp_path, monkeypatch):
+    (block,) = sampled(every(10, 20), [power("node", 200)], [])
+    with kubernetes.live(tmp_path, monkeypatch) as live:  # It reviews no tokens.
+        manager = f'[manager]\nkind = "kubernetes"\nrest_url = "{live.settings.manager.rest_url}"\n'
+        with Watcher(tmp_path, manager + '[managers.kubernetes]\ncollector_account = "joulebook:collector"') as watcher:
+            assert [watcher.post(block, token).status_code for token in ("a.pods.token", None)] == [503, 200]
+            assert "tokens cannot be checked" in watcher.log
+            assert "a.pods.token" not in watcher.log

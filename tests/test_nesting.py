@@ -25,6 +25,7 @@ from joulebook.core.jobs import JobKey, JobQuery, Listing
 from joulebook.core.samples import PartReading
 from joulebook.core.settings import settings_from
 from joulebook.core.units import DAY_S
+from joulebook.core.wire import MSGPACK_TYPE
 from joulebook.reports.html_report import write_html
 from joulebook.reports.json_csv import write_csv
 from joulebook.reports.mail.records import Period
@@ -197,6 +198,44 @@ def test_the_api_and_the_job_page_show_it_as_a_part(books, tmp_path):
         assert (idle["kind"], idle["energy_j"]) == ("idle", about(1.5 * 25 * 1800))
         assert "idle workers" in watcher.get("/jobs/1").text
         assert "It ran inside job 1" in watcher.get("/jobs/1.hq2").text
+
+
+@pytest.mark.parametrize("manager", ["oar", "flux", "hyperqueue"])
+def test_neither_the_outer_nor_an_inner_jobs_owner_sees_the_others_job(books, tmp_path, manager):
+    """Bob's job outlives alice's, and has one of carol's in it. The job that names no user is alice's own."""
+    outer = Work("1", 4, 0, start=0, end=1200, reading={"programs": ("hushalice",)})
+    guest = Work("77123", 2, 2, 0, 1800, [Work("hushbob", 1, 1)], {"programs": ("hushbob",), "user": "hushbob"})
+    bobs = inner(guest, manager, user="hushbob", account="hushbobs", name="hushbob")
+    carols = inner(Work("88456", 1, 0, 0, 900), manager, user="hushcarol", name="hushcarol", parent=bobs.key)
+    own = inner(SLEEPY, manager, user=None, account=None, name="hushalice")
+    fill(books, ([outer.listed(**OWNER, name="hushalice"), bobs, carols, own], blocks_of(outer, guest)))
+    paths = ["/", "/jobs", "/reports", "/api/v1/reports", "/api/v1/events?after=0&follow=false", "/api/v1/jobs"]
+    paths += ["/api/v1/pivot?by=name&by=program&by=job&since=2026-03-01", "/api/v1/fairshare?jobs=true"]
+    for job in ("1", "77123", "88456"):
+        paths += [f"/jobs/{job}", f"/api/v1/jobs?job={job}", f"/api/v1/jobs/{job}/series"]
+    with Watcher(tmp_path, TOML + "[retention]\nsamples_days = 0\ncharges_days = 0\n") as watcher:
+
+        def seen_by(user):
+            token = watcher.token("user", user=user)
+            replies = [
+                watcher.get(path, token, headers={"Accept": kind}) for path in paths for kind in ("*/*", MSGPACK_TYPE)
+            ]
+            return b" ".join(reply.content for reply in replies if reply.is_success).decode("latin-1")
+
+        def secrets_in(text):
+            return [word for word in ("hushalice", "hushbob", "hushcarol") if word in text]
+
+        assert [secrets_in(seen_by(user)) for user in ("hushbob", "hushcarol")] == [["hushbob"], ["hushcarol"]]
+        assert secrets_in(hers := seen_by("alice")) == ["hushalice"]
+        assert "other users" in hers
+        alice = watcher.token("user", user="alice")
+        assert b"77123" not in watcher.get("/api/v1/jobs", alice, headers={"Accept": MSGPACK_TYPE}).content
+        (shown,), (whole,) = (watcher.get("/api/v1/jobs", token).json()["jobs"] for token in (alice, None))
+    parts = shown["breakdowns"][0]["parts"]
+    assert [(part["kind"], part["id"]) for part in parts] == [("job", "3"), ("others", None), ("rest", None)]
+    assert sum(part["energy_j"] for part in parts) == pytest.approx(whole["energy_j"])
+    assert secrets_in(str(whole)) == ["hushalice", "hushbob", "hushcarol"]
+    assert secrets_in(repr(books.database.fetch(build_report, SETTINGS, "alice", Period(*DAY)))) in ([], ["hushalice"])
 
 
 def test_an_inner_job_counts_by_itself_without_its_parent_and_a_circle_is_charged_once(books):

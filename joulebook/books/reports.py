@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from joulebook.analyzer.advice import Advisor, jobs_by_user
 from joulebook.analyzer.assumptions import Assumptions
-from joulebook.analyzer.breakdown import inner_report, with_breakdowns
+from joulebook.analyzer.breakdown import inner_report, with_breakdowns, without_others
 from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.footprint import add, edges_at, query_span
 from joulebook.books.footprints import StoredFootprints
@@ -68,7 +68,7 @@ def stored_report(
     advisor.user_jobs = lambda job: chain(shown(job), user_jobs(connection, job.cluster, job.user, at_hand))
     reports, explanations = advisor.advise(list(at_hand.values()), others, withheld)
     return Report(
-        jobs=_with_inner_jobs(connection, {one.row_id: report for one, report in zip(found, reports)}),
+        jobs=_with_inner_jobs(connection, {one.row_id: report for one, report in zip(found, reports)}, visibility),
         assumptions=list(dict.fromkeys(sentence for one in assumed for sentence in one.assumptions)),
         explanations=explanations,
         carbon_source="; ".join(dict.fromkeys(one.carbon_source for one in assumed if one.carbon_source)) or None,
@@ -145,7 +145,9 @@ def stored_batches(database: Database, settings: Settings, query: JobQuery) -> I
             yield stored_report(connection, map(without_steps, batch), advisor)
 
 
-def _with_inner_jobs(connection: Connection, reports: Mapping[int, JobReport]) -> list[JobReport]:
+def _with_inner_jobs(
+    connection: Connection, reports: Mapping[int, JobReport], visibility: Visibility
+) -> list[JobReport]:
     """Gives them their breakdowns, which are worked out when they are read, so that they never lag the totals.
 
     `reports` are by row. An inner job among them gets its share, or is left out if it is part of another of them.
@@ -166,7 +168,9 @@ def _with_inner_jobs(connection: Connection, reports: Mapping[int, JobReport]) -
         elif reports.keys().isdisjoint(above[row_id]):
             outermost = charged.get(above[row_id][-1])  # It may have yet to be summed up.
             found.append(inner_report(report.job, outermost, nesting) if outermost else report)
-    return found
+    if visibility.everything or not nesting:
+        return found
+    return [without_others(report, nesting, visibility.allows) for report in found]
 
 
 def _above(links: Mapping[int, int], row_id: int) -> Iterator[int]:

@@ -87,7 +87,7 @@ def _audit_stored(arguments: Namespace, settings: Settings) -> Audit:
 
 def _audit_files(names: list[str], settings: Settings) -> Audit:
     listing, blocks = read_files(names, ReadOptions(zone=settings.zone, keep_steps=False), settings)
-    recorded = Recorded(blocks)
+    recorded = Recorded(blocks, listing.jobs, settings)
     if not recorded:
         raise InputError("there are no samples in these files. Give a recording from `joulebook collect --output`.")
     fleet = Fleet(settings, recorded.nodes(), Assumptions())

@@ -36,11 +36,12 @@ class Arrival(NamedTuple):
     last_ms: int
     received_ms: int
     clock_skew_ms: int | None
+    shift_ms: int | None
 
     @property
     def sampled_s(self) -> float:
         """When its last sample was taken, by the watcher's clock."""
-        return min(self.last_ms - (self.clock_skew_ms or 0), self.received_ms) / 1000
+        return min(self.last_ms - (self.shift_ms or 0) - (self.clock_skew_ms or 0), self.received_ms) / 1000
 
 
 def add_cap(connection: Connection, cap: TemporaryCap) -> TemporaryCap:

@@ -69,7 +69,7 @@ class Ingest:
             loop.call_later(_LINGER_S, self._commit, loop)
         if clock_skew_ms and clock_is_wrong(clock_skew_ms) and self._clock_warnings.due(node):
             log.warning(
-                "the clock of %s is %s, so its samples may miss their jobs. Check its time service.",
+                "the clock of %s is %s. Check the time service of both.",
                 block.node.name,
                 skew_in_words(clock_skew_ms),
             )

@@ -5,13 +5,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from joulebook.collector import spool as spooling
 from joulebook.collector.sender import MAX_BACKOFF_S, Sender, retry_wait_s
 from joulebook.collector.spool import Spool
 from joulebook.core import wire
+from joulebook.core.codec import decode_block, encode_block
 from joulebook.core.errors import JoulebookError
 from joulebook.io.remote import WatcherClient
+from tests.support.simulated_node import NODE, every, sampled
 from tests.support.waiting import wait_for
 
 RECEIPT = 200, wire.Receipt(samples=1, clock_skew_ms=0, instructions=[])
@@ -80,7 +83,7 @@ def test_backoff_grows_to_a_limit_and_is_never_the_same():
 def send(tmp_path):
     """Spools (data, node) pairs, sends them to a server that gives `answer(data)`, and returns what is left."""
 
-    def run(batches, answer, on_instructions=None, until=lambda: True):
+    def run(batches, answer, on_instructions=None, until=lambda: True, written=()):
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 status, body = answer(self.rfile.read(int(self.headers["Content-Length"])))
@@ -94,7 +97,9 @@ def send(tmp_path):
             for batch in batches:
                 spool.add(*batch)
             client = WatcherClient(f"http://127.0.0.1:{server.server_port}", tmp_path / "token")
-            with closing(Sender(spool, client, on_instructions)):
+            with closing(Sender(spool, client, on_instructions)) as sender:
+                for block in written:
+                    sender.write(block)
                 wait_for(until)
             server.shutdown()
             return drained(spool)
@@ -120,6 +125,20 @@ def test_a_bad_batch_is_set_aside_and_the_next_is_sent(send, tmp_path, reply):
 def test_batches_under_a_former_name_are_kept_and_hold_up_no_others(send):
     wrong = problem(403, wire.WRONG_NODE)
     assert send([(b"old", "old"), (b"new", "n1")], lambda data: wrong if data == b"old" else RECEIPT) == [b"old"]
+
+
+def test_batches_under_the_clusters_former_name_are_sent_under_its_present_one(send):
+    old, new = (sampled(every(10, 110), node=replace(NODE, cluster=name)) for name in ("lab", "hpc"))
+    taken = []
+
+    def reply(data):
+        if (block := decode_block(data)).node.cluster != "hpc":
+            return problem(403, wire.WRONG_NODE)
+        taken.append(block)
+        return RECEIPT
+
+    assert send([(encode_block(old[0]), "n1")], reply, until=lambda: len(taken) == 2, written=new[1:]) == []
+    assert taken == new
 
 
 def test_the_sender_retries_and_then_hands_on_instructions_and_reports_a_wrong_clock(send, caplog):

@@ -18,7 +18,7 @@ from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import JobQuery
 from joulebook.core.results import Report
 from joulebook.core.settings import load_settings
-from joulebook.core.zones import DAY_FIRST, parse_period
+from joulebook.core.zones import DAY_FIRST, parse_period, stated_zones
 from joulebook.managers.protocol import ReadOptions
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def read_jobs(
     until: str | date | None = None,
     columns: Sequence[str] = (),
     dates: Literal["dmy", "mdy"] | None = None,
+    timezone: Names = (),
 ) -> "DataFrame":
     """A row for each attempt, in the order of submission, with the columns of `joulebook report --format csv`.
 
@@ -80,7 +81,13 @@ def read_jobs(
         until_s=until_s,
     )
     if files:
-        options = ReadOptions(zone=settings.zone, columns=tuple(columns), day_first=DAY_FIRST[dates], keep_steps=False)
+        options = ReadOptions(
+            zone=settings.zone,
+            stated_zones=stated_zones(_names(timezone)),
+            columns=tuple(columns),
+            day_first=DAY_FIRST[dates],
+            keep_steps=False,
+        )
         report = find_jobs(places, query, options).report
         _log_small_print(report)
         tables = [arrow_table(report.jobs)]

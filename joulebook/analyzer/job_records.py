@@ -5,18 +5,28 @@ record had closed are kept, and the elapsed time that is left over goes to the t
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import asdict, replace
 
-from joulebook.core.jobs import Job, Period, period_span_s
+from joulebook.core.attempts import (
+    REQUEUED_STATES,
+    TimePairs,
+    is_cut,
+    is_shifted,
+    mover,
+    paired_times,
+    whole_run,
+)
+from joulebook.core.jobs import LOST, RUNAWAY, TOO_MUCH_CPU_TIME, Job, Period, Step, period_span_s, runaway_after_s
+from joulebook.core.listing_zones import certainty_of
+from joulebook.core.steps import with_step_summary
 from joulebook.core.units import YEAR_S
 
-LOST = "The manager no longer has this job and recorded no end, so it is taken to have ended when it was last listed."
+_Timed = TypeVar("_Timed", Job, Period, Step)
 
-_REQUEUED_STATES = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
 # What is true of a job at one moment says nothing about a later one.
 _LASTING = ("raw_id", "sluid", "cluster", "parent", "array_id", "user", "account", "partition", "name", "submit_s")
 # These hold only beside the rest of their own record.
@@ -151,12 +161,76 @@ def _size(period: Period) -> tuple[object, ...]:
 
 
 def better_record(stored: Job, listed: Job) -> Job:
-    """The later of the two, with what only the other knows. Applying it twice changes nothing more."""
+    """The later of the two, at the surer times, with what only the other knows. Applying it twice changes nothing."""
     if stored == listed:
         return stored
+    times = paired_times(stored, listed)
+    surer = max(listed, stored, key=lambda job: (certainty_of(job), job.finished))
+    if is_shifted(times):
+        stored, listed = _in_zone_of(surer, stored, listed, times)
+    elif certainty_of(stored) == certainty_of(listed):
+        surer = stored
+    if stored.manager == "slurm" and is_cut(stored, listed):
+        stored, listed = _uncut(stored, listed), _uncut(listed, stored)
+    return replace(_later_record(stored, listed), zone=surer.zone, zone_is_stated=surer.zone_is_stated)
+
+
+def _in_zone_of(surer: Job, stored: Job, listed: Job, times: TimePairs) -> tuple[Job, Job]:
+    if surer is listed:
+        return with_times(stored, mover(times)), listed
+    return stored, with_times(listed, mover([(theirs, mine) for mine, theirs in times]))
+
+
+def with_times(job: Job, moved: Callable[[float], float]) -> Job:
+    """With each of its times moved."""
+
+    def own(part: _Timed) -> _Timed:
+        start_s, end_s = part.start_s and moved(part.start_s), part.end_s and moved(part.end_s)
+        # A listing that lacks the elapsed time gave it from these two, between which the clocks may have changed.
+        if start_s and end_s and part.elapsed_s == (part.end_s or 0) - (part.start_s or 0):
+            return replace(part, start_s=start_s, end_s=end_s, elapsed_s=max(end_s - start_s, 0))
+        return replace(part, start_s=start_s, end_s=end_s)
+
+    periods, steps = tuple([own(period) for period in job.periods]), tuple([own(step) for step in job.steps])
+    return replace(own(job), submit_s=job.submit_s and moved(job.submit_s), periods=periods, steps=steps)
+
+
+def _uncut(job: Job, other: Job) -> Job:
+    """Stretched over the part of its run that only the other has."""
+    start_s, end_s, elapsed_s, suspended_s = whole_run(job, other)
+    if (start_s, end_s) == (job.start_s, listed_until_s(job)) or (other.finished and not job.finished):
+        return job
+    theirs = {step.id: step for step in other.steps}
+    whole = replace(
+        job,
+        start_s=start_s,
+        end_s=end_s if job.finished else None,
+        elapsed_s=elapsed_s,
+        suspended_s=suspended_s or job.suspended_s,
+        periods=(),
+        steps=tuple([_uncut_step(step, theirs.get(step.id, step)) for step in job.steps]),
+        step_summary=None if job.steps else job.step_summary,
+    )
+    # Its CPU time is the whole run's, and so may have been too much for a piece.
+    notes = tuple(note for note in job.notes if not note.startswith(TOO_MUCH_CPU_TIME))
+    cpu_time_s = sum(step.cpu_time_s or 0 for step in job.steps)
+    if notes != job.notes and 0 < cpu_time_s <= (job.cpus or 0) * elapsed_s:
+        whole = replace(whole, cpu_time_s=cpu_time_s, notes=notes)
+    return with_step_summary(with_periods(whole, replace(job, start_s=start_s)) if job.periods else whole)
+
+
+def _uncut_step(step: Step, other: Step) -> Step:
+    spans_s = [(one.start_s, one.end_s) for one in (step, other) if one.start_s and one.end_s]
+    if not spans_s:
+        return step
+    start_s, end_s = min(spans_s)[0], max(last_s for _, last_s in spans_s)
+    return replace(step, start_s=start_s, end_s=end_s, elapsed_s=end_s - start_s)
+
+
+def _later_record(stored: Job, listed: Job) -> Job:
     if stored.submit_s is not None and listed.submit_s is not None and stored.submit_s != listed.submit_s:
         whole, rest = sorted((stored, listed), key=lambda job: job.submit_s or 0)
-        return whole if whole.finished and LOST not in whole.notes else better_record(whole, _completed(rest, whole))
+        return whole if whole.finished and LOST not in whole.notes else _later_record(whole, _completed(rest, whole))
     if _progress(listed) == _progress(stored):
         best, other = (listed, stored) if _detail(listed) > _detail(stored) or not listed.finished else (stored, listed)
         fields = [name for name in Job.__struct_fields__ if name not in _NEVER_MIXED]
@@ -179,18 +253,41 @@ def given_up(job: Job) -> Job:
     return with_periods(ended, job)
 
 
-def is_rest_of(job: Job, whole: Job) -> bool:
+def is_same_attempt(stored: Job, job: Job) -> bool:
+    """Of two records with one id, in one cluster and one zone. `core.attempts.copies` finds the others."""
+    is_unplaced = stored.finished and job.finished and not (stored.node_list or job.node_list)
+    if is_unplaced and stored.submit_s == job.submit_s:
+        # Some exports, which name no nodes, give all the tasks of an array one id and one submit time.
+        pairs = ((stored.start_s, job.start_s), (stored.end_s, job.end_s), (stored.user, job.user))
+        if any(one is not None and other is not None and one != other for one, other in pairs):
+            return is_cut(stored, job)
+    if stored.submit_s is not None and job.submit_s is not None:
+        return stored.submit_s == job.submit_s or _is_rest_of(job, stored) or _is_rest_of(stored, job)
+    # One of the listings has no submit times.
+    if stored.start_s is not None and job.start_s is not None:
+        return stored.start_s == job.start_s or is_cut(stored, job)
+    if stored.end_s is not None and job.end_s is not None:
+        return stored.end_s == job.end_s
+    return stored.attempt == job.attempt
+
+
+def _is_rest_of(job: Job, whole: Job) -> bool:
     """A listing that begins after a resize shows the attempt as if it had been submitted then."""
     if job.submit_s is None or job.start_s is None or whole.start_s is None or job.user != whole.user:
         return False
-    if job.submit_s <= (whole.submit_s or job.submit_s):
+    if (
+        job.submit_s <= (whole.submit_s or job.submit_s)
+        or (job.submit_s < job.start_s - 1)
+        or not (job.node_list or job.cpus)
+    ):
         return False
-    return job.start_s == whole.start_s or whole.start_s < job.start_s < listed_until_s(whole)
+    is_within = job.start_s == whole.start_s or whole.start_s < job.start_s < listed_until_s(whole)
+    return is_within and not paired_times(whole, job)  # A copy from another zone starts within the run too.
 
 
 def is_requeue_of(job: Job, earlier: Job) -> bool:
     """Otherwise, of two jobs with one id, the second has merely been given the id again."""
-    return earlier.state in _REQUEUED_STATES and earlier.user == job.user
+    return earlier.state in REQUEUED_STATES and earlier.user == job.user
 
 
 def _completed(rest: Job, whole: Job) -> Job:
@@ -202,6 +299,9 @@ def _completed(rest: Job, whole: Job) -> Job:
 def _progress(job: Job) -> tuple[bool, float, bool]:
     if job.finished and LOST not in job.notes:
         return True, 0, False
+    if RUNAWAY in job.notes:
+        # It holds against what was listed before, but not against the queue's word that the job does run.
+        return False, runaway_after_s(job.time_limit_s or 0), job.finished
     return False, (job.elapsed_s or 0) + (job.suspended_s or 0) + (job.start_s is not None), job.finished
 
 

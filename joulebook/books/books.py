@@ -18,6 +18,7 @@ from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS, SLOT_S
 from joulebook.store import expiry, jobs, ledger, node_days, rollups, samples, summaries, timeseries
+from joulebook.store.cluster_names import naming_of, under_present_names
 from joulebook.store.database import Database
 from joulebook.store.jobs import Written
 from joulebook.store.schema.jobs import OPEN_END_S
@@ -53,7 +54,7 @@ class Books:
         changed = 0
         for group in chunks(listed, JOBS_AT_A_TIME):
             with self.locked():
-                changed += len(self.database.write(partial(jobs.put_jobs, listed=group)).records)
+                changed += len(self.database.write(partial(self._put, listed=group, is_live=True)).records)
         if drop_row_ids:
             with self.locked():
                 self.database.write(partial(jobs.drop_jobs, row_ids=drop_row_ids))
@@ -64,13 +65,15 @@ class Books:
         changed = 0
         for group in chunks(listed, JOBS_AT_A_TIME):
             with self.locked():
-                records, version = self.database.write(partial(jobs.put_jobs, listed=group))
+                records, version = self.database.write(partial(self._put, listed=group, is_live=False))
             changed += len(records)
             # If anyone else has written since, the earlier records may be out of date.
             if self._written and self._written.version == version - bool(records):
                 self._written.records.update(records)
                 records = self._written.records
             self._written = Written(records, version)
+        with self.locked():
+            self.database.write(jobs.drop_spent_ranges)
         return changed
 
     def put_blocks(self, blocks: Iterable[Block]) -> int:
@@ -216,6 +219,12 @@ class Books:
         with self.locked():
             day_s = self.database.fetch(self.site.days).start_s(since_s)
             self.database.write(partial(_mark_stale, day_s=day_s, since_s=int(since_s), until_s=int(until_s) + 1))
+
+    def _put(self, connection: Connection, listed: Sequence[Job], *, is_live: bool) -> Written:
+        naming = naming_of(self.site.whole.settings)
+        return jobs.put_jobs(
+            connection, under_present_names(connection, listed, naming, is_live=is_live), naming.entries
+        )
 
     def _is_due(self, due_s: float) -> bool:
         """Nothing waits for over a slot, unless the clock has been set back."""

@@ -5,10 +5,15 @@ from collections.abc import Callable, Iterator
 from sqlalchemy import Connection
 
 from joulebook.analyzer.audit import JobFault
+from joulebook.books.listed_jobs import overfull_nodes, runaways, stored_twice
 from joulebook.books.site import Site
 
 # Each is given the period to look at, as `since_s` and `until_s`.
-_CHECKS: tuple[Callable[[Connection, Site, int, int], Iterator[JobFault]], ...] = ()
+_CHECKS: tuple[Callable[[Connection, Site, int, int], Iterator[JobFault]], ...] = (
+    stored_twice,
+    runaways,
+    overfull_nodes,
+)
 
 
 def job_faults(connection: Connection, site: Site, since_s: int, until_s: int) -> list[JobFault]:

@@ -67,16 +67,17 @@ def run(arguments: Namespace, settings: Settings) -> None:
 def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str]]:
     from joulebook.books.books import Books
     from joulebook.books.reports import holder_sentences
-    from joulebook.books.shifted_listing import refuse_if_shifted
+    from joulebook.books.shifted_listing import in_stored_zone
 
     with Progress("Reading") as progress:
         # Read first, so that a wrong file leaves no empty database behind.
-        listing, blocks = read_files(arguments.files, read_options(arguments, settings, progress), settings)
+        options = read_options(arguments, settings, progress)
+        listing, blocks = read_files(arguments.files, options, settings)
         listing, blocks = _placed(listing, blocks, arguments.cluster, settings)
         listing = replace(listing, jobs=believed_jobs(listing.jobs, settings))
         listing = _storable(listing, ", ".join(map(input_name, arguments.files)))
         with open_database(arguments, settings, create=True) as database:
-            database.fetch(refuse_if_shifted, listing.jobs)
+            listing = database.fetch(in_stored_zone, listing, list(map(input_name, arguments.files)), options, settings)
             books = Books(database, settings)
             _keep_site(books, listing, settings)
             progress.stage("Storing the jobs")

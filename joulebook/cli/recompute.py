@@ -39,6 +39,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
     with open_database(arguments, settings) as database, Progress("Working it out again"):
         from joulebook.analyzer.assumptions import Assumptions
         from joulebook.books.books import Books
+        from joulebook.books.listed_jobs import mend_jobs
         from joulebook.store.dashboard import read_overview
         from joulebook.store.expiry import final_days_s
 
@@ -51,6 +52,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         before = database.fetch(read_overview, first_day_s, until_s)
         if before.first_day_s is None:
             raise JoulebookError(f"{database.name} holds nothing from {arguments.since} to {arguments.until}.")
+        mend_jobs(books)
         books.mark_for_recomputing(since_s, until_s, charges_too=not arguments.keep_charges)
         books.catch_up()
         after = database.fetch(read_overview, first_day_s, until_s)

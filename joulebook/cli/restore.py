@@ -77,10 +77,10 @@ def run(arguments: Namespace, settings: Settings) -> None:
 
 def _reconcile(arguments: Namespace, settings: Settings) -> "Outcome":
     from joulebook.books.books import Books
+    from joulebook.store.cluster_names import PLACE_NOTE
     from joulebook.store.journal import has_claims, notes_starting
     from joulebook.watcher.feedback.moving import Outcome
     from joulebook.watcher.feedback.round import round_of_all
-    from joulebook.watcher.following import PLACE_NOTE
 
     try:
         with open_database(arguments, settings) as database:

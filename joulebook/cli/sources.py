@@ -9,7 +9,7 @@ from joulebook.core.job_ids import kept_ids
 from joulebook.core.jobs import JobQuery, Skipped
 from joulebook.core.quantities import count
 from joulebook.core.settings import Settings
-from joulebook.core.zones import DAY_FIRST, parse_period
+from joulebook.core.zones import DAY_FIRST, parse_period, stated_zones
 from joulebook.managers.protocol import ReadOptions
 
 
@@ -19,6 +19,13 @@ def add_reading_arguments(parser: ArgumentParser) -> None:
         "--columns", type=comma_list, default=[], metavar="A,B,...", help="the fields of a headless dump"
     )
     group.add_argument("--dates", choices=("dmy", "mdy"), help="how to read a date such as 01/02/2026")
+    group.add_argument(
+        "--timezone",
+        type=comma_list,
+        default=[],
+        metavar="ZONE[,...]",
+        help="the zone that the listings were saved in, or that of each file in turn (default: the site's)",
+    )
     group.add_argument("--strict", action="store_true", help="exit with 1 if a row was skipped")
 
 
@@ -32,6 +39,7 @@ def comma_list(text: str) -> list[str]:
 def read_options(arguments: Namespace, settings: Settings, progress: Progress, keep_steps: bool = True) -> ReadOptions:
     return ReadOptions(
         zone=settings.zone,
+        stated_zones=stated_zones(arguments.timezone),
         columns=tuple(arguments.columns),
         day_first=DAY_FIRST[arguments.dates],
         keep_steps=keep_steps,

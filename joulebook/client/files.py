@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import zip_longest
 from typing import BinaryIO
 
 from msgspec.structs import replace
@@ -25,12 +26,15 @@ logger = logging.getLogger(__name__)
 def read_files(names: Sequence[str], options: ReadOptions, settings: Settings) -> tuple[Listing, Iterable[Block]]:
     """The jobs of the listings, and the blocks of the recordings, which are read as they are asked for, once."""
     allow_descriptors(len(names) + 64)  # All are open at once, and years of daily dumps exceed the usual limit.
+    zones = options.stated_zones * len(names) if len(options.stated_zones) == 1 else options.stated_zones
+    if zones and len(zones) != len(names):
+        raise UsageError(f"--timezone names {len(zones)} zones. Give one for all the files, or one for each.")
     listings: list[Source] = []
     recordings: list[Source] = []
     with ExitStack() as streams:
-        for name in dict.fromkeys(names):
+        for name, zone in dict(zip_longest(names, zones)).items():
             stream: BinaryIO = streams.enter_context(open_input(name))
-            (recordings if is_recording(head(stream)) else listings).append(Source(input_name(name), stream))
+            (recordings if is_recording(head(stream)) else listings).append(Source(input_name(name), stream, zone=zone))
         listing = read_listings(listings, options, settings) if listings else Listing([])
         return listing, _blocks(recordings, streams.pop_all()) if recordings else ()
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from joulebook.core.accounts import Subtree
 from joulebook.core.parts import PartUse
+from joulebook.core.units import DAY_S
 from joulebook.core.usage import JobUsage
 
 # "turn" is a wait behind other jobs, and the only one that a priority changes. joulebook's levers give the next four.
@@ -43,6 +44,17 @@ PAGE_CACHE_NOTE = (
     "Its peak memory may be mostly page cache, which Slurm counts on cgroup v2: it read or wrote about as much. "
     "Samples from a collector or `joulebook run` tell the two apart."
 )
+LOST = "The manager no longer has this job and recorded no end, so it is taken to have ended when it was last listed."
+RUNAWAY = (
+    "It is far past its time limit, so Slurm has probably missed its end: see sacctmgr show runawayjobs. "
+    "It is counted up to that limit, or to its last step or sample."
+)
+TOO_MUCH_CPU_TIME = "Its CPU time was left out"  # how that note begins
+
+
+def runaway_after_s(time_limit_s: float) -> float:
+    """The elapsed time at which a job is no longer believed to run. OverTimeLimit lets one run on for a while."""
+    return 2 * time_limit_s + DAY_S
 
 
 class JobKey(NamedTuple):
@@ -152,6 +164,8 @@ class Job(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     elapsed_s: float | None = None  # without suspensions; 0 for a job that never started
     suspended_s: float | None = None
     time_limit_s: float | None = None
+    zone: str | None = None  # in which its listing's local times were read; None where they needed none
+    zone_is_stated: bool = False  # by the user, for that listing
 
     node_list: str | None = None
     nodes: int | None = None
@@ -281,8 +295,9 @@ class JobQuery(Struct, frozen=True, kw_only=True):
         if first_s is None:
             first_s = last_s
         if first_s is None:
-            return not job.finished
-        if last_s is None and job.finished:
+            return job.state == "PENDING"
+        # Only a job that waits, or is known to have started and is believed to run, may still be there.
+        if last_s is None and job.state != "PENDING" and (job.finished or job.start_s is None or RUNAWAY in job.notes):
             last_s = first_s + (job.elapsed_s or 0) + (job.suspended_s or 0)
         if self.until_s is not None and first_s >= self.until_s:
             return False

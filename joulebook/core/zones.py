@@ -1,7 +1,7 @@
 """The site's time zone: its days from midnight to midnight, and times as people and outputs write them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import cache, lru_cache
 from math import inf
@@ -21,6 +21,16 @@ def site_zone(name: str | None) -> tzinfo:
     if zone is None:
         raise SettingsError(f'site.timezone: {name!r} is not a time zone. Use a name such as "Europe/London".')
     return zone
+
+
+def stated_zones(names: Iterable[str]) -> tuple[tzinfo, ...]:
+    """As --timezone names them."""
+    zones = []
+    for name in names:
+        if (zone := _named_zone(name)) is None:
+            raise UsageError(f"{name!r} is not a time zone. Use a name such as UTC or Europe/London.")
+        zones.append(zone)
+    return tuple(zones)
 
 
 def parse_time(text: str, zone: tzinfo) -> float:

@@ -21,10 +21,12 @@ class Source(Struct, frozen=True):
     name: str  # for messages
     stream: BinaryIO
     encoding: str | None = None  # of a table, where it is known, as for a command's answer
+    zone: tzinfo | None = None  # of its times that carry no offset, where the user has named it
 
 
 class ReadOptions(Struct, frozen=True, kw_only=True):
     zone: tzinfo  # for times that carry no offset
+    stated_zones: tuple[tzinfo, ...] = ()  # in its place: one for all the files, or one for each
     columns: tuple[str, ...] = ()  # the fields of a listing that has no header
     day_first: bool | None = None  # how to read 01/02/2026, where the file itself does not settle it
     keep_steps: bool = True  # False leaves Job.steps empty, which saves memory; their use is folded in either way

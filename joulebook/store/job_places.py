@@ -45,6 +45,10 @@ def held_nodes(job: Job) -> Iterable[str]:
     return node_names(job.node_list)
 
 
+def held_node_names(connection: Connection) -> list[str]:
+    return sorted(connection.scalars(select(job_nodes.c.node).distinct()))
+
+
 def changed_slots(row_id: int, before: Job | None, job: Job) -> Iterator[SlotRange]:
     """The slots whose charges may differ now."""
     spans = [span for one in (before, job) if one for p in one.held_periods() if (span := period_span_s(one, p))]

@@ -3,24 +3,28 @@
 The functions that write are called under the lock on the books: use `watcher.books.Books.put_jobs`.
 """
 
+import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, func, select
 
-from joulebook.analyzer.job_records import better_record, is_requeue_of, is_rest_of
+from joulebook.analyzer.job_records import better_record, is_requeue_of, is_same_attempt
+from joulebook.core.attempts import paired_times, spent_ranges
 from joulebook.core.grouping import grouped
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.records import recast
+from joulebook.core.text import printable
 from joulebook.core.units import HOUR_S
 from joulebook.store import sql
 from joulebook.store.events import add_events
+from joulebook.store.job_copies import Copies, hand_over_charges, read_copies
 from joulebook.store.job_places import SLACK_S, changed_slots, held_nodes, job_span_s, places_of
 from joulebook.store.ledger import mark_slots_stale
 from joulebook.store.nesting import link_jobs, unlink_jobs
@@ -37,6 +41,8 @@ from joulebook.store.schema.jobs import (
     summaries,
 )
 from joulebook.store.schema.samples import nodes
+
+log = logging.getLogger(__name__)
 
 SUBMITTED, STARTED, ENDED = "job.submitted", "job.started", "job.ended"
 # What happened longer ago to a job that was not known is history, as in an import.
@@ -81,27 +87,77 @@ class Written(NamedTuple):
     version: int
 
 
+class _Changes(NamedTuple):
+    before: dict[int, Job | None]
+    after: dict[int, Job]
+    absorbed: dict[int, int]  # stored rows that were copies, each with the row that it goes into
+
+
 def records_version(connection: Connection) -> int:
     """It rises with every write that changes or drops a record."""
     return int(sql.read_note(connection, _VERSION_NOTE) or 0)
 
 
-def put_jobs(connection: Connection, listed: Sequence[Job]) -> Written:
-    """Adds or updates these attempts, and returns those that changed. A poorer record never replaces a better."""
+def put_jobs(connection: Connection, listed: Sequence[Job], apart: Collection[str] = ()) -> Written:
+    """Adds or updates these attempts, and returns those that changed. A poorer record never replaces a better.
+
+    `apart` are the clusters that are known to differ.
+    """
     listed = _under_known_ids(connection, listed)
     ids, raw_ids = {job.id for job in listed}, {job.raw_id or job.id for job in listed}
-    known = _by_job_id(connection, ids | raw_ids)
+    known = stored_under_ids(connection, ids | raw_ids)
     unclaimed = _sampled_only(connection, raw_ids | {job.sluid for job in listed if job.sluid})
     first_new_id = next_job_id(connection)
-    before: dict[int, Job | None]
     if known or unclaimed or _are_related(listed, ids):
-        before, after = _merge(listed, known, unclaimed, first_new_id)
+        changes = _merge(listed, known, unclaimed, first_new_id, read_copies(connection, apart))
     else:
         after = dict(enumerate(listed, first_new_id))
-        before = dict.fromkeys(after)
+        changes = _Changes(dict.fromkeys(after), after, {})
+    return _write(connection, changes, first_new_id)
+
+
+def merge_copies(
+    connection: Connection, apart: Collection[str], sampled_ms: Mapping[int, int] = {}, cluster: str | None = None
+) -> int:
+    """Leaves one row of each stored attempt, in that cluster or in all. Returns how many rows went."""
+    rules, count = read_copies(connection, apart), 0
+    for ids in sql.in_groups(repeated_ids(connection, cluster)):
+        changes, next_id = _Changes({}, {}, {}), next_job_id(connection)
+        for same_id in stored_under_ids(connection, set(ids), None if cluster is None else [cluster]).values():
+            _settle_attempts(same_id, set(), rules, next_id, changes, sampled_ms)
+        _write(connection, changes, next_id)
+        count += len(changes.absorbed)
+    return count
+
+
+def repeated_ids(connection: Connection, cluster: str | None = None) -> set[str]:
+    """Those that several records have. It looks at every job."""
+    listed = select(jobs.c.job_id).where(jobs.c.record.is_not(None), *sql.equal_to(jobs, cluster=cluster))
+    return set(connection.scalars(listed.group_by(jobs.c.job_id).having(func.count() > 1)))
+
+
+def replace_records(connection: Connection, records: dict[int, Job]) -> None:
+    """Even where the stored ones seem the better."""
+    _write(connection, _Changes(dict(jobs_by_row(connection, records)), records, {}), next_job_id(connection))
+
+
+def rename_records(connection: Connection, records: Mapping[int, Job]) -> None:
+    """For a change of nothing but their cluster's name."""
+    rows = [{"row_id": row_id, "cluster": job.cluster or "", "record": _encode(job)} for row_id, job in records.items()]
+    connection.execute(jobs.update().where(jobs.c.id == bindparam("row_id")), rows)
+    mark_jobs_stale(connection, records)
+    sql.raise_version(connection, _VERSION_NOTE)
+
+
+def _write(connection: Connection, changes: _Changes, first_new_id: int) -> Written:
+    before, after, absorbed = changes
     if not after:
         return Written({}, records_version(connection))
-
+    if absorbed:
+        copied = jobs_by_row(connection, absorbed)
+        mark_slots_stale(connection, [one for row_id, job in copied for one in changed_slots(row_id, None, job)])
+        hand_over_charges(connection, absorbed)
+        drop_jobs(connection, absorbed)
     _add_job_events(connection, zip(map(before.__getitem__, after), after.values()), time.time())
     _store(connection, before, after, first_new_id)
     if adopted := link_jobs(connection, after):
@@ -138,6 +194,20 @@ def unfinished_jobs(connection: Connection) -> list[StoredJob]:
     """The manager's records that still say pending, running or suspended."""
     rows = connection.execute(_RECORDS.where(jobs.c.last_s == OPEN_END_S))
     return [StoredJob(row_id, decode_job(record)) for row_id, record in rows]
+
+
+def drop_spent_ranges(connection: Connection) -> None:
+    """For listings, which do not say what has become of the waiting ranges of earlier ones."""
+    ranges = select(jobs.c.array_id).where(jobs.c.last_s == OPEN_END_S, jobs.c.job_id.contains("["))
+    for array_id in set(connection.scalars(ranges)) - {None}:
+        rows = connection.execute(_RECORDS.where(jobs.c.array_id == array_id))
+        drop_jobs(connection, spent_ranges({row_id: decode_job(record) for row_id, record in rows}))
+
+
+def jobs_without_end(connection: Connection) -> Iterator[StoredJob]:
+    """At least those whose last word from the manager is that they run. It looks at every job."""
+    rows = connection.execute(_RECORDS.where((jobs.c.state == "RUNNING") | jobs.c.state.is_(None)))
+    return (StoredJob(row_id, decode_job(record)) for row_id, record in rows)
 
 
 def drop_jobs(connection: Connection, row_ids: Iterable[int]) -> None:
@@ -199,9 +269,21 @@ def next_job_id(connection: Connection) -> int:
     return (sql.highest(connection, jobs.c.id) or 0) + 1
 
 
-def _by_job_id(connection: Connection, job_ids: set[str]) -> dict[str, list[StoredJob]]:
-    rows = sql.select_in(connection, _RECORDS, jobs.c.job_id, sql.maybe_in(connection, jobs.c.job_id, job_ids))
+def stored_under_ids(
+    connection: Connection, job_ids: set[str], clusters: Collection[str] | None = None
+) -> dict[str, list[StoredJob]]:
+    query = _RECORDS if clusters is None else _RECORDS.where(jobs.c.cluster.in_(clusters))
+    rows = sql.select_in(connection, query, jobs.c.job_id, sql.maybe_in(connection, jobs.c.job_id, job_ids))
     return grouped((StoredJob(row_id, decode_job(record)) for row_id, record in rows), lambda one: one.job.id)
+
+
+def at_other_times(connection: Connection, listed: Sequence[Job]) -> list[Job]:
+    """Those whose id is stored, but not with these times. It reads no record."""
+    query = select(jobs.c.job_id, jobs.c.submit_ms, jobs.c.first_s, jobs.c.last_s)
+    ids = sql.maybe_in(connection, jobs.c.job_id, {job.id for job in listed})
+    stored = set(map(tuple, sql.select_in(connection, query, jobs.c.job_id, ids)))
+    known = {row[0] for row in stored}
+    return [job for job in listed if job.id in known and (job.id, submit_ms_of(job), *job_span_s(job)) not in stored]
 
 
 def _under_known_ids(connection: Connection, listed: Sequence[Job]) -> Sequence[Job]:
@@ -213,10 +295,15 @@ def _under_known_ids(connection: Connection, listed: Sequence[Job]) -> Sequence[
         sql.maybe_in(connection, jobs.c.raw_id, raw_ids),
     )
     stored = (decode_job(record) for _, record in rows)
-    parts = {(part.raw_id, part.key.submit_s, part.cluster): part.id for part in stored if _is_part(part)}
-    if not parts:
-        return listed
-    return [replace(job, id=parts.get((job.id, job.key.submit_s, job.cluster), job.id)) for job in listed]
+    parts = grouped(filter(_is_part, stored), lambda part: part.raw_id)
+
+    def named(job: Job) -> Job:
+        same = (
+            part for part in parts.get(job.id, ()) if part.key == job.key._replace(id=part.id) or _is_copy(part, job)
+        )
+        return next((replace(job, id=part.id) for part in same), job)
+
+    return list(map(named, listed)) if parts else listed
 
 
 def _sampled_only(connection: Connection, raw_ids: set[str]) -> dict[str, list[Any]]:
@@ -257,15 +344,23 @@ def _are_related(listed: Sequence[Job], ids: set[str]) -> bool:
 
 
 def _merge(
-    listed: Sequence[Job], known: dict[str, list[StoredJob]], unclaimed: dict[str, list[Any]], next_id: int
-) -> tuple[dict[int, Job | None], dict[int, Job]]:
+    listed: Sequence[Job],
+    known: dict[str, list[StoredJob]],
+    unclaimed: dict[str, list[Any]],
+    first_new_id: int,
+    rules: Copies,
+) -> _Changes:
     """The rows that change, before and after. `known` takes in the listed jobs."""
-    before: dict[int, Job | None] = {}
-    after: dict[int, Job] = {}
+    before, after, _ = changes = _Changes({}, {}, {})
+    next_id, listed_rows = first_new_id, set()
     for job in listed:
         same_id = known.setdefault(job.id, [])
         if _is_part(job) and (as_raw := known.get(job.raw_id or "")):
-            moved = [stored for stored in as_raw if stored.job.raw_id == job.raw_id and _same_attempt(stored.job, job)]
+            moved = [
+                stored
+                for stored in as_raw
+                if stored.job.raw_id == job.raw_id and (_same_attempt(stored.job, job) or _is_copy(stored.job, job))
+            ]
             as_raw[:] = [stored for stored in as_raw if stored not in moved]
             same_id += moved
         place = next((index for index, stored in enumerate(same_id) if _same_attempt(stored.job, job)), None)
@@ -279,10 +374,48 @@ def _merge(
             row_id = same_id[place].id
             before.setdefault(row_id, same_id[place].job)
             after[row_id], same_id[place] = merged, StoredJob(row_id, merged)
+        listed_rows.add(same_id[-1 if place is None else place].id)
     for same_id in known.values():
         if len(same_id) > 1:
-            _number_attempts(same_id, before, after)
-    return before, after
+            _settle_attempts(same_id, listed_rows, rules, first_new_id, changes, {})
+    if moved_ids := [job.id for row_id, job in after.items() if _is_moved(before[row_id], job)]:
+        log.warning(
+            "%d stored jobs, such as %s, were in the wrong time zone, and have been corrected. If their listing had "
+            "other jobs, import it again with --timezone.",
+            len(moved_ids),
+            printable(moved_ids[0]),
+        )
+    return changes
+
+
+def _is_moved(before: Job | None, job: Job) -> bool:
+    return (
+        before is not None
+        and before.submit_s != job.submit_s
+        and bool(paired_times(before, job))
+        and None not in (before.submit_s, job.submit_s)
+    )
+
+
+def _settle_attempts(
+    same_id: list[StoredJob],
+    listed_rows: set[int],
+    rules: Copies,
+    first_new_id: int,
+    changes: _Changes,
+    sampled_ms: Mapping[int, int],
+) -> None:
+    before, after, absorbed = changes
+    records, unmerged = dict(same_id), dict(same_id)
+    for gone, kept in rules.fold(records, listed_rows, first_new_id, sampled_ms).items():
+        before.pop(gone, None)
+        after.pop(gone, None)
+        if records[kept] != unmerged[kept] or gone < first_new_id:
+            before.setdefault(kept, unmerged[kept])
+            after[kept] = records[kept]
+        if gone < first_new_id:
+            absorbed[gone] = kept
+    _number_attempts([StoredJob(*one) for one in records.items()], before, after)
 
 
 def _is_part(job: Job) -> bool:
@@ -309,21 +442,11 @@ def _same_cluster(one: str | None, other: str | None) -> bool:
 
 
 def _same_attempt(stored: Job, job: Job) -> bool:
-    if not _same_cluster(stored.cluster, job.cluster):
-        return False
-    if stored.finished and job.finished and stored.submit_s == job.submit_s and not (stored.node_list or job.node_list):
-        # Some exports, which name no nodes, give all the tasks of an array one id and one submit time.
-        pairs = ((stored.start_s, job.start_s), (stored.end_s, job.end_s), (stored.user, job.user))
-        if any(one is not None and other is not None and one != other for one, other in pairs):
-            return False
-    if stored.submit_s is not None and job.submit_s is not None:
-        return stored.submit_s == job.submit_s or is_rest_of(job, stored) or is_rest_of(stored, job)
-    # One of the listings has no submit times.
-    if stored.start_s is not None and job.start_s is not None:
-        return stored.start_s == job.start_s
-    if stored.end_s is not None and job.end_s is not None:
-        return stored.end_s == job.end_s
-    return stored.attempt == job.attempt
+    return _same_cluster(stored.cluster, job.cluster) and is_same_attempt(stored, job)
+
+
+def _is_copy(stored: Job, job: Job) -> bool:
+    return _same_cluster(stored.cluster, job.cluster) and bool(paired_times(stored, job))
 
 
 def _number_attempts(same_id: list[StoredJob], before: dict[int, Job | None], after: dict[int, Job]) -> None:

@@ -21,6 +21,7 @@ from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.io.backoff import Seldom
 from joulebook.managers.feeds import with_limits
 from joulebook.managers.protocol import Feed
+from joulebook.store.cluster_names import PLACE_NOTE
 from joulebook.store.jobs import unfinished_jobs
 from joulebook.store.sql import read_note, write_note
 
@@ -39,7 +40,6 @@ _facts = attrgetter(
     *("node_list", "cpus", "memory_bytes", "gpus", "comment", "wait"),
 )
 
-PLACE_NOTE = "followed:"  # and the cluster's name
 _SITE_EVERY_S = 600
 _OVERLAP_S = 60
 _FIRST_REREAD_S = 300

@@ -167,7 +167,7 @@ def test_replay_leaves_out_an_inner_job_that_names_its_parent_without_a_time(run
     outer = Job(id="7", cluster="south", state="COMPLETED", nodes=1, cpus=4, **times)
     jobs = [outer, replace(outer, id="8", parent=JobKey("south", "7", None))]
     settings = load_settings(str(tmp_path / "site.toml")).for_cluster("south")
-    arguments = Namespace(files=[str(tmp_path / "south.txt")], cluster=None, columns=[], dates=None)
+    arguments = Namespace(files=[str(tmp_path / "south.txt")], cluster=None, columns=[], dates=None, timezone=[])
     with patch.object(replay_sources, "read_listings", return_value=Listing(jobs)):
         history, _ = replay_sources.from_files(arguments, settings, JobQuery(), Assumptions(), Progress(""))
     assert [job.id for job in history.listing.jobs] == ["7"]

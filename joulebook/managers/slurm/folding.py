@@ -9,7 +9,17 @@ from sys import intern
 from msgspec.structs import replace
 
 from joulebook.core.hostlist import expand_hosts
-from joulebook.core.jobs import PAGE_CACHE_NOTE, UNFINISHED_STATES, Job, Period, Request, Step
+from joulebook.core.jobs import (
+    PAGE_CACHE_NOTE,
+    RUNAWAY,
+    TOO_MUCH_CPU_TIME,
+    UNFINISHED_STATES,
+    Job,
+    Period,
+    Request,
+    Step,
+    runaway_after_s,
+)
 from joulebook.core.steps import (
     KILLED_STATES,
     SHELL_BYTES,
@@ -18,7 +28,7 @@ from joulebook.core.steps import (
     with_step_summary,
     without_steps,
 )
-from joulebook.core.units import DAY_S, YEAR_S
+from joulebook.core.units import YEAR_S
 from joulebook.managers.slurm.contradictions import check_against_steps, check_elapsed, fill_from_steps
 from joulebook.managers.slurm.rows import Row
 from joulebook.managers.slurm.values import is_mig
@@ -52,6 +62,9 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
         _check_row(row, notes)
     if is_one_size and last.end_s and last.start_s and last.end_s - last.start_s != last.elapsed_s:
         check_elapsed(last, notes)
+    if last.state == "RUNNING" and last.time_limit_s and (last.elapsed_s or 0) > runaway_after_s(last.time_limit_s):
+        _stop_runaway(last, steps, last.time_limit_s)
+        notes.append(RUNAWAY)
     if last.node_memory_bytes and any(step.step == "batch" and step.cpus == last.cpus for step in steps):
         last.nodes, last.memory_bytes = 1, last.node_memory_bytes  # The script's node has all its CPUs.
     tasks, metered = last.tasks or 0, last.energy_j
@@ -86,7 +99,7 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
         cpu_time_s, system_time_s = _cpu_times_s(rows, steps)
         if cpu_time_s and held_s and cpu_time_s > held_s * _CPU_TIME_MARGIN:
             notes.append(
-                f"Its CPU time was left out: Slurm gives {cpu_time_s:,.0f} s, which is more than its CPUs could have "
+                f"{TOO_MUCH_CPU_TIME}: Slurm gives {cpu_time_s:,.0f} s, which is more than its CPUs could have "
                 "done. It may have run on CPUs that it was not given."
             )
             cpu_time_s = system_time_s = None
@@ -184,8 +197,16 @@ def _check_row(row: Row, notes: list[str]) -> None:
     if row.cpus and row.cpus > _MOST_CPUS:
         notes.append(f"Its number of CPUs was left out, because no cluster has {row.cpus:,}.")
         row.cpus = None
-    if row.state == "RUNNING" and row.time_limit_s and (row.elapsed_s or 0) > 2 * row.time_limit_s + DAY_S:
-        notes.append("It is far past its time limit, so Slurm may have missed its end: see sacctmgr show runawayjobs.")
+
+
+def _stop_runaway(row: Row, steps: list[Row], limit_s: float) -> None:
+    """At its limit, unless a step shows that it lived longer."""
+    seen_s = max((time_s or 0 for step in steps for time_s in (step.start_s, step.end_s)), default=0)
+    lived_s = seen_s - row.start_s - (row.suspended_s or 0) if row.start_s else 0
+    row.elapsed_s = min(max(limit_s, lived_s), row.elapsed_s or 0)
+    for step in steps:
+        if step.state in UNFINISHED_STATES and step.elapsed_s:
+            step.elapsed_s = min(step.elapsed_s, row.elapsed_s)
 
 
 def _request_by_placement(job: Row, steps: list[Row]) -> Request | None:

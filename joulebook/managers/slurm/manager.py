@@ -119,7 +119,8 @@ class Slurm(protocol.Manager):
         return "\0" not in text and any(line.count("|") > 1 and _LOOKS_LIKE_ROWS.search(line) for line in top)
 
     def read_listings(self, sources: Sequence[protocol.Source], options: protocol.ReadOptions) -> Listing:
-        return read_dumps(sources, options)
+        named = (self._settings.site.cluster, *(one.name for one in self._settings.clusters))
+        return read_dumps(sources, options, set(filter(None, named)))
 
     def flags(self, job: Job, suggestion: Suggestion) -> str | None:
         return sbatch_flags(job, suggestion)

@@ -1,6 +1,6 @@
 """How sacct is asked, and how the rows of its answers and saved dumps, in any order, are gathered into jobs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple, replace
 
+from joulebook.core.attempts import spent_ranges
 from joulebook.core.errors import InputError
 from joulebook.core.jobs import UNFINISHED_STATES, Job, Listing
 from joulebook.core.units import DAY_S, HOUR_S, highest
@@ -17,6 +18,7 @@ from joulebook.io.inputs import decode, head
 from joulebook.managers.protocol import ReadOptions, Source
 from joulebook.managers.slurm import columns, contradictions
 from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, secret_delimiter, text_of
+from joulebook.managers.slurm.dumps import Dump, Part, is_in_doubt, reconcile
 from joulebook.managers.slurm.folding import fold
 from joulebook.managers.slurm.json_dump import JsonDump, is_json
 from joulebook.managers.slurm.rows import Row
@@ -33,6 +35,7 @@ _ONGOING = UNFINISHED_STATES - {"RESIZING"}
 SACCT_TIMEOUT_S = 600
 SACCT_ADVICE = "Try a shorter period or another login node, or name a saved sacct dump."
 _PROGRESS_ROWS = 5000
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(list[Row]).decode
 
 
 class Ledger:
@@ -40,44 +43,64 @@ class Ledger:
 
     def __init__(self, *, keep_steps: bool) -> None:
         self._keep_steps = keep_steps
-        self._packed: dict[str, list[bytes]] = {}
+        self._packed: dict[str, list[tuple[Dump, bytes]]] = {}
+        self._repeated: set[str] = set()  # the ids that may have several job rows
         self._folded: dict[str, Job] = {}
         self._encode_into = msgspec.msgpack.Encoder().encode_into
         self._buffer = bytearray()
 
-    def add(self, rows: list[Row], *, typed: bool) -> None:
+    def add(self, rows: list[Row], dump: Dump, *, typed: bool) -> None:
         """Rows of one id. `typed` says that each time and energy is a float already, as unpacking would make it."""
         job_id = rows[0].job_id
         # Copied from a buffer, because the bytes that encode() returns keep their spare room.
         self._encode_into(rows, self._buffer)
         if earlier := self._packed.get(job_id):
-            earlier.append(bytes(self._buffer))
+            earlier.append((dump, bytes(self._buffer)))
+            self._repeated.add(job_id)
             self._folded.pop(job_id, None)
             return
-        self._packed[job_id] = [bytes(self._buffer)]
+        self._packed[job_id] = [(dump, bytes(self._buffer))]
         # Mostly no more will come, and folding now saves unpacking. Without steps, holding both would set the peak.
         if typed and self._keep_steps and (job := _usual_job(rows, keep_steps=True)):
             self._folded[job_id] = job
+        elif [row.step for row in rows].count(None) > 1:
+            self._repeated.add(job_id)
+
+    def reconcile(self, clusters: Collection[str]) -> list[str]:
+        """Brings the dumps into one zone and under one name, and joins truncated runs. Returns notes."""
+        if not any(is_in_doubt(self._parts(job_id, distinct=True)) for job_id in self._repeated):
+            return []
+        parts = {job_id: self._parts(job_id) for job_id in self._packed}
+        notes = reconcile(parts, clusters)
+        self._packed = {job_id: [(dump, _encode(rows)) for dump, rows in own] for job_id, own in parts.items()}
+        self._folded.clear()
+        return notes
+
+    def _parts(self, job_id: str, *, distinct: bool = False) -> list[Part]:
+        packs = self._packed[job_id]
+        if distinct:
+            packs = [(dump, packed) for packed, dump in {packed: dump for dump, packed in packs}.items()]
+        return [Part(dump, _decode(packed)) for dump, packed in packs]
 
     def jobs(self) -> list[Job]:
         """Every attempt, in the order in which ids first came. This empties the ledger."""
-        decode = msgspec.msgpack.Decoder(list[Row]).decode
         jobs: list[Job] = []
         for job_id in list(self._packed):
             packs = self._packed.pop(job_id)
+            dump = packs[0][0] if len(packs) == 1 else max((one for one, _ in packs), key=attrgetter("certainty"))
             if job := self._folded.pop(job_id, None):
-                jobs.append(job)
+                jobs.append(dump.labelled(job))
                 continue
             rows: list[Row] = []
-            for packed in packs:
-                rows += decode(packed)
+            for _, packed in packs:
+                rows += _decode(packed)
             first = rows[0]
             first.suspended_s, first.time_limit_s = _shared(first.suspended_s), _shared(first.time_limit_s)
             first.memory_bytes = _shared(first.memory_bytes)
             if job := _usual_job(rows, self._keep_steps):
-                jobs.append(job)
+                jobs.append(dump.labelled(job))
             else:
-                jobs.extend(_attempts(rows, self._keep_steps))
+                jobs.extend(map(dump.labelled, _attempts(rows, self._keep_steps)))
         return jobs
 
 
@@ -266,21 +289,27 @@ def sacct_time(time_s: float) -> str:
     return utc_text(min(max(time_s, 1), 4e9)).removesuffix("Z")
 
 
-def read_dumps(sources: Sequence[Source], options: ReadOptions) -> Listing:
+def read_dumps(sources: Sequence[Source], options: ReadOptions, clusters: Collection[str] = ()) -> Listing:
+    """`clusters` are the names that the settings give."""
     ledger, listing, count = Ledger(keep_steps=options.keep_steps), Listing([], [], []), 0
     for source in sources:
         is_text = not is_json(decode(head(source.stream)))
         dump = TextDump(source, options) if is_text else JsonDump(source)
-        count_before = count
+        count_before, origin = count, Dump(source.name)
         for _, own in groupby(dump.rows(), attrgetter("job_id")):
             rows = list(own)
-            ledger.add(rows, typed=is_text)
+            ledger.add(rows, origin, typed=is_text)
             count += len(rows)
             if options.progress and count % _PROGRESS_ROWS < len(rows):
                 options.progress(count - count % _PROGRESS_ROWS)
         if not is_text and count == count_before and dump.skipped:
             raise InputError(f"{source.name} has no job that sacct --json would write: {dump.skipped[0].reason}")
+        if isinstance(dump, TextDump) and dump.times.saw_local_time:
+            origin.read_in(dump.times.zone, is_stated=source.zone is not None)
         listing.skipped.extend(dump.skipped)
         listing.notes.extend(note for note in dict.fromkeys(dump.notes) if note not in listing.notes)
+    listing.notes.extend(ledger.reconcile(clusters))
     jobs = ledger.jobs()
+    if spent := spent_ranges(dict(enumerate(jobs))):
+        jobs = [job for at, job in enumerate(jobs) if at not in spent]
     return replace(listing, jobs=jobs, notes=[*listing.notes, *contradictions.summary(jobs)])

@@ -45,7 +45,7 @@ class TextDump:
         self.notes: list[str] = []
         self._source = source
         self._named = sacct.named_columns(options.columns) if options.columns else None
-        self._times = TimeReader(source.name, options.zone, options.day_first)
+        self.times = TimeReader(source.name, source.zone or options.zone, options.day_first)
         self._job: Row | None = None  # the last one read
         self._bad_text = ""  # of the rows that were skipped since
 
@@ -70,8 +70,8 @@ class TextDump:
                 except DateOrderError:
                     # Only now is the rest of the file held in memory.
                     rest = list(records)
-                    self._times.settle(_time_cells([record._replace(cells=cells[at:]), *rest]))
-                    if self._times.day_first is None:
+                    self.times.settle(_time_cells([record._replace(cells=cells[at:]), *rest]))
+                    if self.times.day_first is None:
                         raise
                     records = iter(rest)
                     continue
@@ -197,7 +197,7 @@ class TextDump:
                 f"{self._source.name} does not say {' or '.join(lacking)}, so their energy is unknown. "
                 f"Export it again with: {sacct.EXPORT_COMMAND}"
             )
-        return RowReader(columns, self._times)
+        return RowReader(columns, self.times)
 
     def _no_header(self, first_line: str = "") -> InputError:
         name = self._source.name

@@ -19,10 +19,11 @@ from joulebook.core.zones import utc_moment
 from joulebook.io.files import replacing
 from joulebook.store import journal
 from joulebook.store.admission import read_verdicts
+from joulebook.store.cluster_names import PLACE_NOTE
 from joulebook.store.outdated import count_stale_days
 from joulebook.store.schema.jobs import NO_SUBMIT_MS
 from joulebook.store.sql import read_note
-from joulebook.watcher.following import PLACE_NOTE, Place
+from joulebook.watcher.following import Place
 
 
 class Outlook(Struct, frozen=True):

@@ -57,6 +57,7 @@ def test_text_and_json_give_the_same_attempts(version, name):
             uneven_cpu_s = pytest.approx(other.step_summary.uneven_cpu_s, abs=0.005)
             job = replace(job, step_summary=replace(job.step_summary, uneven_cpu_s=uneven_cpu_s))
         unlike["sluid"] = None  # Not in the JSON of these versions.
+        unlike["zone"] = None  # Only text has local times.
         if (version, name) != ("24.11", "sacct-ALL.psv"):
             unlike["script"] = None  # Only that pair has the submit line on both sides.
         assert replace(job, **unlike) == replace(other, **unlike)

@@ -15,6 +15,7 @@ def upgrade() -> None:
     _keep_thinned_samples()
     _tie_rights_to_admins()
     _know_the_boots()
+    _note_jobs_without_zone()
 
 
 def _know_the_boots() -> None:
@@ -100,3 +101,8 @@ def _keep_history() -> None:
         "UNION ALL SELECT cluster, node, boot_id, last_ms, last_uptime_ms FROM batches) AS kept "
         "JOIN nodes ON nodes.cluster = kept.cluster AND nodes.name = kept.node GROUP BY nodes.id, boot_id) AS seen"
     )
+
+
+def _note_jobs_without_zone() -> None:
+    """Their records do not say whether their time zone was assumed."""
+    op.execute("INSERT INTO notes SELECT 'jobs_without_zone', CAST(id AS TEXT) FROM jobs ORDER BY id DESC LIMIT 1")

@@ -1,0 +1,107 @@
+"""Finds the rows of `jobs` that hold one attempt from two zones or under two names, and makes one of them."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, select
+
+from joulebook.analyzer.attribution.draws import add_charges
+from joulebook.analyzer.attribution.tally import NodeTally
+from joulebook.analyzer.attribution.uses import add_steps, add_uses
+from joulebook.analyzer.job_records import better_record
+from joulebook.core.attempts import TimePairs, copies, is_shifted, paired_times
+from joulebook.core.jobs import Job
+from joulebook.core.ledger import Charge
+from joulebook.core.units import DAY_S
+from joulebook.store import sql
+from joulebook.store.schema.ledger import charges, tallies
+
+# The last row of `jobs` from before a record said whether its zone was assumed.
+UNZONED_NOTE = "jobs_without_zone"
+
+_decode_tally = msgspec.msgpack.Decoder(NodeTally).decode
+
+
+class Copies(Struct, frozen=True):
+    apart: Collection[str]  # Clusters that are known to differ.
+    last_unzoned_row: int
+
+    def among(self, records: Mapping[int, Job]) -> Iterator[tuple[int, int, TimePairs]]:
+        """By row, of records with one id."""
+        row_ids, own = list(records), list(records.values())
+        for one, other, times in copies(own):
+            if self.may_be_one(own[one], own[other]):
+                yield row_ids[one], row_ids[other], times
+
+    def may_be_one(self, one: Job, other: Job) -> bool:
+        are_apart = one.cluster != other.cluster and one.cluster in self.apart and other.cluster in self.apart
+        return one.manager == other.manager and not are_apart
+
+    def as_stored(self, row_id: int, job: Job) -> Job:
+        """With its zone in doubt, where nothing is known of that."""
+        is_unzoned = row_id <= self.last_unzoned_row and job.zone is None and job.manager == "slurm"
+        return replace(job, zone="") if is_unzoned else job
+
+    def fold(
+        self, records: dict[int, Job], listed: set[int], first_new_id: int, sampled_ms: Mapping[int, int]
+    ) -> dict[int, int]:
+        """Leaves one record of each attempt, and returns the row that each of the others went into.
+
+        The rows that were just `listed` are different attempts. Of two that are equally sure, such a one holds, and
+        else the one that the samples bear out.
+        """
+        gone: dict[int, int] = {}
+        for found in list(self.among(records)):
+            pair = {gone.get(row_id, row_id) for row_id in found[:2]}
+            if len(pair) == 1 or pair <= listed:
+                continue
+            earlier, later = sorted(pair, key=lambda at: (at in listed, sampled_ms.get(at, 0), at))
+            stored, job = records[earlier], records[later]
+            if is_shifted(paired_times(stored, job)):
+                stored, job = self.as_stored(earlier, stored), job if later in listed else self.as_stored(later, job)
+            merged = better_record(stored, job)
+            merged = replace(merged, cluster=job.cluster or stored.cluster, parent=job.parent or stored.parent)
+            is_moved = merged.start_s != stored.start_s and later < first_new_id
+            kept, dropped = (later, earlier) if is_moved else (earlier, later)
+            records[kept] = merged
+            del records[dropped]
+            gone = {row_id: kept if into == dropped else into for row_id, into in gone.items()} | {dropped: kept}
+            if later in listed:
+                listed.add(kept)
+        return gone
+
+
+def read_copies(connection: Connection, apart: Collection[str]) -> Copies:
+    return Copies(apart, int(sql.read_note(connection, UNZONED_NOTE) or 0))
+
+
+def hand_over_charges(connection: Connection, into: Mapping[int, int]) -> None:
+    """From rows that are about to be dropped. Slots whose samples have expired cannot be charged again."""
+    for row in list(sql.select_in(connection, select(tallies), tallies.c.job_row, into)):
+        day = {"node_id": row.node_id, "day_s": row.day_s}
+        key = day | {"job_row": into[row.job_row]}
+        tally = _decode_tally(row.data)
+        if data := connection.scalar(select(tallies.c.data).where(*sql.equal_to(tallies, **key))):
+            tally = _added(_decode_tally(data), tally)
+        sql.upsert(connection, tallies, [key | {"data": msgspec.msgpack.encode(tally)}])
+        sql.delete_rows(connection, tallies, [day | {"job_row": row.job_row}])
+        _hand_over_slots(connection, row.node_id, row.day_s, row.job_row, into[row.job_row])
+
+
+def _added(one: NodeTally, other: NodeTally) -> NodeTally:
+    charge, use = add_charges((one.charge, other.charge)), add_uses([one.use, other.use])
+    return NodeTally(charge, use, add_steps([*one.steps, *other.steps]), sorted(one.profile + other.profile))
+
+
+def _hand_over_slots(connection: Connection, node_id: int, day_s: int, gone: int, kept: int) -> None:
+    own = (charges.c.node_id == node_id, sql.during(charges.c.slot_s, day_s, day_s + 2 * DAY_S))
+    found = connection.execute(select(charges).where(*own, charges.c.holder.in_((gone, kept)))).all()
+    rows = {(row.slot_s, row.part): row._asdict() for row in found if row.holder == kept}
+    for row in (row._asdict() for row in found if row.holder == gone):
+        both = [one for one in (rows.get((row["slot_s"], row["part"])), row) if one]
+        charge = add_charges(Charge(*(one[name] for name in Charge.__struct_fields__)) for one in both)
+        rows[row["slot_s"], row["part"]] = both[0] | asdict(charge) | {"holder": kept}
+    connection.execute(charges.delete().where(*own, charges.c.holder.in_((gone, kept))))
+    sql.insert_rows(connection, charges, list(rows.values()))

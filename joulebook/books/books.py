@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from joulebook.books.charging import charge_some
 from joulebook.books.job_totals import JOBS_AT_A_TIME, roll_up_days, sum_node_days, summarise_some
+from joulebook.books.ownerless import mend_copies
 from joulebook.books.site import Site
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import JoulebookError
@@ -34,6 +35,7 @@ _LATE_BATCHES_MS = 300_000
 # How long after a slot's end. By the first its batches are in, and by the second it has been worked out as a whole.
 _COMPLETING_AFTER_S, _TIDYING_AFTER_S = 120, 600
 _UNSEEN_S = HOUR_S
+_MENDING_ROUNDS = 4
 
 
 class Books:
@@ -43,6 +45,7 @@ class Books:
         self._clock = clock
         self._sum_due_s = self._completing_due_s = self._tidy_due_s = 0.0
         self._unseen_since_s = 0
+        self._mended = False
         self._written: Written | None = None
 
     def locked(self) -> AbstractContextManager[None]:
@@ -119,8 +122,13 @@ class Books:
         self.charge()
         self.sum_up()
         # The sums can change a calibration, and so the charges. No calibration rests on charges, so once is enough.
-        if self.charge():
-            self.sum_up()
+        # A copy that was mended can uncover another, as where a node had both the wrong name and the wrong time.
+        for _ in range(_MENDING_ROUNDS):
+            mended, self._mended = self._mended, False
+            if self.charge() or mended:
+                self.sum_up()
+            if not self._mended:
+                break
         self._written = None
 
     def finish(self, stopping: Callable[[], bool]) -> None:
@@ -198,6 +206,14 @@ class Books:
                     if not self.database.write(step):
                         break
 
+    def mend_all_copies(self) -> None:
+        """Also the ownerless copies that no change has drawn attention to, as those of an earlier release."""
+        for _ in range(_MENDING_ROUNDS):
+            with self.locked():
+                if not mend_copies(self.database, self.site, everywhere=True):
+                    return
+            self.catch_up()
+
     def mark_for_recomputing(self, since_s: float, until_s: float, *, charges_too: bool) -> None:
         """Marks the days that this time touches, to be worked out with today's settings at the next round."""
         with self.locked():
@@ -267,6 +283,8 @@ class Books:
             self.database.write(partial(ledger.mark_slots_in_parts_stale, before_s=before_s))
 
     def _summarise(self, between: Callable[[], bool]) -> None:
+        with self.locked():
+            self._mended |= mend_copies(self.database, self.site)
         while True:
             with self.locked():
                 count = summarise_some(self.database, self.site, self._written)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from joulebook.analyzer.attribution.aligning import clock_sentence, may_be_one, other_names, spelled_alike
+from joulebook.analyzer.attribution.aligning import clock_sentence, may_be_one, other_names, overlaps, spelled_alike
 from joulebook.analyzer.attribution.clocks import LEFT_ALONE_MS, Move, Outline, same_epoch
 from joulebook.analyzer.attribution.presence import (
     CLOCK_SLACK_MS,
@@ -107,7 +107,7 @@ def ownerless_copies(connection: Connection, site: Site, since_s: int, until_s: 
         # The command looks for copies at all times, so any day that holds something will do.
         time_s = max(time_s for _, time_s in problems)
         period = f"--since {days.date(days.start_s(time_s))} --until {days.date(days.end_s(time_s))}"
-        remedy = f"To give that energy to its jobs, once, run: joulebook recompute {period}"
+        remedy = f"To mend that, run: joulebook recompute {period}"
         yield from (JobFault(problem, remedy) for problem, _ in problems)
 
 
@@ -235,14 +235,14 @@ class _Mend:
         for copy in copies:
             times_ms = [time_s * 1000 for span in _spans_s(copy) for time_s in span if time_s < OPEN_END_S]
             if any(is_final(int(time_ms)) for time_ms in times_ms):
-                if self._is_own(copy.job) or copy.in_time:
+                if self._is_own(copy.job) or (copy.in_time and self._adopt_name(copy, has_samples=False)):
                     self._handed += [copy] * _is_whole(copy)
             elif not copy.in_time:
                 if self._is_own(copy.job) and (verdict := self._move(copy)) is not None:
                     (self._moved if verdict else self.refused).append(copy)
             elif self._is_own(copy.job):
                 self._recharged.append(copy)
-            elif self._adopt_name(copy):
+            elif self._adopt_name(copy, has_samples=True):
                 self._moved.append(copy)
 
     @property
@@ -297,12 +297,14 @@ class _Mend:
             name, []
         )
 
-    def _adopt_name(self, copy: _Copy) -> bool:
+    def _adopt_name(self, copy: _Copy, *, has_samples: bool) -> bool:
         job, (cluster, name) = copy.job, self._node.key
         stays = self._stays(jobs.job_rows_on(self._connection, [name], *_spans_s(copy)[1]))
         own, others = [one for one in stays if self._is_own(one.job)], [one for one in stays if one.job.key == job.key]
         outlines = map(self._outline, grouped(self._holding(copy), lambda one: one.boot_id).values())
         names = other_names(outlines, own, others, cluster, self._site.whole.settings)
+        if not has_samples:
+            names = {job.cluster or "" for stay in others if not overlaps(stay, own)}
         self._aliases |= names
         self._corrections.aliases |= {(alias, name): cluster for alias in names}
         return bool(names)

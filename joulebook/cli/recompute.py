@@ -53,6 +53,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         if before.first_day_s is None:
             raise JoulebookError(f"{database.name} holds nothing from {arguments.since} to {arguments.until}.")
         mend_jobs(books)
+        books.mend_all_copies()
         books.mark_for_recomputing(since_s, until_s, charges_too=not arguments.keep_charges)
         books.catch_up()
         after = database.fetch(read_overview, first_day_s, until_s)

@@ -39,8 +39,12 @@ def other_names(
         for outline in (outlines if others else ())
         for stay in outline.shows(own, others)
         # With jobs under both names at one time, there are two nodes.
-        if not any(min(stay.end_ms, one.end_ms) > max(stay.start_ms, one.start_ms) for one in own)
+        if not overlaps(stay, own)
     }
+
+
+def overlaps(stay: Stay, others: Iterable[Stay]) -> bool:
+    return any(min(stay.end_ms, one.end_ms) > max(stay.start_ms, one.start_ms) for one in others)
 
 
 def clock_sentence(node: str, by_ms: int) -> str:

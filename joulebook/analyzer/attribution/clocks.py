@@ -137,7 +137,11 @@ class Outline:
         return {piece.name for piece in self._pieces}
 
     def move_of(self, epoch_ms: int, stays: Sequence[Stay], likely_ms: Sequence[int] = ()) -> Move | None:
-        """What makes more of that epoch's jobs those of the stays. An epoch in `likely_ms` is taken if it does."""
+        """What makes more of that epoch's jobs those of the stays. An epoch in `likely_ms` is taken if it does.
+
+        The first of those is the node's own, where its samples have been moved before.
+        """
+        own_ms = likely_ms[0] if likely_ms else epoch_ms
         by_name = gathered((name, stay) for stay in stays for name in names_of(stay.job))
         runs = [
             clues
@@ -154,7 +158,7 @@ class Outline:
         known_ms = [*likely_ms, *(other for other in self.spans_ms if other != epoch_ms)]
         sure = [clue for clues in astray[:: len(astray) // 20 + 1] for clue in clues if clue.is_sure]
         best_ms = max(
-            [*known_ms, *(_within(*clue.bounds, epoch_ms) for clue in sure)],
+            [*known_ms, *(_within(*clue.bounds, own_ms) for clue in sure)],
             key=lambda ms: len(fitting(ms)),
             default=epoch_ms,
         )
@@ -163,8 +167,8 @@ class Outline:
             return None
         if best_ms not in known_ms:
             low, high = max(clue.bounds[0] for clue in clues), min(clue.bounds[1] for clue in clues)
-            guesses_ms = [_within(*clue.bounds, epoch_ms) for clue in clues]
-            closer_ms = _within(low, high, epoch_ms) if low <= high else median_low(guesses_ms)
+            guesses_ms = [_within(*clue.bounds, own_ms) for clue in clues]
+            closer_ms = _within(low, high, own_ms) if low <= high else median_low(guesses_ms)
             best_ms = closer_ms if len(fitting(closer_ms)) >= len(clues) else best_ms
         return Move(epoch_ms, best_ms - epoch_ms)
 

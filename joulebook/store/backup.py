@@ -36,6 +36,7 @@ from joulebook.store.sqlite_file import connect, database_path, draft_writer, so
 
 # When a backup was taken. A database that has this note is a backup that has not been through `restore`.
 BACKUP_NOTE = "backed_up_s"
+GAP_NOTE = "restored_over_s"  # the times of the backup and of its restore
 
 _ROWS_AT_A_TIME = 2000
 Rows = Sequence[Sequence[Any]]
@@ -68,6 +69,12 @@ def back_up(location: str | Path, target: Path, password: str | None = None) -> 
 def _date(draft: Path, started_s: float) -> None:
     with draft_writer(draft) as copy:
         insert_new(copy, notes, [{"name": BACKUP_NOTE, "value": str(int(started_s))}])
+
+
+def look_back_from_s(connection: Connection, now_s: float, look_back_s: float) -> float:
+    """Where to begin with a manager that was never followed, or only in the time that a restore has just lost."""
+    backed_up_s, restored_s = map(float, (read_note(connection, GAP_NOTE) or f"{now_s} {now_s}").split())
+    return (min(backed_up_s, now_s) if restored_s >= now_s - look_back_s else now_s) - look_back_s
 
 
 def refuse_a_backup(connection: Connection, name: str) -> None:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, Table, select
 
 from joulebook.store import migrations
-from joulebook.store.backup import BACKUP_NOTE, continue_ids
+from joulebook.store.backup import BACKUP_NOTE, GAP_NOTE, continue_ids
 from joulebook.store.events import EXPIRED_NOTE, last_event_id, skip_events
 from joulebook.store.journal import RECONCILED_NOTE, RESTORED_NOTE
 from joulebook.store.mail import ISSUED_NOTE, Issued, last_issued, note_issued
@@ -170,6 +170,8 @@ def carry_over(
     skip_events(connection, last_event + 1)
     connection.execute(site.sessions.delete())
     connection.execute(control.verdicts.delete())
+    if backed_up_s := read_note(connection, BACKUP_NOTE):
+        write_note(connection, GAP_NOTE, f"{backed_up_s} {now_s}")
     delete_rows(connection, notes, [{"name": BACKUP_NOTE}])
     continue_ids(connection)
     lost = Lost(**(lacking if is_later else {}), **{name: 0 for name, is_known in known.items() if is_known})

@@ -21,6 +21,7 @@ from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.io.backoff import Seldom
 from joulebook.managers.feeds import with_limits
 from joulebook.managers.protocol import Feed
+from joulebook.store.backup import look_back_from_s
 from joulebook.store.cluster_names import PLACE_NOTE
 from joulebook.store.jobs import unfinished_jobs
 from joulebook.store.sql import read_note, write_note
@@ -193,7 +194,7 @@ class _Round:
         if saved:
             self._place = msgspec.json.decode(saved, type=Place)
         else:
-            since_s = now_s - self._settings.look_back_days * DAY_S
+            since_s = books.database.fetch(look_back_from_s, now_s, self._settings.look_back_days * DAY_S)
             recent_s = [max(now_s - wait_s, since_s) for wait_s in self._waits_s()]
             self._place = Place(since_s, [Reread(first_s, now_s, now_s) for first_s in recent_s], known_since_s=now_s)
         self._changed = 0

@@ -8,7 +8,7 @@ import pytest
 
 from joulebook.books.books import Books
 from joulebook.core.feedback import DRAINED, HELD, Position
-from joulebook.core.settings import load_settings
+from joulebook.core.settings import Settings, load_settings
 from joulebook.reports.mail.records import Period
 from joulebook.store.backup import back_up
 from joulebook.store.database import Database
@@ -16,6 +16,7 @@ from joulebook.store.mail import Issued
 from joulebook.store.restore import restore
 from joulebook.watcher.feedback.round import Round
 from tests.support.feedback import SETTINGS, MemoryLever, MemoryLevers, fill, set_budget
+from tests.watcher.test_following import DAY, NOW, Simulated, job
 
 pytestmark = [pytest.mark.sqlite_only, pytest.mark.slow]
 
@@ -85,6 +86,25 @@ def test_a_limit_that_an_administrator_has_changed_since_the_backup_stays_theirs
     site.restore(is_deleted=True)
     site.round()
     assert site.levers.limits.values == {"physics": "5"}
+
+
+@pytest.mark.parametrize("was_followed", [False, True])
+def test_the_jobs_since_an_old_backup_are_read_again(tmp_path, monkeypatch, was_followed):
+    def stored_after_following(day):
+        monkeypatch.setattr(time, "time", lambda: NOW + day * DAY)
+        with Database(path) as database:
+            feed = Simulated(Books(database, Settings()))
+            feed.accounted = [job("1", "COMPLETED", 9, start_s=NOW + DAY, end_s=NOW + DAY + 9)]
+            if was_followed or day:
+                feed.follow(day * DAY)
+            return [one.id for one in feed.stored()]
+
+    path = tmp_path / "site.db"
+    assert stored_after_following(0) == []
+    back_up(path, tmp_path / "backup.db")
+    assert stored_after_following(2) == stored_after_following(30) == ["1"]
+    restore(tmp_path / "backup.db", str(path), None, None, Issued(Period(0, 1), True))
+    assert stored_after_following(30) == ["1"]
 
 
 def test_without_the_old_database_what_bears_joulebooks_name_is_lifted_and_the_rest_is_named_once(tmp_path):

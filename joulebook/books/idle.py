@@ -34,7 +34,7 @@ class UnsampledIdle:
             known = _within([self._known_s], day)
         in_service = self._in_service(day)
         off = self._off(day, known, in_service)
-        if not off and not (known and in_service):
+        if not off and not (known and (in_service or self._listed)):
             return []
         on = {
             name: [part for span in known for part in without(_within(spans, span), off.get(name, ()))]

@@ -150,17 +150,20 @@ def _keep_site(books: "Books", listing: Listing, settings: Settings) -> None:
 def _keep_covered(books: "Books", listing: Listing, arguments: Namespace, progress: Progress) -> None:
     """What lies between two files is covered by neither. That matters only where a day may have had no job."""
     from joulebook.books.history import has_lull, keep_followed, listed_spans
+    from joulebook.store.history import without
 
-    listings, settings = [listing], books.site.settings
+    covered, settings = listed_spans(listing.jobs), books.site.settings
     if len(arguments.files) > 1 and has_lull(listing.jobs):
-        listings, options = [], read_options(arguments, settings, progress)
+        between, options = dict(covered), read_options(arguments, settings, progress)
         for name in filter(os.path.isfile, arguments.files):
             with open_input(name) as stream:
                 if not is_recording(head(stream)):
                     own = read_listings([Source(input_name(name), stream)], options, settings)
-                    listings.append(_storable(placed(own, (), settings.site.cluster)[0], name))
+                    for cluster, spans in listed_spans(placed(own, (), settings.site.cluster)[0].jobs).items():
+                        between[cluster] = without(between.get(cluster, ()), spans)
+        covered = {cluster: without(spans, between[cluster]) for cluster, spans in covered.items()}
     with books.locked():
-        for cluster, spans in (pair for one in listings for pair in listed_spans(one.jobs).items()):
+        for cluster, spans in covered.items():
             books.database.write(partial(keep_followed, site=books.site, cluster=cluster, spans=spans))
 
 

@@ -117,16 +117,13 @@ def clusters_with_trees(connection: Connection) -> set[str]:
 
 
 def rename_tree(connection: Connection, former_names: Collection[str], cluster: str) -> None:
-    """The cluster takes over the past of its former names, unless it has its own. Their coordinators' rights end."""
-    managers = account_places.c.source == "manager"
+    """The cluster takes over the tree of a former name, with its past. If it has one already, that tree ends."""
     for name in sorted(former_names):
-        if not read_places(connection, "manager", cluster):
-            connection.execute(
-                account_places.update().where(managers, account_places.c.cluster == name), {"cluster": cluster}
-            )
-        connection.execute(account_places.delete().where(managers, account_places.c.cluster == name))
-        for table in (associations, coordinators):
-            connection.execute(table.delete().where(table.c.cluster == name))
+        has_own = bool(read_places(connection, "manager", cluster))
+        for table in (account_places, associations, coordinators):
+            former = equal_to(table, cluster=name, source="manager" if table is account_places else None)
+            change = table.delete() if has_own else table.update().values(cluster=cluster)
+            connection.execute(change.where(*former))
 
 
 # Whose jobs someone may see, as a record and as SQL. `web.access.visibility` decides it for a caller.

@@ -141,6 +141,9 @@ def rename_lists(connection: Connection, former_names: Collection[str], cluster:
             rows = connection.execute(select(table).where(table.c.cluster == name)).all()
             insert_new(connection, table, [row._asdict() | {"cluster": cluster} for row in rows])
             connection.execute(table.delete().where(table.c.cluster == name))
+        own = connection.scalars(select(listed_nodes.c.info).where(listed_nodes.c.cluster == cluster)).all()
+        if renamed := [replace(_decode(info), cluster=cluster or None) for info in own]:
+            save_manager_nodes(connection, cluster, renamed, now_s)
 
 
 def listed_spans(connection: Connection, cluster: str | None) -> dict[str, list[Span]]:

@@ -185,6 +185,14 @@ def test_a_resized_or_retired_node_keeps_its_size_for_earlier_jobs(sized, later,
     assert job_kwh(sized) == approx([0.5, kwh])
 
 
+def test_nodes_follow_their_jobs_to_the_clusters_new_name(sized):
+    listed(sized, "2026-03-01", n1=4)
+    add_jobs(sized, on_n1(1, "2026-03-02"))
+    add_jobs(sized, on_n1(1, "2026-03-02", "Lab"), on_n1(2, "2026-03-03", "Lab"))
+    assert [node.cluster for node in sized.database.fetch(manager_nodes)] == ["Lab"]
+    assert job_kwh(sized) == approx([0.5, 0.5])
+
+
 def test_a_replay_has_the_nodes_of_its_time(sized):
     listed(sized, "2026-03-05", n1=4, n2=4)
     listed(sized, MOVE, n1=8, n3=8)

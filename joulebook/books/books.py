@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 from joulebook.books.charging import charge_some
 from joulebook.books.job_totals import JOBS_AT_A_TIME, roll_up_days, sum_node_days, summarise_some
 from joulebook.books.ownerless import mend_copies
+from joulebook.books.recharging import thin_days
 from joulebook.books.site import Site
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import JoulebookError
@@ -27,6 +28,7 @@ from joulebook.store.schema.ledger import CHARGES_EXPIRED, SAMPLES_EXPIRED
 
 _NODE_DAYS_AT_A_TIME = 100
 _DAYS_AT_A_TIME = 7
+_NODE_DAYS_THINNED_AT_A_TIME = 4
 _NODES_COMPACTED_AT_A_TIME = 50
 _BLOCKS_AT_A_TIME = 2000
 # Summing goes over every running job, so on a large cluster it rests for this many times as long as it took.
@@ -198,6 +200,8 @@ class Books:
         day_end_s = self.database.fetch(self.site.days).end_s
         for level, kept_days in ((SAMPLES_EXPIRED, samples_days), (CHARGES_EXPIRED, retention.charges_days)):
             before_s = int(self._clock() - kept_days * DAY_S)
+            if kept_days and level == SAMPLES_EXPIRED:
+                self._thin(before_s, between)
             while kept_days and not between():
                 with self.locked():
                     if series.archive and level == SAMPLES_EXPIRED:
@@ -220,13 +224,11 @@ class Books:
             with self.database.read() as connection:
                 days = self.site.days(connection)
                 first_s, last_s = days.start_s(since_s), days.end_s(until_s - 1)
-                needed = SAMPLES_EXPIRED if charges_too else CHARGES_EXPIRED
-                expired_s = node_days.last_expired_day_s(connection, first_s, last_s, needed)
+                expired_s = node_days.last_expired_day_s(connection, first_s, last_s, CHARGES_EXPIRED)
             if expired_s is not None:
-                other_way = " For a change of PUE, price or carbon data alone, add --keep-charges." * charges_too
                 raise JoulebookError(
-                    f"the {'samples' if charges_too else 'charges'} of {days.date(expired_s)} have expired, so "
-                    f"nothing was recomputed. Give --since {days.date(days.end_s(expired_s))} or later.{other_way}"
+                    f"the charges of {days.date(expired_s)} have expired, so "
+                    f"nothing was recomputed. Give --since {days.date(days.end_s(expired_s))} or later."
                 )
             self.database.write(lambda connection: _mark_stale(connection, first_s, first_s, last_s, charges_too))
 
@@ -241,6 +243,13 @@ class Books:
         return jobs.put_jobs(
             connection, under_present_names(connection, listed, naming, is_live=is_live), naming.entries
         )
+
+    def _thin(self, before_s: int, between: Callable[[], bool]) -> None:
+        for days in chunks(self.database.fetch(expiry.days_to_thin, before_s), _NODE_DAYS_THINNED_AT_A_TIME):
+            if between():
+                return
+            with self.locked():
+                thin_days(self.database, self.site, before_s, days)
 
     def _is_due(self, due_s: float) -> bool:
         """Nothing waits for over a slot, unless the clock has been set back."""

@@ -159,12 +159,14 @@ class ExpiredSlots:
         return replace(book, entries=tuple(entries), metered_mj=original.metered_mj, modelled_mj=original.modelled_mj)
 
     def _same(self, key: JobKey, use: Use, among: list[tuple[int, _Mark | None]]) -> int | None:
-        """The same job by its row, or else by its processes, since a late listing gives it another row."""
-        holders, marks = [holder for holder, _ in among], [mark for _, mark in among]
-        if (row_id := self._job_ids.get(key)) is not None and row_id in holders:
-            return holders.index(row_id)
-        mark = _mark(use)
-        return marks.index(mark) if mark and mark in marks else None
+        """The same job by its processes, or else by its row, which a late listing changes."""
+        row_id, mark = self._job_ids.get(key), _mark(use)
+        likeness = [
+            (mark is not None and mark == other, holder == row_id and (mark is None) == (other is None))
+            for holder, other in among
+        ]
+        best = max(likeness, default=())
+        return likeness.index(best) if any(best) else None
 
 
 def _mark(use: Use | None) -> _Mark | None:

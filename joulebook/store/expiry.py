@@ -103,7 +103,7 @@ def expire(connection: Connection, level: int, before_s: int, day_end_s: Callabl
 
 def _is_settled(level: int, before_s: int) -> ColumnElement[bool]:
     """Of a row of `node_days`, joined to its node: nothing waits to be worked out from what `level` removes."""
-    return _is_worked_out(level, before_s)
+    return and_(_is_worked_out(level, before_s), *[_IS_THINNED] * (level == SAMPLES_EXPIRED))
 
 
 def _is_worked_out(level: int, before_s: int) -> ColumnElement[bool]:

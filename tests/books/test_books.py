@@ -258,7 +258,7 @@ def test_recomputing_applies_new_settings(open_books):
     assert [row.facility_energy_j for row in report_of(books).jobs] == [2 * 300 * 2000, 2 * 100 * 2000]
 
 
-def test_totals_outlast_samples_and_charges_and_what_has_expired_is_not_recomputed(open_books):
+def test_totals_outlast_samples_and_charges_and_expired_charges_are_not_recomputed(open_books):
     settings = settings_from({"hardware": [HARDWARE], "retention": {"samples_days": 2, "charges_days": 5}})
     blocks, jobs = busy_and_sleeper()
     books = open_books(settings, name="site", now_s=START_S + 3 * 3600)
@@ -268,18 +268,15 @@ def test_totals_outlast_samples_and_charges_and_what_has_expired_is_not_recomput
     totals = (energies(books), rows_of(books, "rollups"))
 
     # PostgreSQL waits for the end of the charges' week.
-    for days, kept, charges_too in (
-        (4, (False, True), True),
-        (7 if books.database.path else 10, (False, False), False),
-    ):
+    for days, kept in ((4, (False, True, True)), (7 if books.database.path else 10, (False, False, False))):
         books = open_books(settings, name="site", now_s=START_S + days * DAY)
         books.keep()
-        assert (bool(rows_of(books, "chunks")), bool(rows_of(books, "charges"))) == kept
+        assert tuple(bool(rows_of(books, table)) for table in ("chunks", "thinned_samples", "charges")) == kept
         assert audit_database(books.database, settings).balanced
-        with pytest.raises(JoulebookError, match=r"of 2026-03-02 have expired.*--since 2026-03-03"):
-            books.mark_for_recomputing(0, START_S + DAY, charges_too=charges_too)
         assert (energies(books), rows_of(books, "rollups")) == totals
 
+    with pytest.raises(JoulebookError, match=r"charges of 2026-03-02 have expired.*--since 2026-03-03"):
+        books.mark_for_recomputing(0, START_S + DAY, charges_too=False)
     books.put_blocks(blocks[:2])
     books.catch_up()
     assert (energies(books), rows_of(books, "rollups")) == totals

@@ -164,20 +164,18 @@ def _samples_to_keep(timeline: Timeline, slot: Slot, traces: list[tuple[str, Tra
     loads += [_relative(own, most_cores) for own in cores]
     unsteady = [load for load in loads if max(load) - min(load) > _STEADY_WITHIN]
 
-    kept, length_ms = [0], 0
-    for at, duration_ms in enumerate(durations_ms):
+    uptimes_ms = list(accumulate(durations_ms, initial=0))
+    clock_ms = [time_ms - ms for time_ms, ms in zip(timeline.times_ms[first:], uptimes_ms)]
+    kept = [0]
+    for at in range(1, len(durations_ms)):
         begin = kept[-1]
-        length_ms += duration_ms
-        if at > begin and (
+        if (
             at in needed
-            or length_ms > SHORT_GAP_MS
-            or abs(timeline.times_ms[first + at + 1] - timeline.times_ms[first + begin] - length_ms) > _CLOCK_STEP_MS
+            or uptimes_ms[at + 1] - uptimes_ms[begin] > SHORT_GAP_MS
+            or max(abs(clock_ms[end] - clock_ms[begin]) for end in (at, at + 1)) > _CLOCK_STEP_MS
             or any(max(own := load[begin : at + 1]) - min(own) > _STEADY_WITHIN for load in unsteady)
-            or abs(timeline.times_ms[first + at] - timeline.times_ms[first + begin] - length_ms + duration_ms)
-            > _CLOCK_STEP_MS
         ):
             kept.append(at)
-            length_ms = duration_ms
     return [first + at for at in kept] + [last]
 
 

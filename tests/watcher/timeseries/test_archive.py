@@ -9,7 +9,7 @@ from pytest import approx
 
 from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
-from joulebook.core.errors import JoulebookError, SettingsError
+from joulebook.core.errors import SettingsError
 from joulebook.core.jobs import JobQuery
 from joulebook.core.samples import MAX_COUNT, Block, Series
 from joulebook.store.samples import chunk_extents, read_blocks
@@ -140,8 +140,9 @@ def test_charts_that_are_read_back_equal_the_databases(lab, hour):
     lab.books.catch_up()
     assert ledger_of(lab.books) == charges
     assert audit_database(lab.books.database, lab.books.site.settings).balanced
-    with pytest.raises(JoulebookError, match="--keep-charges"):
-        lab.books.mark_for_recomputing(START_S + LONG_AGO, START_S + LONG_AGO + DAY_S, charges_too=True)
+    lab.books.mark_for_recomputing(START_S + LONG_AGO, START_S + LONG_AGO + DAY_S, charges_too=True)
+    lab.books.catch_up()
+    assert ledger_of(lab.books) == charges
 
 
 def test_samples_stay_until_they_were_given_back_twice_with_time_between(lab):

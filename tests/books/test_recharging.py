@@ -1,0 +1,168 @@
+import pytest
+from msgspec.structs import replace
+from pytest import approx
+
+from joulebook.books.audit import audit_database
+from joulebook.books.books import Books
+from joulebook.core.samples import PartReading
+from joulebook.core.settings import settings_from
+from joulebook.store import expiry
+from joulebook.store.database import Database
+from joulebook.store.schema.ledger import books as book_rows
+from joulebook.store.schema.ledger import thinned_samples
+from tests.books.test_books import troubled_node
+from tests.support.simulated_node import START_S, Work, counter, every, power, sampled
+from tests.support.stored import ledger_of, report_of, rows_of
+from tests.support.varied_nodes import KINDS, varied_node
+
+DAY = 86_400
+WRONG = {"idle_watts": 60, "max_watts": 700, "gpu_idle_watts": 20, "gpu_max_watts": 400}
+RIGHT = {"idle_watts": 150, "max_watts": 500, "gpu_idle_watts": 50, "gpu_max_watts": 300}
+
+
+@pytest.fixture
+def site(tmp_path):
+    opened = {}
+
+    def books_of(name, hardware, day=1):
+        opened[name] = opened.get(name) or Database(tmp_path / f"{name}.db")
+        settings = settings_from({"hardware": [hardware], "site": {"timezone": "America/New_York"}})
+        return Books(opened[name], settings, clock=lambda: START_S + day * DAY)
+
+    yield books_of
+    for database in opened.values():
+        database.close()
+
+
+def imported(books, blocks, jobs=()):
+    books.put_jobs(jobs)
+    books.put_blocks(blocks)
+    books.catch_up()
+    return books
+
+
+def aged(site, name, hardware):
+    books = site(name, hardware, day=40)
+    books.keep()
+    assert not rows_of(books, "chunks") and not rows_of(books, "batches")
+    return books
+
+
+def corrected(site, name, hardware):
+    books = site(name, hardware, day=40)
+    books.mark_for_recomputing(START_S, START_S + DAY, charges_too=True)
+    books.catch_up()
+    assert audit_database(books.database, books.site.settings).balanced
+    return books
+
+
+def energies(books):
+    (day,) = rows_of(books, "node_days")
+    jobs_j = {row.job.id: row.energy.total_j for row in report_of(books).jobs}
+    return jobs_j | {"idle": day.idle_mj / 1000, "system": day.system_mj / 1000}
+
+
+def metered(books):
+    return {row.slot_s: (row.metered_mj, row.covered_ms, row.unmetered_ms) for row in rows_of(books, "books")}
+
+
+def test_idle_watts_is_corrected_after_the_samples_have_expired(site):
+    jobs = [Work("1", 2, 2, start=0, end=2000), Work("2", 2, 0, start=0, end=2000)]
+    blocks, listed = sampled(every(10, 2000), [power("node", 400)], jobs), [job.listed() for job in jobs]
+    imported(site("old", {"idle_watts": 100}), blocks, listed)
+    assert energies(aged(site, "old", {"idle_watts": 100}))["2"] == 50 * 2000
+    books = corrected(site, "old", {"idle_watts": 200})
+    assert energies(books) == {"1": 300 * 2000, "2": 100 * 2000, "idle": 0, "system": 0}
+    assert ledger_of(books) == ledger_of(imported(site("clean", {"idle_watts": 200}), blocks, listed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_correction_gives_a_clean_imports_figures_and_taking_it_back_gives_the_first_ones(site, kind):
+    blocks, jobs = varied_node(kind, 1, 3600)
+    first = imported(site("old", WRONG), blocks, jobs)
+    before = ledger_of(first), report_of(first).jobs, rows_of(first, "books")
+    wrong_j = energies(aged(site, "old", WRONG))
+
+    books, clean = corrected(site, "old", RIGHT), imported(site("clean", RIGHT), blocks, jobs)
+    assert energies(books) == approx(energies(clean), rel=0.01, abs=1000)
+    assert wrong_j != approx(energies(clean), rel=0.05, abs=1000)
+    assert metered(books) == metered(clean)
+    for ours, theirs in zip(report_of(books).jobs, report_of(clean).jobs, strict=True):
+        assert replace(ours.job, steps=()) == replace(theirs.job, steps=())
+        steps_j = [step.energy_j for step in theirs.job.steps]
+        assert [step.energy_j for step in ours.job.steps] == approx(steps_j, rel=0.01, abs=100)
+        assert ours.energy.basis == theirs.energy.basis
+        assert ours.energy.wasted_j == approx(theirs.energy.wasted_j, abs=theirs.energy.total_j / 100)
+
+    corrected(site, "old", RIGHT | {"cores": 64, "meter_includes_gpus": False})
+    back = corrected(site, "old", WRONG)
+    assert (ledger_of(back), report_of(back).jobs, sorted(rows_of(back, "books"))) == (*before[:2], sorted(before[2]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_stepped_clocks_and_faulty_meters_keep_their_totals(site, seed):
+    blocks, jobs = troubled_node(seed)
+    before = metered(imported(site("old", WRONG), blocks, jobs))
+    aged(site, "old", WRONG)
+    books, clean = corrected(site, "old", RIGHT), imported(site("clean", RIGHT), blocks, jobs)
+    assert metered(books) == before
+    assert energies(books) == approx(energies(clean), rel=0.01, abs=1000)
+
+
+@pytest.mark.slow
+def test_an_inner_managers_tasks_follow_their_job(site):
+    task = PartReading("hq:1", 9000, 20_000, None, 0)
+    job = Work("1", 4, 1, start=0, end=2000, reading={"parts": (task,)})
+    blocks, jobs = sampled(every(10, 2000), [power("node", 400)], [job], system_cores=1), [job.listed()]
+    imported(site("old", WRONG), blocks, jobs)
+    aged(site, "old", WRONG)
+    (ours,), (theirs,) = (
+        report_of(books).jobs[0].job.parts
+        for books in (corrected(site, "old", RIGHT), imported(site("clean", RIGHT), blocks, jobs))
+    )
+    assert ours == theirs and ours.for_use_mj > 0
+
+
+@pytest.mark.slow
+def test_corrected_cores_change_what_the_next_day_learns(site):
+    job = Work("1", 2, 2)
+    blocks = sampled(every(10, 1000), [counter("node", 300)], [job])
+    blocks += sampled(every(10, DAY + 1000, since=DAY), [], [job], boot="next")
+    imported(site("old", {"cores": 2}, day=2), blocks)
+    aged(site, "old", {"cores": 2})
+    books = site("old", {"cores": 8}, day=40)
+    books.mark_for_recomputing(START_S, START_S + 2 * DAY, charges_too=True)
+    books.catch_up()
+    clean = imported(site("clean", {"cores": 8}, day=2), blocks)
+    assert rows_of(books, "lessons") != []
+    assert sorted(rows_of(books, "lessons")) == sorted(rows_of(clean, "lessons"))
+    assert ledger_of(books) == {key: approx(figures, abs=2) for key, figures in ledger_of(clean).items()}
+
+
+@pytest.mark.slow
+def test_a_listing_that_comes_after_the_samples_have_expired_takes_over_its_jobs_charges(site):
+    blocks, jobs = varied_node("node meter and RAPL", 2, 3600)
+    imported(site("old", RIGHT), blocks)
+    books = imported(aged(site, "old", RIGHT), [], jobs)
+    clean = imported(site("clean", RIGHT), blocks, jobs)
+    assert energies(books) == approx(energies(clean), rel=0.005, abs=100)
+    ours, theirs = ([replace(row.job, steps=()) for row in report_of(one).jobs] for one in (books, clean))
+    assert ours == theirs
+    assert audit_database(books.database, books.site.settings).balanced
+
+
+@pytest.mark.slow
+def test_a_day_without_thinned_samples_keeps_its_charges_and_is_named(site):
+    blocks, jobs = varied_node("RAPL", 3, 1000)
+    before = ledger_of(imported(site("old", WRONG), blocks, jobs))
+    books = aged(site, "old", WRONG)
+    assert books.database.fetch(expiry.final_days_s, 0, START_S + DAY) == []
+    books.database.write(
+        lambda one: (one.execute(thinned_samples.delete()), one.execute(book_rows.update().values(basis=None)))
+    )
+    books = corrected(site, "old", RIGHT)
+    assert ledger_of(books) == before
+    assert rows_of(books, "stale_slots") == []
+    assert books.database.fetch(expiry.final_days_s, 0, START_S + DAY) == [START_S - 5 * 3600]

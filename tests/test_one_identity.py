@@ -396,7 +396,7 @@ def energies_j(run):
 def test_corrected_and_renamed_jobs_get_their_samples(run):
     Path("config.toml").write_text(small_site.TOML)
     run("import", dump("wrong.txt", SAMPLED, "Europe/Berlin"), recording(), "--cluster", "lab", "--db", "a.db")
-    run("import", dump("right.txt", SAMPLED), "--cluster", "lab", "--db", "a.db")
+    run("import", dump("right.txt", SAMPLED), "--cluster", "orion", "--db", "a.db")
     run("audit", "--db", "a.db")
     assert energies_j(run) == sorted(small_site.ENERGIES_J.items())
 

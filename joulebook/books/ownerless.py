@@ -29,8 +29,8 @@ from joulebook.core.text import printable
 from joulebook.core.units import SLOT_MS, SLOT_S
 from joulebook.store import boots, jobs, ledger, nodes, ownerless, samples
 from joulebook.store.database import Database
+from joulebook.store.handing_over import DayOnNode, days_on_nodes
 from joulebook.store.nodes import SampledNode
-from joulebook.store.ownerless import DayOnNode
 from joulebook.store.samples import Extent
 from joulebook.store.schema.jobs import OPEN_END_S
 
@@ -158,7 +158,7 @@ def _last_uptime_ms(extents: list[Extent]) -> int:
 
 def _copies(connection: Connection, site: Site, unlisted: dict[int, str]) -> dict[SampledNode, list[_Copy]]:
     """Those that agree with a listed job in node and user, and in id or time, and fit its unseen time."""
-    if not (on_nodes := grouped(ownerless.days_on_nodes(connection, unlisted), lambda day: (day.node_id, day.job_row))):
+    if not (on_nodes := grouped(days_on_nodes(connection, unlisted), lambda day: (day.node_id, day.job_row))):
         return {}
     known = {node.id: node for node in nodes.sampled_nodes(connection, ids={node_id for node_id, _ in on_nodes})}
     row_ids = ownerless.listed_rows_named(connection, unlisted.values())
@@ -187,7 +187,7 @@ def _copies(connection: Connection, site: Site, unlisted: dict[int, str]) -> dic
                 and may_be_one(node.info.cluster, job.cluster or node.info.cluster, site.whole.settings)
             ):
                 suspects.append((node, _Copy(name, days, rows[job.key], job, [], in_time)))
-    seen = grouped(ownerless.days_on_nodes(connection, {copy.row_id for _, copy in suspects}), lambda day: day.job_row)
+    seen = grouped(days_on_nodes(connection, {copy.row_id for _, copy in suspects}), lambda day: day.job_row)
     names = {
         node.id: node.info.name
         for node in nodes.sampled_nodes(connection, names={node.info.name for node, _ in suspects})

@@ -17,8 +17,8 @@ from joulebook.core.jobs import Job
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
 from joulebook.core.units import DAY_S
-from joulebook.store import accounts, history, nodes, sql
-from joulebook.store.jobs import merge_copies, rename_records, repeated_ids, stored_under_ids
+from joulebook.store import accounts, boots, history, nodes, sql
+from joulebook.store.jobs import mark_jobs_stale, merge_copies, rename_records, repeated_ids, stored_under_ids
 from joulebook.store.schema.base import notes
 from joulebook.store.schema.jobs import decode_job, jobs
 from joulebook.store.schema.site import budgets
@@ -134,6 +134,7 @@ class _Names:
         history.rename_spans(connection, [old], new)
         accounts.rename_tree(connection, [old], new)
         if old:
+            _rename_sampled(connection, old, new)
             _rename_budgets(connection, old, new)
             connection.execute(notes.delete().where(notes.c.name == PLACE_NOTE + old))
         if row_ids:
@@ -166,6 +167,18 @@ def _renamed(job: Job, names: Mapping[str, str]) -> Job:
     return replace(
         job, cluster=name, parent=job.parent._replace(cluster=name) if job.parent and is_alike else job.parent
     )
+
+
+def _rename_sampled(connection: Connection, old: str, new: str) -> None:
+    """The nodes that have samples under the old name alone, and the jobs that only samples have named."""
+    sampled = {node.key: node for node in nodes.sampled_nodes(connection)}
+    for (cluster, name), node in sampled.items():
+        if cluster == old and (new, name) in sampled:
+            boots.save_aliases(connection, {(new, name): old})
+        elif cluster == old:
+            boots.rename_cluster(connection, node, new)
+    mark_jobs_stale(connection, connection.scalars(select(jobs.c.id).where(jobs.c.cluster == old)).all())
+    connection.execute(jobs.update().where(jobs.c.cluster == old).values(cluster=new))
 
 
 def _rename_budgets(connection: Connection, old: str, new: str) -> None:

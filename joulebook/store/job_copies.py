@@ -2,26 +2,17 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, select
+from msgspec.structs import replace
+from sqlalchemy import Connection
 
-from joulebook.analyzer.attribution.draws import add_charges
-from joulebook.analyzer.attribution.tally import NodeTally
-from joulebook.analyzer.attribution.uses import add_steps, add_uses
 from joulebook.analyzer.job_records import better_record
 from joulebook.core.attempts import TimePairs, copies, is_shifted, paired_times
 from joulebook.core.jobs import Job
-from joulebook.core.ledger import Charge
-from joulebook.core.units import DAY_S
 from joulebook.store import sql
-from joulebook.store.schema.ledger import charges, tallies
 
 # The last row of `jobs` from before a record said whether its zone was assumed.
 UNZONED_NOTE = "jobs_without_zone"
-
-_decode_tally = msgspec.msgpack.Decoder(NodeTally).decode
 
 
 class Copies(Struct, frozen=True):
@@ -75,33 +66,3 @@ class Copies(Struct, frozen=True):
 
 def read_copies(connection: Connection, apart: Collection[str]) -> Copies:
     return Copies(apart, int(sql.read_note(connection, UNZONED_NOTE) or 0))
-
-
-def hand_over_charges(connection: Connection, into: Mapping[int, int]) -> None:
-    """From rows that are about to be dropped. Slots whose samples have expired cannot be charged again."""
-    for row in list(sql.select_in(connection, select(tallies), tallies.c.job_row, into)):
-        day = {"node_id": row.node_id, "day_s": row.day_s}
-        key = day | {"job_row": into[row.job_row]}
-        tally = _decode_tally(row.data)
-        if data := connection.scalar(select(tallies.c.data).where(*sql.equal_to(tallies, **key))):
-            tally = _added(_decode_tally(data), tally)
-        sql.upsert(connection, tallies, [key | {"data": msgspec.msgpack.encode(tally)}])
-        sql.delete_rows(connection, tallies, [day | {"job_row": row.job_row}])
-        _hand_over_slots(connection, row.node_id, row.day_s, row.job_row, into[row.job_row])
-
-
-def _added(one: NodeTally, other: NodeTally) -> NodeTally:
-    charge, use = add_charges((one.charge, other.charge)), add_uses([one.use, other.use])
-    return NodeTally(charge, use, add_steps([*one.steps, *other.steps]), sorted(one.profile + other.profile))
-
-
-def _hand_over_slots(connection: Connection, node_id: int, day_s: int, gone: int, kept: int) -> None:
-    own = (charges.c.node_id == node_id, sql.during(charges.c.slot_s, day_s, day_s + 2 * DAY_S))
-    found = connection.execute(select(charges).where(*own, charges.c.holder.in_((gone, kept)))).all()
-    rows = {(row.slot_s, row.part): row._asdict() for row in found if row.holder == kept}
-    for row in (row._asdict() for row in found if row.holder == gone):
-        both = [one for one in (rows.get((row["slot_s"], row["part"])), row) if one]
-        charge = add_charges(Charge(*(one[name] for name in Charge.__struct_fields__)) for one in both)
-        rows[row["slot_s"], row["part"]] = both[0] | asdict(charge) | {"holder": kept}
-    connection.execute(charges.delete().where(*own, charges.c.holder.in_((gone, kept))))
-    sql.insert_rows(connection, charges, list(rows.values()))

@@ -24,7 +24,8 @@ from joulebook.core.text import printable
 from joulebook.core.units import HOUR_S
 from joulebook.store import sql
 from joulebook.store.events import add_events
-from joulebook.store.job_copies import Copies, hand_over_charges, read_copies
+from joulebook.store.handing_over import hand_over_rows
+from joulebook.store.job_copies import Copies, read_copies
 from joulebook.store.job_places import SLACK_S, changed_slots, held_nodes, job_span_s, places_of
 from joulebook.store.ledger import mark_slots_stale
 from joulebook.store.nesting import link_jobs, unlink_jobs
@@ -156,7 +157,7 @@ def _write(connection: Connection, changes: _Changes, first_new_id: int) -> Writ
     if absorbed:
         copied = jobs_by_row(connection, absorbed)
         mark_slots_stale(connection, [one for row_id, job in copied for one in changed_slots(row_id, None, job)])
-        hand_over_charges(connection, absorbed)
+        hand_over_rows(connection, absorbed)
         drop_jobs(connection, absorbed)
     _add_job_events(connection, zip(map(before.__getitem__, after), after.values()), time.time())
     _store(connection, before, after, first_new_id)

@@ -49,6 +49,7 @@ BENCHMARKS = {
         "--rounds 12 --long-rounds 0", (_program("prometheus-node-exporter", "prometheus-node-exporter"), _ROOT_USER)
     ),
     "storage": Benchmark("--nodes 20 --minutes 3", (_program("influxd", "influxdb"), _VICTORIA)),
+    "corrections": Benchmark("--nodes 1 --hours 1 --phases 600"),
     "scale": Benchmark("--sqlite 600 --postgresql 600 --active 10 --minutes 2", (_POSTGRES,)),
     "engines": Benchmark("--nodes 20 --minutes 2", (_POSTGRES,)),
     "timeseries": Benchmark("--nodes 4 --minutes 30", (_VICTORIA,)),

@@ -23,7 +23,7 @@ _SMALL_JOB_MJ = 36_000_000  # 10 Wh
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=3, help="of each kind")
+    parser.add_argument("--nodes", type=int, default=2, help="of each kind")
     parser.add_argument("--hours", type=int, default=8)
     parser.add_argument(
         "--phases", type=int, nargs="+", default=[1800, 60], help="mean seconds between changes of load"

@@ -154,6 +154,29 @@ def test_a_listing_that_comes_after_the_samples_have_expired_takes_over_its_jobs
 
 
 @pytest.mark.slow
+def test_a_correction_keeps_a_job_whose_nodes_clock_was_wrong_with_its_charges(site):
+    job = Work("1", 2, 1, start=100, end=1900, usage={"resident_bytes": 2**30})
+    blocks = sampled(every(10, 2000), [power("node", 400)], [job], clock=lambda at: at + 3600)
+    imported(site("old", WRONG), blocks)
+    imported(aged(site, "old", WRONG), [], [job.listed()])
+    (ours,) = report_of(corrected(site, "old", RIGHT)).jobs
+    (theirs,) = report_of(imported(site("clean", RIGHT), blocks, [job.listed()])).jobs
+    assert ours.energy.total_j == approx(theirs.energy.total_j, rel=0.01)
+    assert ours.job.peak_memory_bytes == 2**30
+
+
+@pytest.mark.slow
+def test_recompute_names_the_days_that_an_earlier_release_left_no_samples_of(site, joulebook):
+    imported(site("old", WRONG), *varied_node("RAPL", 3, 1000))
+    books = aged(site, "old", WRONG)
+    words = ("recompute", "--db", books.database.path, "--since", "2026-03-01", "--until", "2026-03-04")
+    assert "stand as they were" not in joulebook(*words).stderr
+    books.database.write(lambda connection: connection.execute(thinned_samples.delete()))
+    done = joulebook(*words)
+    assert (done.returncode, "from 2026-03-02 to 2026-03-02 stand as they were" in done.stderr) == (0, True)
+
+
+@pytest.mark.slow
 def test_a_day_without_thinned_samples_keeps_its_charges_and_is_named(site):
     blocks, jobs = varied_node("RAPL", 3, 1000)
     before = ledger_of(imported(site("old", WRONG), blocks, jobs))

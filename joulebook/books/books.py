@@ -1,13 +1,16 @@
 """Keeps a database's books up to date. The watcher does so on a timer, and `import` and `recompute` to the end."""
 
+import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from math import inf
 
 from sqlalchemy import Connection
 
 from joulebook.books.charging import charge_some
+from joulebook.books.following import Keeper, price_expired_days
 from joulebook.books.job_totals import JOBS_AT_A_TIME, roll_up_days, sum_node_days, summarise_some
 from joulebook.books.ownerless import mend_copies
 from joulebook.books.recharging import thin_days
@@ -19,10 +22,11 @@ from joulebook.core.jobs import Job
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS, SLOT_S
-from joulebook.store import expiry, jobs, ledger, node_days, rollups, samples, summaries, timeseries
+from joulebook.store import expiry, jobs, ledger, node_days, nodes, outdated, rollups, samples, summaries, timeseries
 from joulebook.store.cluster_names import naming_of, under_present_names
 from joulebook.store.database import Database
 from joulebook.store.jobs import Written
+from joulebook.store.outdated import Need
 from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.schema.ledger import CHARGES_EXPIRED, SAMPLES_EXPIRED
 
@@ -37,6 +41,10 @@ _LATE_BATCHES_MS = 300_000
 # How long after a slot's end. By the first its batches are in, and by the second it has been worked out as a whole.
 _COMPLETING_AFTER_S, _TIDYING_AFTER_S = 120, 600
 _UNSEEN_S = HOUR_S
+_NODE_DAYS_REWORKED_AT_A_TIME, _MOST_DAYS_REWORKED = 1000, 62
+_NO_REST_UNDER_S = 1
+
+log = logging.getLogger(__name__)
 _MENDING_ROUNDS = 4
 
 
@@ -44,15 +52,34 @@ class Books:
     def __init__(self, database: Database, settings: Settings, clock: Callable[[], float] = time.time) -> None:
         self.database = database
         self.site = Site(settings)
+        self.stale_days = 0  # how many rested on earlier settings at the last turn
+        self._keeper = Keeper(database, self.site)
+        self._reworking: dict[int, Need] = {}
+        self._reworking_since_s = self._rework_due_s = 0.0
         self._clock = clock
         self._sum_due_s = self._completing_due_s = self._tidy_due_s = 0.0
         self._unseen_since_s = 0
         self._mended = False
         self._written: Written | None = None
 
-    def locked(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         """Held by whoever changes jobs or charges, so that no one writes figures from an outdated reading."""
-        return self.database.exclusively("books")
+        with self.database.exclusively("books"):
+            self._keeper.take_stored()
+            yield
+
+    def follow_settings(self) -> None:
+        """Makes these the settings of the books, and notes the days that have to be worked out again with them."""
+        if self._keeper.is_due():
+            with self.locked():
+                self._keeper.put_in_place(self._clock())
+            self.stale_days = self.database.fetch(outdated.count_stale_days)
+
+    def rework(self, since_s: float = -inf, until_s: float = inf) -> None:
+        """Works out again the days in that time that wait for it, with those that are only to be checked."""
+        while self._begin_rework(lambda day_s, _: since_s <= day_s < until_s):
+            self._end_rework()
 
     def put_jobs(self, listed: Iterable[Job], drop_row_ids: Sequence[int] = ()) -> int:
         """Stores the manager's records, and returns how many that changed. Their totals follow at the next round."""
@@ -84,6 +111,7 @@ class Books:
     def put_blocks(self, blocks: Iterable[Block]) -> int:
         """Stores and charges the blocks of a recording, and returns how many samples they held."""
         count = 0
+        self.follow_settings()
         for group in chunks(blocks, _BLOCKS_AT_A_TIME):
             rows = [samples.batch_row(block, encode_block(block), self._now_ms()) for block in group]
             self.database.write(partial(samples.add_batches, rows=rows))
@@ -110,15 +138,26 @@ class Books:
                 attempt(partial(self.charge, stopping, for_s=5))
             return stopping()
 
+        attempt(self.follow_settings)
         between()
-        for step in (self._sum_if_due, self._complete_if_due, self._tidy_if_due):
+        for step in (self._sum_if_due, self._rework_if_due, self._complete_if_due, self._tidy_if_due):
             if not stopping():
                 attempt(partial(step, between))
         if errors:
             raise errors[0]
 
     def catch_up(self) -> None:
-        """Works out all that has been stored so far. It ends even while more keeps coming."""
+        """Works out all that has been stored so far, and all that rests on other settings."""
+        self.follow_settings()
+        self.work_off()
+        while self._begin_rework(lambda _, need: need.is_stale):
+            self._end_rework()
+        # Without a watcher, the days from before an upgrade are checked a few at a time.
+        if self._begin_rework(lambda *_: True):
+            self._end_rework()
+
+    def work_off(self) -> None:
+        """Works out what is marked as stale. It ends even while more keeps coming."""
         self.charge()
         self._complete_slots(OPEN_END_S)
         self.charge()
@@ -165,7 +204,9 @@ class Books:
         stale = self.database.fetch(node_days.read_stale_node_days)
         for group in chunks(stale, _NODE_DAYS_AT_A_TIME):
             with self.locked():
-                sum_node_days(self.database, self.site, group, int(self._clock()))
+                days = self.database.fetch(self.site.days)  # They may have been cut anew meanwhile.
+                if group := [one for one in group if days.start_s(one[1]) == one[1]]:
+                    sum_node_days(self.database, self.site, group, int(self._clock()))
             if pause():
                 return 0
         self._summarise(pause)
@@ -173,7 +214,8 @@ class Books:
             days_s = rollups.days_to_roll_up(connection, self.site.days(connection).end_s)
         for some_days_s in chunks(days_s, _DAYS_AT_A_TIME):
             with self.locked():
-                roll_up_days(self.database, self.site, some_days_s)
+                days = self.database.fetch(self.site.days)
+                roll_up_days(self.database, self.site, [day_s for day_s in some_days_s if days.start_s(day_s) == day_s])
             if pause():
                 return 0
         return time.monotonic() - spent_s
@@ -197,7 +239,8 @@ class Books:
     def expire(self, between: Callable[[], bool] = bool) -> None:
         retention, series = self.site.settings.retention, self.site.settings.timeseries
         samples_days = series.local_days if series.archive else retention.samples_days
-        day_end_s = self.database.fetch(self.site.days).end_s
+        if self.database.fetch(outdated.count_stale_days):
+            return  # They are worked out again from what would go.
         for level, kept_days in ((SAMPLES_EXPIRED, samples_days), (CHARGES_EXPIRED, retention.charges_days)):
             before_s = int(self._clock() - kept_days * DAY_S)
             if kept_days and level == SAMPLES_EXPIRED:
@@ -206,6 +249,7 @@ class Books:
                 with self.locked():
                     if series.archive and level == SAMPLES_EXPIRED:
                         before_s = self.database.fetch(timeseries.settled_until_s, before_s)
+                    day_end_s = self.database.fetch(self.site.days).end_s
                     step = partial(expiry.expire, level=level, before_s=before_s, day_end_s=day_end_s)
                     if not self.database.write(step):
                         break
@@ -220,6 +264,7 @@ class Books:
 
     def mark_for_recomputing(self, since_s: float, until_s: float, *, charges_too: bool) -> None:
         """Marks the days that this time touches, to be worked out with today's settings at the next round."""
+        self.follow_settings()
         with self.locked():
             with self.database.read() as connection:
                 days = self.site.days(connection)
@@ -233,10 +278,67 @@ class Books:
             self.database.write(lambda connection: _mark_stale(connection, first_s, first_s, last_s, charges_too))
 
     def mark_footprints_stale(self, since_s: float, until_s: float) -> None:
-        """After new carbon intensities for that time. Days whose charges have expired keep their idle figures."""
+        """After new carbon intensities for that time."""
         with self.locked():
             day_s = self.database.fetch(self.site.days).start_s(since_s)
-            self.database.write(partial(_mark_stale, day_s=day_s, since_s=int(since_s), until_s=int(until_s) + 1))
+
+            def mark(connection: Connection) -> None:
+                _mark_stale(connection, day_s, int(since_s), int(until_s) + 1)
+                price_expired_days(connection, self.site, day_s, int(until_s) + 1, carbon=True)
+
+            self.database.write(mark)
+
+    def _begin_rework(self, is_wanted: Callable[[int, Need], bool]) -> bool:
+        """Marks the newest few of the days that wait for it. False if none does."""
+        if not (waiting := self.database.fetch(outdated.read_outdated)):
+            return False
+        with self.locked():
+            with self.database.read() as connection:
+                waiting, days = outdated.read_outdated(connection), self.site.days(connection)
+                most = _NODE_DAYS_REWORKED_AT_A_TIME // nodes.next_node_id(connection)
+            due = sorted((need.is_stale, day_s) for day_s, need in waiting.items() if is_wanted(day_s, need))
+            self._reworking = {day_s: waiting[day_s] for _, day_s in due[-min(max(most, 1), _MOST_DAYS_REWORKED) :]}
+
+            def mark(connection: Connection) -> None:
+                for day_s, need in self._reworking.items():
+                    if day_s == outdated.UNDATED_S:
+                        outdated.mark_undated_jobs_stale(connection)
+                        continue
+                    _mark_stale(connection, day_s, day_s, days.end_s(day_s), need.charges)
+                    rollups.add_stale_days(connection, [day_s])
+                    price_expired_days(connection, self.site, day_s, days.end_s(day_s), carbon=need.carbon)
+
+            try:
+                self.database.write(mark)
+            except BaseException:
+                self._reworking = {}
+                raise
+        return bool(self._reworking)
+
+    def _end_rework(self) -> None:
+        self.work_off()
+        self._note_reworked()
+
+    def _note_reworked(self) -> None:
+        self.database.write(partial(outdated.forget_outdated, met=self._reworking))
+        self._reworking, self.stale_days = {}, self.database.fetch(outdated.count_stale_days)
+
+    def _rework_if_due(self, between: Callable[[], bool]) -> None:
+        """A few days at a time, over as many turns as their charges take. It then rests for as long as that took."""
+        self.stale_days = self.database.fetch(outdated.count_stale_days)
+        if not self._reworking:
+            self._reworking_since_s = time.monotonic()
+            if time.monotonic() < self._rework_due_s or not self._begin_rework(lambda *_: True):
+                return
+        is_charging = partial(self.database.fetch, outdated.has_stale_slots, min(self._reworking), max(self._reworking))
+        # The sums can change a calibration, and so the charges.
+        if between() or is_charging() or not self.sum_up(between) or is_charging():
+            return
+        self._note_reworked()
+        if (spent_s := time.monotonic() - self._reworking_since_s) > _NO_REST_UNDER_S:
+            self._rework_due_s = time.monotonic() + min(spent_s, SLOT_S)
+        if not self.database.fetch(outdated.read_outdated):
+            log.info("the books follow the settings")
 
     def _put(self, connection: Connection, listed: Sequence[Job], *, is_live: bool) -> Written:
         naming = naming_of(self.site.whole.settings)

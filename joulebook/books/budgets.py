@@ -189,7 +189,7 @@ class StoredBudgets:
         if jobs_without_energy(self._connection, *span):
             notes.append("The energy of some of the site's jobs is unknown, and counts against no budget.")
         if any(one.limits.cost is not None and one.used.cost is None for one in states):
-            notes.append("A limit in money does nothing without a price. Set price_per_kwh in [cost], and recompute.")
+            notes.append("A limit in money does nothing without a price. Set price_per_kwh in [cost].")
         unpriced = [own.cluster for own in self._settings.each_cluster() if own.cost.price_per_kwh in (None, ())]
         costed = {one.cluster for one in states if one.limits.cost is not None and one.used.cost is not None}
         if free := [name for name in unpriced if name and not costed.isdisjoint((None, name))]:

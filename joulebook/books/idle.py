@@ -13,6 +13,7 @@ from joulebook.core.units import SLOT_S
 from joulebook.store import history, job_places, nodes, rollups
 from joulebook.store.history import Span, without
 from joulebook.store.rollups import IdleDay
+from joulebook.store.statements import charges_have_expired
 
 
 class UnsampledIdle:
@@ -85,6 +86,8 @@ class UnsampledIdle:
         parts = [(one, part) for one in sampled for part in (without([day], one[1:]) if is_long(one[1]) else one[1:])]
         slots = rollups.covered_slots(self._connection, self._cluster, [(one[0], part) for one, part in parts])
         gaps_ms = dict.fromkeys(sampled, 0)
+        # Without its slots, a node's sampled time is taken to lie where it was known to be on.
+        is_summed_only = bool(sampled) and not off and charges_have_expired(self._connection, day[0])
         for (one, part), own_slots in zip(parts, slots):
             gaps_ms[one] += _gaps_ms(part, own_slots, draws_gaps=off != is_long(one[1]))
         for name, own in spans.items():
@@ -92,6 +95,9 @@ class UnsampledIdle:
             for span in own:
                 if (read_ms := gaps_ms.get((name, span))) is None:
                     yield name, span[0], _length_ms(span)
+                elif is_summed_only:
+                    unsampled_share = max(1 - covered_ms[name] / sum(map(_length_ms, own)), 0)
+                    yield name, span[0], round(_length_ms(span) * unsampled_share)
                 else:
                     yield (
                         name,

@@ -220,7 +220,7 @@ def sum_node_days(database: Database, site: Site, stale: Sequence[tuple[int, int
         days, facilities = site.days(connection), site.facilities(connection, Assumptions())
         known = {node.id: node for node in nodes.sampled_nodes(connection, ids={node_id for node_id, _ in stale})}
         summed = [
-            _node_day(connection, known[node_id], day_s, days, facilities.of(known[node_id].info.cluster))
+            node_day(connection, known[node_id], day_s, days, facilities.of(known[node_id].info.cluster))
             for node_id, day_s in stale
         ]
 
@@ -247,7 +247,7 @@ def roll_up_days(database: Database, site: Site, days_s: Sequence[int]) -> None:
     database.write(save)
 
 
-def _node_day(connection: Connection, node: SampledNode, day_s: int, days: Days, facility: Facility) -> NodeDay:
+def node_day(connection: Connection, node: SampledNode, day_s: int, days: Days, facility: Facility) -> NodeDay:
     stored = ledger.read_books(connection, node.id, node.key, day_s, days.end_s(day_s))
     by_job: dict[int, list[Entry]] = {}
     unheld: dict[str, list[tuple[int, Entry]]] = {IDLE: [], SYSTEM: []}

@@ -63,6 +63,16 @@ def thin_days(database: Database, site: Site, before_s: int, days: Sequence[tupl
     database.write(lambda connection: expiry.save_thinned(connection, thinned))
 
 
+def thin_beside_expired(connection: Connection, site: Site) -> None:
+    """Before the days are cut anew, since a new day that has a part in an expired one counts as expired."""
+    known = {node.id: node for node in nodes.sampled_nodes(connection)}
+    for node_id, day_s, expired_s in expiry.days_beside_expired(connection):
+        slots = _decode_slots(zstandard.decompress(_thin_day(connection, site, known[node_id], day_s)))
+        kept = expiry.read_thinned(connection, node_id, expired_s)
+        slots |= _decode_slots(zstandard.decompress(kept)) if kept else {}
+        expiry.save_thinned(connection, [(node_id, one_s, 0, _packed(slots)) for one_s in (day_s, expired_s)])
+
+
 def _thin_day(connection: Connection, site: Site, node: SampledNode, day_s: int) -> bytes:
     stored = ChargedSamples(connection, node.key)
     fleet = site.fleet_with(connection, [node.info], unsaved=False)
@@ -85,6 +95,7 @@ class ExpiredSlots:
         self._connection, self._node, self._fleet, self._job_ids = connection, node, fleet, job_ids
         self._day_s: int | None = None
         self._slots: dict[int, ThinSlot] = {}
+        self._has_read_beside = False
 
     def charged_again(
         self, slot_s: int, day_s: int, reach_ms: int, stays: list[Stay], calibrations: Sequence[LoadTable]
@@ -94,6 +105,12 @@ class ExpiredSlots:
         if day_s != self._day_s:
             data = expiry.read_thinned(self._connection, node.id, day_s)
             self._day_s, self._slots = day_s, _decode_slots(zstandard.decompress(data)) if data else {}
+            self._has_read_beside = False
+        if slot_s not in self._slots and not self._has_read_beside:
+            # They may have been thinned under the days of another zone.
+            for data in expiry.read_thinned_beside(self._connection, node.id, day_s):
+                self._slots = _decode_slots(zstandard.decompress(data)) | self._slots
+            self._has_read_beside = True
         thin = self._slots.get(slot_s)
         stored = next(iter(ledger.read_books(self._connection, node.id, node.key, slot_s, slot_s + 1)), None)
         if thin is None or stored is None:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, tzinfo
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from joulebook.analyzer.attribution.ledger import merged_nodes
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
 from joulebook.analyzer.facility import Facilities, Facility
 from joulebook.analyzer.fleet import Fleet
+from joulebook.books.basis import UNLISTED, series_key, unpacked_series, zone_name
 from joulebook.core.accounts import AccountTree, Association, Place, Subtree, TreeSource, with_listing
 from joulebook.core.errors import JoulebookError, SettingsError
 from joulebook.core.jobs import JobQuery, in_subtree
@@ -24,11 +24,9 @@ from joulebook.managers.lookup import manager_tree, saved_tree
 from joulebook.store import intensities, nodes
 from joulebook.store.accounts import account_tree, read_places, save_places
 from joulebook.store.database import Database
+from joulebook.store.outdated import SERIES_NOTE
 from joulebook.store.rollups import ZONE_NOTE
 from joulebook.store.sql import read_note, write_note
-
-# No entry can have this name.
-_UNLISTED = "(other)"
 
 
 class Site:
@@ -39,7 +37,7 @@ class Site:
         self.cluster = settings.cluster
         self._whole = whole
         self._parts: dict[str | None, Site] = {}
-        self._days: Days | None = None
+        self._days: tuple[str, Days] | None = None
         self._days_are_kept = False
         self._tree_file: object = None
         self._hardware: tuple[object, list[NodeInfo], Fleet] | None = None
@@ -57,8 +55,18 @@ class Site:
             return whole
         name = whole.settings.entry_name(cluster)
         if name not in whole._parts:
-            whole._parts.setdefault(name, Site(whole.settings.for_cluster(name or _UNLISTED), whole))
+            whole._parts.setdefault(name, Site(whole.settings.for_cluster(name or UNLISTED), whole))
         return whole._parts[name]
+
+    def use(self, settings: Settings) -> None:
+        """Takes other settings for the whole site. Those who hold one of its parts see them too."""
+        whole = self.whole
+        if settings != whole.settings:
+            whole.settings = settings
+            for name, part in list(whole._parts.items()):
+                part.settings = settings.for_cluster(name or UNLISTED)
+            for site in (whole, *whole._parts.values()):
+                site._days = site._hardware = site._intensity = None
 
     def clusters(self) -> list["Site"]:
         return [self.of(one.name) for one in self.settings.clusters] or [self]
@@ -79,17 +87,19 @@ class Site:
         )
 
     def days(self, connection: Connection) -> Days:
-        """In the zone that the first day was stored in, so that no two stored days overlap."""
-        if self._days is None or not self._days_are_kept:
-            name = read_note(connection, ZONE_NOTE)
-            self._days_are_kept = name is not None
-            self._days = Days(site_zone(name or _zone_name(self.settings.zone)))
-        return self._days
+        """In the zone that the stored days are cut in, which another process may change."""
+        name = read_note(connection, ZONE_NOTE)
+        self._days_are_kept = name is not None
+        name = name or zone_name(self.settings)
+        days = self._days
+        if days is None or days[0] != name:
+            days = self._days = name, Days(site_zone(name))
+        return days[1]
 
     def keep_days(self, connection: Connection) -> None:
         """Called in every transaction that stores something by day."""
         if not self._days_are_kept:
-            write_note(connection, ZONE_NOTE, _zone_name(self.days(connection).zone))
+            write_note(connection, ZONE_NOTE, read_note(connection, ZONE_NOTE) or zone_name(self.settings))
 
     def hardware(self, connection: Connection) -> list[NodeInfo]:
         self.fleet(connection)
@@ -138,33 +148,29 @@ class Site:
 
     def intensity(self, connection: Connection, assumptions: Assumptions) -> Intensity:
         carbon = self.settings.carbon
-        file_s = (
-            None
-            if carbon.file is None or not (path := self.settings.path(carbon.file)).exists()
-            else path.stat().st_mtime
-        )
+        file_s = None
+        if carbon.file is not None:
+            with suppress(OSError):
+                file_s = self.settings.path(carbon.file).stat().st_mtime_ns
         version = (intensities.version(connection), file_s)
         if self._intensity is None or self._intensity[0] != version:
             own = Assumptions()
             stored = intensities.stored_points(connection, carbon) if carbon.provider else []
             feed = intensities.stored_feed(connection, carbon)
-            intensity = load_intensity(
-                self.settings, own, stored, feed.source if feed else "", feed.basis if feed else None
+            load = partial(
+                load_intensity, self.settings, own, stored, feed.source if feed else "", feed.basis if feed else None
             )
+            try:
+                intensity = load()
+            except SettingsError:
+                # The file may be on another machine, or closed to this user. The books have what was last read from it.
+                if (packed := read_note(connection, SERIES_NOTE + series_key(self.settings))) is None:
+                    raise
+                intensity = load(from_file=unpacked_series(packed))
             self._intensity = (version, intensity, own.sentences())
         for sentence in self._intensity[2]:
             assumptions.add(sentence)
         return self._intensity[1]
-
-
-def _zone_name(zone: tzinfo) -> str:
-    """UTC, where the machine's zone has no name that another machine would know."""
-    name = getattr(zone, "key", None) or str(UTC)
-    try:
-        site_zone(name)
-    except SettingsError:
-        return str(UTC)
-    return name
 
 
 class KnownTree(NamedTuple):

@@ -21,6 +21,8 @@ from joulebook.analyzer.statement import (
     differs,
     summed,
 )
+from joulebook.books.books import Books
+from joulebook.books.following import refuse_while_reworking, require_current, site_settings
 from joulebook.books.footprints import Booked, StoredFootprints
 from joulebook.books.meters import metered
 from joulebook.books.site import Site
@@ -50,15 +52,20 @@ _CATCHING_UP = "Some of these books are still being worked out, so the figures m
 def issue_statement(
     database: Database, settings: Settings, since_s: int, until_s: int, now_s: float, *, close: bool = False
 ) -> Issued:
-    with database.read() as connection:
-        closed = stored.read_closed(connection, since_s, until_s)
-        try:
-            current = _Drawing(connection, Site(settings), int(now_s)).statement(since_s, until_s)
-        except JoulebookError as error:
-            if closed is None:
-                raise
-            log.warning("the closed statement cannot be compared with the books: %s", error)
-            return Issued(closed, True, compared=False)
+    closed = database.fetch(stored.read_closed, since_s, until_s)
+    try:
+        require_current(database, settings, warns=not close)
+        if close and closed is None:
+            _check_days(database, settings, since_s, until_s, now_s)
+        site = Site(site_settings(database, settings))
+        with database.read() as connection:
+            refuse_while_reworking(connection)
+            current = _Drawing(connection, site, int(now_s)).statement(since_s, until_s)
+    except JoulebookError as error:
+        if closed is None:
+            raise
+        log.warning("the closed statement cannot be compared with the books: %s", error)
+        return Issued(closed, True, compared=False)
     if close and closed is None:
         if until_s > now_s:
             raise JoulebookError("the period has not ended, so it cannot be closed. Leave out --close for a draft.")
@@ -71,6 +78,12 @@ def issue_statement(
             )
         closed = database.write(partial(stored.close, statement=current))
     return Issued(current) if closed is None else Issued(closed, True, current if differs(closed, current) else None)
+
+
+def _check_days(database: Database, settings: Settings, since_s: int, until_s: int, now_s: float) -> None:
+    """Works out again those of the period's days of which it is not known what they were worked out with."""
+    books = Books(database, settings, lambda: now_s)
+    books.rework(database.fetch(books.site.days).start_s(since_s), until_s)
 
 
 class _Drawing:
@@ -93,7 +106,7 @@ class _Drawing:
         if len(currencies) > 1:
             raise JoulebookError(
                 f"the period's costs are in {' and '.join(currencies)}, which cannot be added up. "
-                "Run `joulebook recompute --keep-charges` on it first."
+                "Run `joulebook recompute` first."
             )
         sources = [one.carbon_source for one in assumed if one.carbon_source] or [
             self._facilities.carbon_source() or "no source"
@@ -164,9 +177,9 @@ class _Drawing:
             yield f"The figures of {show.count(running, 'job')} that had not ended yet may change."
         priced = {one.footprint.cost is not None for one in drawn if one.footprint.energy_j}
         if priced == {False}:
-            yield "There is no price, so the cost is unknown. Set price_per_kwh in [cost], and recompute."
+            yield "There is no price, so the cost is unknown. Set price_per_kwh in [cost]."
         elif len(priced) > 1:
-            yield "Some energy was booked without a price, so the cost is too low. Set price_per_kwh, and recompute."
+            yield "Some energy was booked without a price, so the cost is too low. Set price_per_kwh."
 
 
 def _entries(booked: Booked, month: str) -> Iterator[StatementEntry]:

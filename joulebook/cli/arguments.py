@@ -3,6 +3,7 @@
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -53,6 +54,16 @@ def input_files(arguments: Namespace, settings: Settings) -> Iterator[str]:
 
 def open_database(arguments: Namespace, settings: Settings, *, create: bool = False) -> "Database":
     return places_of(arguments, settings).open_database(create=create)
+
+
+@contextmanager
+def open_current(arguments: Namespace, settings: Settings) -> Iterator[tuple["Database", Settings]]:
+    """For a command that shows stored figures: books that follow the settings, and the settings to read them with."""
+    with open_database(arguments, settings) as database:
+        from joulebook.books.following import require_current, site_settings
+
+        require_current(database, settings)
+        yield database, site_settings(database, settings)
 
 
 class Actions:

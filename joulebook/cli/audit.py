@@ -9,7 +9,7 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.ledger import Recorded
 from joulebook.analyzer.audit import MAX_LISTED, Audit
 from joulebook.analyzer.fleet import Fleet
-from joulebook.cli.arguments import add_database_argument, open_database, places_of
+from joulebook.cli.arguments import add_database_argument, open_current, places_of
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
@@ -75,7 +75,7 @@ def _audit_stored(arguments: Namespace, settings: Settings) -> Audit:
             f"an audit needs {_LEAST_ADDRESS_BYTES // MIB} MiB of address space, and {allowed // MIB} MiB are allowed. "
             f"Raise the limit with `ulimit -v {_LEAST_ADDRESS_BYTES // 1024}` or more, or run it on another machine."
         )
-    with open_database(arguments, settings) as database, Progress("Checking the charges"):
+    with open_current(arguments, settings) as (database, settings), Progress("Checking the charges"):
         from joulebook.books.audit import audit_database
         from joulebook.store.schema.jobs import OPEN_END_S
 

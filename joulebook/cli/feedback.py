@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 from msgspec.structs import asdict
 
-from joulebook.cli.arguments import add_database_argument, open_database
+from joulebook.cli.arguments import add_database_argument, open_current, open_database
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, output_format, write_rows
 from joulebook.cli.progress import say, warn
 from joulebook.cli.terminal.screen import Screen
@@ -92,8 +92,11 @@ def _round(arguments: Namespace, settings: Settings, mode: str) -> "Outcome":
         )
     with open_database(arguments, settings, create=mode != "undo" and has_manager) as database:
         from joulebook.books.books import Books
+        from joulebook.books.following import require_current
         from joulebook.watcher.feedback.round import round_of_all
 
+        if mode != "undo":
+            require_current(database, settings)
         return round_of_all(Books(database, settings), arguments.cluster, mode, author())
 
 
@@ -143,7 +146,7 @@ def _write_table(rows: list[dict[str, Any]], screen: Screen) -> None:
 
 def _write_savings(arguments: Namespace, settings: Settings) -> None:
     since_s = arguments.days and time.time() - arguments.days * DAY_S
-    with open_database(arguments, settings) as database, database.read() as connection:
+    with open_current(arguments, settings) as (database, settings), database.read() as connection:
         from joulebook.books.green_starts import savings
         from joulebook.books.site import Site
 

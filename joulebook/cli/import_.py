@@ -66,6 +66,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
 
 def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str]]:
     from joulebook.books.books import Books
+    from joulebook.books.following import refuse_stray_settings
     from joulebook.books.reports import holder_sentences
     from joulebook.books.shifted_listing import in_stored_zone
 
@@ -78,7 +79,9 @@ def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str
         listing = _storable(listing, ", ".join(map(input_name, arguments.files)))
         with open_database(arguments, settings, create=True) as database:
             listing = database.fetch(in_stored_zone, listing, list(map(input_name, arguments.files)), options, settings)
+            refuse_stray_settings(database, settings, are_named=bool(arguments.config or os.getenv("JOULEBOOK_CONFIG")))
             books = Books(database, settings)
+            books.follow_settings()
             _keep_site(books, listing, settings)
             progress.stage("Storing the jobs")
             changed = books.import_jobs(_counted(listing.jobs, progress))

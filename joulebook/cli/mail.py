@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from joulebook.cli.arguments import add_database_argument, open_database
+from joulebook.cli.arguments import add_database_argument, open_current, open_database
 from joulebook.cli.sources import comma_list, period_of
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, SettingsError, UsageError
@@ -49,7 +49,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         )
     if arguments.outbox is not None and (not arguments.outbox or Path(arguments.outbox).is_file()):
         raise UsageError("--outbox takes a folder, in which it writes a file for each user.")
-    with open_database(arguments, settings) as database:
+    with open_current(arguments, settings) as (database, settings):
         from joulebook.watcher.mail.edition import Edition
 
         edition = Edition(database, settings, period)

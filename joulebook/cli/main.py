@@ -22,7 +22,7 @@ COMMANDS = {
     "collect": "sample this node's sensors and jobs",
     "serve": "run the watcher: take in samples and jobs, and keep the books",
     "import": "add saved listings and recordings to a database",
-    "recompute": "work out a stored period again, after a change of settings",
+    "recompute": "bring the books up to the settings, or work out a period again",
     "backup": "copy a database, even while the watcher runs",
     "restore": "put a backup in the database's place, and square the manager with it",
     "move": "copy a site from SQLite to PostgreSQL, and check the copy",

@@ -1,15 +1,19 @@
-"""`joulebook recompute`: works out a stored period again, with today's settings."""
+"""`joulebook recompute`: brings the books up to the settings, and works out a stored period again."""
 
 import logging
+import time
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
+from joulebook.analyzer.footprint import add
 from joulebook.cli.arguments import add_database_argument, open_database
 from joulebook.cli.output import ROW_FORMATS, add_output_arguments, write_rows
 from joulebook.cli.progress import Progress
 from joulebook.cli.sources import period_of
 from joulebook.core.errors import JoulebookError
+from joulebook.core.grouping import gathered
 from joulebook.core.settings import Settings
-from joulebook.core.units import J_PER_KWH
+from joulebook.core.units import DAY_S, J_PER_KWH
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +26,8 @@ _FIGURES = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--since", metavar="T", required=True, help="from the day that holds T")
-    parser.add_argument("--until", metavar="T", required=True, help="to the last day that starts before T")
+    parser.add_argument("--since", metavar="T", help="also the days that no change bears on, from that which holds T")
+    parser.add_argument("--until", metavar="T", help="to the last day that starts before T")
     parser.add_argument(
         "--keep-charges",
         action="store_true",
@@ -34,29 +38,37 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
-    since_s, until_s = period_of(arguments, settings)
-    assert since_s is not None and until_s is not None
+    period_s = period_of(arguments, settings)
     with open_database(arguments, settings) as database, Progress("Working it out again"):
-        from joulebook.analyzer.assumptions import Assumptions
         from joulebook.books.books import Books
+        from joulebook.books.following import require_current
         from joulebook.books.listed_jobs import mend_jobs
+        from joulebook.store import outdated
         from joulebook.store.dashboard import read_overview
         from joulebook.store.expiry import final_days_s
+        from joulebook.store.schema.jobs import OPEN_END_S
 
-        books = Books(database, settings)
-        with database.read() as connection:
-            for site in books.site.clusters():
-                site.intensity(connection, Assumptions())  # Bad carbon data fails here, before anything is marked.
-            first_day_s = books.site.days(connection).start_s(since_s)
-        books.catch_up()  # What was waiting anyway is no change of this command's.
-        before = database.fetch(read_overview, first_day_s, until_s)
-        if before.first_day_s is None:
-            raise JoulebookError(f"{database.name} holds nothing from {arguments.since} to {arguments.until}.")
+        books, has_period = Books(database, settings), period_s != (None, None)
+        since_s, until_s = period_s[0] or 0, OPEN_END_S if period_s[1] is None else period_s[1]
+        if (before := database.fetch(outdated.read_figures_before, time.time())) is None:
+            books.work_off()  # What was waiting anyway is no change of this command's.
+        first_day_s = database.fetch(books.site.days).start_s(since_s)
+        if has_period and (last_day_s := database.fetch(read_overview, first_day_s, until_s).last_day_s) is None:
+            period = f"from {arguments.since or 'the start'} to {arguments.until or 'the end'}"
+            raise JoulebookError(f"{database.name} holds nothing {period}.")
+        # Kept until the end, so that after an interruption the change is still told from the start.
+        before = before or database.write(partial(outdated.keep_figures_before, now_s=time.time()))
+        books.follow_settings()
         mend_jobs(books)
         books.mend_all_copies()
-        books.mark_for_recomputing(since_s, until_s, charges_too=not arguments.keep_charges)
-        books.catch_up()
-        after = database.fetch(read_overview, first_day_s, until_s)
+        if has_period:
+            until_marked_s = min(until_s, (last_day_s or 0) + 3 * DAY_S)
+            books.mark_for_recomputing(since_s, until_marked_s, charges_too=not arguments.keep_charges)
+        books.work_off()
+        books.rework()
+        require_current(database, settings)
+        first_day_s = database.fetch(books.site.days).start_s(since_s)
+        new = database.fetch(read_overview, first_day_s, until_s).by_holder
         if not arguments.keep_charges and (final_s := database.fetch(final_days_s, first_day_s, int(until_s))):
             first, last = map(database.fetch(books.site.days).date, (final_s[0], final_s[-1]))
             log.warning(
@@ -65,7 +77,10 @@ def run(arguments: Namespace, settings: Settings) -> None:
                 first,
                 last,
             )
-    old, new = before.by_holder, after.by_holder
+        database.write(outdated.forget_figures_before)
+    # By their middles, since the days may have been cut anew.
+    days = [one for one in before if first_day_s <= one[1] + DAY_S // 2 < until_s + DAY_S // 2]
+    old = {holder: add(own) for holder, own in gathered((holder, drawn) for holder, _, drawn in days).items()}
     changes = [
         (holder, figure, getattr(old.get(holder), field, None), getattr(new.get(holder), field, None))
         for holder in old | new

@@ -16,7 +16,13 @@ from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.breakdown import outermost_jobs
 from joulebook.analyzer.carbon.intensity import Intensity, load_intensity
 from joulebook.cli import sources
-from joulebook.cli.arguments import add_database_argument, input_files, open_database, places_of, typed_watts
+from joulebook.cli.arguments import (
+    add_database_argument,
+    input_files,
+    open_current,
+    places_of,
+    typed_watts,
+)
 from joulebook.cli.output import add_output_arguments, check_output, open_output, output_format, write_rows
 from joulebook.cli.progress import Progress, say, warn
 from joulebook.client.files import cluster_of_listing
@@ -175,7 +181,7 @@ def from_files(
 def _from_database(
     arguments: Namespace, settings: Settings, query: JobQuery, assumptions: Assumptions
 ) -> tuple[History, Intensity]:
-    with open_database(arguments, settings) as database, database.read() as connection:
+    with open_current(arguments, settings) as (database, _), database.read() as connection:
         from joulebook.books.site import Site, with_known_subtrees
         from joulebook.store.admission import deferred_jobs
         from joulebook.store.schema.jobs import OPEN_END_S

@@ -3,6 +3,7 @@
 import logging
 import os
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from importlib.util import find_spec
 
 from joulebook.cli.arguments import add_database_argument, open_database
@@ -43,6 +44,8 @@ def run(arguments: Namespace, settings: Settings) -> None:
 
         database.fetch(refuse_a_backup, database.name)
         books = Books(database, settings)
+        with suppress(JoulebookError):  # The task that keeps the books tries again, and reports it.
+            books.follow_settings()
         serve(books, host, port)
         last_turn(books.finish)
     log.info("stopped")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from joulebook.books.following import refuse_while_reworking
 from joulebook.books.site import Site
 from joulebook.client.protocol import Found, Holder, Period
 from joulebook.core.errors import JoulebookError, NotFoundError, UsageError
@@ -46,17 +47,26 @@ class LocalClient:
     """Whoever can open the database may see and change all of it. A route checks the role, and passes `sees`."""
 
     def __init__(
-        self, database: Database, site: Site, user: str | None, author: str, *, is_sites_own: bool = True
+        self,
+        database: Database,
+        site: Site,
+        user: str | None,
+        author: str,
+        *,
+        is_sites_own: bool = True,
+        require_current: Callable[[], None] | None = None,
     ) -> None:
         """`user` is who asks, and `author` whom a change is booked to."""
         self._database, self._site, self._settings = database, site, site.settings
         self._user, self._author, self._is_sites_own = user, author, is_sites_own
+        self._require_current = require_current or partial(database.fetch, refuse_while_reworking)
 
     def report(self, query: JobQuery) -> Found:
         from joulebook.books import reports as stored
         from joulebook.books.site import with_known_subtrees
         from joulebook.store.summaries import read_reports
 
+        self._require_current()
         with self._database.read() as connection:
             found = read_reports(connection, with_known_subtrees(connection, self._settings, query))
             advisor = stored.stored_advisor(connection, self._settings)
@@ -71,6 +81,7 @@ class LocalClient:
     def report_parts(self, query: JobQuery) -> Iterator[Report]:
         from joulebook.books.reports import stored_batches
 
+        self._require_current()
         return stored_batches(self._database, self._settings, query)
 
     def hardware(self, cluster: str | None) -> SiteHardware:
@@ -87,6 +98,7 @@ class LocalClient:
         from joulebook.watcher.feedback.outlook import read_outlook
         from joulebook.watcher.feedback.why import find_job, why
 
+        self._require_current()
         with self._database.read() as connection:
             job = find_job(connection, job_id, EVERYTHING, cluster)
             if job is None or job.state == "PENDING":
@@ -102,6 +114,7 @@ class LocalClient:
     def estimate(self, request: JobRequest, sees: Sees = _everything) -> Estimate:
         from joulebook.books.budgets import stored_estimate
 
+        self._require_current()
         request = replace(request, user=request.user or self._user)
         with self._database.read() as connection:
             return stored_estimate(connection, self._site, request, sees(connection), time.time())
@@ -109,6 +122,7 @@ class LocalClient:
     def shares(self, user: str | None, account: str | None) -> ShareList:
         from joulebook.books.fairshare import selected, share_list
 
+        self._require_current()
         with self._database.read() as connection:
             return selected(connection, self._site, share_list(connection, self._site, time.time()), user, account)
 
@@ -124,6 +138,7 @@ class LocalClient:
         """`only_own` leaves out those of the accounts above `account`."""
         from joulebook.books.budgets import StoredBudgets
 
+        self._require_current()
         with self._database.read() as connection:
             standing = StoredBudgets(connection, self._site, time.time())
             budgets = standing.budgets(sees(connection), account, user)

@@ -4,6 +4,7 @@ import os
 import resource
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -67,10 +68,15 @@ class Places(Struct, frozen=True):
                 yield RemoteClient(http, self.settings.web.url or self.watcher_url() or "", self.settings.zone)
         else:
             with self.open_database(create=create) as database:
+                from joulebook.books.following import require_current, site_settings
                 from joulebook.books.site import Site
                 from joulebook.client.local import LocalClient
 
-                yield LocalClient(database, Site(self.settings), own_name(), author(), is_sites_own=not self.db)
+                site, check = (
+                    Site(site_settings(database, self.settings)),
+                    partial(require_current, database, self.settings),
+                )
+                yield LocalClient(database, site, own_name(), author(), is_sites_own=not self.db, require_current=check)
 
     def named_database(self) -> str | None:
         in_settings = self.settings.store.db

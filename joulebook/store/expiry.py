@@ -26,6 +26,7 @@ from joulebook.store.schema.ledger import (
 from joulebook.store.schema.samples import batches, chunks, nodes
 
 _DAYS_AT_A_TIME = 200
+_NEXT_DAY_S = DAY_S * 3 // 2  # whichever way the clocks changed
 _TABLES: dict[int, tuple[Table, ...]] = {SAMPLES_EXPIRED: (chunks,), CHARGES_EXPIRED: (books, charges)}
 _day = node_days.c
 _thinned = thinned_samples.c
@@ -54,6 +55,20 @@ def read_thinned(connection: Connection, node_id: int, day_s: int) -> bytes | No
     own = (_thinned.node_id == node_id, _thinned.day_s == day_s)
     data: bytes | None = connection.scalar(select(_thinned.data).where(*own))
     return data
+
+
+def read_thinned_beside(connection: Connection, node_id: int, day_s: int) -> Sequence[bytes]:
+    """Of the day before and the day after."""
+    beside = _thinned.day_s.between(day_s - _NEXT_DAY_S, day_s + _NEXT_DAY_S), _thinned.day_s != day_s
+    return connection.scalars(select(_thinned.data).where(_thinned.node_id == node_id, *beside)).all()
+
+
+def days_beside_expired(connection: Connection) -> list[tuple[int, int, int]]:
+    """A node, a day that has its samples, and the day before or after it that has not."""
+    other = node_days.alias().c
+    beside = other.node_id == _day.node_id, other.day_s.between(_day.day_s - _NEXT_DAY_S, _day.day_s + _NEXT_DAY_S)
+    query = select(_day.node_id, _day.day_s, other.day_s).where(_day.expired < SAMPLES_EXPIRED, *beside)
+    return list(connection.execute(query.where(other.expired >= SAMPLES_EXPIRED)).all())
 
 
 def final_days_s(connection: Connection, since_s: int, until_s: int) -> list[int]:

@@ -12,6 +12,7 @@ from joulebook.core.grouping import gathered
 from joulebook.store import sql
 from joulebook.store.jobs import mark_jobs_stale
 from joulebook.store.ledger import decode_loads
+from joulebook.store.outdated import read_outdated
 from joulebook.store.schema.jobs import jobs, stale_days
 from joulebook.store.schema.ledger import NOTHING_EXPIRED, calibrations, node_days, stale_node_days, tallies
 from joulebook.store.schema.samples import nodes
@@ -42,10 +43,16 @@ def save_node_days(connection: Connection, days: Sequence[NodeDay], now_s: int) 
     for table in (tallies, stale_node_days):
         sql.delete_rows(connection, table, keys)
     expired = expired_days(connection, {day.node_id for day in days}, min(day.day_s for day in days))
+    # Following the settings does not put off a day's expiry.
+    reworked = node_days.c.day_s.in_(read_outdated(connection).keys() & {day.day_s for day in days})
+    query = select(node_days.c.node_id, node_days.c.day_s, node_days.c.summed_s).where(reworked)
+    found = sql.select_in(connection, query, node_days.c.node_id, {day.node_id for day in days})
+    summed_s = {(node_id, day_s): at_s for node_id, day_s, at_s in found}
     rows = [
         key
         | day.sums
-        | {"kind": day.kind, "loads": msgspec.msgpack.encode(day.loads), "summed_s": now_s}
+        | {"kind": day.kind, "loads": msgspec.msgpack.encode(day.loads)}
+        | {"summed_s": summed_s.get((day.node_id, day.day_s), now_s)}
         | {"expired": expired.get((day.node_id, day.day_s), NOTHING_EXPIRED)}
         for key, day in zip(keys, days)
     ]

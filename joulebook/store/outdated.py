@@ -9,8 +9,11 @@ from sqlalchemy import Connection, select, union
 
 from joulebook.analyzer.footprint import Footprint
 from joulebook.core.units import DAY_S, HOUR_S
+from joulebook.core.zones import Days, site_zone
 from joulebook.store import sql
 from joulebook.store.dashboard import HOLDERS, Holder, footprints
+from joulebook.store.history import followed
+from joulebook.store.rollups import ZONE_NOTE
 from joulebook.store.schema.base import notes
 from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups, stale_days, stale_jobs, unsampled_idle_days
 from joulebook.store.schema.ledger import CHARGES_EXPIRED, node_days, stale_node_days, stale_slots
@@ -73,7 +76,12 @@ def stored_days(connection: Connection, since_s: int = -OPEN_END_S, until_s: int
     tables = (rollups, unsampled_idle_days, node_days, stale_days, stale_node_days)
     each = (select(table.c.day_s).where(sql.during(table.c.day_s, since_s, until_s)).distinct() for table in tables)
     undated = until_s >= OPEN_END_S and sql.has_rows(connection, jobs.c.last_s.is_(None))
-    return sorted(connection.scalars(union(*each))) + [UNDATED_S] * undated
+    found = set(connection.scalars(union(*each)))
+    if zone := sql.read_note(connection, ZONE_NOTE):  # A day without jobs has no row until some node is known.
+        days = Days(site_zone(zone))
+        spans = ((max(first_s, since_s), min(last_s, until_s)) for first_s, last_s in followed(connection, None))
+        found.update(day[0] for span in spans if span[0] < span[1] for day in days.split(*span) if day[0] >= since_s)
+    return sorted(found) + [UNDATED_S] * undated
 
 
 def has_books(connection: Connection, cluster: str) -> bool:
@@ -82,11 +90,6 @@ def has_books(connection: Connection, cluster: str) -> bool:
 
 def has_stale_slots(connection: Connection, first_day_s: int, last_day_s: int) -> bool:
     return sql.has_rows(connection, sql.during(stale_slots.c.slot_s, first_day_s, last_day_s + DAY_S + HOUR_S))
-
-
-def mark_day_stale(connection: Connection, day_s: int) -> None:
-    """Even one without jobs, which has idle energy."""
-    sql.insert_new(connection, stale_days, [{"day_s": day_s}])
 
 
 def mark_undated_jobs_stale(connection: Connection) -> None:

@@ -147,13 +147,13 @@ def test_the_settings_name_the_database_and_the_cluster(command, tmp_path):
 
 
 @pytest.mark.slow
-def test_recompute_applies_new_settings_to_its_days_and_says_what_changed(command, tmp_path):
+def test_recompute_applies_new_settings_and_says_what_changed_in_its_days(command, tmp_path):
     command("import", listing("a.txt", row(1, busy_s=3600), row(2), row(3, 200_000)), recording(), "--db", "a.db")
     (tmp_path / "config.toml").write_text(small_site.TOML.replace("pue = 1.5", "pue = 2"))
     day = ["--since", utc_text(START_S), "--until", utc_text(START_S + 1)]
     changes = command("recompute", "--db", "a.db", *day, "--keep-charges", "--format", "json")["changes"]
     assert {"holder": "jobs", "figure": "co2e_g", "before": approx(60), "after": approx(80)} in changes
-    assert [job["facility_energy_j"] / job["energy_j"] for job in jobs(command, "--db", "a.db")] == approx([2, 2, 1.5])
+    assert [job["facility_energy_j"] / job["energy_j"] for job in jobs(command, "--db", "a.db")] == approx([2, 2, 2])
 
     (tmp_path / "config.toml").write_text(small_site.TOML.replace("idle_watts = 100", "idle_watts = 200"))
     assert "energy, kWh" in command("recompute", "--db", "a.db", *DAYS)

@@ -135,7 +135,7 @@ def test_a_closed_statement_outlasts_a_change_of_currency(run, tmp_path):
     (tmp_path / "config.toml").write_text(SETTINGS.replace("EUR", "CHF"))
     assert stated(run) == closed
     shown = run("statement", "--since", "2026-02-01", "--until", "2026-04-01")
-    assert "could not be compared" in " ".join(shown.out.split()) and "EUR and CHF" in shown.err
+    assert "could not be compared" in " ".join(shown.out.split()) and "a change of the currency" in shown.err
     run("statement", "--since", "2026-02-02", "--until", "2026-04-01", status=1)
 
 

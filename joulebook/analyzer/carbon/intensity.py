@@ -158,6 +158,8 @@ def load_intensity(
     stored: Iterable[Point] = (),
     stored_source: str = "",
     stored_basis: str | None = None,
+    *,
+    from_file: tuple[list[Point], str, str] | None = None,
 ) -> Intensity:
     """`stored` is what the provider has delivered. Beside a series, a constant or a country only fills its gaps."""
     if grid := settings.grids.get(settings.cluster):
@@ -175,7 +177,7 @@ def load_intensity(
         # Imported here, because most reports read no series.
         from joulebook.analyzer.carbon.series_file import read_series_file
 
-        points, source, basis = read_series_file(settings, assumptions)
+        points, source, basis = from_file or read_series_file(settings, assumptions)
         return Intensity(filling(basis), source, points)
     if carbon.provider is not None:
         points = list(stored)

@@ -78,6 +78,7 @@ class Settings(Tables, frozen=True, kw_only=True):
     grids: dict[str | None, Grid] = {}  # by `cluster`, from a watcher, in place of [carbon]
     notes: tuple[str, ...] = ()  # for a report, on what came from a watcher
     cluster: str | None = None  # the one of several that `for_cluster` has narrowed them to
+    is_cluster_typed: bool = False  # `--cluster` stands in for the file's own
 
     @property
     def zone(self) -> tzinfo:
@@ -122,7 +123,7 @@ class Settings(Tables, frozen=True, kw_only=True):
         if name is None:
             return self
         self.check_cluster(name)
-        return replace(self, site=replace(self.site, cluster=name))
+        return replace(self, site=replace(self.site, cluster=name), is_cluster_typed=True)
 
     def filtered_to(self, name: str | None) -> "Settings":
         """The same for a filter, which may name a cluster that the settings do not know."""

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 
 from joulebook.books.fairshare import selected
+from joulebook.books.following import refuse_while_reworking
 from joulebook.core.accounts import FAIRSHARE_PATH, ShareList
 from joulebook.web.access import FACTOR_READERS, JOB_READERS, Caller, factor_visibility
 from joulebook.web.bodies import answers, polled_response
@@ -30,6 +31,7 @@ async def list_shares(
     latest = await latest_shares(context)
 
     def answer() -> Response:
+        context.books.database.fetch(refuse_while_reworking)
         found = visible_shares(latest, context, caller, user, account)
         if not jobs or caller.role not in JOB_READERS:
             found = replace(found, shares=[replace(one, jobs=()) for one in found.shares])

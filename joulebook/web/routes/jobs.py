@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from joulebook.analyzer.footprint import Totals
 from joulebook.books.clusters import books_of, cluster_books
+from joulebook.books.following import refuse_while_reworking
 from joulebook.books.reports import period_report, stored_advisor
 from joulebook.core.jobs import JobQuery, Skipped
 from joulebook.core.results import Explanation
@@ -103,6 +104,7 @@ def _page(
 ) -> ReportPage:
     books = context.books
     with books.database.read() as connection:
+        refuse_while_reworking(connection)
         allowed = visibility(caller, connection)
         found, last_id = report_page(connection, query, visible(allowed, jobs), after_row_id, limit)
         advisor, used_s = context.pagings.pop((allowed, query, after_row_id), (None, 0.0))

@@ -13,9 +13,11 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 
 from joulebook.books.books import Books
+from joulebook.books.following import being_reworked
 from joulebook.books.node_status import node_statuses
 from joulebook.core.power import State
 from joulebook.core.wire import NODES_PATH, NodeList
+from joulebook.store.outdated import read_outdated
 from joulebook.store.samples import pending_backlog
 from joulebook.store.timeseries import queue_backlog, read_figures
 from joulebook.watcher.power.signal import has_caps, level_entry, power_signal
@@ -111,8 +113,10 @@ def _database(context: Context) -> Iterator[Metric]:
     database, now_s = context.books.database, time.time()
     with database.read() as connection:
         pending, oldest_ms = pending_backlog(connection)
+        outdated_days = len(read_outdated(connection))
         nodes = node_statuses(connection, now_s, context.books.site.settings.watcher.silent_after_s)
     yield Gauge(f"{_PREFIX}pending_batches", "Batches that are stored and not yet charged.", pending)
+    yield Gauge(f"{_PREFIX}outdated_days", "Days that wait to be worked out with the settings.", outdated_days)
     yield _lag(f"{_PREFIX}charging_lag_seconds", oldest_ms)
     size_bytes, free_bytes = database.usage()
     if size_bytes is not None:
@@ -179,6 +183,8 @@ async def health(context: TheContext) -> Response:
     failure = context.ingest.failure or ("the disk is full" if any(state.disk_full for state in states) else None)
     problems = [f"batches cannot be stored: {failure}"] if failure else []
     problems += [f"the task {state.name} is failing" for state in states if state.failing]
+    if days := context.books.stale_days:
+        problems.append(being_reworked(days).rstrip("."))
     problems += await context.stream_health.problems() if context.stream_health else []
     answer = Health("failing" if failure else "degraded" if problems else "ok", problems)
     return json_response(answer, 503 if failure else 200)

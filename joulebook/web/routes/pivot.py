@@ -9,6 +9,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from joulebook.analyzer.advice.judging import load_rulebook
+from joulebook.books.following import refuse_while_reworking
 from joulebook.books.site import known_subtree
 from joulebook.core.errors import LimitError
 from joulebook.core.settings import Settings
@@ -91,6 +92,7 @@ async def pivot(
                 until=until,
             )
             seen = visibility(caller, connection)
+            refuse_while_reworking(connection)
             try:
                 found = read_pivot(connection, query, seen, books.site.days(connection))
             except LimitError as error:

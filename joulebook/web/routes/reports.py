@@ -8,6 +8,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Response
 from sqlalchemy import Connection
 
+from joulebook.books.following import refuse_while_reworking
 from joulebook.books.reports import build_report
 from joulebook.core.settings import Settings
 from joulebook.reports.mail.records import Period, UserReport, period_at, period_name
@@ -15,7 +16,7 @@ from joulebook.store.dashboard import days_with_jobs
 from joulebook.store.mail import kept_periods, kept_report, kept_users, users_between
 from joulebook.web.access import Caller, visibility
 from joulebook.web.bodies import RefusalError, answers, json_response
-from joulebook.web.context import JobReader, TheContext
+from joulebook.web.context import JobReader, TheBooks, TheContext
 
 router = APIRouter()
 
@@ -56,8 +57,9 @@ TheReports = Annotated[Reports, Depends(_reports)]
 
 
 @router.get("/api/v1/reports", responses=answers(Reports))
-def get_reports(reports: TheReports) -> Response:
+def get_reports(reports: TheReports, books: TheBooks) -> Response:
     """A user's report on one period. It holds all their jobs, so only they and administrators may see it."""
+    books.database.fetch(refuse_while_reworking)
     return json_response(reports)
 
 

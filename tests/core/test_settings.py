@@ -67,6 +67,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
         ),
         ("[carbn]\nintensity = 1", "carbn is not a setting. Did you mean carbon?"),
         ("pue = 1.2", "Did you mean pue under [site]?"),
+        ("[[hardware]]\nmax_watts = 1.200", "max_watts: the point in 1.200 could mark decimals or thousands"),
         ("[site]\npue = 0.5", "site.pue: Expected float >= 1"),
         ("[carbon]\nintensity = nan", "carbon.intensity: nan is not a usable number"),
         ("[[hardware]]\ncores = 'many'", "hardware[0].cores: Expected int, got str"),

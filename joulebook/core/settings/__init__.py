@@ -1,6 +1,7 @@
 """The settings file: how it is found and read. Each module here has a group of its tables."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from datetime import tzinfo
@@ -164,7 +165,7 @@ def names_a_source(carbon: Carbon) -> bool:
 
 def _read_file(path: Path) -> tuple[dict[str, Any], Settings]:
     try:
-        raw = tomllib.loads(_read_text(path))
+        raw = tomllib.loads(_without_doubt(_read_text(path)))
         return raw, settings_from(raw, path)
     except OSError as error:
         raise SettingsError(f"the settings file {path} cannot be read: {error.strerror}") from None
@@ -195,6 +196,19 @@ def _texts(value: object) -> Iterator[str]:
         yield value
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from _texts(inner)
+
+
+def _without_doubt(text: str) -> str:
+    """TOML takes 4.200 for 4.2, but nobody who means that many watts or kilograms writes it so."""
+    if found := re.search(
+        r"(?m)^(?:[^#\n]*[\s{,.])?(\w{0,40}(?:watts|_kg)) *= *([1-9]\d{0,2})\.(\d\d0)(?![\w.])", text
+    ):
+        key, whole, rest = found.groups()
+        raise SettingsError(
+            f"{key}: the point in {whole}.{rest} could mark decimals or thousands. "
+            f"Write {whole}{rest} or {float(f'{whole}.{rest}'):g}."
+        )
+    return text
 
 
 def settings_from(raw: Mapping[str, Any], file: Path | None = None) -> Settings:

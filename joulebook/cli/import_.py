@@ -153,6 +153,7 @@ def _keep_site(books: "Books", listing: Listing, settings: Settings) -> None:
 def _keep_covered(books: "Books", listing: Listing, arguments: Namespace, progress: Progress) -> None:
     """What lies between two files is covered by neither. That matters only where a day may have had no job."""
     from joulebook.books.history import has_lull, keep_followed, listed_spans
+    from joulebook.store.cluster_names import naming_of, present_name
     from joulebook.store.history import without
 
     covered, settings = listed_spans(listing.jobs), books.site.settings
@@ -167,7 +168,8 @@ def _keep_covered(books: "Books", listing: Listing, arguments: Namespace, progre
         covered = {cluster: without(spans, between[cluster]) for cluster, spans in covered.items()}
     with books.locked():
         for cluster, spans in covered.items():
-            books.database.write(partial(keep_followed, site=books.site, cluster=cluster, spans=spans))
+            stored_as = books.database.fetch(present_name, cluster, naming_of(settings))
+            books.database.write(partial(keep_followed, site=books.site, cluster=stored_as, spans=spans))
 
 
 def _counted(jobs: list[Job], progress: Progress) -> Iterator[Job]:

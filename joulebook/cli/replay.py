@@ -199,7 +199,8 @@ def _from_database(
         site = Site(settings)
         jobs = _of_one_cluster(outermost_jobs(stored), arguments, settings)
         clusters = {None, *(job.cluster for job in jobs)}
-        nodes = [node for node in site.hardware(connection) if node.cluster in clusters or clusters == {None}]
+        known = site.hardware_at(connection, max((job.submit_s or 0 for job in jobs), default=0))
+        nodes = [node for node in known if node.cluster in clusters or clusters == {None}]
         return History(Listing(jobs), nodes), site.intensity(connection, assumptions)
 
 

@@ -65,6 +65,11 @@ def under_present_names(
     return [_renamed(job, moved) for job in listed] if moved else listed
 
 
+def present_name(connection: Connection, name: str, naming: Naming) -> str:
+    """The one under which jobs that come with this name are stored."""
+    return _Names(connection, naming).present(name)
+
+
 def join_renamed(connection: Connection, naming: Naming) -> None:
     """Among the jobs that are stored already."""
     names = _Names(connection, naming)

@@ -4,7 +4,6 @@ A correction is kept for each setting of a node's clock, so a batch gets the sam
 its request took. The manager's jobs are the best evidence, then the skew of a fresh batch, then that of a late one.
 """
 
-import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
@@ -15,19 +14,17 @@ from sqlalchemy import Connection
 
 from joulebook.analyzer.attribution.aligning import may_be_one, spelled_alike
 from joulebook.analyzer.attribution.clocks import LEFT_ALONE_MS, MOST_EPOCHS, Move, moved_by_ms, retimed, same_epoch
+from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS
 from joulebook.books.node_samples import NodeExtents
 from joulebook.books.site import Site
 from joulebook.core.errors import InputError
 from joulebook.core.grouping import chunks
 from joulebook.core.samples import Block, in_cluster_named
-from joulebook.core.text import printable
 from joulebook.core.units import HOUR_S
-from joulebook.store import boots, node_days, nodes, samples
+from joulebook.store import boots, ledger, node_days, nodes, samples
 from joulebook.store.boots import BootKey, ClockSetting, Rewrite
 from joulebook.store.nodes import SampledNode
 from joulebook.store.samples import Extent, NodeKey
-
-log = logging.getLogger(__name__)
 
 # The kernel's own limit on how fast a clock may be slewed, and more than any quartz drifts.
 _MOST_DRIFT = 500e-6
@@ -132,6 +129,7 @@ class Corrections:
         self._boots: dict[BootKey, list[ClockSetting]] = {}
         self._rewrites: list[Rewrite] = []
         self._stale: set[tuple[int, int]] = set()
+        self._around: list[tuple[int, int, list[int]]] = []
         self._nodes: list[SampledNode] = []
         self._renamed: dict[NodeKey, tuple[SampledNode, str]] = {}
         self._gone: list[BootKey] = []
@@ -146,6 +144,8 @@ class Corrections:
         for boot in self._gone:
             boots.forget_boot(connection, boot)
         boots.save_rewrites(connection, self._rewrites)
+        for period in self._around:
+            ledger.mark_period_stale(connection, *period)
         boots.mark_slots(connection, self._stale)
         boots.save_aliases(connection, self.aliases)
         nodes.save_sampled_nodes(connection, self._nodes, new_hardware=False)
@@ -239,8 +239,6 @@ class Corrections:
             self._mark(node, before, moved.keys())
             self._mark(node, after, moved.keys())
             self._nodes.append(replace(node, last_sample_ms=max(one.last_ms for one in after)))
-            by_s = sum(move.by_ms for move in boot.moves) / 1000
-            log.info("stored samples of %s are moved by %+.0f s, since its clock was wrong", printable(key[1]), by_s)
 
     def join(self, boot: BootKey, cluster: str) -> None:
         """Moves a boot's samples to the node of that name in another cluster, where those that it has count once."""
@@ -267,6 +265,10 @@ class Corrections:
     def _mark(self, node: SampledNode, extents: Iterable[Extent], changed: Container[tuple[bool, int]]) -> None:
         slots_ms = NodeExtents(one._replace(pending=one.key in changed) for one in extents).changed_slots_ms()
         self._stale.update((node.id, slot_ms // 1000) for slot_ms in slots_ms)
+        if slots_ms:  # A counter is followed across a gap, so the slots around these may lean on them.
+            self._around.append(
+                ((min(slots_ms) - MAX_SPAN_MS) // 1000, (max(slots_ms) + MAX_SPAN_MS) // 1000, [node.id])
+            )
 
     def _rewrite(self, extents: Sequence[Extent], change: Callable[[Block], Block]) -> list[Rewrite]:
         done = []

@@ -81,6 +81,14 @@ class NodeExtents:
         first, last = min(near), max(near)
         previous = self._previous[first]
         first = first if previous is None else previous
+        # A chunk can have holes that later batches fill. Without those, a counter would seem to span a gap.
+        longest = self._previous[last + 1] if last + 1 < len(self.extents) else None
+        while (
+            longest is not None
+            and last + 1 < len(self.extents)
+            and _overlap(self.extents[longest], self.extents[last + 1])
+        ):
+            last += 1
         return SlotExtents(self.extents[first : last + 1], first > 0, last + 1 < len(self.extents))
 
 

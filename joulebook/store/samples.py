@@ -163,8 +163,17 @@ def prepare_compaction(connection: Connection, node: NodeKey, ready: list[Extent
     """Merges the batches of each slot with one another, and with the chunk that it may have already."""
     groups: list[list[Extent]] = []
     by_slot: dict[tuple[str, int], list[list[Extent]]] = {}
-    for extent in ready + chunk_extents(connection, node, min(min(e.first_ms, e.last_ms) for e in ready) - SLOT_MS):
-        candidates = by_slot.setdefault((extent.boot_id, extent.first_ms // SLOT_MS), [])
+    stored = chunk_extents(connection, node, min(min(e.first_ms, e.last_ms) for e in ready) - SLOT_MS)
+    # A chunk whose times were corrected reaches into the next slot, and a repeat from there has to join it.
+    last_ms = max(extent.last_ms for extent in ready)
+    astride = [one for one in stored if one.first_ms // SLOT_MS < one.last_ms // SLOT_MS and one.first_ms <= last_ms]
+    next_slots = {(one.boot_id, one.last_ms // SLOT_MS): one for one in astride}
+    for extent in ready + stored:
+        slot = extent.first_ms // SLOT_MS
+        earlier = None if extent.compacted else next_slots.get((extent.boot_id, slot))
+        if earlier and earlier.first_uptime_ms <= extent.first_uptime_ms <= earlier.last_uptime_ms:
+            slot = earlier.first_ms // SLOT_MS
+        candidates = by_slot.setdefault((extent.boot_id, slot), [])
         group = next((group for group in candidates if same_clock(group[0], extent)), None)
         if group is not None:
             group.append(extent)

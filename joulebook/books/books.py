@@ -13,7 +13,7 @@ from joulebook.books.charging import charge_some
 from joulebook.books.following import Keeper, price_expired_days
 from joulebook.books.job_totals import JOBS_AT_A_TIME, roll_up_days, sum_node_days, summarise_some
 from joulebook.books.ownerless import mend_copies
-from joulebook.books.recharging import thin_days
+from joulebook.books.recharging import thin_days, warn_of_final_days
 from joulebook.books.site import Site
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import JoulebookError
@@ -334,6 +334,8 @@ class Books:
         # The sums can change a calibration, and so the charges.
         if between() or is_charging() or not self.sum_up(between) or is_charging():
             return
+        if charged_s := [day_s for day_s, need in self._reworking.items() if need.charges]:
+            self.database.fetch(warn_of_final_days, self.site, min(charged_s), max(charged_s) + 1)
         self._note_reworked()
         if (spent_s := time.monotonic() - self._reworking_since_s) > _NO_REST_UNDER_S:
             self._rework_due_s = time.monotonic() + min(spent_s, SLOT_S)

@@ -73,6 +73,15 @@ def thin_beside_expired(connection: Connection, site: Site) -> None:
         expiry.save_thinned(connection, [(node_id, one_s, 0, _packed(slots)) for one_s in (day_s, expired_s)])
 
 
+def warn_of_final_days(connection: Connection, site: Site, since_s: int, until_s: int) -> None:
+    if final_s := expiry.final_days_s(connection, since_s, until_s):
+        log.warning(
+            "the sampled nodes' charges from %s to %s stand as they were, since an earlier release let their "
+            "samples expire without keeping a thinned copy. Their PUE, price and carbon data are today's.",
+            *map(site.days(connection).date, (final_s[0], final_s[-1])),
+        )
+
+
 def _thin_day(connection: Connection, site: Site, node: SampledNode, day_s: int) -> bytes:
     stored = ChargedSamples(connection, node.key)
     fleet = site.fleet_with(connection, [node.info], unsaved=False)
@@ -182,7 +191,7 @@ class ExpiredSlots:
             (mark is not None and mark == other, holder == row_id and (mark is None) == (other is None))
             for holder, other in among
         ]
-        best = max(likeness, default=())
+        best = max(likeness, default=(False, False))
         return likeness.index(best) if any(best) else None
 
 

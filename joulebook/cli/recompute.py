@@ -1,6 +1,5 @@
 """`joulebook recompute`: brings the books up to the settings, and works out a stored period again."""
 
-import logging
 import time
 from argparse import ArgumentParser, Namespace
 from functools import partial
@@ -14,8 +13,6 @@ from joulebook.core.errors import JoulebookError
 from joulebook.core.grouping import gathered
 from joulebook.core.settings import Settings
 from joulebook.core.units import DAY_S, J_PER_KWH
-
-log = logging.getLogger(__name__)
 
 # By each figure's name for programs: its field, its name and unit in the table, and the field's units in one of those.
 _FIGURES = {
@@ -43,9 +40,9 @@ def run(arguments: Namespace, settings: Settings) -> None:
         from joulebook.books.books import Books
         from joulebook.books.following import require_current
         from joulebook.books.listed_jobs import mend_jobs
+        from joulebook.books.recharging import warn_of_final_days
         from joulebook.store import outdated
         from joulebook.store.dashboard import read_overview
-        from joulebook.store.expiry import final_days_s
         from joulebook.store.schema.jobs import OPEN_END_S
 
         books, has_period = Books(database, settings), period_s != (None, None)
@@ -69,14 +66,8 @@ def run(arguments: Namespace, settings: Settings) -> None:
         require_current(database, settings)
         first_day_s = database.fetch(books.site.days).start_s(since_s)
         new = database.fetch(read_overview, first_day_s, until_s).by_holder
-        if not arguments.keep_charges and (final_s := database.fetch(final_days_s, first_day_s, int(until_s))):
-            first, last = map(database.fetch(books.site.days).date, (final_s[0], final_s[-1]))
-            log.warning(
-                "the sampled nodes' charges from %s to %s stand as they were, since an earlier release let their "
-                "samples expire without keeping a thinned copy. Their PUE, price and carbon data are today's.",
-                first,
-                last,
-            )
+        if not arguments.keep_charges:
+            database.fetch(warn_of_final_days, books.site, first_day_s, int(until_s))
         database.write(outdated.forget_figures_before)
     # By their middles, since the days may have been cut anew.
     days = [one for one in before if first_day_s <= one[1] + DAY_S // 2 < until_s + DAY_S // 2]

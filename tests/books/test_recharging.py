@@ -14,6 +14,7 @@ from tests.books.test_books import troubled_node
 from tests.support.simulated_node import START_S, Work, counter, every, power, sampled
 from tests.support.stored import ledger_of, report_of, rows_of
 from tests.support.varied_nodes import KINDS, varied_node
+from tests.support.waiting import wait_for
 
 DAY = 86_400
 WRONG = {"idle_watts": 60, "max_watts": 700, "gpu_idle_watts": 20, "gpu_max_watts": 400}
@@ -174,6 +175,19 @@ def test_recompute_names_the_days_that_an_earlier_release_left_no_samples_of(sit
     books.database.write(lambda connection: connection.execute(thinned_samples.delete()))
     done = joulebook(*words)
     assert (done.returncode, "from 2026-03-02 to 2026-03-02 stand as they were" in done.stderr) == (0, True)
+
+
+@pytest.mark.slow
+def test_a_watcher_corrects_expired_days_by_itself_and_names_those_that_it_cannot(site, caplog):
+    jobs = [Work("1", 2, 2), Work("2", 2, 0)]
+    blocks = [one for at in (0, 5 * DAY) for one in sampled(every(10, at + 100, at), [power("node", 400)], jobs)]
+    imported(site("old", {"idle_watts": 100}, day=6), blocks)
+    first_day = thinned_samples.delete().where(thinned_samples.c.day_s < START_S)
+    aged(site, "old", {"idle_watts": 100}).database.write(lambda connection: connection.execute(first_day))
+    books = site("old", {"idle_watts": 200}, day=40)
+    books.follow_settings()
+    wait_for(lambda: books.keep() or "from 2026-03-02 to 2026-03-02 stand as they were" in caplog.text)
+    assert {row.job.id: row.energy.total_j for row in report_of(books).jobs}["2"] == 50 * 100 + 100 * 100
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ _CPUS = whole_number("a whole number", 1, 1_000_000)
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- CMD..."
     parser.add_argument(
-        "--cpus", type=_CPUS, metavar="N", help="the CPUs that it holds (default: its job's, else all it may run on)"
+        "--cpus", type=_CPUS, metavar="N", help="the CPUs that it holds (default: its job's, else those it uses)"
     )
     parser.add_argument(
         "--interval",
@@ -100,6 +100,10 @@ def _for_this_run(settings: Settings, arguments: Namespace, allocation: Allocati
     _override(rules, "time-limit-overestimate", enabled=False)
     # The name is the command's own, and `bash script.sh` is no session.
     _override(rules, "interactive-idle", names=[])
+    if allocation.cpus is None:  # It holds just what it uses, which is neither too many CPUs nor too few.
+        _override(rules, "cpu-underuse", enabled=False)
+        _override(rules, "low-concurrency", enabled=False)
+        _override(rules, "gpu-starved", min_cpu_use=1.0)
     site = replace(settings.site, cluster=settings.site.cluster or allocation.cluster)
     return replace(settings, collector=collector, site=site, rules=rules).for_cluster(site.cluster)
 
@@ -128,6 +132,8 @@ def _report(words: Sequence[str], allocation: Allocation, watch: Watch, status: 
         nodes=[watch.sampler.node],
         flags=partial(_flags, allocation, settings),
     )
+    if allocation.cpus is None and launcher is None:
+        report = replace(report, jobs=[_without_idle_cpus(job) for job in report.jobs])
     return report if allocation.is_reserved else replace(report, jobs=[_without_request(job) for job in report.jobs])
 
 
@@ -146,6 +152,12 @@ def _without_request(report: JobReport) -> JobReport:
     """Where nothing was asked for, there is no smaller request to make, and none would save anything."""
     findings = tuple(replace(finding, saving_j=None) for finding in report.findings)
     return replace(report, findings=findings, suggestion=None)
+
+
+def _without_idle_cpus(report: JobReport) -> JobReport:
+    """It is booked with its mean use throughout, and its quieter moments are no waste."""
+    energy = report.energy and replace(report.energy, wasted_j=report.energy.wasted_gpu_j or 0.0)
+    return replace(report, energy=energy, cpu_efficiency=1.0)
 
 
 def _leave_when_asked(status: int) -> None:

@@ -78,8 +78,36 @@ def test_cpus_can_be_declared_beyond_the_machine(measured):
 
 def test_with_no_reservation_there_is_no_request_to_cut(measured):
     job = measured(["sleep", "0.2"])
-    assert (job["cpus"], job["memory_bytes"]) == (len(os.sched_getaffinity(0)), None)
-    assert not (job["suggestion"] or {}).get("cpus")
+    assert (job["memory_bytes"], job["suggestion"]["cpus"], job["findings"]) == (None, None, [])
+    assert job["energy_j"] < 5 * job["elapsed_s"], "one core's baseline is 25 W"
+
+
+@pytest.mark.slow
+def test_with_no_reservation_it_pays_for_the_cpu_time_that_it_used(measured):
+    job = measured(f"{burner(0.5)}; sleep 1")
+    assert job["energy_j"] == pytest.approx(100 * job["cpu_time_s"], rel=0.1)
+    assert job["wasted_energy_j"] == 0
+    assert not rules(job)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("child", "megabytes"),
+    [
+        ("pass", 100),
+        ("data[::4096] = bytes(len(data[::4096]))", 400),
+        ("own = mmap.mmap(-1, 10**8); own.write(data)", 400),
+    ],
+)
+def test_pages_that_forks_share_count_once_and_their_own_count_each(measured, child, megabytes):
+    code = (
+        "import mmap, os, time\ndata = bytearray(b'x') * 10**8\nready, tell = os.pipe()\nhold, free = os.pipe()\n"
+        f"for _ in range(3):\n  if not os.fork():\n    {child}; os.write(tell, b'1'); os.read(hold, 1); os._exit(0)\n"
+        "for _ in range(3): os.read(ready, 1)\n"
+        "time.sleep(0.6); os.write(free, b'111')\nfor _ in range(3): os.wait()"
+    )
+    peak_bytes = measured([sys.executable, "-Sc", code], "--interval", "0.1")["peak_memory_bytes"]
+    assert megabytes <= peak_bytes / 1e6 <= megabytes * 1.1 + 20
 
 
 @pytest.mark.slow

@@ -12,10 +12,10 @@ from joulebook.collector.jobs.cgroup_jobs import CgroupJobs, find_tops
 from joulebook.collector.jobs.cgroups import cgroup_root, subfolders
 from joulebook.collector.jobs.conventions import Convention, Founded, conventions
 from joulebook.collector.jobs.hyperqueue import uptime_ms
+from joulebook.collector.jobs.memory import Allowance, GroupMemory, added_memory
 from joulebook.collector.jobs.process_stat import (
     Counts,
     ProcessStat,
-    added_memory,
     read_memory,
     read_stat,
     read_uid,
@@ -34,6 +34,7 @@ class ProcessJobs:
         self._only_job = only_job
         self._jobs: dict[str, _Job] = {}
         self._since_ms = uptime_ms(self._proc_root)
+        self._allowance = Allowance()
 
     def read(self, gpus: Sequence[GpuDevice]) -> list[JobReading]:
         processes = self._processes()
@@ -45,7 +46,8 @@ class ProcessJobs:
             if self._only_job in (None, founded.job):
                 daemons[founded.job][founded.step].append(processes[pid])
         self._jobs = {
-            job_id: self._jobs.get(job_id) or _Job(job_id, self._proc_root, self._since_ms) for job_id in daemons
+            job_id: self._jobs.get(job_id) or _Job(job_id, self._proc_root, self._since_ms, self._allowance)
+            for job_id in daemons
         }
         return [job.read(daemons[job_id], processes, children, gpus) for job_id, job in self._jobs.items()]
 
@@ -85,7 +87,8 @@ class ProcessJobs:
 
 
 class _Step:
-    def __init__(self, processes: StepProcesses) -> None:
+    def __init__(self, processes: StepProcesses, memory: GroupMemory) -> None:
+        self.memory = memory
         self.processes = processes
         self.members: dict[int, ProcessStat] = {}
         self.counts = Counts()
@@ -113,8 +116,9 @@ class _Step:
 
 
 class _Job:
-    def __init__(self, job_id: str, proc_root: str, since_ms: int) -> None:
+    def __init__(self, job_id: str, proc_root: str, since_ms: int, allowance: Allowance) -> None:
         self._id = job_id
+        self._allowance = allowance
         self._proc_root = proc_root
         self._steps: dict[tuple[str, int], _Step] = {}
         self._processes = JobProcesses(proc_root, since_ms)
@@ -132,11 +136,14 @@ class _Job:
         readings, memories = [], []
         for step_id, roots in sorted(daemons.items()):
             key = step_id, min(root.started_ms for root in roots)
-            step = before.pop(key, None) or _Step(StepProcesses(self._proc_root, is_extern=step_id == "extern"))
+            step = before.pop(key, None) or _Step(
+                StepProcesses(self._proc_root, is_extern=step_id == "extern"),
+                GroupMemory(self._proc_root, self._allowance),
+            )
             self._steps[key] = step
             step.follow(roots, processes, children)
             tasks = [process for process in step.members.values() if process not in roots]
-            memory = added_memory([read_memory(self._proc_root, task) for task in tasks])
+            memory = step.memory.of([(task, read_memory(self._proc_root, task)) for task in tasks])
             memories.append(memory)
             step.peak_bytes = max(step.peak_bytes, memory.resident_bytes)
             is_frozen = bool(tasks) and all(task.state == b"T" for task in tasks)

@@ -11,7 +11,6 @@ from msgspec.structs import astuple
 from joulebook.collector.machine import PAGE_BYTES, TICKS_PER_S, read_bytes
 from joulebook.core.samples import Usage
 from joulebook.core.text import printable
-from joulebook.core.units import highest
 
 _MEMORY = re.compile(rb"\n(VmHWM|RssAnon|RssFile|RssShmem):\s*(\d+)")  # Its first line is the name.
 _UID = re.compile(rb"^Uid:\s+(\d+)", re.MULTILINE)
@@ -19,6 +18,7 @@ _READ_BYTES = re.compile(rb"\nread_bytes: (\d+)")
 _WRITTEN_BYTES = re.compile(rb"\nwrite_bytes: (\d+)")
 _ENVIRONMENT_BYTES = 2**20
 _SIGCHLD_BIT = 1 << signal.SIGCHLD - 1
+_FORKED_BIT = 0x40  # the kernel's PF_FORKNOEXEC
 
 Traffic = tuple[int | None, int | None]  # bytes read and written
 
@@ -63,6 +63,7 @@ class ProcessStat(Struct, frozen=True, gc=False):
     discards_children: bool = False  # It ignores SIGCHLD, so their counts never become its own.
     started_ms: int = 0  # since boot
     resident_pages: int = 0
+    is_fork: bool = False  # It still runs its parent's program.
 
     @property
     def key(self) -> tuple[int, int]:
@@ -93,6 +94,7 @@ def read_stat(proc_root: str, pid: int) -> ProcessStat | None:
             discards_children=len(fields) > 33 and int(fields[33]) & _SIGCHLD_BIT != 0,
             started_ms=int(fields[22]) * 1000 // TICKS_PER_S,
             resident_pages=int(fields[24]),
+            is_fork=int(fields[9]) & _FORKED_BIT != 0,
         )
     except (ValueError, IndexError):
         return None
@@ -132,15 +134,6 @@ def traffic_in(text: bytes) -> Traffic:
     """The sums over one /proc/PID/io, or several."""
     read = _READ_BYTES.findall(text)
     return (sum(map(int, read)), sum(map(int, _WRITTEN_BYTES.findall(text)))) if read else (None, None)
-
-
-def added_memory(parts: list[Memory]) -> Memory:
-    # Processes map the same shared pages, so a sum would count those many times. The largest is a lower bound.
-    return Memory(
-        sum(part.resident_bytes for part in parts),
-        highest(part.shared_bytes for part in parts),
-        highest(part.file_bytes for part in parts),
-    )
 
 
 def usage_of(counts: Counts, memory: Memory, peak_bytes: int, traffic: Traffic, frozen: int | None = None) -> Usage:

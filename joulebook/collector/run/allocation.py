@@ -1,4 +1,4 @@
-"""What the command holds: its part of a job of Slurm's, Flux's or OAR's, or the CPUs that it may run on."""
+"""What the command holds: its part of a job of Slurm's, Flux's or OAR's, or nothing."""
 
 import os
 import re
@@ -21,10 +21,10 @@ _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class Allocation(Job, frozen=True, kw_only=True):
-    """The job on this node, as it is known before the command runs."""
+    """The job on this node, as it is known before the command runs. With no `cpus`, it holds what it uses."""
 
     raw_id: str
-    cpus: int
+    cpus: int | None
     user: str = field(default_factory=lambda: user_name(os.getuid()))
     is_reserved: bool = True  # False where nobody set the CPUs aside for it
     manager: str = "none"
@@ -59,7 +59,7 @@ def _in_flux(environment: Mapping[str, str], declared_cpus: int | None) -> Alloc
         id=job_id,
         raw_id=job_id,
         # The tasks on a node share its cores, unless they are bound one by one.
-        cpus=declared_cpus or (_usable_cpus() if ranks <= (nodes or 1) else 1),
+        cpus=declared_cpus or (usable_cpus() if ranks <= (nodes or 1) else 1),
         manager="flux",
         job_nodes=nodes or 1,
         ranks=ranks,
@@ -76,11 +76,11 @@ def _in_oar(environment: Mapping[str, str], declared_cpus: int | None) -> Alloca
     node = next((host for host in hosts if host.partition(".")[0] == host_name()), hosts[0] if hosts else None)
     ranks = max(_number(environment, name) or 1 for name in _MPI_SIZES)
     # A cpuset counts hardware threads, as the samples do.
-    is_confined = node is None or _usable_cpus() < (os.cpu_count() or 1)
+    is_confined = node is None or usable_cpus() < (os.cpu_count() or 1)
     return Allocation(
         id=str(job_id),
         raw_id=str(job_id),
-        cpus=declared_cpus or (1 if ranks > 1 else _usable_cpus() if is_confined else hosts.count(node or "")),
+        cpus=declared_cpus or (1 if ranks > 1 else usable_cpus() if is_confined else hosts.count(node or "")),
         manager="oar",
         account=_text(environment, "OAR_PROJECT_NAME"),
         name=_text(environment, "OAR_JOB_NAME"),
@@ -99,12 +99,12 @@ def _in_slurm_or_none(environment: Mapping[str, str], declared_cpus: int | None,
         return Allocation(
             id=str(pid),
             raw_id=str(pid),
-            cpus=declared_cpus or (1 if ranks > 1 else _usable_cpus()),
+            cpus=declared_cpus or (1 if ranks > 1 else None),
             is_reserved=declared_cpus is not None,
             job_nodes=job_nodes,
             ranks=ranks,
         )
-    node_cpus = _number(environment, "SLURM_CPUS_ON_NODE") or _usable_cpus()
+    node_cpus = _number(environment, "SLURM_CPUS_ON_NODE") or usable_cpus()
     array_id, task = environment.get("SLURM_ARRAY_JOB_ID"), environment.get("SLURM_ARRAY_TASK_ID")
     # The node's memory and GPUs belong to all the ranks together.
     is_alone = ranks == 1
@@ -143,7 +143,7 @@ def _number(environment: Mapping[str, str], name: str) -> int | None:
     return (int(text) or None) if re.fullmatch(r"[0-9]{1,12}", text) else None
 
 
-def _usable_cpus() -> int:
+def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

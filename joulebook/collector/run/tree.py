@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from joulebook.collector.jobs.gpus import GpuHolder
 from joulebook.collector.jobs.hyperqueue import WORKER_PROGRAM, HyperQueueTasks
+from joulebook.collector.jobs.memory import Allowance, GroupMemory, added_memory
 from joulebook.collector.jobs.process_stat import (
     Counts,
     Memory,
     ProcessStat,
-    added_memory,
     read_memory,
     read_stat,
     traffic_in,
@@ -120,6 +120,7 @@ class CommandTree:
         self.gpus: float = allocation.gpus or 0  # a slice is a fraction
         self._gpu_holder = GpuHolder()
         self._tasks = HyperQueueTasks("/proc", 0)
+        self._memory = GroupMemory("/proc", Allowance())
         self._allocation = allocation
         self._helper_pid = helper_pid
         # A shell that became this process by exec may have left it children.
@@ -176,7 +177,7 @@ class CommandTree:
             processes, memories = [process for process, _ in found], [memory for _, memory in found]
             self._count_discarded(processes)
             self.counts = self._ended.plus(process.counts for process in processes).at_least(self.counts)
-            memory = added_memory([_NO_MEMORY, *memories])
+            memory = added_memory([_NO_MEMORY, self._memory.of(found)])
             in_all_bytes = memory.resident_bytes + (memory.shared_bytes or 0) + (memory.file_bytes or 0)
             self.peak_memory_bytes = max(self.peak_memory_bytes, in_all_bytes, *(one.peak_bytes for one in memories))
         names = {process.name for process in processes}

@@ -1,5 +1,6 @@
 """Runs the command while it is sampled, and turns that into a job record and blocks of samples."""
 
+import math
 import os
 import signal
 import threading
@@ -161,6 +162,7 @@ def job_record(words: Sequence[str], allocation: Allocation, watch: Watch, statu
         elapsed_s=_elapsed_s(watch),
         node_list=watch.sampler.node.name,
         nodes=1,
+        cpus=allocation.cpus or (_used_cpus(watch) if launcher is None else 1),
         request=Request(tasks=allocation.tasks or 1),
         gpus=tree.gpus,
         programs=tree.programs,
@@ -187,6 +189,11 @@ def blocks(watch: Watch, launcher: str | None) -> Iterator[Block]:
         yield block
 
 
+def _used_cpus(watch: Watch) -> float:
+    """The mean, rounded up to a hundredth."""
+    return max(math.ceil(watch.tree.counts.cpu_ms / 10 / (_elapsed_s(watch) or 1)), 1) / 100
+
+
 def _elapsed_s(watch: Watch) -> float:
     return (watch.last.uptime_ms - watch.first.uptime_ms) / 1000
 
@@ -202,12 +209,12 @@ def _notes(allocation: Allocation, watch: Watch, launcher: str | None) -> Iterat
         yield f"This is one of {allocation.ranks} tasks. The others cannot be seen from it and are not included."
     elif allocation.job_nodes > 1:
         yield f"The job has {allocation.job_nodes} nodes. The others cannot be seen from this one and are not included."
-    if not allocation.is_reserved and allocation.ranks == 1:
+    if allocation.cpus is None:
         yield (
-            f"No job reserves CPUs here, so the command is taken to hold all {allocation.cpus} that it may run on. "
-            "On a shared machine, give its part with --cpus."
+            "No job reserves CPUs here, so the command pays only for those that it used. "
+            "If some are set aside for it, give their number with --cpus."
         )
-    if watch.tree.counts.cpu_ms / 1000 > _OVERUSE * allocation.cpus * _elapsed_s(watch):
+    elif watch.tree.counts.cpu_ms / 1000 > _OVERUSE * allocation.cpus * _elapsed_s(watch):
         yield f"The command used more CPUs than the {allocation.cpus} that it is taken to hold. Raise --cpus."
     for state in watch.sampler.sensor_states():
         if state.name in _USERS_SENSORS and not state.working and state.remedy:

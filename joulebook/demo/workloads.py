@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from joulebook.collector.run.allocation import Allocation, find_allocation
+from joulebook.collector.run.allocation import Allocation, find_allocation, usable_cpus
 from joulebook.collector.run.tree import CommandTree
 from joulebook.collector.sensors.protocol import GpuDevice
 from joulebook.core.jobs import Job
@@ -34,7 +34,7 @@ class _Running(NamedTuple):
 
 
 def workloads() -> list[Workload]:
-    several = min(find_allocation({}, None, 0).cpus, 8)
+    several = min(usable_cpus(), 8)
     return [Workload("busy", 1, _SPIN), Workload("sleeping", 1, _SLEEP), Workload("serial", several, _SPIN)]
 
 

@@ -29,7 +29,6 @@ SPRING = datetime(2026, 3, 29, 1, tzinfo=UTC).timestamp()  # Europe's clocks go 
 AUTUMN = datetime(2025, 10, 26, 1, tzinfo=UTC).timestamp()
 MARCH = datetime(2026, 3, 1, tzinfo=UTC).timestamp()
 COLUMNS = "JobID|User|Account|State|Submit|Start|End|Elapsed|Timelimit|NodeList|AllocCPUS|TotalCPU|ConsumedEnergyRaw"
-EVER = ["--since", "2025-01-01", "--until", "2027-01-01"]
 
 
 def site(zone="UTC", cluster=None, more=""):
@@ -177,6 +176,7 @@ def test_a_job_that_had_not_ended_is_found_again_in_another_zone(earlier, zones,
         assert seen(run, *files) == stored(run, *files) == seen(run, dump("truth.txt", [job(1)]))
 
 
+@pytest.mark.slow
 def test_a_waiting_range_gives_way_to_its_tasks(run):
     tasks = [job(f"5_{task}") for task in range(4)]
     files = [
@@ -218,6 +218,7 @@ def test_a_shifted_minority_is_refused(run):
     assert "job 20 1 h earlier" in run.err
 
 
+@pytest.mark.slow
 def test_the_repeated_hour_moves_no_other_job(run):
     site("Europe/Berlin")
     truth = [job(1, AUTUMN + 600, 300), job(2, AUTUMN + DAY)]
@@ -276,6 +277,7 @@ def test_a_renamed_cluster_keeps_its_jobs_together(old, new, name, run):
     run("audit", "--db", "a.db")
 
 
+@pytest.mark.slow
 def test_a_rename_takes_budgets_along_and_leaves_closed_statements(run):
     period = ["--since", "2026-01-01", "--until", "2026-02-01", "--db", "a.db"]
     site(cluster="lab")
@@ -323,6 +325,7 @@ def test_a_piece_from_while_it_ran_gives_the_start(run):
         assert seen(run, *order) == stored(run, *order) == seen(run, dump("whole.txt", [whole]))
 
 
+@pytest.mark.slow
 def test_a_runaway_job_counts_up_to_its_limit(run):
     lost = job(1, Timelimit=H)
     right = seen(run, dump("hour.txt", [running(lost, H)]))
@@ -363,7 +366,7 @@ def test_audit_names_stored_doubles_and_recompute_merges_them(zone, cluster, run
     assert run("audit", "--db", "a.db", "--format", "json", status=1)["job_faults"] == 6
     assert "job 7 of 2026-01-12" in run.err and "stored twice" in run.err and "joulebook recompute" in run.err
     run("audit", "--db", "a.db", "--since", "2026-02-01")
-    run("recompute", *EVER, "--db", "a.db")
+    run("recompute", "--db", "a.db")
     run("audit", "--db", "a.db")
     assert seen(run, "--db", "a.db", "--cluster", cluster) == seen(run, "b.txt")
 
@@ -380,7 +383,7 @@ def test_recompute_stops_a_runaway_that_was_stored_whole(run):
     name = dump("a.txt", [running(job(1, Timelimit=H), 200 * DAY)])
     as_released(name, change=lambda one: replace(one, elapsed_s=200 * DAY, notes=(note,)))
     run("audit", "--db", "a.db", status=1)
-    run("recompute", *EVER, "--db", "a.db")
+    run("recompute", "--db", "a.db")
     run("audit", "--db", "a.db")
     assert seen(run, "--db", "a.db") == seen(run, name)
 
@@ -393,6 +396,7 @@ def energies_j(run):
     return sorted((one["id"], round(one["energy_j"], -3)) for one in found)
 
 
+@pytest.mark.slow
 def test_corrected_and_renamed_jobs_get_their_samples(run):
     Path("config.toml").write_text(small_site.TOML)
     run("import", dump("wrong.txt", SAMPLED, "Europe/Berlin"), recording(), "--cluster", "lab", "--db", "a.db")
@@ -401,6 +405,7 @@ def test_corrected_and_renamed_jobs_get_their_samples(run):
     assert energies_j(run) == sorted(small_site.ENERGIES_J.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expired", [False, True])
 def test_merged_doubles_keep_their_charges(expired, run):
     Path("config.toml").write_text(small_site.TOML)
@@ -415,6 +420,7 @@ def test_merged_doubles_keep_their_charges(expired, run):
     assert energies_j(run) == sorted(small_site.ENERGIES_J.items())
 
 
+@pytest.mark.slow
 def test_a_runaway_job_counts_up_to_its_last_sample(run):
     Path("config.toml").write_text(small_site.TOML)
     files = dump("a.txt", [running(one | {"Timelimit": 60}, 200 * DAY) for one in SAMPLED]), recording()

@@ -18,7 +18,7 @@ from joulebook.core.jobs import RUNAWAY, Job, JobQuery
 from joulebook.store import cluster_names, job_places, jobs, nesting, node_days, sql
 from joulebook.store.job_copies import read_copies
 
-_MEND = "`joulebook recompute` with --since and --until around them mends these, and all others of their kind."
+_MEND = "To mend these, run: joulebook recompute"
 _CROWDED = (
     "Check the size of those nodes in [[hardware]]. If it is right, a listing was read in the wrong time zone: "
     "import it again with --timezone."

@@ -107,13 +107,10 @@ def test_a_node_draws_idle_power_while_it_is_listed(manager):
 def test_a_renamed_cluster_draws_its_idle_power_once(manager, config, name, named):
     def rename(to):
         manager.name = to
-        if named and to:
-            config.write_text(f'{SETTINGS}[[clusters]]\nname = "{to}"\n')
-            manager.books = Books(manager.books.database, load_settings(config))
-            manager.books.site = manager.books.site.of(to)
-        else:
-            config.write_text(SETTINGS)
-            manager.books = Books(manager.books.database, load_settings(config))
+        config.write_text(SETTINGS + f'[[clusters]]\nname = "{to}"\n' * bool(named and to))
+        manager.books = Books(manager.books.database, load_settings(config))
+        manager.books.follow_settings()  # as a watcher does when it starts
+        manager.books.site = manager.books.site.of(to)
 
     rename("lab")
     manager.follow(0)

@@ -176,7 +176,8 @@ def test_a_job_without_times_follows_too(database):
     assert [row.facility_energy_j / row.energy.total_j for row in report_of(books).jobs] == approx([2])
 
 
-def test_a_carbon_file_counts_by_its_content(database, tmp_path):
+def test_a_carbon_file_counts_by_its_content(database, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("joulebook"), "propagate", True)
     path, hours = tmp_path / "grid.csv", [100] * 72
     own = settings(carbon=series(path, *hours))
     watcher = listed(database(), own)
@@ -192,6 +193,8 @@ def test_a_carbon_file_counts_by_its_content(database, tmp_path):
     assert by_day(watcher) == alike(by_day(listed(database(), own)))
     path.unlink()
     require_current(watcher.database, own)
+    watcher.keep()
+    assert "grid.csv cannot be read" in caplog.text
 
 
 def test_a_setting_that_nothing_knows_of_has_every_day_charged_again(database, monkeypatch):

@@ -8,6 +8,8 @@ from pytest import approx
 
 import joulebook
 from joulebook.books.books import Books
+from joulebook.store import outdated
+from joulebook.store.database import Database
 from tests.cli.test_import import command, listing, row  # noqa: F401
 from tests.support import small_site
 from tests.support.waiting import wait_for
@@ -132,3 +134,13 @@ def test_a_watcher_follows_by_itself(run, tmp_path):
         wait_for(lambda: "the books follow the settings" in watcher.log, lambda: watcher.log)
         assert "after a change of the PUE" in watcher.log
         assert pues(run, "--config", watcher.config) == approx([2, 2])
+
+        # With the lock held, the watcher cannot work this day off.
+        with Database(watcher.db) as database, database.exclusively("books"):
+            database.write(lambda one: outdated.add_outdated(one, [(0, outdated.Need())]))
+            run("report", *watcher.flags(), status=1)
+            assert "being worked out again" in run.err
+            for route in ("pivot", "budgets", "fairshare", "reports"):
+                assert watcher.get(f"/api/v1/{route}").status_code == 503
+            assert "These figures are out of date" in watcher.get("/").text
+        wait_for(lambda: watcher.get("/api/v1/jobs").status_code == 200, lambda: watcher.log)

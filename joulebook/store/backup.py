@@ -6,7 +6,6 @@ A backup is an SQLite file, whichever engine it was taken from.
 import hashlib
 import math
 import os
-import shlex
 import sqlite3
 import threading
 import time
@@ -48,7 +47,7 @@ def back_up(location: str | Path, target: Path, password: str | None = None) -> 
     target, started_s = Path(os.path.realpath(target)), time.time()
     if is_postgresql(str(location)):
         with closing(open_backend(str(location), False, password)) as server, server.reading() as connection:
-            _check_server(connection, server.name, target)
+            _begin_view(connection, server.name)
             with backup_draft(target) as draft:
                 write_copy(connection, server.name, draft)
                 _date(draft, started_s)
@@ -86,26 +85,18 @@ def refuse_a_backup(connection: Connection, name: str) -> None:
         )
 
 
-def _check_server(connection: Connection, name: str, target: Path) -> None:
-    version = migrations.stored_version(connection, name)
-    if version is None:
+def _begin_view(connection: Connection, name: str) -> None:
+    if migrations.stored_version(connection, name) is None:
         raise StoreError(f"{name} is empty, so there is nothing to back up.")
-    if version != migrations.VERSION:
-        raise UsageError(
-            f"{name} is of an older format, which only PostgreSQL's own tool copies as the older release needs it:\n"
-            f"  pg_dump --format=custom --file={shlex.quote(str(target))} {shlex.quote(name)}"
-        )
     connection.rollback()  # The partitions must be locked before the view begins.
     connection.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
     keep_partitions(connection)
 
 
 def write_copy(source: Connection, name: str, draft: Path) -> None:
-    """Of a PostgreSQL database in today's format."""
+    """Of a PostgreSQL database, in the format that it has."""
     with draft_writer(draft) as copy:
-        migrations.upgrade(copy, str(draft))
-        copy.execute(link_secret.delete())
-        for table in all_tables().sorted_tables:
+        for table in migrations.create_as_in(source, copy):
             with source.execute(select(table).execution_options(yield_per=_ROWS_AT_A_TIME)) as rows:
                 insert_tuples(copy, table, table.c.keys(), rows)
     with closing(sqlite3.connect(draft)) as written:

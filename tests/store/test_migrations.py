@@ -7,13 +7,16 @@ import psycopg
 import pytest
 from alembic.script import ScriptDirectory
 
+from joulebook.books.audit import audit_database
 from joulebook.core.errors import JoulebookError
 from joulebook.store import migrations
-from joulebook.store.backup import move_site
+from joulebook.store.backup import back_up, move_site
 from joulebook.store.database import Database
+from joulebook.store.restore import restore
 from joulebook.store.schema import all_tables
 from tests.store.formats import site
 from tests.store.formats.make import stored_path
+from tests.store.test_restore import DUE
 
 pytestmark = pytest.mark.sqlite_only  # They choose their engine themselves.
 
@@ -113,6 +116,24 @@ def test_every_table_moves_to_postgresql(tmp_path, postgres_url):
     with Database(postgres_url) as target:
         move_site(Sqlite(tmp_path).restore(migrations.VERSION), target)
         site.check(target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_backup_of_postgresql_is_the_file_that_its_release_would_have(version, postgres, tmp_path):
+    server, file, copy = Postgresql(postgres, None), Sqlite(tmp_path), tmp_path / "copy.db"
+    back_up(server.restore(version), copy)
+    file.restore(version)
+    assert schema(file, copy) == schema(file)
+    kinds = "SELECT name, wr FROM pragma_table_list"
+    assert set(file.rows(kinds, copy)) == set(file.rows(kinds))
+    assert server.rows("SELECT * FROM alembic_version") == file.rows("SELECT * FROM alembic_version", copy)
+    restore(copy, server.location, None, None, DUE)
+    with Database(server.location) as database:
+        for table in ("jobs", "chunks", "charges", "rollups", "facility_readings"):
+            query = f"SELECT count(*) FROM {table}"
+            assert server.rows(query) == file.rows(query) != [(0,)]
+        assert audit_database(database, site.SETTINGS).balanced
 
 
 def test_a_later_revision_upgrades_a_stored_database(engine, tmp_path, monkeypatch):

@@ -26,6 +26,24 @@ def stored_version(connection: Connection, name: str) -> str | None:
     return version
 
 
+def create_as_in(source: Connection, target: Connection) -> list[Table]:
+    """The source's tables, empty and in its format. They are today's, less what later revisions have added."""
+    today = {table.name: table for table in (*all_tables().sorted_tables, _versions)}
+    made = MetaData()
+    for (_, name), found in inspect(source).get_multi_columns(filter_names=list(today)).items():
+        names, model = {column["name"] for column in found}, today[name]
+        columns = (
+            Column(own.name, own.type, primary_key=own.primary_key, nullable=own.nullable)
+            for own in model.c
+            if own.name in names
+        )
+        Table(name, made, *columns, **model.dialect_kwargs).create(target)
+        for index in model.indexes:
+            if names.issuperset(column.name for column in index.columns):
+                index.create(target)
+    return made.sorted_tables
+
+
 def upgrade(connection: Connection, name: str) -> None:
     version = stored_version(connection, name)  # Another process may have been quicker.
     if version is None:

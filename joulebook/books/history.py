@@ -1,6 +1,6 @@
 """Dates what is learned of the site, and marks what that outdates."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from sqlalchemy import Connection
@@ -12,6 +12,7 @@ from joulebook.core.hostlist import expand_hosts
 from joulebook.core.jobs import Job
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.units import DAY_S, HOUR_S
+from joulebook.core.zones import Days
 from joulebook.store import accounts, history, job_places, jobs, nodes, power, rollups, summaries
 from joulebook.store.history import Span
 from joulebook.store.schema.jobs import OPEN_END_S
@@ -93,6 +94,16 @@ def mark_stale(connection: Connection, site: Site, spans: Sequence[Span]) -> Non
         days = site.days(connection)
         rollups.add_stale_days(connection, {day_s for span in spans for day_s, _, _ in days.split(*span)})
         site.keep_days(connection)
+
+
+def forgotten_sentences(connection: Connection, days: Days, since_s: float, until_s: float) -> Iterator[str]:
+    """For a period that has modelled idle energy."""
+    for first_s, last_s in history.forgotten(connection):
+        if first_s < until_s and last_s > since_s:
+            yield (
+                f"Idle energy from {days.date(first_s)} to {days.date(last_s)} may be wrong, since a restore has lost "
+                "which nodes were in service or off then. They are taken as in the backup."
+            )
 
 
 def _entries(site: Site) -> set[str]:

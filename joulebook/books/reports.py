@@ -16,6 +16,7 @@ from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.footprint import add, edges_at, query_span
 from joulebook.books.footprints import StoredFootprints
 from joulebook.books.green_starts import period_remark
+from joulebook.books.history import forgotten_sentences
 from joulebook.books.site import Site, with_known_subtrees
 from joulebook.core import quantities as show
 from joulebook.core import steps
@@ -129,6 +130,7 @@ def holder_sentences(
     sentences = [f"{f'On {first}' if first == last else f'From {first} to {last}'}: {', '.join(parts)}."]
     if "modelled idle" in held.by_holder:
         sentences.append("Where nodes were not sampled, all that no stored job held counts as idle.")
+        sentences += forgotten_sentences(connection, days, *span)
     if knows_idle and (unknown := sum(day_s not in held.idle_days_s for day_s, _, _ in days.split(*span))):
         sentences.append(f"Idle energy is unknown for {show.count(unknown, 'day')} that no watcher or listing covers.")
     if not knows_idle:

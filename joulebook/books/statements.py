@@ -24,6 +24,7 @@ from joulebook.analyzer.statement import (
 from joulebook.books.books import Books
 from joulebook.books.following import refuse_while_reworking, require_current, site_settings
 from joulebook.books.footprints import Booked, StoredFootprints
+from joulebook.books.history import forgotten_sentences
 from joulebook.books.meters import metered
 from joulebook.books.site import Site
 from joulebook.core import quantities as show
@@ -171,6 +172,7 @@ class _Drawing:
             yield "Idle energy is unknown, and is not in the total. List the nodes under [[hardware]] with `nodes`."
         if any(one.line == "modelled idle" and one.footprint.energy_j for one in booked):
             yield "Nodes that were not sampled are taken as on unless known to be off. All that no job held is idle."
+            yield from forgotten_sentences(connection, self._days, since_s, until_s)
         if unknown := stored.jobs_without_energy(connection, first_day_s, until_s):
             yield f"The energy of {show.count(unknown, 'job')} is unknown, and is not in the total."
         if running := stored.jobs_still_running(connection, until_s):

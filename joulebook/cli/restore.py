@@ -84,12 +84,14 @@ def _reconcile(arguments: Namespace, settings: Settings) -> "Outcome":
 
     try:
         with open_database(arguments, settings) as database:
+            books = Books(database, settings)
+            books.work_off()
             # Imported books have nothing to do with a manager that this machine happens to reach.
             is_named = any(own.manager.kind not in ("auto", "none") for own in settings.each_cluster())
             if not (is_named or database.fetch(notes_starting, PLACE_NOTE) or database.fetch(has_claims)):
                 return Outcome()
             mode = "apply" if settings.feedback.mode == "apply" else "lift"
-            return round_of_all(Books(database, settings), None, mode, author())
+            return round_of_all(books, None, mode, author())
     except JoulebookError as error:
         return Outcome(problems=[str(error)])
 
@@ -105,6 +107,12 @@ def _notes(restored: "Restored", settings: Settings) -> Iterator[str]:
     if carried.lost.budget_changes:
         command = f"joulebook budget history --db {shlex.quote(str(restored.kept))}"
         yield f"the budgets are as in the backup. For the later changes: {command}"
+    if carried.forgotten:
+        since, until = (show.moment(time_s, settings.zone) for time_s in carried.forgotten)
+        yield (
+            f"it is not known how the account tree and the nodes changed from {since} to {until}, or which nodes were "
+            "off. They are taken to have stayed as in the backup, and reports on idle energy in that time say so."
+        )
     if not carried.knows_mail and settings.mail.is_set_up:
         yield (
             "it is not known which mail went since the backup, so none that was due until now is sent. "

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 
+import msgspec
 from sqlalchemy import Connection, bindparam, func, select
 
 from joulebook.core.grouping import gathered
@@ -12,6 +13,9 @@ from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.schema.samples import batches, chunks, nodes
 
 Span = tuple[int, int]
+
+# The times whose changes to the tree and the nodes a restore has lost.
+FORGOTTEN_NOTE = "forgotten_spans"
 
 
 def without(spans: Iterable[Span], holes: Iterable[Span]) -> list[Span]:
@@ -38,6 +42,19 @@ def followed(connection: Connection, cluster: str | None) -> list[Span]:
     """In that cluster, or in any."""
     query = select(followed_spans.c.since_s, followed_spans.c.until_s)
     return [(a, b) for a, b in connection.execute(query.where(*sql.equal_to(followed_spans, cluster=cluster)))]
+
+
+def decode_spans(note: str | None) -> list[Span]:
+    return msgspec.json.decode(note or "[]", type=list[Span])
+
+
+def forgotten(connection: Connection) -> list[Span]:
+    return decode_spans(sql.read_note(connection, FORGOTTEN_NOTE))
+
+
+def add_forgotten(connection: Connection, span: Span) -> None:
+    spans = [*without(forgotten(connection), [span]), span]
+    sql.write_note(connection, FORGOTTEN_NOTE, msgspec.json.encode(sorted(spans)).decode())
 
 
 def rename_spans(connection: Connection, former_names: Collection[str], cluster: str) -> None:

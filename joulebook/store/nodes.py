@@ -31,7 +31,7 @@ from joulebook.store.sql import (
 )
 
 _VERSION_NOTE = "nodes_version"
-_LISTED_NOTE = "nodes_listed:"  # and the name of a cluster whose first list was empty
+LISTED_NOTE = "nodes_listed:"  # and the name of a cluster whose first list was empty
 _decode = msgspec.msgpack.Decoder(NodeInfo).decode
 
 
@@ -72,7 +72,7 @@ def save_sampled_nodes(connection: Connection, changed: Sequence[SampledNode], *
     ]
     upsert(connection, nodes, rows)
     if new_hardware:
-        raise_version(connection, _VERSION_NOTE)
+        note_new_hardware(connection)
 
 
 def manager_nodes(connection: Connection, few_names: Collection[str] | None = None) -> list[NodeInfo]:
@@ -95,14 +95,14 @@ def save_manager_nodes(
     rows = {node.name: msgspec.msgpack.encode(node) for node in listed}
     own, past = listed_nodes.c.cluster == cluster, former_nodes.c.cluster == cluster
     before = dict(connection.execute(select(listed_nodes.c.name, listed_nodes.c.info).where(own)).all())
-    is_first = not (before or has_rows(connection, past) or read_note(connection, _LISTED_NOTE + cluster))
+    is_first = not (before or has_rows(connection, past) or read_note(connection, LISTED_NOTE + cluster))
     if is_first and not rows:
-        write_note(connection, _LISTED_NOTE + cluster, "empty")
+        write_note(connection, LISTED_NOTE + cluster, "empty")
     if rows == before:
         return None
     connection.execute(listed_nodes.delete().where(own))
     insert_rows(connection, listed_nodes, [{"cluster": cluster, "name": n, "info": i} for n, i in rows.items()])
-    raise_version(connection, _VERSION_NOTE)
+    note_new_hardware(connection)
     names = {name for name in rows.keys() | before.keys() if _dated(rows.get(name)) != _dated(before.get(name))}
     new = names - before.keys()
     new -= {
@@ -200,3 +200,7 @@ def known_hardware(connection: Connection) -> list[NodeInfo]:
 def hardware_version(connection: Connection) -> str | None:
     """Changes whenever `known_hardware` does."""
     return read_note(connection, _VERSION_NOTE)
+
+
+def note_new_hardware(connection: Connection) -> None:
+    raise_version(connection, _VERSION_NOTE)

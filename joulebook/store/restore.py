@@ -64,7 +64,7 @@ def _distrust(connection: Connection, name: str, due: Issued) -> Restored:
     if migrations.stored_version(connection, name) is None:
         raise StoreError(f"{name} is empty. Name the backup to put there.")
     migrations.upgrade(connection, name)
-    return Restored(name, _backed_up_s(connection), None, carry_over(connection, Replaced(), {}, due, time.time()))
+    return Restored(name, _backed_up_s(connection), None, carry_over(connection, Replaced(), due, time.time()))
 
 
 def _check_backup(backup: Path) -> None:
@@ -164,9 +164,9 @@ def _checked_copy(backup: Path, draft: Path, model: Path | None) -> Iterator[Pat
 
 def _complete(draft: Path, replaced_path: Path | None, due: Issued) -> tuple[int | None, Carried]:
     with read_replaced(replaced_path) as replaced:
-        lacking = replaced.lacking_in(draft)
+        replaced.compare_with(draft)
         with files.draft_writer(draft) as connection:
-            return _backed_up_s(connection), carry_over(connection, replaced, lacking, due, time.time())
+            return _backed_up_s(connection), carry_over(connection, replaced, due, time.time())
 
 
 def _backed_up_s(connection: Connection) -> int | None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from joulebook.analyzer import efficiency
 from joulebook.analyzer.accounting import estimate_energy
+from joulebook.analyzer.accounting.crowding import paid_once
 from joulebook.analyzer.accounting.model import held_share
 from joulebook.analyzer.advice import Advisor, jobs_by_user, no_flags
 from joulebook.analyzer.assumptions import Assumptions
@@ -53,7 +54,9 @@ _ALL_JOBS = JobQuery()
 
 def _embodied_g(job: Job, period: Held, nodes: NodeSet, assumptions: Assumptions) -> float:
     node_kg, gpu_kg = _embodied_kg_a_year(nodes, bool(period.gpus), assumptions)
-    kg_a_year = node_kg * held_share(job, period, nodes) + gpu_kg * (period.gpus or 0)
+    kg_a_year = (
+        node_kg * held_share(job, period, nodes) * job.paid.baseline + gpu_kg * (period.gpus or 0) * job.paid.gpus
+    )
     return 1000 * kg_a_year * (period.elapsed_s or 0) / YEAR_S
 
 
@@ -99,6 +102,8 @@ def analyse(
     tallies = _tally_books(recorded.books(listing.jobs, fleet), assumptions) if recorded else {}
     nesting = Nesting(listing.jobs)
     charged = [job for job in listing.jobs if not nesting.is_inner(job)] if nesting else listing.jobs
+    if shared := paid_once(charged, fleet):
+        charged = [shared.get(position, job) for position, job in enumerate(charged)]
     readable = readable_gpus(chain(charged, earlier))
     earlier = [with_gpu_reading(job, readable) for job in earlier]
     jobs, energies = settle(charged, tallies, fleet, readable=readable)

@@ -131,4 +131,4 @@ def _set_drawn(day: JobDay, energy: Energy, modelled_j: float, share: float, pri
 
 def _baseline_watts(job: Job, period: Held, fleet: Fleet) -> float:
     nodes = fleet.node_set(job, period)
-    return nodes.baseline_watts(held_share(job, period, nodes), period.gpus)
+    return nodes.baseline_watts(held_share(job, period, nodes) * job.paid.baseline, (period.gpus or 0) * job.paid.gpus)

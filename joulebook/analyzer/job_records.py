@@ -19,6 +19,7 @@ from joulebook.core.attempts import (
     mover,
     paired_times,
     whole_run,
+    with_sizes,
 )
 from joulebook.core.jobs import LOST, RUNAWAY, TOO_MUCH_CPU_TIME, Job, Period, Step, period_span_s, runaway_after_s
 from joulebook.core.listing_zones import certainty_of
@@ -241,6 +242,8 @@ def _later_record(stored: Job, listed: Job) -> Job:
     merged = replace(best, **missing | {"attempt": max(stored.attempt, listed.attempt)})
     if best.id == best.raw_id and other.id != best.id:
         merged = replace(merged, id=other.id)  # An array's task can be on record before its place in the array is.
+    if merged.manager == "kubernetes":
+        return with_sizes(merged, other, best)
     knows_more = _progress(other) == _progress(best) and len(other.periods) > len(best.periods)
     if other.periods and (knows_more or not _shows_suspensions(best)):
         return with_periods(merged, other)

@@ -9,6 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from joulebook.analyzer.accounting.crowding import paid_once
 from joulebook.analyzer.advice import Advisor
 from joulebook.analyzer.analysis import job_report, settle
 from joulebook.analyzer.assumptions import Assumptions
@@ -130,8 +131,12 @@ def _summarise(
 
     # A node's reading is shared with the neighbours, so theirs changes too, and depends on their own neighbours.
     records = {row_id: job for row_id, job in stale.items() if isinstance(job, Job)}
+    # So is the cost of hardware that several jobs held at once.
+    crowd = _Crowd(connection, site)
+    records |= {row_id: crowd.jobs[row_id] for row_id in crowd.around(records)}
     records |= _metered_neighbours(connection, site, records, records)
     wanted = set(records) | set(stale)
+    shared = crowd.around(records)
     records |= _metered_neighbours(connection, site, {id_: records[id_] for id_ in wanted - stale.keys()}, records)
 
     sampled = jobs.has_sampled_nodes(connection)
@@ -141,7 +146,8 @@ def _summarise(
     by_key = {key: tallies[row_id] for row_id, key in (keys | unlisted).items() if isinstance(key, JobKey)}
     readable = readable_gpus(records.values())
     readable |= families.readable_kinds(connection, {gpu_kind(job) for job in records.values() if reads_zero(job)})
-    settled, energies = settle(list(records.values()), by_key, fleet, summaries.has_several_users(connection), readable)
+    charged = [shared.get(row_id, job) for row_id, job in records.items()]
+    settled, energies = settle(charged, by_key, fleet, summaries.has_several_users(connection), readable)
 
     charged_mj = pivot.charged_by_node(connection, [id_ for id_, one in tallies.items() if len(one.uses) > 1])
 
@@ -166,7 +172,33 @@ def _metered_neighbours(
     connection: Connection, site: Site, of: dict[int, Job], known: dict[int, Job]
 ) -> dict[int, Job]:
     metered = [job for job in of.values() if job.node_energy_j is not None]
-    found = jobs.jobs_by_row(connection, sorted(job_places.neighbours_of(connection, metered, known)))
+    return _neighbours(connection, site, metered, known)
+
+
+class _Crowd:
+    """Some jobs and their neighbours."""
+
+    def __init__(self, connection: Connection, site: Site) -> None:
+        self.jobs: dict[int, Job] = {}
+        self._connection, self._site = connection, site
+        self._fleet = site.fleet(connection)
+        self._asked: set[int] = set()
+        self._shared: dict[int, Job] = {}
+
+    def around(self, records: dict[int, Job]) -> dict[int, Job]:
+        """Those among them and their neighbours that pay for less than they held. It is exact for the former."""
+        new = [job for row_id, job in records.items() if row_id not in self._asked]
+        self._asked.update(records)
+        self.jobs |= records
+        if new:
+            self.jobs |= _neighbours(self._connection, self._site, new, self.jobs)
+            row_ids = list(self.jobs)
+            self._shared = {row_ids[at]: job for at, job in paid_once(list(self.jobs.values()), self._fleet).items()}
+        return self._shared
+
+
+def _neighbours(connection: Connection, site: Site, of: list[Job], known: dict[int, Job]) -> dict[int, Job]:
+    found = jobs.jobs_by_row(connection, sorted(job_places.neighbours_of(connection, of, known)))
     # They were found by their nodes' names, which another cluster may use too.
     own = {row_id: job for row_id, job in found if site.of(job.cluster) is site}
     for row_id in _inner_jobs(connection, own):

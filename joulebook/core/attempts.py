@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from joulebook.core.grouping import grouped
-from joulebook.core.jobs import LOST, UNFINISHED_STATES, Job
+from joulebook.core.jobs import LOST, UNFINISHED_STATES, Job, Period
 from joulebook.core.units import DAY_S, HOUR_S
 
 REQUEUED_STATES = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
@@ -179,6 +181,25 @@ def whole_run(one: Attempt, other: Attempt) -> tuple[float, float, float, float]
     paused_s = list(map(_paused_s, ran))
     suspended_s = sum(paused_s) if spans_s[0][1] <= spans_s[-1][0] else max(paused_s)
     return start_s, end_s, end_s - start_s - suspended_s, suspended_s
+
+
+def with_sizes(job: Job, *records: Job) -> Job:
+    """For a manager that lists only the present size. Each size holds until the last time that a record shows it."""
+    if job.start_s is None or not job.elapsed_s:
+        return job
+    (last,) = replace(job, periods=()).held_periods()
+    end_s = job.start_s + job.elapsed_s
+    seen = [one for record in records if record.start_s == job.start_s for one in record.held_periods()]
+    sizes = {until_s: one for one in seen if (until_s := (one.start_s or 0) + (one.elapsed_s or 0)) < end_s}
+    periods: list[Period] = []
+    since_s = job.start_s
+    for until_s, size in sorted((sizes | {end_s: last}).items()):
+        if periods and (periods[-1].cpus, periods[-1].memory_bytes) == (size.cpus, size.memory_bytes):
+            since_s = periods.pop().start_s or since_s
+        if until_s > since_s:
+            periods.append(replace(size, start_s=since_s, end_s=until_s, elapsed_s=until_s - since_s))
+            since_s = until_s
+    return replace(job, periods=(*periods[:-1], replace(periods[-1], end_s=job.end_s)) if periods[1:] else ())
 
 
 def spent_ranges(records: Mapping[int, Job]) -> set[int]:

@@ -136,6 +136,14 @@ class Request(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     steps_follow: bool = False  # Its steps take each task's CPUs from the job's, and so shrink with it.
 
 
+class Paid(NamedTuple):
+    """The shares that a job pays of what it would alone, where others held the same hardware."""
+
+    baseline: float = 1.0
+    work: float = 1.0  # what its CPUs drew above the baseline
+    gpus: float = 1.0
+
+
 class Job(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     """One attempt, with its steps folded in. Resources are totals over its nodes, in its last period."""
 
@@ -175,6 +183,8 @@ class Job(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     gpus: float | None = None  # a MIG slice is a fraction
     gpu_type: str | None = None
     exclusive: bool | None = None
+    shared_resources: tuple[str, ...] = ()  # the manager's ids, where it lets other jobs hold the same ones
+    paid: Paid = Paid()  # worked out from its neighbours, and never in a manager's record
     periods: tuple[Period, ...] = ()  # empty where there is one; read them through held_periods()
     steps: tuple[Step, ...] = ()
     step_summary: StepSummary | None = None  # None for a script alone on one node; see `core.steps`

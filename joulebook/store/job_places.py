@@ -8,6 +8,7 @@ from sqlalchemy import Connection, bindparam, select
 from joulebook.analyzer.accounting.sharing import is_read
 from joulebook.analyzer.attribution.presence import CLOCK_SLACK_MS
 from joulebook.analyzer.fleet import node_names
+from joulebook.analyzer.job_records import listed_until_s
 from joulebook.core.jobs import UNFINISHED_STATES, Job, period_span_s
 from joulebook.store.ledger import SlotRange
 from joulebook.store.schema.jobs import OPEN_END_S, job_nodes, jobs
@@ -19,6 +20,7 @@ _ALLOCATION = (
     *("parent", "raw_id", "sluid", "start_s", "node_list"),
     *("cpus", "memory_bytes", "gpus", "exclusive", "partition"),
 )
+_CROWDING = ("start_s", "node_list", "cpus", "gpus", "suspended_s", "shared_resources")
 
 
 def job_span_s(job: Job) -> tuple[int | None, int | None]:
@@ -70,6 +72,17 @@ def changed_slots(row_id: int, before: Job | None, job: Job) -> Iterator[SlotRan
             yield SlotRange(name, (job.end_s or last_s) - SLACK_S, last_s + SLACK_S)
         else:
             yield SlotRange(name, (before.start_s or 0) + (before.elapsed_s or 0), last_s, unless_watched=row_id)
+
+
+def vacated(before: Job | None, job: Job | None) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Each node with a time in which the job was said to be there, and now is not, or not in the same way."""
+    if before is None or before.start_s is None:
+        return
+    since_s, until_s = before.start_s, listed_until_s(before)
+    if job and all(getattr(before, name) == getattr(job, name) for name in _CROWDING):
+        since_s = listed_until_s(job)
+    if since_s < until_s:
+        yield from ((name, (math.floor(since_s), math.ceil(until_s))) for name in held_nodes(before))
 
 
 def _edges_s(job: Job) -> set[float]:

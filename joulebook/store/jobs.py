@@ -17,7 +17,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from joulebook.analyzer.job_records import better_record, is_requeue_of, is_same_attempt
 from joulebook.core.attempts import paired_times, spent_ranges
-from joulebook.core.grouping import grouped
+from joulebook.core.grouping import gathered, grouped
 from joulebook.core.jobs import Job, JobKey
 from joulebook.core.records import recast
 from joulebook.core.text import printable
@@ -26,7 +26,7 @@ from joulebook.store import sql
 from joulebook.store.events import add_events
 from joulebook.store.handing_over import hand_over_rows
 from joulebook.store.job_copies import Copies, read_copies
-from joulebook.store.job_places import SLACK_S, changed_slots, held_nodes, job_span_s, places_of
+from joulebook.store.job_places import SLACK_S, changed_slots, held_nodes, job_span_s, places_of, rows_on, vacated
 from joulebook.store.ledger import mark_slots_stale
 from joulebook.store.nesting import link_jobs, unlink_jobs
 from joulebook.store.schema.jobs import (
@@ -161,6 +161,7 @@ def _write(connection: Connection, changes: _Changes, first_new_id: int) -> Writ
         drop_jobs(connection, absorbed)
     _add_job_events(connection, zip(map(before.__getitem__, after), after.values()), time.time())
     _store(connection, before, after, first_new_id)
+    _wake_former_neighbours(connection, ((job, after[row_id]) for row_id, job in before.items() if job))
     if adopted := link_jobs(connection, after):
         mark_jobs_stale(connection, adopted)
         mark_slots_stale(connection, [r for row_id, job in adopted.items() for r in changed_slots(row_id, None, job)])
@@ -169,6 +170,12 @@ def _write(connection: Connection, changes: _Changes, first_new_id: int) -> Writ
             connection, [r for row_id, job in after.items() for r in changed_slots(row_id, before[row_id], job)]
         )
     return Written(after, sql.raise_version(connection, _VERSION_NOTE))
+
+
+def _wake_former_neighbours(connection: Connection, changes: Iterable[tuple[Job, Job | None]]) -> None:
+    """They may have shared the cost of a node with it. Its present ones are found when it is worked out."""
+    if spans := gathered(place for before, job in changes for place in vacated(before, job)):
+        mark_jobs_stale(connection, rows_on(connection, spans))
 
 
 def _store(connection: Connection, before: dict[int, Job | None], after: dict[int, Job], first_new_id: int) -> None:
@@ -214,9 +221,11 @@ def jobs_without_end(connection: Connection) -> Iterator[StoredJob]:
 def drop_jobs(connection: Connection, row_ids: Iterable[int]) -> None:
     """For rows that hold no charges, such as a range of pending array tasks that has since been split."""
     for ids in sql.in_groups(row_ids):
-        placed = [key for stored in jobs_by_row(connection, ids) for key in _keys(*stored)]
+        dropped = jobs_by_row(connection, ids)
+        placed = [key for stored in dropped for key in _keys(*stored)]
         mark_their_days_stale(connection, ids)
         sql.delete_rows(connection, job_nodes, placed)
+        _wake_former_neighbours(connection, ((job, None) for _, job in dropped))
         for table in (job_days, summaries, stale_jobs):
             connection.execute(table.delete().where(table.c.job_row.in_(ids)))
         mark_jobs_stale(connection, unlink_jobs(connection, ids))

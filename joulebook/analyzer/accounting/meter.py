@@ -221,7 +221,7 @@ class Readings:
             for stay in metered.stays:
                 if not _is_placed(stay.period):
                     self._share_alike([stay])
-                elif stay.holding.firm:
+                elif stay.holding.firm and metered.job.paid.baseline == 1:
                     firm.append((metered.job.cluster, stay))
                 else:
                     self._place(metered.job.cluster, stay, by_node)

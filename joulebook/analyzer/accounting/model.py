@@ -110,19 +110,26 @@ def modelled_draw(job: Job, period: Period, nodes: NodeSet, use: Utilization, fl
     share = held_share(job, period, nodes)
     whole = share == 1 and holds_whole_nodes(job, period, nodes)
     use = held_use(job, period, nodes, use)
+    load, efficiency, beyond_watts = use.cpu_load, use.cpu_efficiency, 0.0
+    if job.paid.baseline < 1:
+        # Its work falls on the smaller part that it pays for, and may be more than that part can do.
+        denser = job.paid.work / job.paid.baseline
+        share, efficiency = share * job.paid.baseline, efficiency and efficiency * denser
+        beyond_watts = max(load * denser - 1, 0) * (nodes.host_watts(1) - nodes.idle_watts)
+        load = min(load * denser, 1)
     draw = Draw(
         period,
-        other_j=nodes.host_watts(use.cpu_load, whole) * share * elapsed_s,
-        wasted_host_j=waste_of(nodes.idle_watts * share * elapsed_s, use.cpu_efficiency),
+        other_j=(nodes.host_watts(load, whole) + beyond_watts) * share * elapsed_s,
+        wasted_host_j=waste_of(nodes.idle_watts * share * elapsed_s, efficiency),
     )
     if period.gpus:
-        add_modelled_gpus(draw, nodes, use)
+        add_modelled_gpus(draw, nodes, use, job.paid.gpus)
     return draw
 
 
-def add_modelled_gpus(draw: Draw, nodes: NodeSet, use: Utilization) -> None:
+def add_modelled_gpus(draw: Draw, nodes: NodeSet, use: Utilization, paid: float = 1.0) -> None:
     if draw.period.gpus:
-        gpu_s = draw.period.gpus * (draw.period.elapsed_s or 0)
+        gpu_s = paid * draw.period.gpus * (draw.period.elapsed_s or 0)
         draw.gpu_j = gpu_s * nodes.gpu_watts(use.gpu_load)
         draw.wasted_gpu_j = waste_of(gpu_s * nodes.gpu_watts(0), use.gpu_efficiency)
 
@@ -147,14 +154,17 @@ def _green_algorithms_draw(job: Job, period: Period, nodes: NodeSet, use: Utiliz
     elapsed_s = period.elapsed_s or 0.0
     share = held_share(job, period, nodes) if period.cpus is None else min(1.0, period.cpus / nodes.cpus)
     tdp_watts = nodes.host_watts(1) - nodes.idle_watts
-    memory_bytes = period.memory_bytes or share * sum(model.memory_bytes * n for model, n in nodes.groups)
+    memory_bytes = period.memory_bytes or share * job.paid.baseline * sum(
+        model.memory_bytes * n for model, n in nodes.groups
+    )
+    gpu_s = (period.gpus or 0) * job.paid.gpus * elapsed_s
     memory_j = GREEN_ALGORITHMS_WATTS_PER_GB * memory_bytes / GIB * elapsed_s
     return Draw(
         period,
         # That tool reads a CPU time of 0 as full use, too.
-        cpu_j=tdp_watts * share * (use.cpu_efficiency or 1.0) * elapsed_s,
+        cpu_j=tdp_watts * share * (use.cpu_efficiency or 1.0) * job.paid.work * elapsed_s,
         memory_j=memory_j,
-        gpu_j=period.gpus * nodes.gpu_groups()[0][0].gpu_max_watts * elapsed_s if period.gpus else None,
+        gpu_j=gpu_s * nodes.gpu_groups()[0][0].gpu_max_watts if period.gpus else None,
         wasted_host_j=waste_of(memory_j, memory_efficiency(job)),
     )
 

@@ -291,7 +291,8 @@ def devices_within(
     }
     found = list(devices.values())
     loose = [(holding, holding.unnamed_gpus) for holding in holdings if holding.unnamed_gpus]
-    most_held = math.ceil(max(column_sum([counts for _, counts in loose], len(slot))) - 1e-6)
+    # Jobs can hold more than there is, as slices of a card's time.
+    most_held = 0 if installed else math.ceil(max(column_sum([counts for _, counts in loose], len(slot))) - 1e-6)
     if (more := max(installed or 0, metered.unnamed_gpu_count, most_held) - len(found)) > 0:
         found.append(Device(more, None, unknown, [], []))
     if metered.unnamed_gpus is not None:

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
+from joulebook.analyzer.accounting.crowding import outside_allocations
 from joulebook.analyzer.attribution.columns import carried, complete
 from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS, SHORT_GAP_MS, Timeline, Trace, counted, known_pairs
 from joulebook.analyzer.breakdown import Nesting
@@ -37,6 +38,8 @@ class Stay(Struct, frozen=True, gc=False):
 def stays_by_node(jobs: Iterable[Job], wanted: Container[str]) -> dict[str, list[Stay]]:
     stays: dict[str, list[Stay]] = {}
     jobs = list(jobs)
+    for position, job in list(outside_allocations(jobs)):
+        jobs[position] = job
     nesting = Nesting(jobs)
     for job in jobs:
         outer = nesting.outermost(job).key if nesting.is_inner(job) else None

@@ -29,7 +29,7 @@ _MAX_TASKS = 50  # kept by name, for each record
 _ONE_CPU_ASSUMED = "What some of its tasks asked for is not listed, so each of those is taken to hold one CPU."
 NO_ALLOCATION = (
     "Some of HyperQueue's tasks ran on workers that name no allocation, or are not listed, so their jobs count by "
-    "themselves. Beside the allocation's own record, that counts their energy twice: see docs/managers.md#hyperqueue."
+    "themselves, except while another listed job held their nodes: see docs/managers.md#hyperqueue."
 )
 _NO_TIMES = "`hq job list` gives no times, so its jobs' energy is unknown. Save `hq job info all`."
 _UNTIL_LATEST = (
@@ -113,7 +113,7 @@ def _jobs_of(history: _History, worker_at: Callable[[int, float], Worker | None]
             allocation = worker and worker.allocation and worker.allocation.id
             parent = history.inside or (JobKey(None, allocation, None) if allocation else None)
             cpus, gpus = run.request.held(worker) if run.request else (None, 0)
-            hosts = [worker.configuration.hostname] if worker else []
+            hosts = [_short_name(worker.configuration.hostname)] if worker else []
             by_parent.setdefault(parent, []).append(_Held(run, hosts, elapsed_s, cpus, gpus))
     job = Job(
         id=f"{HQ_JOB_PREFIX}{history.number}", manager=HYPERQUEUE, name=history.name or None, submit_s=history.submit_s
@@ -126,6 +126,11 @@ def _jobs_of(history: _History, worker_at: Callable[[int, float], Worker | None]
         end_s = history.end_s if history.state else None
         state, length_s = history.state or "PENDING", 0 if never_ran else None
         yield replace(_within(job, history.inside), state=state, tasks=history.tasks, end_s=end_s, elapsed_s=length_s)
+
+
+def _short_name(host: str) -> str:
+    """As collectors and the other managers name it."""
+    return host if host.replace(".", "").isdecimal() else host.partition(".")[0]
 
 
 def _within(job: Job, parent: JobKey | None) -> Job:

@@ -219,8 +219,8 @@ class _PodFeed(Feed):
             cores=round(capacity["cpu"]) or None,
             threads_per_core=1 if capacity["cpu"] else None,
             memory_bytes=round(capacity["memory"]) or None,
-            gpus=round(pods.gpu_count(capacity)),
-            gpu_type=node.metadata.labels.get("nvidia.com/gpu.product"),
+            gpus=round(pods.card_count(capacity, node.metadata)),
+            gpu_type=node.metadata.labels.get("nvidia.com/gpu.product", "").removesuffix("-SHARED") or None,
         )
 
 

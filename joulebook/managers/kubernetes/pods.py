@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from joulebook.core.attempts import with_sizes
 from joulebook.core.jobs import Job, JobKey, Listing, Wait
 from joulebook.core.wire import MAX_CLOCK_SKEW_MS
 from joulebook.managers.feeds import kept_comment, kept_wait
@@ -15,7 +16,7 @@ from joulebook.managers.kubernetes.records import Metadata, Options, Pod
 from joulebook.managers.protocol import Source
 from joulebook.managers.saved_json import SavedJson, key_paths
 
-_WHOLE_GPU = re.compile(r"(?:nvidia|amd)\.com/gpu|gpu\.intel\.com/(?:i915|xe)")
+_WHOLE_GPU = re.compile(r"(?:nvidia|amd)\.com/gpu(?:\.shared)?|gpu\.intel\.com/(?:i915|xe)")
 _MIG_SLICE = re.compile(r"nvidia\.com/mig-([1-7])g\..*")
 _MIG_SLICES = 7
 _FAILURES = {"DeadlineExceeded": "TIMEOUT", "Evicted": "PREEMPTED", "Preempting": "PREEMPTED"}
@@ -39,7 +40,7 @@ def job_of(pod: Pod, cluster: str, options: Options, now_s: float, *, is_deleted
     if not all(0 < time_s < _LAST_TIME_S for time_s in (submit_s, start_s, end_s) if time_s is not None):
         raise ValueError("one of the pod's times is before 1970 or after 2102")
     state = "PENDING" if start_s is None else "RUNNING"
-    requests, is_waiting = _requests(spec), start_s is None and end_s is None
+    requests, is_waiting = _requests(pod), start_s is None and end_s is None
     return Job(
         id=f"{about.name}.{about.namespace}",
         raw_id=raw_id(about),
@@ -91,11 +92,19 @@ def gpu_count(resources: Counter[str]) -> float:
     return whole + slices / _MIG_SLICES
 
 
+def card_count(capacity: Counter[str], node: Metadata) -> float:
+    """A node offers each slice of a card's time as a GPU."""
+    cards = node.labels.get("nvidia.com/gpu.count", "")
+    is_sliced = node.labels.get("nvidia.com/gpu.replicas", "1") not in ("0", "1")
+    return min(gpu_count(capacity), float(cards)) if is_sliced and cards.isdecimal() else gpu_count(capacity)
+
+
 def _times_s(pod: Pod) -> Iterator[float]:
     """When things are known to have happened to it."""
     times = [pod.metadata.creation_timestamp, pod.status.start_time]
     times += [one.last_transition_time for one in pod.status.conditions]
     times += [one.finished_at for one in _terminations(pod)]
+    times += [one.time for one in pod.metadata.managed_fields if one.subresource == "resize"]
     return (time_s for time in times if time and (time_s := time.timestamp()) < _LAST_TIME_S)
 
 
@@ -109,21 +118,24 @@ def _wait(pod: Pod, options: Options) -> Wait:
     return kept_wait("Pending")
 
 
-def _requests(spec: records.PodSpec) -> Counter[str]:
+def _requests(pod: Pod) -> Counter[str]:
     """What the scheduler sets aside: the most that is needed at once, with the runtime's overhead."""
+    spec, statuses = pod.spec, (*pod.status.container_statuses, *pod.status.init_container_statuses)
+    given = {one.name: one.resources.requests for one in statuses if one.resources}
+
+    def asked(container: records.Container) -> Counter[str]:
+        # A resize shows in the spec at once, even one that the node puts off or refuses.
+        return amounts(container.resources.limits | container.resources.requests | given.get(container.name, {}))
+
     sidecars: Counter[str] = Counter()
     starting: Counter[str] = Counter()
     for container in spec.init_containers:
         if container.restart_policy == "Always":
-            sidecars += _asked(container.resources)
+            sidecars += asked(container)
         else:
-            starting |= sidecars + _asked(container.resources)
-    needed = sum((_asked(container.resources) for container in spec.containers), sidecars) | starting
+            starting |= sidecars + asked(container)
+    needed = sum((asked(container) for container in spec.containers), sidecars) | starting
     return Counter({**needed, **amounts(spec.resources.requests)}) + amounts(spec.overhead)
-
-
-def _asked(resources: records.Resources) -> Counter[str]:
-    return amounts(resources.limits | resources.requests)
 
 
 def _submit_and_start_s(pod: Pod, created_s: float) -> tuple[float, float | None]:
@@ -195,7 +207,10 @@ def read_saved(sources: Sequence[Source], cluster: str, options: Options) -> Lis
         saved = SavedJson(source, _WRITER)
         entries = [(pod, raw, is_deleted) for raw, is_deleted in _items(saved) for pod in saved.records([raw], Pod)]
         latest_s = max((time_s for pod, _, _ in entries for time_s in _times_s(pod)), default=0)
+        own: dict[JobKey, Job] = {}
+        so_far_s = 0.0  # A watch's events are in order, and have no times of their own.
         for pod, raw, is_deleted in entries:
+            so_far_s = max(so_far_s, *_times_s(pod), 0)
             deadline = pod.metadata.deletion_timestamp if is_deleted else None
             try:
                 job = job_of(
@@ -204,13 +219,28 @@ def read_saved(sources: Sequence[Source], cluster: str, options: Options) -> Lis
             except ValueError as error:
                 saved.skip(raw, f"it is not as {_WRITER} writes it: {error}")
             else:
-                earlier = jobs.get(job.key, job)
-                jobs[job.key] = max(following(earlier, job), earlier, key=_progress)
+                own[job.key] = _joined(_seen_until(own.get(job.key), job, so_far_s), job)
+        for key, job in own.items():
+            jobs[key] = _joined(jobs.get(key), job)
         skipped += saved.skipped
     # A pod whose start moved its submit time back is in a watch under two keys.
     latest = {job.raw_id: job for job in sorted(jobs.values(), key=_progress)}
     kept = [job for job in jobs.values() if latest[job.raw_id] is job]
     return Listing(kept, skipped, [_UNTIL_LATEST] if any(job.state == "RUNNING" for job in kept) else [])
+
+
+def _joined(earlier: Job | None, job: Job) -> Job:
+    if earlier is None:
+        return job
+    later = max(following(earlier, job), earlier, key=_progress)
+    return with_sizes(later, earlier, job)
+
+
+def _seen_until(earlier: Job | None, job: Job, now_s: float) -> Job | None:
+    """The event before, whose size held until this one."""
+    if earlier is None or earlier.finished or earlier.start_s is None or earlier.start_s != job.start_s:
+        return earlier
+    return with_sizes(replace(earlier, elapsed_s=max(now_s - earlier.start_s, 0)), earlier)
 
 
 def _items(saved: SavedJson) -> Iterator[tuple[Raw, bool]]:

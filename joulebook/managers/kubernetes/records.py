@@ -27,6 +27,11 @@ class _Record(Struct, frozen=True, rename="camel"):
     pass
 
 
+class Change(_Record, frozen=True):
+    subresource: str | None = None
+    time: Time = None
+
+
 class Metadata(_Record, frozen=True):
     name: _Name
     namespace: _Name | None = None
@@ -37,6 +42,7 @@ class Metadata(_Record, frozen=True):
     deletion_grace_period_seconds: Annotated[int, Meta(ge=0, le=10**9)] = 0
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    managed_fields: list[Change] = []
 
 
 class Resources(_Record, frozen=True):
@@ -45,6 +51,7 @@ class Resources(_Record, frozen=True):
 
 
 class Container(_Record, frozen=True):
+    name: str = ""
     resources: Resources = Resources()
     restart_policy: str | None = None
 
@@ -74,6 +81,8 @@ class ContainerState(_Record, frozen=True):
 
 
 class ContainerStatus(_Record, frozen=True):
+    name: str = ""
+    resources: Resources | None = None  # what it has now
     state: ContainerState = ContainerState()
 
 

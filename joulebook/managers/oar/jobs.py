@@ -209,6 +209,7 @@ def job_of(record: Record, relations: Relations, inventory: Inventory, cluster: 
         wait=_wait(record, relations) if state == "PENDING" else None,
         submit_s=record.submission_time,
         time_limit_s=limit_s or request.time_limit_s,
+        shared_resources=_shared_resources(record),
         notes=tuple(_notes(record, container, len(requests))),
         **_times(record, now_s),
         **sizes,
@@ -300,6 +301,12 @@ def _held(record: Record, request: Request, inventory: Inventory) -> dict[str, A
         return sizes | _placed(names, request.nodes)
     gpu_type = next((resource.gpu_type for resource in in_nodes if resource.gpu), None)
     return {"cpus": len(in_nodes) or None, "gpus": inventory.gpus_of(in_nodes), "gpu_type": gpu_type} | _placed(listed)
+
+
+def _shared_resources(record: Record) -> tuple[str, ...]:
+    if not record.has_started or record.type_named("timesharing") is None:
+        return ()
+    return tuple(sorted({str(row["id"]) for row in record.resources or () if "id" in row}))
 
 
 def _placed(names: set[str], asked: int | None = None) -> dict[str, Any]:

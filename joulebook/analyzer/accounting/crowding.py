@@ -1,0 +1,185 @@
+"""Has hardware that several jobs held at once paid for once, where no samples divide it.
+
+OAR names the resources that its time-sharing jobs have in common. Elsewhere, only a node's size shows that its jobs
+held more than it has. The jobs of Flux and HyperQueue may have run inside a job that they do not name.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import accumulate, pairwise
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from joulebook.analyzer.accounting.model import Utilization, job_use
+from joulebook.analyzer.efficiency import allocated_cpu_s, allocated_gpu_s
+from joulebook.analyzer.fleet import Fleet, Held, node_names
+from joulebook.core.grouping import gathered
+from joulebook.core.jobs import Job, Paid, Period, period_span_s
+from joulebook.core.parts import HYPERQUEUE
+
+# Kubernetes gives CPUs in thousandths, and their sum is rounded.
+_FULL = 1 + 1e-6
+# A manager can run inside the jobs of those before it, and of all others.
+_DEPTHS = {"flux": 1, HYPERQUEUE: 2}
+_SHARED = "It held hardware at the same time as other jobs, and pays for its part of it."
+_INSIDE = (
+    "It names no allocation, and counts only for the time in which no other manager's job held its nodes, "
+    "since that job is taken to be the allocation."
+)
+
+# When it began and ended, its part of the pool, the job's position, and that part as the job's CPUs or GPUs.
+_Hold = tuple[float, float, float, int, float]
+
+
+class _Pool(NamedTuple):
+    is_gpus: bool
+    holds: list[_Hold]
+
+
+class _Outer(NamedTuple):
+    start_s: float
+    end_s: float
+    job: Job
+    cpus: float | None
+
+
+def paid_once(jobs: Sequence[Job], fleet: Fleet) -> dict[int, Job]:
+    """Those that pay for less than they held, by position. Pass neighbours too, wanted or not."""
+    baseline_s: dict[int, float] = defaultdict(float)
+    work_s: dict[int, float] = defaultdict(float)
+    gpu_s: dict[int, float] = defaultdict(float)
+    use_at = cache(lambda position: job_use(jobs[position], fleet.job_model(jobs[position])))
+    for is_gpus, holds in _pools(jobs, fleet):
+        if not (spared := _beyond_the_pool(holds)):
+            continue
+        for (_, _, _, position, count), spared_s in zip(holds, spared):
+            (gpu_s if is_gpus else baseline_s)[position] += count * spared_s
+        if not is_gpus:
+            for (_, _, _, position, count), spared_s in zip(holds, _spared_work_s(holds, spared, use_at)):
+                work_s[position] += count * spared_s
+    changed = {}
+    for position in {at for at, spared_s in (*baseline_s.items(), *gpu_s.items()) if spared_s}:
+        job = jobs[position]
+        cpu_s = allocated_cpu_s(job) or 1
+        gpus = 1 - gpu_s[position] / (allocated_gpu_s(job) or 1)
+        baseline = 1 - baseline_s[position] / cpu_s
+        # OAR's GPUs come with its resources.
+        paid = Paid(baseline, 1 - work_s[position] / cpu_s, baseline if job.shared_resources else gpus)
+        changed[position] = replace(job, paid=paid, notes=(*job.notes, _SHARED) if min(paid) < 0.99 else job.notes)
+    return changed | dict(outside_allocations(jobs))
+
+
+def _pools(jobs: Sequence[Job], fleet: Fleet) -> Iterator[_Pool]:
+    pools: dict[tuple[str, str | None, str], list[_Hold]] = defaultdict(list)
+    for position, job in enumerate(jobs):
+        # What HyperQueue's jobs held is a mean over their time.
+        if job.parent or job.manager == HYPERQUEUE:
+            continue
+        for period in job.periods or (job,):
+            span_s = period_span_s(job, period)
+            # A suspended job makes room, and its record may not say when.
+            if not span_s or not period.elapsed_s or abs(span_s[1] - span_s[0] - period.elapsed_s) > 1:
+                continue
+            start_s, end_s = span_s[0], span_s[0] + period.elapsed_s
+            if job.shared_resources:
+                hold = (start_s, end_s, 1.0, position, (period.cpus or 0) / len(job.shared_resources))
+                for name in job.shared_resources:
+                    pools["resource", job.cluster, name].append(hold)
+            elif period.node_list:
+                for kind, count, size in _least_on_a_node(job, period, fleet):
+                    hold = (start_s, end_s, count / size, position, count)
+                    for name in node_names(period.node_list):
+                        pools[kind, job.cluster, name].append(hold)
+    return (_Pool(key[0] == "gpus", holds) for key, holds in pools.items())
+
+
+def _least_on_a_node(job: Job, period: Held, fleet: Fleet) -> list[tuple[str, float, float]]:
+    """Of CPUs and of GPUs, with how many a node has. No record says how they were spread over the job's nodes."""
+    nodes, found = fleet.node_set(job, period), []
+    if period.cpus and nodes.size_known:
+        size = nodes.groups[0][0].cpus if len(nodes.groups) == 1 else min(model.cpus for model, _ in nodes.groups)
+        if period.cpus >= nodes.cpus:
+            found.append(("cpus", period.cpus / nodes.nodes, period.cpus / nodes.nodes))
+        elif (count := size - nodes.cpus + period.cpus) > 0:
+            found.append(("cpus", count, size if len(nodes.groups) == 1 else max(m.cpus for m, _ in nodes.groups)))
+    if period.gpus and len(nodes.groups) == 1 and (cards := nodes.groups[0][0].gpus):
+        count = period.gpus - cards * (nodes.nodes - 1)
+        # A pod can have several slices of one card's time. Elsewhere, more than there is means a wrong size.
+        if count > 0 and (count <= cards or job.manager == "kubernetes"):
+            found.append(("gpus", count, cards))
+    return found
+
+
+def _beyond_the_pool(holds: Sequence[_Hold]) -> list[float]:
+    """For how long each is spared paying, if all are cut alike while they exceed the pool. Empty if they never do."""
+    changes: dict[float, float] = defaultdict(float)
+    for start_s, end_s, part, _, _ in holds:
+        changes[start_s] += part
+        changes[end_s] -= part
+    edges_s = sorted(changes)
+    totals = list(accumulate(map(changes.__getitem__, edges_s)))
+    if max(totals, default=0) <= _FULL:
+        return []
+    spared_s = (
+        (end_s - start_s) * (1 - 1 / total) if total > _FULL else 0
+        for (start_s, end_s), total in zip(pairwise(edges_s), totals)
+    )
+    so_far_s = dict(zip(edges_s, accumulate(spared_s, initial=0.0)))
+    return [so_far_s[end_s] - so_far_s[start_s] for start_s, end_s, _, _, _ in holds]
+
+
+def _spared_work_s(holds: list[_Hold], spared_s: list[float], use_at: Callable[[int], Utilization]) -> list[float]:
+    """Recorded CPU time is a job's own, as far as the pool can give it. A typical use is that of what it pays for."""
+    known = {at: use_at(hold[3]).cpu_efficiency for at, hold in enumerate(holds) if spared_s[at]}
+    used = {at: (*holds[at][:2], holds[at][2] * use, *holds[at][3:]) for at, use in known.items() if use is not None}
+    beyond_s = dict(zip(used, _beyond_the_pool(list(used.values()))))
+    return [beyond_s.get(at, 0.0) if at in used else own_s for at, own_s in enumerate(spared_s)]
+
+
+def outside_allocations(jobs: Sequence[Job]) -> Iterator[tuple[int, Job]]:
+    """Inner managers' jobs that name no allocation, cut to the times and nodes that no outer manager's job pays for."""
+    loose = {at: job for at, job in enumerate(jobs) if job.manager in _DEPTHS and not job.parent and job.elapsed_s}
+    hosts = {name for job in loose.values() for name in node_names(job.node_list)}
+    deepest = max((_DEPTHS[job.manager] for job in loose.values()), default=0)
+    held = gathered(
+        (name, _Outer(*span_s, job, period.cpus))
+        for job in (jobs if hosts else ())
+        if _DEPTHS.get(job.manager, 0) < deepest
+        for period in job.periods or (job,)
+        if period.elapsed_s and (span_s := period_span_s(job, period))
+        for name in hosts.intersection(node_names(period.node_list))
+    )
+    for stays in held.values():
+        stays.sort(key=attrgetter("start_s"))
+    for position, job in loose.items() if held else ():
+        whole = job.held_periods()
+        left = tuple(part for period in whole for part in _left_of(job, period, held))
+        if left != whole:
+            nothing = replace(whole[0], end_s=whole[0].start_s, elapsed_s=0, node_list=None, nodes=None)
+            yield position, replace(job, periods=left or (nothing,), notes=(*job.notes, _INSIDE))
+
+
+def _left_of(job: Job, period: Period, held: Mapping[str, list[_Outer]]) -> list[Period]:
+    names, (first_s, last_s) = node_names(period.node_list), period_span_s(job, period) or (0, 0)
+    cpus, gpus = (total and total / (len(names) or 1) for total in (period.cpus, period.gpus))
+    left, is_cut = [], False
+    for name in names:
+        since_s = first_s
+        for outer in held.get(name, ()):
+            if outer.start_s < last_s and outer.end_s > since_s and _can_hold(outer, job, cpus):
+                left.append((since_s, outer.start_s, name))
+                since_s, is_cut = outer.end_s, True
+        left.append((since_s, last_s, name))
+    parts = [Period(a_s, b_s, b_s - a_s, name, 1, cpus, None, gpus) for a_s, b_s, name in sorted(left) if a_s < b_s]
+    return parts if is_cut else [period]
+
+
+def _can_hold(outer: _Outer, job: Job, cpus: float | None) -> bool:
+    return (
+        _DEPTHS.get(outer.job.manager, 0) < _DEPTHS[job.manager]
+        and (not job.cluster or outer.job.cluster in (None, job.cluster))
+        and (outer.cpus is None or outer.cpus * _FULL >= (cpus or 0))
+    )

@@ -85,3 +85,8 @@ def test_meters_that_name_no_device_yield_to_those_that_do():
     assert joules(sampled(TIMES, unnamed, [holder("1", gpus=2)]), (), with_gpus(), figure="gpu") == {"1": 20_000}
     both = sampled(TIMES, [*unnamed, gpu_meter("a", 95), gpu_meter("b", 95)])
     assert audited(both, (), with_gpus()).metered_mj == 19_000_000
+
+
+def test_jobs_on_slices_of_one_cards_time_divide_that_card():
+    blocks = sampled(TIMES, [], [holder("1", gpus=1), holder("2", gpus=1)])
+    assert joules(blocks, (), with_gpus(gpus=1), figure="gpu") == approx({"1": 10_000, "2": 10_000})

@@ -53,6 +53,7 @@ class Books:
         self.database = database
         self.site = Site(settings)
         self.stale_days = 0  # how many rested on earlier settings at the last turn
+        self.uncharged: set[str] = set()  # sentences on the samples that came too late to count
         self._keeper = Keeper(database, self.site)
         self._reworking: dict[int, Need] = {}
         self._reworking_since_s = self._rework_due_s = 0.0
@@ -183,7 +184,7 @@ class Books:
         charged, until_s = 0, time.monotonic() + for_s
         while not stopping() and time.monotonic() < until_s:
             with self.locked():
-                count, more = charge_some(self.database, self.site, self._clock())
+                count, more = charge_some(self.database, self.site, self._clock(), self.uncharged)
             charged += count
             if not more:
                 break

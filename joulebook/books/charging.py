@@ -5,7 +5,7 @@ cluster each batch adds a part to the slot that is filling, and the slot is work
 """
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
@@ -22,7 +22,7 @@ from joulebook.analyzer.attribution.thinning import basis_of
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS
 from joulebook.books.calibration import Calibrations, subjects_of
 from joulebook.books.clocks import Corrections
-from joulebook.books.node_samples import NodeSamples, stays_near
+from joulebook.books.node_samples import NodeSamples, SlotView, stays_near
 from joulebook.books.recharging import ExpiredSlots
 from joulebook.books.site import Site
 from joulebook.core.errors import JoulebookError
@@ -32,11 +32,12 @@ from joulebook.core.text import printable
 from joulebook.core.units import DAY_S, HOUR_S, SLOT_MS, SLOT_S
 from joulebook.core.zones import Days
 from joulebook.io.backoff import Seldom
-from joulebook.store import boots, jobs, ledger, nesting, node_days, nodes, samples
+from joulebook.store import boots, expiry, jobs, ledger, nesting, node_days, nodes, samples
 from joulebook.store.database import Database, StoreError
 from joulebook.store.ledger import Booking
 from joulebook.store.nodes import SampledNode
 from joulebook.store.samples import Extent, NodeKey, same_clock
+from joulebook.store.schema.ledger import CHARGES_EXPIRED, NOTHING_EXPIRED
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +48,20 @@ BATCHES_AT_A_TIME = 200
 STALE_SLOTS_AT_A_TIME = 100
 
 _odd_samples = Seldom(HOUR_S, most=100)
+_TOO_LATE = (
+    "samples of {} on {} are not charged, unless they were before, since that day's charges have expired. "
+    "`joulebook report` still reads their recording."
+)
+_TAKEN = (
+    "samples of {} on {} are not charged, since that time was charged from others, which have expired. "
+    "If the node's clock was wrong, `joulebook report` moves their recording to its listed jobs."
+)
 
 
 class SlotInput(NamedTuple):
     stays: list[Stay]  # at least those that bear on the slot
     reach_ms: int  # as it was last charged
-    expired: bool
+    expired: int  # how much of its day has
 
 
 class _Stretch(NamedTuple):
@@ -62,7 +71,7 @@ class _Stretch(NamedTuple):
     last_s: int
     stays: dict[int, list[Stay]]
     reaches_ms: dict[tuple[int, int], int]
-    expired: Collection[tuple[int, int]]
+    expired: dict[tuple[int, int], int]
 
 
 class SlotInputs:
@@ -83,7 +92,7 @@ class SlotInputs:
     def of(self, node: SampledNode, slot_s: int) -> SlotInput:
         stretch = next((one for one in self._stretches[node.id] if one.first_s <= slot_s <= one.last_s), None)
         stretch = stretch or self._read({node.id: node}, slot_s, slot_s)
-        expired = (node.id, self.days.start_s(slot_s)) in stretch.expired
+        expired = stretch.expired.get((node.id, self.days.start_s(slot_s)), NOTHING_EXPIRED)
         return SlotInput(stretch.stays[node.id], stretch.reaches_ms.get((node.id, slot_s), 0), expired)
 
     def calibrations_of(self, node: SampledNode, day_s: int) -> list[LoadTable]:
@@ -149,8 +158,11 @@ def consecutive_batches(batches: list[Extent]) -> list[Extent] | None:
     return latest if in_a_row and latest[-1].last_ms - latest[0].last_ms < SLOT_MS else None
 
 
-def charge_some(database: Database, site: Site, now_s: float) -> tuple[int, bool]:
-    """One round, with the lock on the books held. Returns how many nodes it dealt with, and whether more wait."""
+def charge_some(database: Database, site: Site, now_s: float, uncharged: set[str]) -> tuple[int, bool]:
+    """One round, with the lock on the books held. Returns how many nodes it dealt with, and whether more wait.
+
+    `uncharged` gets a sentence for each node and day whose samples came too late to count.
+    """
     with database.read() as connection:
         pending = samples.nodes_of_pending_batches(connection, BATCHES_AT_A_TIME)
         more = len(pending) == BATCHES_AT_A_TIME
@@ -175,6 +187,9 @@ def charge_some(database: Database, site: Site, now_s: float) -> tuple[int, bool
         round_.save(connection)
 
     database.write(save)
+    for sentence in sorted(round_.uncharged - uncharged):
+        log.warning("%s", sentence)
+    uncharged |= round_.uncharged
     return len(keys), more or len(slots) == STALE_SLOTS_AT_A_TIME
 
 
@@ -192,6 +207,8 @@ class _Round:
         self._stale = stale
         self._batches = batches
         self._bookings: list[Booking] = []
+        self._thinned: list[tuple[int, int, int, bytes]] = []
+        self.uncharged: set[str] = set()
         self._nodes: list[SampledNode] = []
         self._new_hardware = False
         self._known = {node.key: node for node in nodes.sampled_nodes(connection, names={name for _, name in batches})}
@@ -229,6 +246,7 @@ class _Round:
                     first_s, last_s = unlisted.get(entry.holder, (booking.slot_s, booking.slot_s + SLOT_S))
                     unlisted[entry.holder] = min(first_s, booking.slot_s), max(last_s, booking.slot_s + SLOT_S)
         ledger.save_bookings(connection, self._bookings, job_ids | jobs.sampled_only_ids(connection, unlisted))
+        expiry.save_thinned(connection, self._thinned)
         ledger.forget_stale_slots(connection, [(id_, ms // 1000) for id_, own in self._stale.items() for ms in own])
         node_days.save_calibrations(connection, self._inputs.calibrations.new)
         samples.mark_charged(connection, [extent for own in self._batches.values() for extent in own if extent.pending])
@@ -283,37 +301,53 @@ class _Round:
                 self._bookings.append(Booking(node.id, slot_s, day_s, book, {}, 0, part=latest[-1].last_ms))
 
     def _charge_slots(self, node: SampledNode, stored: NodeSamples, wanted: dict[int, int]) -> None:
-        queue, too_late = list(wanted), False
+        queue = list(wanted)
         heapify(queue)
-        expired = ExpiredSlots(self._connection, node, self._fleet, self._inputs.job_ids)
+        expired: dict[int, SlotInput] = {}
         while queue:
             slot_ms = heappop(queue)
-            slot_s = slot_ms // 1000
-            day_s, given = self._inputs.days.start_s(slot_s), self._inputs.of(node, slot_s)
-            if given.expired:
-                if slot_ms not in self._stale.get(node.id, {}):
-                    too_late = True
-                    continue
-                with _kept_to_itself(node):
-                    calibrations = self._inputs.calibrations_of(node, day_s)
-                    if again := expired.charged_again(slot_s, day_s, given.reach_ms, given.stays, calibrations):
-                        self._bookings.append(again)
+            if (given := self._inputs.of(node, slot_ms // 1000)).expired:
+                expired[slot_ms] = given
                 continue
-            booking = Booking(node.id, slot_s, day_s, None, {}, 0)
+            booking = Booking(node.id, slot_ms // 1000, self._inputs.days.start_s(slot_ms // 1000), None, {}, 0)
             with _kept_to_itself(node):
                 if view := stored.view(slot_ms, max(wanted[slot_ms], given.reach_ms), given.stays, self._fleet):
                     for other_ms in view.slots_affected_by_pending_ms():
                         if other_ms not in wanted:
                             wanted[other_ms] = view.reach_ms
                             heappush(queue, other_ms)
-                    loads = view.ledger.load_table(view.slot)
-                    own, of_kind = self._inputs.calibrations_of(node, day_s)
-                    book = ledger.storable(view.ledger.book(view.slot, [own, loads, of_kind]))
-                    basis = basis_of(book, view.ledger.model(view.slot), [own, of_kind], given.stays)
-                    booking = Booking(node.id, slot_s, day_s, book, loads, view.reach_ms, basis=basis)
+                    booking = self._booking(node, view, given.stays)
             self._bookings.append(booking)
-        if too_late:
-            log.warning("samples of %s came for a day that has expired, and are not charged", printable(node.info.name))
+        if expired:
+            self._charge_expired(node, stored, expired)
+
+    def _charge_expired(self, node: SampledNode, stored: NodeSamples, slots: dict[int, SlotInput]) -> None:
+        expired, days = ExpiredSlots(self._connection, node, self._fleet, self._inputs.job_ids), self._inputs.days
+        late_ms = stored.extents.changed_slots_ms()
+        for slot_ms, given in sorted(slots.items()):
+            slot_s, is_late, booking = slot_ms // 1000, slot_ms in late_ms, None
+            day_s = days.start_s(slot_s)
+            if given.expired == CHARGES_EXPIRED:
+                if is_late and node_days.covered_s(self._connection, node.id, day_s) < days.end_s(day_s) - day_s:
+                    self.uncharged.add(_TOO_LATE.format(printable(node.info.name), days.date(day_s)))
+                continue
+            with _kept_to_itself(node):
+                calibrations = self._inputs.calibrations_of(node, day_s)
+                if is_late and (view := stored.view(slot_ms, 0, given.stays, self._fleet)):
+                    booking = expired.with_late(view, self._booking(node, view, given.stays), given.stays, calibrations)
+                if booking is None and slot_ms in self._stale.get(node.id, {}):
+                    booking = expired.charged_again(slot_s, day_s, given.reach_ms, given.stays, calibrations)
+                self._bookings += filter(None, [booking])
+        self._thinned += expired.thinned_days()
+        self.uncharged |= {_TAKEN.format(printable(node.info.name), days.date(at_s)) for at_s in expired.contradicted}
+
+    def _booking(self, node: SampledNode, view: SlotView, stays: list[Stay]) -> Booking:
+        slot_s = view.slot.start_ms // 1000
+        day_s, loads = self._inputs.days.start_s(slot_s), view.ledger.load_table(view.slot)
+        own, of_kind = self._inputs.calibrations_of(node, day_s)
+        book = ledger.storable(view.ledger.book(view.slot, [own, loads, of_kind]))
+        basis = basis_of(book, view.ledger.model(view.slot), [own, of_kind], stays)
+        return Booking(node.id, slot_s, day_s, book, loads, view.reach_ms, basis=basis)
 
 
 @contextmanager

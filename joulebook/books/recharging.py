@@ -1,4 +1,4 @@
-"""Thins a day's samples before they expire, and charges its slots again from what is left."""
+"""Thins a day's samples before they expire, and charges its slots again from what is left and what comes late."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -11,9 +11,11 @@ from sqlalchemy import Connection
 
 from joulebook.analyzer.attribution.calibration import LoadTable
 from joulebook.analyzer.attribution.presence import Stay
+from joulebook.analyzer.attribution.slots import Slot
+from joulebook.analyzer.attribution.splicing import are_other_samples, late_pieces, spliced
 from joulebook.analyzer.attribution.thinning import ThinLedger, ThinSlot, basis_of, thin_slot
 from joulebook.analyzer.fleet import Fleet
-from joulebook.books.node_samples import ChargedSamples, stays_near
+from joulebook.books.node_samples import ChargedSamples, SlotView, stays_near
 from joulebook.books.site import Site
 from joulebook.core.errors import JoulebookError
 from joulebook.core.jobs import JobKey
@@ -104,39 +106,51 @@ class ExpiredSlots:
         self._connection, self._node, self._fleet, self._job_ids = connection, node, fleet, job_ids
         self._day_s: int | None = None
         self._slots: dict[int, ThinSlot] = {}
-        self._has_read_beside = False
+        self._beside: dict[int, ThinSlot] | None = None
+        self._added: dict[int, dict[int, ThinSlot]] = {}
+        self.contradicted: set[int] = set()  # the days of slots that were charged from other samples than the late ones
+
+    def thinned_days(self) -> list[tuple[int, int, int, bytes]]:
+        """Those to which late samples were added, for `expiry.save_thinned`."""
+        return [(self._node.id, day_s, 0, _packed(slots)) for day_s, slots in self._added.items()]
+
+    def with_late(
+        self, view: SlotView, whole: Booking, stays: list[Stay], calibrations: Sequence[LoadTable]
+    ) -> Booking | None:
+        """`whole` is the slot by the view's samples alone. None where they add nothing."""
+        slot_s, day_s = whole.slot_s, whole.day_s
+        kept, stored = self._thin(slot_s, day_s), self._stored(slot_s)
+        if kept is None or stored is None:
+            if stored and whole.book and whole.book.covered_ms <= stored.book.covered_ms:
+                return None
+            self._keep(slot_s, day_s, thin_slot(view.ledger, view.slot))
+            return whole
+        late_ms = view.ledger.timeline.times_ms
+        if not (pieces := late_pieces(kept, view.ledger, view.slot)):
+            if are_other_samples(kept, late_ms):
+                self.contradicted.add(day_s)
+            return None
+        if set(kept.times_ms()).issubset(late_ms):
+            self._keep(slot_s, day_s, thin_slot(view.ledger, view.slot))
+            return whole
+        thin = spliced(kept, pieces, (one.first_ms - one.first_uptime_ms for one in view.window.extents))
+        self._keep(slot_s, day_s, thin)
+        entries = whole.book.entries if whole.book else ()
+        late = [(self._job_ids.get(one.holder, 0), one) for one in entries if isinstance(one.holder, JobKey)]
+        books, slot = self._ledger(thin, slot_s, stays, [*zip(stored.holders, stored.book.entries), *late])
+        loads, (own, of_kind) = books.load_table(slot), calibrations
+        book = ledger.storable(books.book(slot, [own, loads, of_kind]))
+        return whole._replace(book=book, loads=loads, basis=basis_of(book, books.model(slot), calibrations, stays))
 
     def charged_again(
         self, slot_s: int, day_s: int, reach_ms: int, stays: list[Stay], calibrations: Sequence[LoadTable]
     ) -> Booking | None:
         """None where nothing is left to charge it from, and its charges stand."""
-        node = self._node
-        if day_s != self._day_s:
-            data = expiry.read_thinned(self._connection, node.id, day_s)
-            self._day_s, self._slots = day_s, _decode_slots(zstandard.decompress(data)) if data else {}
-            self._has_read_beside = False
-        if slot_s not in self._slots and not self._has_read_beside:
-            # They may have been thinned under the days of another zone.
-            for data in expiry.read_thinned_beside(self._connection, node.id, day_s):
-                self._slots = _decode_slots(zstandard.decompress(data)) | self._slots
-            self._has_read_beside = True
-        thin = self._slots.get(slot_s)
-        stored = next(iter(ledger.read_books(self._connection, node.id, node.key, slot_s, slot_s + 1)), None)
+        node, thin, stored = self._node, self._thin(slot_s, day_s), self._stored(slot_s)
         if thin is None or stored is None:
             return None
         original = self._original(slot_s, stored)
-        details = [(holder, entry) for holder, entry in zip(stored.holders, stored.book.entries) if entry.use]
-
-        def recall(key: JobKey, use: Use) -> tuple[Use, list[StepUse]]:
-            at = self._same(key, use, [(holder, _mark(entry.use)) for holder, entry in details])
-            if at is None:
-                return _with_details(use, None), []
-            _, entry = details.pop(at)
-            return _with_details(use, entry.use), list(entry.steps)
-
-        near = stays_near(stays, slot_s * 1000, slot_s * 1000 + SLOT_MS)
-        books = ThinLedger(thin, node.info.cluster, near, self._fleet, recall)
-        slot = next(slot for slot in books.slots if slot.start_ms == slot_s * 1000)
+        books, slot = self._ledger(thin, slot_s, stays, [*zip(stored.holders, stored.book.entries)])
         loads = books.load_table(slot)
         if _same_sums(loads, original.loads):
             loads = original.loads  # All the samples sorted them into finer bins.
@@ -147,6 +161,43 @@ class ExpiredSlots:
             return Booking(node.id, slot_s, day_s, restored, original.loads, reach_ms, basis=basis)
         kept = _packed(original)
         return Booking(node.id, slot_s, day_s, ledger.storable(book), loads, reach_ms, basis=basis, original=kept)
+
+    def _thin(self, slot_s: int, day_s: int) -> ThinSlot | None:
+        if day_s != self._day_s:
+            data = expiry.read_thinned(self._connection, self._node.id, day_s)
+            self._day_s, self._slots = day_s, _decode_slots(zstandard.decompress(data)) if data else {}
+            self._beside = None
+        if slot_s not in self._slots and self._beside is None:
+            # They may have been thinned under the days of another zone.
+            days = expiry.read_thinned_beside(self._connection, self._node.id, day_s)
+            self._beside = {at: thin for data in days for at, thin in _decode_slots(zstandard.decompress(data)).items()}
+        return self._slots.get(slot_s) or (self._beside or {}).get(slot_s)
+
+    def _keep(self, slot_s: int, day_s: int, thin: ThinSlot) -> None:
+        """A day that an earlier release left with no thinned samples stays so, and is still known to be final."""
+        if self._slots:
+            self._slots[slot_s] = thin
+            self._added[day_s] = self._slots
+
+    def _stored(self, slot_s: int) -> StoredBook | None:
+        return next(iter(ledger.read_books(self._connection, self._node.id, self._node.key, slot_s, slot_s + 1)), None)
+
+    def _ledger(
+        self, thin: ThinSlot, slot_s: int, stays: list[Stay], entries: list[tuple[int, Entry]]
+    ) -> tuple[ThinLedger, Slot]:
+        """`entries` are those that all the samples gave, each with its holder's row."""
+        details = [(holder, entry) for holder, entry in entries if entry.use]
+
+        def recall(key: JobKey, use: Use) -> tuple[Use, list[StepUse]]:
+            at = self._same(key, use, [(holder, _mark(entry.use)) for holder, entry in details])
+            if at is None:
+                return _with_details(use, None), []
+            _, entry = details.pop(at)
+            return _with_details(use, entry.use), list(entry.steps)
+
+        near = stays_near(stays, slot_s * 1000, slot_s * 1000 + SLOT_MS)
+        books = ThinLedger(thin, self._node.info.cluster, near, self._fleet, recall)
+        return books, next(slot for slot in books.slots if slot.start_ms == slot_s * 1000)
 
     def _original(self, slot_s: int, stored: StoredBook) -> _Original:
         basis, data = ledger.read_origin(self._connection, self._node.id, slot_s)

@@ -51,7 +51,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
     # The records hold no cycles, and looking for some again and again among 100,000 jobs is slow.
     gc.disable()
     try:
-        listing, lines = _import(arguments, settings)
+        listing, lines, is_all_charged = _import(arguments, settings)
         # A frozen cycle is never freed, which spares taking every record apart just before the exit.
         kept: list[object] = [listing]
         kept.append(kept)
@@ -61,10 +61,12 @@ def run(arguments: Namespace, settings: Settings) -> None:
     say(*(f"assumed: {note}" for note in listing.notes))
     warn(*(f"skipped {line}" for line in skipped_lines(listing.skipped, _MAX_SKIPPED_WARNINGS)))
     print(*map(printable, lines), sep="\n")
+    if not is_all_charged:
+        raise JoulebookError("some of the samples came too late to be charged. All else was imported.")
     check_strict(arguments, listing.skipped)
 
 
-def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str]]:
+def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str], bool]:
     from joulebook.books.books import Books
     from joulebook.books.following import refuse_stray_settings
     from joulebook.books.reports import holder_sentences
@@ -97,7 +99,7 @@ def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str
                 read = [*read[: bool(listing.jobs)], show.count(samples, "sample")]
             skipped = f" Skipped {show.count(len(listing.skipped), 'row')}." if listing.skipped else ""
             held = database.fetch(holder_sentences, books.site)
-    return listing, [f"Read {' and '.join(read)} into {database.name}.{skipped}", *held]
+    return listing, [f"Read {' and '.join(read)} into {database.name}.{skipped}", *held], not books.uncharged
 
 
 def _storable(listing: Listing, source: str) -> Listing:

@@ -83,6 +83,13 @@ def expired_days(connection: Connection, node_ids: Iterable[int], since_s: int) 
     return {(node_id, day_s): expired for node_id, day_s, expired in rows}
 
 
+def covered_s(connection: Connection, node_id: int, day_s: int) -> float:
+    """How much of that day its samples covered."""
+    return (
+        sql.highest(connection, node_days.c.covered_ms, *sql.equal_to(node_days, node_id=node_id, day_s=day_s)) or 0
+    ) / 1000
+
+
 def last_expired_day_s(connection: Connection, since_s: int, until_s: int, level: int) -> int | None:
     expired = (sql.during(node_days.c.day_s, since_s, until_s), node_days.c.expired >= level)
     return sql.highest(connection, node_days.c.day_s, *expired)

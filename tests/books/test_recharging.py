@@ -6,6 +6,7 @@ from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
 from joulebook.core.samples import PartReading
 from joulebook.core.settings import settings_from
+from joulebook.io.recording import RecordingWriter
 from joulebook.store import expiry
 from joulebook.store.database import Database
 from joulebook.store.schema.ledger import books as book_rows
@@ -203,3 +204,57 @@ def test_a_day_without_thinned_samples_keeps_its_charges_and_is_named(site):
     assert ledger_of(books) == before
     assert rows_of(books, "stale_slots") == []
     assert books.database.fetch(expiry.final_days_s, 0, START_S + DAY) == [START_S - 5 * 3600]
+
+
+# The blocks that are there when the day expires. Each has three minutes.
+IN_TIME = {
+    "the start": range(7),
+    "the end": range(22, 31),
+    "both ends": [*range(7), *range(22, 31)],
+    "all but a few minutes": [*range(11), *range(13, 31)],
+}
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize(("meter", "backwards"), [(counter, False), (power, True)])
+@pytest.mark.parametrize("in_time", IN_TIME)
+def test_samples_that_first_come_after_their_day_has_expired_are_charged(site, in_time, backwards, meter):
+    work = [Work("1", 2, 2, start=0, end=5400), Work("2", 2, 1, start=2010, end=2310)]
+    blocks = sampled(every(30, 5400), [meter("node", 400)], work)
+    clean = imported(site("clean", RIGHT), blocks)
+    imported(site("old", WRONG), [blocks[at] for at in IN_TIME[in_time]])
+    books = aged(site, "old", WRONG)
+    for block in blocks[:: -1 if backwards else 1]:
+        books.put_blocks([block])
+    books.catch_up()
+    assert sum(covered_ms for _, covered_ms, _ in metered(books).values()) == approx(5_400_000, abs=60_000)
+    assert sum(unmetered_ms for *_, unmetered_ms in metered(books).values()) <= 60_000
+    assert not books.uncharged
+    # They were thinned too, and count once however often they come.
+    before = ledger_of(books)
+    assert ledger_of(imported(books, blocks)) == before
+    assert energies(corrected(site, "old", RIGHT)) == approx(energies(clean), rel=0.02, abs=8000)
+
+
+def test_late_samples_of_another_boot_do_not_hide_that_the_node_was_off(site):
+    first = sampled(every(30, 120), [counter("node", 400)])
+    second = sampled(every(30, 840, 720), [counter("node", 400)], boot="next", booted=700)
+    clean = imported(site("clean", RIGHT), first + second)
+    imported(site("old", RIGHT), first)
+    assert metered(imported(aged(site, "old", RIGHT), second)) == metered(clean)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("day", "off_s", "cause"), [(40, 7, "charged from others"), (500, 0, "charges have expired")])
+def test_import_fails_where_late_samples_cannot_be_charged(site, joulebook, tmp_path, day, off_s, cause):
+    imported(site("old", RIGHT), sampled(every(30, 1800), [counter("node", 400)]))
+    books = site("old", RIGHT, day)
+    books.keep()
+    before = rows_of(books, "node_days")
+    with RecordingWriter(tmp_path / "late.jbr") as writer:
+        for block in sampled(every(30, 1500 + off_s, off_s), [counter("node", 100)], boot="other"):
+            writer.write(block)
+    (tmp_path / "site.toml").write_text('[site]\ntimezone = "America/New_York"\n[manager]\nkind = "none"')
+    done = joulebook("import", tmp_path / "late.jbr", "--db", tmp_path / "old.db", "--config", tmp_path / "site.toml")
+    assert done.returncode == 1 and "samples of n1 on 2026-03-02" in done.stderr and cause in done.stderr
+    assert [day.metered_mj for day in rows_of(books, "node_days")] == [day.metered_mj for day in before]

@@ -1,6 +1,6 @@
 """Picks, from all of a node's meters, one figure for each domain and GPU in each interval."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -25,12 +25,15 @@ class Metered(Struct, gc=False):
     gpus_include_cpu: bool  # they are modules, and no meter of the CPUs says how much to take off
 
     def within(self, slot: Slot) -> "Metered":
+        interpolated = self.interpolated and slot.levels(self.interpolated, 0, False)
+        return self.changed(lambda column: slot.amounts(column, 0, None), interpolated)
+
+    def changed(self, change: Callable[[Energies], Energies], interpolated: list[bool] | None = None) -> "Metered":
         node, cpu, memory, unnamed = (
-            None if column is None else slot.amounts(column, 0, None)
+            None if column is None else change(column)
             for column in (self.node, self.cpu, self.memory, self.unnamed_gpus)
         )
-        gpus = {uuid: slot.amounts(column, 0, None) for uuid, column in self.gpus.items()}
-        interpolated = self.interpolated and slot.levels(self.interpolated, 0, False)
+        gpus = {uuid: change(column) for uuid, column in self.gpus.items()}
         return Metered(node, cpu, memory, gpus, unnamed, self.unnamed_gpu_count, interpolated, self.gpus_include_cpu)
 
     def gpu_columns(self) -> list[Energies]:

@@ -58,6 +58,10 @@ class ThinSlot(Struct, array_like=True, gc=False):
     reboots: dict[int, int]
     series: list[Series]
     metered: Metered
+    seams: list[int] = []  # the intervals between samples that were thinned apart
+
+    def times_ms(self) -> list[int]:
+        return list(accumulate(map(sum, zip(self.durations_ms, self.clock_steps_ms)), initial=self.first_ms))
 
 
 class ThinLedger(NodeLedger):
@@ -66,8 +70,7 @@ class ThinLedger(NodeLedger):
     def __init__(self, thin: ThinSlot, cluster: str | None, stays: list[Stay], fleet: Fleet, recall: Recall) -> None:
         self._thin, self._recall = thin, recall
         uptimes_ms = list(accumulate(thin.durations_ms, initial=0))
-        times_ms = list(map(sum, zip(uptimes_ms, accumulate(thin.clock_steps_ms, initial=thin.first_ms))))
-        block = Block(replace(thin.node, cluster=cluster), "", times_ms, uptimes_ms, thin.series)
+        block = Block(replace(thin.node, cluster=cluster), "", thin.times_ms(), uptimes_ms, thin.series)
         super().__init__([block], stays, fleet)
 
     def _read_samples(self, blocks: list[Block]) -> Timeline:
@@ -82,8 +85,9 @@ class ThinLedger(NodeLedger):
         return self._recall(key, use)
 
 
-def thin_slot(ledger: NodeLedger, slot: Slot) -> ThinSlot:
-    timeline, metered, (first, last) = ledger.timeline, ledger.metered, slot.samples
+def thin_slot(ledger: NodeLedger, slot: Slot, samples: tuple[int, int] | None = None) -> ThinSlot:
+    """`samples` are the first and the last, where not all of the slot's are wanted."""
+    timeline, metered, (first, last) = ledger.timeline, ledger.metered, samples or slot.samples
     traces = [
         (kind, trace)
         for kind in _COLUMNS
@@ -91,12 +95,12 @@ def thin_slot(ledger: NodeLedger, slot: Slot) -> ThinSlot:
         if (trace.first <= last and trace.stop > first) or kind == GPU
     ]
     # Where a stepped clock came back to the slot, intervals of other slots lie in between.
-    kept = _samples_to_keep(timeline, slot, traces, metered) if len(slot.spans) == 1 else list(range(first, last + 1))
+    kept = _samples_to_keep(ledger, slot, first, last, traces) if len(slot.spans) == 1 else [*range(first, last + 1)]
     durations_ms = [sum(timeline.durations_ms[begin:end]) for begin, end in pairwise(kept)]
     times_ms = [timeline.times_ms[at] for at in kept]
 
-    def joined(column: Energies | None) -> Energies | None:
-        return column and [None if column[a] is None else sum(filter(None, column[a:b])) for a, b in pairwise(kept)]
+    def joined(column: Energies) -> Energies:
+        return [None if column[a] is None else sum(filter(None, column[a:b])) for a, b in pairwise(kept)]
 
     return ThinSlot(
         timeline.node,
@@ -106,12 +110,7 @@ def thin_slot(ledger: NodeLedger, slot: Slot) -> ThinSlot:
         {kept.index(at): uptime_ms for at, uptime_ms in timeline.reboots.items() if first <= at < last},
         # The memory in use counts only towards the waste of a memory meter's energy.
         [_thin_series(kind, trace, kept, timeline, with_bytes=bool(metered.memory)) for kind, trace in traces],
-        replace(
-            metered,
-            **{name: joined(getattr(metered, name)) for name in ("node", "cpu", "memory", "unnamed_gpus")},
-            gpus={uuid: joined(column) for uuid, column in metered.gpus.items()},
-            interpolated=None,
-        ),
+        metered.changed(joined),
     )
 
 
@@ -131,8 +130,10 @@ def basis_of(book: SlotBook, model: NodeModel, tables: Sequence[LoadTable], stay
     return zlib.crc32(msgspec.msgpack.encode((node, watts, learned, held)))
 
 
-def _samples_to_keep(timeline: Timeline, slot: Slot, traces: list[tuple[str, Trace]], metered: Metered) -> list[int]:
-    first, last = slot.samples
+def _samples_to_keep(
+    ledger: NodeLedger, slot: Slot, first: int, last: int, traces: list[tuple[str, Trace]]
+) -> list[int]:
+    timeline, metered = ledger.timeline, ledger.metered
     durations_ms = timeline.durations_ms[first:last]
     meters = [own[first:last] for own in (metered.node, *metered.host_columns(), *metered.gpu_columns()) if own]
     # From here on, samples count from the slot's first.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from joulebook.analyzer.job_records import listed_until_s
@@ -14,8 +15,11 @@ from joulebook.core.nodes import NodeInfo
 from joulebook.core.units import DAY_S, HOUR_S
 from joulebook.core.zones import Days
 from joulebook.store import accounts, history, job_places, jobs, nodes, power, rollups, summaries
+from joulebook.store.cluster_names import PLACE_NOTE
 from joulebook.store.history import Span
+from joulebook.store.journal import notes_starting
 from joulebook.store.schema.jobs import OPEN_END_S
+from joulebook.store.sql import read_note
 
 # Where no job ends for longer than this, a file is taken to be two listings that were joined.
 _LONGEST_LULL_S = 14 * DAY_S
@@ -94,6 +98,19 @@ def mark_stale(connection: Connection, site: Site, spans: Sequence[Span]) -> Non
         days = site.days(connection)
         rollups.add_stale_days(connection, {day_s for span in spans for day_s, _, _ in days.split(*span)})
         site.keep_days(connection)
+
+
+def with_believed_user(connection: Connection, site: Site, sampled: Job) -> Job:
+    """Of a job that only samples name. A node can name anyone, so where a manager is followed, it alone is believed."""
+    if site.cluster is None:
+        is_followed = bool(notes_starting(connection, PLACE_NOTE))
+    else:
+        is_followed = read_note(connection, PLACE_NOTE + site.cluster) is not None
+    spans = history.followed(connection, site.cluster) if is_followed else []
+    is_due = any(since_s < (sampled.end_s or OPEN_END_S) for since_s, _ in spans)
+    if is_due and nodes.manager_nodes(connection, expand_hosts(sampled.node_list or "")):
+        return replace(sampled, user=None)
+    return sampled
 
 
 def forgotten_sentences(connection: Connection, days: Days, since_s: float, until_s: float) -> Iterator[str]:

@@ -20,7 +20,7 @@ from joulebook.analyzer.fleet import Fleet
 from joulebook.analyzer.job_days import JobDay, split_by_day
 from joulebook.analyzer.needs import gpu_kind, readable_gpus, reads_zero
 from joulebook.books.calibration import revise_calibrations
-from joulebook.books.history import mark_stale
+from joulebook.books.history import mark_stale, with_believed_user
 from joulebook.books.idle import UnsampledIdle
 from joulebook.books.site import Site
 from joulebook.core.grouping import chunks, gathered
@@ -153,6 +153,8 @@ def _summarise(
 
     done = []
     for row_id, job, energy in zip([*records, *unlisted], settled, energies, strict=True):
+        if row_id in unlisted:
+            job = with_believed_user(connection, site, job)
         if row_id in wanted:
             report, tally = job_report(job, energy, fleet, facility), tallies.get(row_id)
             unsampled = None if row_id in unlisted else uncovered_share(job, tally) if tally else 1.0

@@ -42,11 +42,13 @@ _EXAMPLE = "account,kwh,since,until"
 def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> list[tuple[budgets.Budget, str | None]]:
     """Each with its reason. One row that cannot be read fails the file."""
     name = input_name(path)
-    rows = _rows(path, name)
+    rows, is_workbook = _rows(path, name)
     times = TimeReader(name, zone, day_first)
     times.settle(row[edge] for _, row in rows for edge in ("since", "until"))
-    # Few limits are set to the watt-hour, and many in thousands.
-    comma = uses_decimal_comma((row[unit] for _, row in rows for unit in budgets.UNITS), name, doubt_points=True)
+    limits = [row[unit] for _, row in rows for unit in budgets.UNITS]
+    # Many limits are in thousands. A workbook's numbers have no separators, and only its text can end as 50.000 does.
+    is_text = not is_workbook or any("." in limit and limit.endswith("0") for limit in limits)
+    comma = uses_decimal_comma(limits, name, doubt_points=is_text)
     wanted = []
     seen: dict[budgets.BudgetKey, tuple[int, budgets.Budget]] = {}
     for line, row in rows:
@@ -62,7 +64,8 @@ def read_budget_file(path: str, zone: tzinfo, day_first: bool | None = None) -> 
     return wanted
 
 
-def _rows(path: str, name: str) -> list[tuple[int, dict[str, str]]]:
+def _rows(path: str, name: str) -> tuple[list[tuple[int, dict[str, str]]], bool]:
+    """And whether they are a workbook's."""
     with open_input(path) as stream:
         table = read_table(stream, name, _is_header)
         if table is None:
@@ -81,7 +84,8 @@ def _rows(path: str, name: str) -> list[tuple[int, dict[str, str]]]:
     if unread := [title[:40] for title, column in zip(table.header, columns) if title and not column]:
         log.warning("%s: columns that are passed over: %s", name, printable(", ".join(unread)))
     empty = dict.fromkeys(_TITLES, "")
-    return [(line, empty | {column: cell for column, cell in zip(columns, cells) if column}) for line, cells in rows]
+    named = [(line, empty | {column: cell for column, cell in zip(columns, cells) if column}) for line, cells in rows]
+    return named, table.delimiter is None
 
 
 def _is_header(cells: list[str]) -> bool:

@@ -9,24 +9,25 @@ from joulebook.io.tables import MAX_TITLE_LINES, header_key
 # What one of the first lines begins with.
 _LINES = {
     "an accounting log of PBS or Torque": r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d;[A-Za-z];[^;]*;",
-    "a daemon's log of PBS or Torque": r"\d\d/\d\d/\d{4} [\d:.]+;\w+; ?(?i:server|pbs_)",
-    "the output of PBS's qstat": r'Job Id: \d|"pbs_version" ?:|Job (?i:id)\s.*(?:Time Use\s+S\s+Queue|SessID\s+NDS)',
+    "the output of PBS's qstat": r'Job Id: \d|"pbs_version":|Job (?i:id)\s.*(?:Time Use\s+S\s+Queue|SessID\s+NDS)',
     "LSF's lsb.acct or lsb.events": r'"JOB_[A-Z_0-9]+" "\d[\d.]*" \d',
     "the output of LSF's bjobs, bhist or bacct": (
-        r'Job <\d[^>]*>, (?:Job Name|User) <|"COMMAND" ?: ?"bjobs"|JOBID\s+USER\s+(?:STAT\s|JOB_NAME\s+PEND)'
+        r'Job <\d[^>]*>, (?:Job Name|User) <|\{?"COMMAND":"bjobs"|JOBID\s+USER\s+(?:STAT\s|JOB_NAME\s+PEND)'
     ),
-    "Grid Engine's accounting file": r'[^:\s]+:[^:\s]+:[^:]*:[^:]*:[^:]*:\d+:[^:]*:-?\d+(?::\d+){3}:|\{"job_number" ?:',
+    "Grid Engine's accounting file": (
+        r'[^:\s]+:[^:\s]+:[^:]*:[^:]*:[^:]*:\d+:[^:]*:-?\d+(?::\d+){3}:|\{"job_number":\d+,"task_number"'
+    ),
     "the output of Grid Engine's qacct or qstat": r"qname {2,}\S+\s*$|job-ID\s+prior\s|job_number:\s+\d|<job_info[ >]",
     "an event log of HTCondor": r"0\d\d \(\d+\.\d+\.\d+\) \d",
     "the output of HTCondor's condor_q or condor_history": (
-        r'ID\s+OWNER\s+SUBMITTED\s|OWNER\s+BATCH_NAME\s|-- Schedd: |"?(?:ClusterId|GlobalJobId|CondorVersion)"? ?[=:] '
+        r"ID\s+OWNER\s+SUBMITTED\s|OWNER\s+BATCH_NAME\s|-- Schedd: |(?:ClusterId|GlobalJobId) = "
     ),
 }
 # Titles, as header_key() gives them, that sacct never writes.
 _TITLES = {
-    "LSF": r"stat|fromhost|exitinfo|nexechost|runlimit",
+    "LSF": r"stat|fromhost",
     "Grid Engine": r"qname|ruwallclock|grantedpe|jataskid",
-    "HTCondor": r"clusterid|remotewallclocktime|globaljobid",
+    "HTCondor": r"remotewallclocktime|globaljobid",
     "PBS": r"resourcesused\w+|resourcelist\w+|execvnode|sessid",
     "PBS or LSF": r"exechost",
 }

@@ -17,7 +17,7 @@ from joulebook.core.text import printable
 from joulebook.io.inputs import decode, head, open_input, text_lines
 from joulebook.managers.commands import added_environment
 from joulebook.managers.foreign import refuse_foreign_lines
-from joulebook.managers.protocol import Abilities, Manager, ReadOptions, Source
+from joulebook.managers.protocol import Abilities, Manager, ReadOptions, Source, nothing_read
 from joulebook.managers.saved_json import looks_like_json
 
 log = logging.getLogger(__name__)
@@ -61,10 +61,8 @@ def read_listings(sources: Sequence[Source], options: ReadOptions, settings: Set
     """The jobs of all the files, each read by the adapter that recognises its content."""
     adapters = _adapters(settings)
     by_manager: dict[str, list[Source]] = {}
-    starts: dict[str, bytes] = {}
     for source in sources:
         start = head(source.stream)
-        starts[source.name] = start[:4096]
         adapters, to_try = tee(adapters)  # so that each is loaded once
         # No two adapters claim the same content, so those after the first need not be imported.
         name = next((name for name, manager in to_try if manager.recognises(start)), None)
@@ -74,10 +72,7 @@ def read_listings(sources: Sequence[Source], options: ReadOptions, settings: Set
     listings = [manager_named(name, settings).read_listings(own, options) for name, own in by_manager.items()]
     for listing in listings:
         if listing.skipped and not listing.jobs:
-            first = listing.skipped[0]
-            refuse_foreign_lines(first.file, decode(starts.get(first.file, b"")))
-            where = f"Line {first.line}" if first.line else "The first"
-            raise InputError(f"{first.file} has no job that can be read. {where} was skipped: {first.reason}.")
+            raise nothing_read(listing.skipped[0])
     if len(listings) == 1:
         return listings[0]
     return Listing(

@@ -7,8 +7,9 @@ from typing import BinaryIO, ClassVar, Protocol, runtime_checkable
 from msgspec import Struct
 
 from joulebook.core.accounts import Association
+from joulebook.core.errors import InputError
 from joulebook.core.feedback import LeverName
-from joulebook.core.jobs import Job, JobQuery, Listing, Wait, WaitReason
+from joulebook.core.jobs import Job, JobQuery, Listing, Skipped, Wait, WaitReason
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.results import Suggestion
 from joulebook.core.settings import Settings
@@ -136,3 +137,9 @@ class Manager(Protocol):
 
     def flags(self, job: Job, suggestion: Suggestion) -> str | None:
         """The suggestion as the options to submit that job with."""
+
+
+def nothing_read(first: Skipped) -> InputError:
+    """For a saved listing of which every row was skipped."""
+    where = f"Line {first.line}" if first.line else "The first"
+    return InputError(f"{first.file} has no job that can be read. {where} was skipped: {first.reason}.")

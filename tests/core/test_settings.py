@@ -68,6 +68,12 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
         ("[carbn]\nintensity = 1", "carbn is not a setting. Did you mean carbon?"),
         ("pue = 1.2", "Did you mean pue under [site]?"),
         ("[[hardware]]\nmax_watts = 1.200", "max_watts: the point in 1.200 could mark decimals or thousands"),
+        ("hardware = [{idle_watts = 250, max_watts = 2.125}]", "Write 2125 or 2.1250"),
+        ("[[power.groups]]\ncap_watts = 150.000", "cap_watts: the point in 150.000"),
+        (
+            "[cost]\ncurrency = 'EUR'\n[[clusters]]\nname = 'a'\ncost.price_per_kwh = 25",
+            "cluster a: price_per_kwh is 25",
+        ),
         ("[site]\npue = 0.5", "site.pue: Expected float >= 1"),
         ("[carbon]\nintensity = nan", "carbon.intensity: nan is not a usable number"),
         ("[[hardware]]\ncores = 'many'", "hardware[0].cores: Expected int, got str"),
@@ -138,3 +144,9 @@ def test_wrong_settings_exit_2(joulebook, tmp_path):
     done = joulebook("audit", "x", "--config", tmp_path / "absent.toml")
     assert (done.returncode, done.stdout) == (2, "")
     assert "absent.toml cannot be read" in done.stderr
+
+
+def test_three_decimals_are_decimals_where_thousands_could_not_be_meant(tmp_path):
+    text = "[[hardware]]\nidle_watts = 187.500  # max_watts = 1.200\ngpu_idle_watts = 25.000\noff_watts = 5.2500"
+    (entry,) = load_settings(written(tmp_path, text)).hardware
+    assert (entry.idle_watts, entry.gpu_idle_watts, entry.off_watts) == (187.5, 25, 5.25)

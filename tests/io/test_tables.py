@@ -9,6 +9,7 @@ from joulebook.budget.budgets_file import read_budget_file
 from joulebook.core.errors import InputError
 from joulebook.io.cells import TimeReader, parse_number, parse_whole_number, uses_decimal_comma
 from joulebook.io.tables import header_key, read_table
+from tests.managers.slurm.test_layouts import as_workbook
 
 MOMENT = datetime(2026, 3, 14, 15, 30, tzinfo=UTC).timestamp()
 
@@ -109,3 +110,15 @@ def test_a_point_in_a_budget_may_mark_thousands(tmp_path):
     for delimiter in ",;\t":
         with pytest.raises(InputError, match=r"point in 50\.000 could mark"):
             budgets_kwh(delimiter, "50.000")
+
+
+def test_a_workbooks_number_is_in_no_doubt_but_its_text_is(tmp_path):
+    def budget_kwh(kwh):
+        (tmp_path / "f").write_bytes(
+            as_workbook([["account", "kwh", "since", "renews"], ["a", kwh, "2026-01-01", "month"]])
+        )
+        return read_budget_file(str(tmp_path / "f"), UTC)[0][0].limits.kwh
+
+    assert budget_kwh(812.337) == 812.337
+    with pytest.raises(InputError, match="could mark"):
+        budget_kwh("50.000")

@@ -30,6 +30,9 @@ FOREIGN = [
     ("LSF", '"JOB_FINISH" "10.1" 1772452800 81 1001 33554434 16 1772445600 0 0 1772445600 "ana" "normal"\n'),
     ("LSF", "\nJob <81>, Job Name <relax>, User <ana>, Project <default>, Status <DONE>\n"),
     ("Grid Engine", "# Version: 8.1.9\nall.q:n01:users:ana:relax:81:sge:0:1772445000:1772445600:1772452800:0:0:7200\n"),
+    ("LSF", '{"COMMAND":"bjobs","JOBS":0,"RECORDS":[]}'),
+    ("Grid Engine", '{"job_number":81,"task_number":0,"start_time":1772445600000000}\n'),
+    ("Grid Engine", "<?xml version='1.0'?>\n<job_info  xmlns:xsd=\"qstat.xsd\">\n"),
     ("Grid Engine", "=" * 62 + "\nqname        all.q\nhostname     n01\n"),
     ("Grid Engine", "job-ID  prior   name  user  state submit/start at  queue  slots\n----\n 81 0.5 relax ana r\n"),
     ("HTCondor", "000 (081.000.000) 2026-03-02 10:00:00 Job submitted from host: <192.0.2.1:9618>\n...\n"),
@@ -56,6 +59,20 @@ def test_another_managers_file_is_refused_by_name(run, manager, text):
     assert status == 1 and manager in said.partition("looks like")[2]
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        *((text, "looks like") for _, text in FOREIGN[:4]),
+        ("JobID|Elapsed|NCPUS\n81|long|4\n", "no job that can be read"),
+    ],
+    ids=range(5),
+)
+def test_a_good_file_beside_it_does_not_hide_one_that_cannot_be_read(run, tmp_path, text, cause):
+    (tmp_path / "good.txt").write_text("JobID|Elapsed|NCPUS\n80|01:00:00|4\n")
+    status, said = run(text, "report", str(tmp_path / "good.txt"))
+    assert status == 1 and cause in said.partition("jobs.txt")[2]
+
+
 def test_the_table_that_the_refusal_advises_is_read(run):
     row = "81,ana,2026-03-02T10:00:00,2026-03-02T12:00:00,16,04:00:00\n"
     status, said = run("JobID,User,Start,End,NCPUS,TotalCPU\n" + row)
@@ -64,6 +81,7 @@ def test_the_table_that_the_refusal_advises_is_read(run):
 
 def test_a_sheet_from_sacct_may_have_columns_of_its_owners(run):
     assert run("JobID,Queue,Walltime,Stat,Elapsed,AllocCPUS\n81,a,b,c,02:00:00,4\n")[0] == 0
+    assert run("JobID,Cluster ID,Run limit,Elapsed,NCPUS\n81,a,b,02:00:00,4\n")[0] == 0
 
 
 def test_a_file_without_one_readable_job_is_not_taken_for_an_empty_one(run, tmp_path):

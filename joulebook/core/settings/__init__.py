@@ -18,7 +18,7 @@ from joulebook.core.settings.feedback import Budgets, FairShare, Feedback
 from joulebook.core.settings.mail import Alerts, Mail
 from joulebook.core.settings.power import Power
 from joulebook.core.settings.scheduler import Admission, Replay, Scheduler
-from joulebook.core.settings.site import Carbon, Cost, Hardware, Site, Statement
+from joulebook.core.settings.site import Carbon, Cost, Hardware, Site, Statement, check_price
 from joulebook.core.settings.tables import overlaid, read_table
 from joulebook.core.settings.watcher import Retention, Store, TimeSeries, Watcher, Web
 from joulebook.core.zones import site_zone
@@ -26,6 +26,9 @@ from joulebook.core.zones import site_zone
 FILE_NAME = "config.toml"
 SITE_FILE = Path("/etc/joulebook") / FILE_NAME
 MAX_FILE_BYTES = 4 * 2**20
+_THREE_DECIMALS = re.compile(r"\b(\w*watts|\w+_kg) *= *([1-9]\d{0,2})\.(\d{3})(?![\w.])")
+# In thousands of watts or kilograms, a node's parts stay below 3 and a node below 30. These can be any size.
+_MOST_THOUSANDS, _PARTS = {"watts": 1000, "cap_watts": 1000}, ("cpu_", "gpu_", "memory_", "off_")
 
 
 class Tables(Struct, frozen=True, kw_only=True):
@@ -199,15 +202,14 @@ def _texts(value: object) -> Iterator[str]:
 
 
 def _without_doubt(text: str) -> str:
-    """TOML takes 4.200 for 4.2, but nobody who means that many watts or kilograms writes it so."""
-    if found := re.search(
-        r"(?m)^(?:[^#\n]*[\s{,.])?(\w{0,40}(?:watts|_kg)) *= *([1-9]\d{0,2})\.(\d\d0)(?![\w.])", text
-    ):
-        key, whole, rest = found.groups()
-        raise SettingsError(
-            f"{key}: the point in {whole}.{rest} could mark decimals or thousands. "
-            f"Write {whole}{rest} or {float(f'{whole}.{rest}'):g}."
-        )
+    """TOML takes 4.200 for 4.2. That is in doubt for watts and kilograms, wherever 4200 could be meant."""
+    for line in text.splitlines():
+        for key, whole, rest in _THREE_DECIMALS.findall(line.partition("#")[0]):
+            if int(whole) < _MOST_THOUSANDS.get(key, 3 if key.startswith(_PARTS) else 30):
+                raise SettingsError(
+                    f"{key}: the point in {whole}.{rest} could mark decimals or thousands. "
+                    f"Write {whole}{rest} or {whole}.{rest}0."
+                )
     return text
 
 
@@ -215,6 +217,9 @@ def settings_from(raw: Mapping[str, Any], file: Path | None = None) -> Settings:
     tables = read_table(raw, Tables)
     if tables.site.timezone is not None:
         site_zone(tables.site.timezone)
+    check_price("cost", tables.cost.price_per_kwh, tables.cost.currency)
+    for one in tables.clusters:
+        check_price(f"cluster {one.name}", one.cost.price_per_kwh, tables.cost.currency)
     if tables.clusters:
         check_clusters(tables.clusters, tables.site.cluster, tables.feedback, tables.admission)
     return Settings(**asdict(tables), file=file)

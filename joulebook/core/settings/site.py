@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from joulebook.core.errors import SettingsError
 from joulebook.core.hostlist import count_hosts
 from joulebook.core.settings.tables import NonNegative, Positive, PositiveInt
 
@@ -80,14 +81,15 @@ class Cost(Struct, frozen=True, kw_only=True):
     price_per_kwh: NonNegative | tuple[DatedPrice, ...] | None = None
     currency: str | None = None  # The label beside each cost, such as "EUR". Nothing is converted.
 
-    def __post_init__(self) -> None:
-        given = self.price_per_kwh
-        highest = max((one.value for one in given), default=0) if isinstance(given, tuple) else given or 0
-        if highest > _MOST_PER_KWH and (self.currency or "").upper() in _LARGE_CURRENCIES:
-            raise ValueError(
-                f"price_per_kwh is {highest:g} {self.currency}, which looks like cents or a price for a MWh. "
-                f'Write {highest / 100:g} or {highest / 1000:g}, or set currency = "cents" to count in those'
-            )
+
+def check_price(where: str, given: float | tuple[DatedPrice, ...] | None, currency: str | None) -> None:
+    highest = max((one.value for one in given), default=0) if isinstance(given, tuple) else given or 0
+    if highest > _MOST_PER_KWH and (currency or "").upper() in _LARGE_CURRENCIES:
+        raise SettingsError(
+            f"{where}: price_per_kwh is {highest:g} {currency}, which looks like cents or a price for a MWh. Write "
+            f'{highest / 100:g} or {highest / 1000:g}. If it is right, say what it is in currency, as '
+            f'"{currency} cents" or "{currency} (internal)"'
+        )
 
 
 class Hardware(Struct, frozen=True, kw_only=True):

@@ -15,7 +15,8 @@ from joulebook.core.jobs import UNFINISHED_STATES, Job, Listing
 from joulebook.core.units import DAY_S, HOUR_S, highest
 from joulebook.core.zones import utc_text
 from joulebook.io.inputs import decode, head
-from joulebook.managers.protocol import ReadOptions, Source
+from joulebook.managers.foreign import refuse_foreign_lines
+from joulebook.managers.protocol import ReadOptions, Source, nothing_read
 from joulebook.managers.slurm import columns, contradictions
 from joulebook.managers.slurm.commands import QUICK_TIMEOUT_S, secret_delimiter, text_of
 from joulebook.managers.slurm.dumps import Dump, Part, is_in_doubt, reconcile
@@ -289,11 +290,13 @@ def sacct_time(time_s: float) -> str:
     return utc_text(min(max(time_s, 1), 4e9)).removesuffix("Z")
 
 
-def read_dumps(sources: Sequence[Source], options: ReadOptions, clusters: Collection[str] = ()) -> Listing:
-    """`clusters` are the names that the settings give."""
+def read_dumps(
+    sources: Sequence[Source], options: ReadOptions, clusters: Collection[str] = (), *, are_saved: bool = False
+) -> Listing:
+    """`clusters` are the names that the settings give. Unlike a saved dump, an answer may have only bad rows."""
     ledger, listing, count = Ledger(keep_steps=options.keep_steps), Listing([], [], []), 0
     for source in sources:
-        is_text = not is_json(decode(head(source.stream)))
+        is_text = not is_json(start := decode(head(source.stream)))
         dump = TextDump(source, options) if is_text else JsonDump(source)
         count_before, origin = count, Dump(source.name)
         for _, own in groupby(dump.rows(), attrgetter("job_id")):
@@ -304,6 +307,9 @@ def read_dumps(sources: Sequence[Source], options: ReadOptions, clusters: Collec
                 options.progress(count - count % _PROGRESS_ROWS)
         if not is_text and count == count_before and dump.skipped:
             raise InputError(f"{source.name} has no job that sacct --json would write: {dump.skipped[0].reason}")
+        if are_saved and count == count_before and dump.skipped:
+            refuse_foreign_lines(source.name, start)
+            raise nothing_read(dump.skipped[0])
         if isinstance(dump, TextDump) and dump.times.saw_local_time:
             origin.read_in(dump.times.zone, is_stated=source.zone is not None)
         listing.skipped.extend(dump.skipped)

@@ -7,7 +7,7 @@ from datetime import tzinfo
 from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from joulebook.core.attempts import TimePairs, copies, follows, is_cut, is_shifted, mover, whole_run
 from joulebook.core.errors import InputError
@@ -25,16 +25,19 @@ class Dump:
     """One file, and how sure its times are."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.certainty = name, Certainty.CERTAIN
-        self.zone: tzinfo | None = None
+        self.name = name
+        self.read_in(None)
 
-    def read_in(self, zone: tzinfo, *, is_stated: bool) -> None:
-        self.zone, self.certainty = zone, Certainty.STATED if is_stated else Certainty.ASSUMED
+    def read_in(self, zone: tzinfo | None, *, is_stated: bool = False) -> None:
+        """None: its times need no zone."""
+        self.zone, self._zone_name, self._is_stated = zone, zone and str(zone), is_stated
+        self.certainty = Certainty.CERTAIN if zone is None else Certainty.STATED if is_stated else Certainty.ASSUMED
 
     def labelled(self, job: Job) -> Job:
-        if self.zone is None:
-            return job
-        return replace(job, zone=str(self.zone), zone_is_stated=self.certainty == Certainty.STATED)
+        """For a job that was just made. It is changed in place, since a copy takes several times as long."""
+        force_setattr(job, "zone", self._zone_name)
+        force_setattr(job, "zone_is_stated", self._is_stated)
+        return job
 
 
 class Part(NamedTuple):
@@ -114,7 +117,7 @@ def _settle_zone(dump: Dump, by_id: Mapping[str, list[Part]], settled: set[Dump]
     read = Read(dump.name, dump.zone, dump.certainty, partial(_times_s, all_rows), is_all_matched)
     if corrected := correction(read, matches, _WAY_ON):
         _move(all_rows, corrected.moved)
-        dump.zone, dump.certainty = None, Certainty.CERTAIN
+        dump.read_in(None)
         return [corrected.note]
     for job_id, own in grouped(found, lambda one: one.row.job_id).items():
         if is_shifted(times := [pair for one in own for pair in one.times]):

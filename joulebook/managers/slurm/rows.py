@@ -9,13 +9,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from joulebook.core.feedback import green_span_s
-from joulebook.core.hostlist import count_hosts
 from joulebook.core.jobs import Request
 from joulebook.io.cells import DateOrderError, TimeReader
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.contradictions import SLACK_S, disagreement
 from joulebook.managers.slurm.submit_line import script_of, with_submit_line
-from joulebook.managers.slurm.values import CUT, Resources, Usage
+from joulebook.managers.slurm.values import CUT, Resources, Usage, hosts_in
 
 
 class Row(Struct, gc=False, array_like=True):
@@ -120,7 +119,6 @@ _MOST_KNOWN = 4096
 _POLLING_ERROR = 1.1
 _MEMORY_PER: dict[str, Literal["node", "cpu"]] = {"n": "node", "c": "cpu"}
 _NO_RESOURCES, _NO_USAGE = Resources(), Usage()
-_count_hosts = lru_cache(1024)(count_hosts)
 
 
 def green_words(comment: str | None) -> str | None:
@@ -236,22 +234,24 @@ class RowReader:
             raw_id, sluid, cluster, user, account, partition, name, submit_line, comment,
         ) in zip(*columns):  # fmt: skip
             step, given, used = step or None, given or _NO_RESOURCES, used or _NO_USAGE
-            doubts: tuple[str, ...] = ()
-            if step is None and (
-                (held_s := raw_held_s or held_s) not in (None, (cpus or 0) * (raw_elapsed_s or elapsed_s or 0))
-                or (alloc_cpus and alloc_cpus != cpus)
-                or (raw_elapsed_s and elapsed_s and raw_elapsed_s != elapsed_s)
-                or (cpus and given.cpus and cpus != given.cpus)
-                or (nodes and given.nodes and nodes != given.nodes)
-            ):
-                held_cpus, ran_s = cpus or given.cpus or 0, raw_elapsed_s or elapsed_s or 0
-                doubts = disagreement(
-                    ("ElapsedRaw", raw_elapsed_s, "Elapsed", elapsed_s, SLACK_S),
-                    ("the job's count of CPUs", cpus, "AllocTRES", given.cpus, 0),
-                    ("NCPUS", cpus, "AllocCPUS", alloc_cpus, 0),
-                    ("AllocTRES", given.nodes, "NNodes", nodes, 0),
-                    ("Elapsed times CPUs", ran_s * held_cpus, "CPUTime", held_s, SLACK_S * held_cpus),
-                )
+            notes: tuple[str, ...] = ()
+            if step is None:
+                held_s, ran_s = raw_held_s or held_s, raw_elapsed_s or elapsed_s or 0
+                held_cpus = cpus or given.cpus or 0
+                if (
+                    (held_s and held_s != held_cpus * ran_s)
+                    or (alloc_cpus and alloc_cpus != cpus)
+                    or (elapsed_s and elapsed_s != ran_s)
+                    or (given.cpus and given.cpus != held_cpus)
+                    or (nodes and nodes != given.nodes and given.nodes)
+                ):
+                    notes = disagreement(
+                        ("ElapsedRaw", raw_elapsed_s, "Elapsed", elapsed_s, SLACK_S),
+                        ("the job's count of CPUs", cpus, "AllocTRES", given.cpus, 0),
+                        ("NCPUS", cpus, "AllocCPUS", alloc_cpus, 0),
+                        ("AllocTRES", given.nodes, "NNodes", nodes, 0),
+                        ("Elapsed times CPUs", ran_s * held_cpus, "CPUTime", held_s, SLACK_S * held_cpus),
+                    )
             if raw_elapsed_s is not None:
                 elapsed_s = float(raw_elapsed_s)
             if start_s and is_local and (end_s != start_s + (elapsed_s or 0) or start_s < (submit_s or 0)):
@@ -275,11 +275,11 @@ class RowReader:
                 step is None or (self._has_memory and task_peak_bytes is None and used is _NO_USAGE)
             ):
                 cpu_time_s = None
-            nodes = given.nodes or nodes or (_count_hosts(node_list) if node_list else None)
+            nodes = given.nodes or nodes or (hosts_in(node_list) if node_list else None)
             memory_bytes, gpus, gpu_type = given.memory_bytes, given.gpus, given.gpu_type
             if step is None:
-                if node_list and (nodes != 1 or "[" in node_list or "," in node_list):
-                    doubts += disagreement(("the count of nodes", nodes, "NodeList", _count_hosts(node_list), 0))
+                if node_list and (hosts := hosts_in(node_list)) != nodes:
+                    notes += disagreement(("the count of nodes", nodes, "NodeList", hosts, 0))
                 asked = asked or _NO_RESOURCES
                 if held_s:
                     cpus = cpus or (round(held_s / elapsed_s) if elapsed_s else None)
@@ -346,8 +346,8 @@ class RowReader:
             if submit_line and step is None:
                 row.script = script_of(submit_line)
                 row.request = with_submit_line(row.request, submit_line, cpus, nodes)
-            if doubts:
-                row.notes = doubts
+            if notes:
+                row.notes = notes
             if comment:
                 row.comment = green_words(comment)
             rows.append(row)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any
 
 import msgspec
@@ -36,6 +36,7 @@ _ONGOING = UNFINISHED_STATES - {"RESIZING"}
 SACCT_TIMEOUT_S = 600
 SACCT_ADVICE = "Try a shorter period or another login node, or name a saved sacct dump."
 _PROGRESS_ROWS = 5000
+_STEP = attrgetter("step")
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(list[Row]).decode
 
 
@@ -64,7 +65,7 @@ class Ledger:
         # Mostly no more will come, and folding now saves unpacking. Without steps, holding both would set the peak.
         if typed and self._keep_steps and (job := _usual_job(rows, keep_steps=True)):
             self._folded[job_id] = job
-        elif [row.step for row in rows].count(None) > 1:
+        elif countOf(map(_STEP, rows), None) > 1:
             self._repeated.add(job_id)
 
     def reconcile(self, clusters: Collection[str]) -> list[str]:

@@ -185,13 +185,16 @@ def requested_memory(text: str) -> tuple[int, str] | None:
     return (size, per) if size else None
 
 
+hosts_in = lru_cache(_CACHED)(count_hosts)
+
+
 @lru_cache(_CACHED)
 def host_list(text: str) -> str | None:
     text = text.strip()
     if is_unset(text) or text.endswith(CUT):
         return None
     try:
-        count_hosts(text)
+        hosts_in(text)
     except InputError as error:
         raise ValueError(f"cannot be read: {error}") from None
     return text

@@ -16,7 +16,7 @@ def waste_of(baseline: float, used_share: float | None) -> float | None:
 
     `used_share` is of all that the baseline was paid for, which for an exclusive job is more than it asked for.
     """
-    return None if used_share is None else baseline * max(1 - used_share, 0)
+    return None if used_share is None else baseline * (1 - used_share) if used_share < 1 else 0.0
 
 
 def allocated_cpu_s(job: Job) -> float | None:
@@ -54,11 +54,11 @@ def used_cpu_share(job: Job, allocated_s: float | None, threads_per_core: int) -
 
 def cpu_share_bounds(job: Job, allocated_s: float | None, threads_per_core: int) -> tuple[float, float]:
     """The least and the most of its cores' time that it can have used."""
-    if job.cpu_time_s is None or not allocated_s or cpu_time_is_impossible(job, allocated_s):
+    if job.cpu_time_s is None or not allocated_s:
         return 0.0, 1.0
     least = job.cpu_time_s * threads_per_core / allocated_s
-    if least >= 1:
-        return 1.0, 1.0
+    if not 0.0 <= least < 1.0:
+        return 0.0 if cpu_time_is_impossible(job, allocated_s) else 1.0, 1.0
     return least, min(least + job.unseen_cpu_s * threads_per_core / allocated_s, 1.0) if job.unseen_cpu_s else least
 
 

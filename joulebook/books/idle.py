@@ -1,6 +1,7 @@
 """The modelled energy of the nodes that no job held, in the time for which they have no books."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 
 from sqlalchemy import Connection
 
@@ -24,7 +25,8 @@ class UnsampledIdle:
         self._days, self._fleet = site.days(connection), site.fleet(connection)
         self._followed = history.followed(connection, site.cluster)
         self._known_s = rollups.known_span_s(connection, site.cluster)
-        self._listed = nodes.listed_spans(connection, site.cluster)
+        self._listed = listed = nodes.listed_spans(connection, site.cluster)
+        self._unlisted = cache(lambda hosts: [name for name in expand_hosts(hosts) if name not in listed])
 
     def of_day(self, day_s: int) -> list[IdleDay]:
         """The nodes' idle or off power, less what the jobs of that time paid of it. Empty where it is unknown."""
@@ -37,10 +39,8 @@ class UnsampledIdle:
         off = self._off(day, known, in_service)
         if not off and not (known and (in_service or self._listed)):
             return []
-        on = {
-            name: [part for span in known for part in without(_within(spans, span), off.get(name, ()))]
-            for name, spans in in_service.items()
-        }
+        on = _each_within(in_service, known[0]) if known else {}
+        on |= {name: without(on[name], spans) for name, spans in off.items() if name in on}
         idle_mj = off_mj = 0.0
         for name, at_s, unsampled_ms in self._unsampled_ms(day, on, off=False):
             model = self._fleet.model(name, at_s=at_s)
@@ -57,11 +57,11 @@ class UnsampledIdle:
 
     def _in_service(self, day: Span) -> dict[str, list[Span]]:
         """With a span for each size that a node had. The settings speak for those that the manager has never listed."""
-        found = {name: own for name, spans in self._listed.items() if (own := _within(spans, day))}
+        found = _each_within(self._listed, day)
         date = self._days.date(day[0])
         for entry in self._site.settings.hardware:
             if entry.nodes and (entry.since or date) <= date and (entry.until is None or date < entry.until):
-                found |= {name: [day] for name in expand_hosts(entry.nodes) if name not in self._listed}
+                found |= {name: [day] for name in self._unlisted(entry.nodes)}
         return found
 
     def _off(self, day: Span, known: Sequence[Span], in_service: dict[str, list[Span]]) -> dict[str, list[Span]]:
@@ -91,24 +91,27 @@ class UnsampledIdle:
         for (one, part), own_slots in zip(parts, slots):
             gaps_ms[one] += _gaps_ms(part, own_slots, draws_gaps=off != is_long(one[1]))
         for name, own in spans.items():
-            left_ms = max(_length_ms(day) - covered_ms.get(name, 0), 0)
             for span in own:
-                if (read_ms := gaps_ms.get((name, span))) is None:
+                if name not in covered_ms:
                     yield name, span[0], _length_ms(span)
                 elif is_summed_only:
                     unsampled_share = max(1 - covered_ms[name] / sum(map(_length_ms, own)), 0)
                     yield name, span[0], round(_length_ms(span) * unsampled_share)
                 else:
-                    yield (
-                        name,
-                        span[0],
-                        min(max(left_ms - read_ms, 0) if is_long(span) else read_ms, left_ms, _length_ms(span)),
-                    )
+                    left_ms, read_ms = max(_length_ms(day) - covered_ms[name], 0), gaps_ms[name, span]
+                    inside_ms = max(left_ms - read_ms, 0) if is_long(span) else read_ms
+                    yield name, span[0], min(inside_ms, left_ms, _length_ms(span))
 
 
 def _within(spans: Iterable[Span], bounds: Span) -> list[Span]:
     cut = ((max(first_s, bounds[0]), min(last_s, bounds[1])) for first_s, last_s in spans)
     return [(first_s, last_s) for first_s, last_s in cut if first_s < last_s]
+
+
+def _each_within(by_node: Mapping[str, Sequence[Span]], bounds: Span) -> dict[str, list[Span]]:
+    """Without the nodes that have none left. Most have the same spans, and share one list."""
+    cut = cache(partial(_within, bounds=bounds))
+    return {name: own for name, spans in by_node.items() if (own := cut(tuple(spans)))}
 
 
 def _length_ms(span: Span) -> int:

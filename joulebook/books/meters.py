@@ -1,7 +1,7 @@
 """Keeps the readings of the site's own meters, each under its name, and adds them up."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import isclose
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -41,7 +41,7 @@ def import_readings(connection: Connection, meter: Meter, name: str | None, read
                 f"--meter-name {DEFAULT_NAME}. If this is another meter, which adds to that one, give it a name of its "
                 "own. Nothing was imported."
             )
-    name = next((one for one in names if name and one.casefold() == name.casefold()), name or DEFAULT_NAME)
+    name = _as_stored(name or DEFAULT_NAME, names)
     for other, theirs in there.items():
         if other != name and _repeat(readings, theirs) and not _repeat(readings, there.get(name, [])):
             raise InputError(
@@ -54,7 +54,7 @@ def import_readings(connection: Connection, meter: Meter, name: str | None, read
 
 def remove_meter(connection: Connection, meter: Meter, name: str) -> int:
     spans_s = stored.meter_spans(connection, meter)
-    if name not in spans_s:
+    if (name := _as_stored(name, spans_s)) not in spans_s:
         raise JoulebookError(f"no {meter} meter is named {name}. Those stored are: {', '.join(spans_s) or 'none'}.")
     return stored.delete_readings(connection, meter, name, *spans_s[name])
 
@@ -83,6 +83,10 @@ def metered(connection: Connection, meter: Meter, since_s: int, until_s: int) ->
                 "Before its first reading and after its last, a meter is taken as not installed."
             )
     return Metered(spans_s, sum(joules for span_s, own in parts for _, _, joules in clipped(own, span_s)), notes)
+
+
+def _as_stored(name: str, names: Iterable[str]) -> str:
+    return next((one for one in names if one.casefold() == name.casefold()), name)
 
 
 def _repeat(readings: Sequence[Reading], others: Sequence[Reading]) -> bool | None:

@@ -137,7 +137,7 @@ def _load(arguments: Namespace, settings: Settings) -> None:
 def _save(wanted: list[tuple[Budget, str | None]], arguments: Namespace, settings: Settings) -> BudgetList:
     places = places_of(arguments, settings)
     try:
-        for budget, _ in wanted:
+        for budget, _ in wanted if places.source() != "watcher" else ():
             holder = holder_name(budget.account, budget.user, budget.cluster)
             completed(budget, None)
     except UsageError as incomplete:

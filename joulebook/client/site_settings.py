@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -13,8 +14,10 @@ from joulebook.client.places import Places
 from joulebook.core.errors import JoulebookError
 from joulebook.core.settings import Grid, Settings, names_a_source
 from joulebook.core.settings.clusters import Cluster, ClusterCost
-from joulebook.core.wire.reports import ClusterTerms, SiteTerms
 from joulebook.core.zones import site_zone
+
+if TYPE_CHECKING:
+    from joulebook.core.wire.reports import ClusterTerms, SiteTerms
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +50,11 @@ def with_site_settings(places: Places, since_s: float | None = None) -> Settings
     return replace(own, notes=(f"{note} This machine's settings and the defaults stand in.",))
 
 
-def _site_terms(places: Places, since_s: float | None) -> SiteTerms:
+def _site_terms(places: Places, since_s: float | None) -> "SiteTerms":
     # Imported here, since most reports name no watcher.
     from concurrent.futures import Future
 
-    settings, options, asked = places.settings, places.settings.watcher, Future[SiteTerms]()
+    settings, options, asked = places.settings, places.settings.watcher, Future["SiteTerms"]()
     if options.munge_user is not None and not os.access(settings.path(options.token_file or ""), os.R_OK):
         # On a compute node, the token is the collector's.
         settings = replace(settings, watcher=replace(options, token_file=None))
@@ -74,13 +77,13 @@ def _site_terms(places: Places, since_s: float | None) -> SiteTerms:
     return terms
 
 
-def _completed(own: Settings, site: SiteTerms) -> Settings:
+def _completed(own: Settings, site: "SiteTerms") -> Settings:
     taken: dict[str, None] = {}
     # A price is of no use in another currency.
     takes_price = own.cost.currency in (None, site.currency)
     grids: dict[str | None, Grid] = {}
 
-    def completed(here: Settings, name: str | None) -> ClusterTerms:
+    def completed(here: Settings, name: str | None) -> "ClusterTerms":
         theirs, carbon = site.clusters.get(name or "", site.whole), here.carbon
         pue, price = here.site.pue or theirs.pue, here.cost.price_per_kwh
         price = theirs.price_per_kwh if price is None and takes_price else price

@@ -20,6 +20,7 @@ _LONG_NUMBER = re.compile(r"\d{19}")
 _BRACKETS = re.compile(r"\[([^\]]*)\]")
 
 
+@lru_cache(1024)
 def count_hosts(host_list: str) -> int:
     """How many hosts the list names, found without expanding it."""
     total = 0

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
-from itertools import repeat
+from itertools import product, repeat
 from operator import sub
 
 from joulebook.core.errors import InputError
@@ -102,7 +102,8 @@ def _plain(text: str) -> str:
     return _SPACES.sub("", unicodedata.normalize("NFKC", text).strip()).replace("−", "-")
 
 
-MINUTES_AND_SECONDS = {f"{second // 60:02}:{second % 60:02}": float(second) for second in range(3600)}
+_SIXTY = [f"{number:02}" for number in range(60)]
+MINUTES_AND_SECONDS = dict(zip(map(":".join, product(_SIXTY, _SIXTY)), map(float, range(3600))))
 
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[\s,]*")
 # Three parts, with a clock after them or before the year. From anything less dateutil would guess.

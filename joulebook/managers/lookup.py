@@ -7,6 +7,8 @@ from functools import cache
 from itertools import tee
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from joulebook.core.accounts import AccountTree, Association
 from joulebook.core.errors import InputError, JoulebookError
 from joulebook.core.jobs import Job, JobQuery, Listing, WaitReason, in_subtree
@@ -69,6 +71,7 @@ def read_listings(sources: Sequence[Source], options: ReadOptions, settings: Set
         if name is None and not options.columns:
             raise _unrecognised(source, start, settings)
         by_manager.setdefault(name or _HEADERLESS, []).append(source)
+    options = replace(options, refuse_unread=True)
     listings = [manager_named(name, settings).read_listings(own, options) for name, own in by_manager.items()]
     for listing in listings:
         if listing.skipped and not listing.jobs:

@@ -31,6 +31,7 @@ class ReadOptions(Struct, frozen=True, kw_only=True):
     columns: tuple[str, ...] = ()  # the fields of a listing that has no header
     day_first: bool | None = None  # how to read 01/02/2026, where the file itself does not settle it
     keep_steps: bool = True  # False leaves Job.steps empty, which saves memory; their use is folded in either way
+    refuse_unread: bool = False  # a file whose rows are all skipped. A live answer goes on without them.
     progress: Callable[[int], None] | None = None  # told now and then how many rows have been read
 
 

@@ -125,3 +125,10 @@ def test_a_cap_whose_point_may_mark_thousands_is_refused(run):
     run("budget", "set", "physics", "--kwh", 5, *MARCH)
     refused = run("power", "set", "15.000")
     assert (refused.returncode, "Write 15000 or" in refused.stderr) == (2, True)
+
+
+def test_a_change_that_cannot_reach_the_watcher_is_not_called_incomplete(joulebook, tmp_path):
+    (tmp_path / "token").write_text("")
+    (tmp_path / "site.toml").write_text('[watcher]\nurl = "http://127.0.0.1:1"\ntoken_file = "token"\n')
+    done = joulebook("budget", "set", "physics", "--cost", "none", *MARCH, "--config", "site.toml", cwd=tmp_path)
+    assert done.returncode == 1 and "is empty" in done.stderr and "needs a limit" not in done.stderr

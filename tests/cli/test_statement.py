@@ -186,7 +186,7 @@ def test_named_meters_add_up_and_one_imported_again_counts_once(run, meter):
     meter([11, 21], "--meter-name", "West")
     assert metered_kwh(run) == approx(35)
     assert "east, west" in meter([5, 6], status=1)
-    run("statement", "--remove-meter", "west")
+    run("statement", "--remove-meter", "West")
     assert metered_kwh(run) == approx(3)
     assert "Those stored are: east" in run("statement", "--remove-meter", "west", status=1).err
 

@@ -87,7 +87,7 @@ def check_price(where: str, given: float | tuple[DatedPrice, ...] | None, curren
     if highest > _MOST_PER_KWH and (currency or "").upper() in _LARGE_CURRENCIES:
         raise SettingsError(
             f"{where}: price_per_kwh is {highest:g} {currency}, which looks like cents or a price for a MWh. Write "
-            f'{highest / 100:g} or {highest / 1000:g}. If it is right, say what it is in currency, as '
+            f"{highest / 100:g} or {highest / 1000:g}. If it is right, say what it is in currency, as "
             f'"{currency} cents" or "{currency} (internal)"'
         )
 

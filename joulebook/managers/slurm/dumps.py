@@ -7,7 +7,7 @@ from datetime import tzinfo
 from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import force_setattr
 
 from joulebook.core.attempts import TimePairs, copies, follows, is_cut, is_shifted, mover, whole_run
 from joulebook.core.errors import InputError

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from math import isclose
-from operator import attrgetter
 from sys import intern
 
 from msgspec.structs import replace
@@ -33,7 +32,6 @@ from joulebook.managers.slurm.contradictions import check_against_steps, check_e
 from joulebook.managers.slurm.rows import Row
 from joulebook.managers.slurm.values import is_mig
 
-_GPUS = attrgetter("gpus")
 _MOST_HOST_STEPS = 1_000_000
 _TASKS_UNKNOWN = "Its peak memory is unknown, because MaxRSS is one task's and the listing lacks NTasks."
 _ONE_TASK = "Its peak memory is that of one task, since the listing lacks NTasks. If it ran several, multiply by them."
@@ -55,9 +53,15 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
     first, last = rows[0], rows[-1]
     notes: list[str] = []
     is_one_size = first is last and last.state != "RESIZING"
-    is_full = last.elapsed_s and last.cpus and last.nodes and last.node_list
-    if is_one_size and steps and (not is_full or (not last.gpus and any(map(_GPUS, steps)))):
-        fill_from_steps(last, steps, notes)
+    larger: list[Row] = []  # the steps that have more than their job's row
+    if is_one_size:
+        row_s, row_cpus, row_gpus = last.elapsed_s or 0.0, last.cpus or 0, last.gpus or 0
+        for step in steps:
+            if (step.elapsed_s or 0.0) > row_s or (step.cpus or 0) > row_cpus or (step.gpus and step.gpus > row_gpus):
+                larger.append(step)
+        lacks_gpus = larger and not row_gpus and any(step.gpus for step in larger)
+        if steps and (lacks_gpus or not (row_s and row_cpus and last.nodes and last.node_list)):
+            fill_from_steps(last, steps, notes)
     for row in rows:
         _check_row(row, notes)
     if is_one_size and last.end_s and last.start_s and last.end_s - last.start_s != last.elapsed_s:
@@ -67,16 +71,14 @@ def fold(rows: list[Row], steps: list[Row], attempt: int, keep_steps: bool) -> J
         notes.append(RUNAWAY)
     if last.node_memory_bytes and any(step.step == "batch" and step.cpus == last.cpus for step in steps):
         last.nodes, last.memory_bytes = 1, last.node_memory_bytes  # The script's node has all its CPUs.
+    for step in larger:
+        check_against_steps(last, step, notes)
     tasks, metered = last.tasks or 0, last.energy_j
     is_plain, elapsed_s = (last.nodes or 1) == 1, last.elapsed_s
     for step in steps:
         is_plain = is_plain and is_plain_step(
             step.step, step.state, step.total_peak_bytes or step.task_peak_bytes, step.polled
         )
-        if is_one_size and (
-            step.gpus != last.gpus or (step.cpus or 0) > (last.cpus or 0) or (step.elapsed_s or 0) > (elapsed_s or 0)
-        ):
-            check_against_steps(last, step, notes)
         if step.notes:
             notes += step.notes
         metered = metered or step.energy_j
@@ -279,8 +281,10 @@ def _peak_memory_bytes(job: Row, steps: Sequence[Row]) -> tuple[int | None, str 
     peak, note = 0, None
     uncounted = []  # steps with a MaxRSS and an unknown number of tasks
     for step in steps or (job,):
-        if (largest := step.task_peak_bytes) and _mean_peak_bytes(step) > largest * _ROUNDING + SHELL_BYTES:
-            return None, _CONTRADICTORY
+        if largest := step.task_peak_bytes:
+            mean_bytes = step.mean_peak_bytes or (step.tasks and (step.total_peak_bytes or 0) / step.tasks)
+            if mean_bytes and mean_bytes > largest * _ROUNDING + SHELL_BYTES:
+                return None, _CONTRADICTORY
         if step_peak := _step_peak_bytes(step):
             # The extern step holds a sleep, whose memory says nothing about the job's.
             if step_peak > peak and (step.step != "extern" or step_peak > SHELL_BYTES):
@@ -301,10 +305,6 @@ def _peak_memory_bytes(job: Row, steps: Sequence[Row]) -> tuple[int | None, str 
             note = _ONE_TASK
         peak = max(peak, task_bytes)
     return peak or None, note
-
-
-def _mean_peak_bytes(step: Row) -> float:
-    return step.mean_peak_bytes or (step.tasks and (step.total_peak_bytes or 0) / step.tasks) or 0
 
 
 def _looks_like_one_task(step: Row, job: Row) -> bool:

@@ -15,7 +15,7 @@ RULE = re.compile(r"-+(?: -+)* *")
 MAX_STRAY_DELIMITERS = 200
 MAX_LINES_IN_A_ROW = 200
 _MAX_TRIES = 20
-_LINES_AT_ONCE = 200
+_LINES_AT_ONCE = 400
 _NOT_DATA = re.compile(r'[\s,;|"=+-]*$|#|sep=.$|```|sacct: ')
 # sacct always fills these, though a spreadsheet's user may have emptied them.
 _NEVER_EMPTY = ("submit", "start", "end", "state", "elapsed", "elapsedraw", "ncpus", "nnodes", "totalcpu", "nodelist")

@@ -120,7 +120,7 @@ class Slurm(protocol.Manager):
 
     def read_listings(self, sources: Sequence[protocol.Source], options: protocol.ReadOptions) -> Listing:
         named = (self._settings.site.cluster, *(one.name for one in self._settings.clusters))
-        return read_dumps(sources, options, set(filter(None, named)), are_saved=True)
+        return read_dumps(sources, options, set(filter(None, named)))
 
     def flags(self, job: Job, suggestion: Suggestion) -> str | None:
         return sbatch_flags(job, suggestion)

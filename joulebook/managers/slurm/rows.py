@@ -9,12 +9,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from joulebook.core.feedback import green_span_s
+from joulebook.core.hostlist import count_hosts
 from joulebook.core.jobs import Request
 from joulebook.io.cells import DateOrderError, TimeReader
 from joulebook.managers.slurm import values
 from joulebook.managers.slurm.contradictions import SLACK_S, disagreement
 from joulebook.managers.slurm.submit_line import script_of, with_submit_line
-from joulebook.managers.slurm.values import CUT, Resources, Usage, hosts_in
+from joulebook.managers.slurm.values import CUT, Resources, Usage
 
 
 class Row(Struct, gc=False, array_like=True):
@@ -275,10 +276,10 @@ class RowReader:
                 step is None or (self._has_memory and task_peak_bytes is None and used is _NO_USAGE)
             ):
                 cpu_time_s = None
-            nodes = given.nodes or nodes or (hosts_in(node_list) if node_list else None)
+            nodes = given.nodes or nodes or (count_hosts(node_list) if node_list else None)
             memory_bytes, gpus, gpu_type = given.memory_bytes, given.gpus, given.gpu_type
             if step is None:
-                if node_list and (hosts := hosts_in(node_list)) != nodes:
+                if node_list and (hosts := count_hosts(node_list)) != nodes:
                     notes += disagreement(("the count of nodes", nodes, "NodeList", hosts, 0))
                 asked = asked or _NO_RESOURCES
                 if held_s:
@@ -393,10 +394,12 @@ class _Known(dict[str, Any]):
 
 
 def _read_varied(reader: Callable[[str], Any], texts: Sequence[str]) -> list[Any]:
-    """Reads each cell that differs from the one above it."""
+    """Reads each cell that differs from the last two values. A step often repeats its job, or the last job's step."""
     read, above, value = [], texts[0], reader(texts[0])
+    earlier, earlier_value = above, value
     for text in texts:
         if text != above:
-            above, value = text, reader(text)
+            earlier_value, value = value, earlier_value if text == earlier else reader(text)
+            earlier, above = above, text
         read.append(value)
     return read

@@ -1,10 +1,8 @@
 """How sacct is asked, and how the rows of its answers and saved dumps, in any order, are gathered into jobs."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter, countOf
-from typing import Any
 
 import msgspec
 from msgspec.structs import astuple, replace
@@ -87,6 +85,11 @@ class Ledger:
     def jobs(self) -> list[Job]:
         """Every attempt, in the order in which ids first came. This empties the ledger."""
         jobs: list[Job] = []
+        # One object for a number that many jobs have, as intern() gives for text.
+        shared_s, shared_bytes = (
+            dict[float | None, float | None]().setdefault,
+            dict[int | None, int | None]().setdefault,
+        )
         for job_id in list(self._packed):
             packs = self._packed.pop(job_id)
             dump = packs[0][0] if len(packs) == 1 else max((one for one, _ in packs), key=attrgetter("certainty"))
@@ -97,19 +100,14 @@ class Ledger:
             for _, packed in packs:
                 rows += _decode(packed)
             first = rows[0]
-            first.suspended_s, first.time_limit_s = _shared(first.suspended_s), _shared(first.time_limit_s)
-            first.memory_bytes = _shared(first.memory_bytes)
+            first.suspended_s = shared_s(first.suspended_s, first.suspended_s)
+            first.time_limit_s = shared_s(first.time_limit_s, first.time_limit_s)
+            first.memory_bytes = shared_bytes(first.memory_bytes, first.memory_bytes)
             if job := _usual_job(rows, self._keep_steps):
                 jobs.append(dump.labelled(job))
             else:
                 jobs.extend(map(dump.labelled, _attempts(rows, self._keep_steps)))
         return jobs
-
-
-@lru_cache(1024, typed=True)
-def _shared(number: Any) -> Any:
-    """One object for a number that many jobs have, as intern() gives for text."""
-    return number
 
 
 def _usual_job(rows: list[Row], keep_steps: bool) -> Job | None:
@@ -291,10 +289,8 @@ def sacct_time(time_s: float) -> str:
     return utc_text(min(max(time_s, 1), 4e9)).removesuffix("Z")
 
 
-def read_dumps(
-    sources: Sequence[Source], options: ReadOptions, clusters: Collection[str] = (), *, are_saved: bool = False
-) -> Listing:
-    """`clusters` are the names that the settings give. Unlike a saved dump, an answer may have only bad rows."""
+def read_dumps(sources: Sequence[Source], options: ReadOptions, clusters: Collection[str] = ()) -> Listing:
+    """`clusters` are the names that the settings give."""
     ledger, listing, count = Ledger(keep_steps=options.keep_steps), Listing([], [], []), 0
     for source in sources:
         is_text = not is_json(start := decode(head(source.stream)))
@@ -308,7 +304,7 @@ def read_dumps(
                 options.progress(count - count % _PROGRESS_ROWS)
         if not is_text and count == count_before and dump.skipped:
             raise InputError(f"{source.name} has no job that sacct --json would write: {dump.skipped[0].reason}")
-        if are_saved and count == count_before and dump.skipped:
+        if options.refuse_unread and count == count_before and dump.skipped:
             refuse_foreign_lines(source.name, start)
             raise nothing_read(dump.skipped[0])
         if isinstance(dump, TextDump) and dump.times.saw_local_time:

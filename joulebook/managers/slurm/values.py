@@ -185,16 +185,13 @@ def requested_memory(text: str) -> tuple[int, str] | None:
     return (size, per) if size else None
 
 
-hosts_in = lru_cache(_CACHED)(count_hosts)
-
-
 @lru_cache(_CACHED)
 def host_list(text: str) -> str | None:
     text = text.strip()
     if is_unset(text) or text.endswith(CUT):
         return None
     try:
-        hosts_in(text)
+        count_hosts(text)
     except InputError as error:
         raise ValueError(f"cannot be read: {error}") from None
     return text

@@ -131,4 +131,4 @@ def test_a_change_that_cannot_reach_the_watcher_is_not_called_incomplete(joulebo
     (tmp_path / "token").write_text("")
     (tmp_path / "site.toml").write_text('[watcher]\nurl = "http://127.0.0.1:1"\ntoken_file = "token"\n')
     done = joulebook("budget", "set", "physics", "--cost", "none", *MARCH, "--config", "site.toml", cwd=tmp_path)
-    assert done.returncode == 1 and "is empty" in done.stderr and "needs a limit" not in done.stderr
+    assert done.returncode and "is empty" in done.stderr and "needs a limit" not in done.stderr

@@ -153,9 +153,9 @@ def test_a_quoted_name_may_hold_anything():
 
 def test_a_row_counts_if_only_free_text_is_in_doubt():
     listing = read(
-        "JobID|JobName|WorkDir|Elapsed\n1|a|b|/home|01:00:00\n", "JobID|JobName|User|WorkDir\n2|a|b|c|/home\n"
+        "JobID|JobName|WorkDir|Elapsed\n1|a|b|/home|01:00:00\n", "JobID|JobName|User|WorkDir\n2|a|b|c|/home\n3|a|c|/\n"
     )
-    assert [(each.id, each.name, each.elapsed_s) for each in listing.jobs] == [("1", "a|b", 3600)]
+    assert [(each.id, each.name, each.elapsed_s) for each in listing.jobs] == [("1", "a|b", 3600), ("3", "a", None)]
     assert "user in doubt" in listing.skipped[0].reason
 
 

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import tzinfo
+from itertools import repeat
 from math import inf
 from operator import attrgetter
 from typing import Literal, NamedTuple, get_args
@@ -252,7 +253,7 @@ class Group(Struct, frozen=True, gc=False):
 
 def total(jobs: Iterable[JobReport], span: Span = ALWAYS) -> Totals:
     """Of their parts within the span."""
-    return _total((entry, job_shares(entry, span)) for entry in jobs)
+    return _total(zip(jobs, repeat(WHOLE)) if span == ALWAYS else ((entry, job_shares(entry, span)) for entry in jobs))
 
 
 def crosses_period(entry: JobReport, span: Span) -> bool:

@@ -163,7 +163,7 @@ class RowReader:
         # Only the columns that are present are parsed. The rest share one empty cell at the end, which gives None.
         self._parsed = [*(column for column in _READ if position(column) >= 0), ""]
         self._readers: list[Callable[[str], Any]] = [readers.get(column, values.count) for column in self._parsed]
-        at_once: dict[str, Callable[[Sequence[str]], list[Any]]] = dict.fromkeys(_TIMES, times_s)
+        at_once: dict[str, Callable[[Sequence[str]], Sequence[Any]]] = dict.fromkeys(_TIMES, times_s)
         at_once |= {"jobid": values.jobs_and_steps, "tresusageintot": values.usages}
         at_once |= {column: partial(_read_varied, readers[column]) for column in _VARIED}
         self._column_readers = [
@@ -303,11 +303,11 @@ class RowReader:
                 job_id,
                 step,
                 None if step else raw_id.strip() or None,
-                sluid.strip() or None,
+                (sluid and sluid.strip()) or None,
                 cluster.strip() or None,
-                user.strip() or None,
+                (user and user.strip()) or None,
                 account.strip() or None,
-                partition.strip() or None,
+                (partition and partition.strip()) or None,
                 name.strip(" ") or None,
                 state,
                 exit_code,
@@ -385,12 +385,13 @@ class _Known(dict[str, Any]):
         value = self[text] = self._reader(text)
         return value
 
-    def read(self, texts: Sequence[str]) -> list[Any]:
+    def read(self, texts: Sequence[str]) -> Sequence[Any]:
         if len(self) > _MOST_KNOWN:
             self.clear()
         if texts[0] == texts[-1] and texts.count(texts[0]) == len(texts):  # as in a column that is empty throughout
             return [self[texts[0]]] * len(texts)
-        return list(map(self.__getitem__, texts))
+        read: Sequence[Any] = itemgetter(*texts)(self)  # There are at least two by now.
+        return read
 
 
 def _read_varied(reader: Callable[[str], Any], texts: Sequence[str]) -> list[Any]:

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from joulebook.analyzer.accounting.model import Utilization, job_use
 from joulebook.analyzer.efficiency import allocated_cpu_s, allocated_gpu_s
-from joulebook.analyzer.fleet import Fleet, Held, node_names
+from joulebook.analyzer.fleet import Fleet, node_names
+from joulebook.analyzer.node_model import NodeSet
 from joulebook.core.grouping import gathered
 from joulebook.core.jobs import Job, Paid, Period, period_span_s
 from joulebook.core.parts import HYPERQUEUE
@@ -74,6 +75,7 @@ def paid_once(jobs: Sequence[Job], fleet: Fleet) -> dict[int, Job]:
 
 def _pools(jobs: Sequence[Job], fleet: Fleet) -> Iterator[_Pool]:
     pools: dict[tuple[str, str | None, str], list[_Hold]] = defaultdict(list)
+    least = cache(_least_on_a_node)
     for position, job in enumerate(jobs):
         # What HyperQueue's jobs held is a mean over their time.
         if job.parent or job.manager == HYPERQUEUE:
@@ -89,26 +91,29 @@ def _pools(jobs: Sequence[Job], fleet: Fleet) -> Iterator[_Pool]:
                 for name in job.shared_resources:
                     pools["resource", job.cluster, name].append(hold)
             elif period.node_list:
-                for kind, count, size in _least_on_a_node(job, period, fleet):
+                nodes = fleet.node_set(job, period)
+                for kind, count, size in least(nodes, period.cpus, period.gpus, job.manager):
                     hold = (start_s, end_s, count / size, position, count)
                     for name in node_names(period.node_list):
                         pools[kind, job.cluster, name].append(hold)
     return (_Pool(key[0] == "gpus", holds) for key, holds in pools.items())
 
 
-def _least_on_a_node(job: Job, period: Held, fleet: Fleet) -> list[tuple[str, float, float]]:
+def _least_on_a_node(
+    nodes: NodeSet, cpus: float | None, gpus: float | None, manager: str
+) -> list[tuple[str, float, float]]:
     """Of CPUs and of GPUs, with how many a node has. No record says how they were spread over the job's nodes."""
-    nodes, found = fleet.node_set(job, period), []
-    if period.cpus and nodes.size_known:
+    found: list[tuple[str, float, float]] = []
+    if cpus and nodes.size_known:
         size = nodes.groups[0][0].cpus if len(nodes.groups) == 1 else min(model.cpus for model, _ in nodes.groups)
-        if period.cpus >= nodes.cpus:
-            found.append(("cpus", period.cpus / nodes.nodes, period.cpus / nodes.nodes))
-        elif (count := size - nodes.cpus + period.cpus) > 0:
+        if cpus >= nodes.cpus:
+            found.append(("cpus", cpus / nodes.nodes, cpus / nodes.nodes))
+        elif (count := size - nodes.cpus + cpus) > 0:
             found.append(("cpus", count, size if len(nodes.groups) == 1 else max(m.cpus for m, _ in nodes.groups)))
-    if period.gpus and len(nodes.groups) == 1 and (cards := nodes.groups[0][0].gpus):
-        count = period.gpus - cards * (nodes.nodes - 1)
+    if gpus and len(nodes.groups) == 1 and (cards := nodes.groups[0][0].gpus):
+        count = gpus - cards * (nodes.nodes - 1)
         # A pod can have several slices of one card's time. Elsewhere, more than there is means a wrong size.
-        if count > 0 and (count <= cards or job.manager == "kubernetes"):
+        if count > 0 and (count <= cards or manager == "kubernetes"):
             found.append(("gpus", count, cards))
     return found
 

@@ -28,6 +28,7 @@ from joulebook.core.zones import utc_text
 from joulebook.store import shares
 from joulebook.store.accounts import starts_in
 from joulebook.store.database import Database
+from joulebook.store.outdated import count_stale_days
 from joulebook.store.shares import Counted, Progress
 from joulebook.store.sql import in_groups
 from joulebook.store.summaries import reports_by_row
@@ -235,6 +236,8 @@ class ShareFeed:
         with self._lock:
             if (found := self.fresh()) is None:
                 started_s = self._clock()
-                found = self._latest = self._books.database.fetch(share_list, self._books.site, time.time())
+                with self._books.database.read() as connection:
+                    found = share_list(connection, self._books.site, time.time())
+                    self._latest = None if count_stale_days(connection) else found
                 self._until_s = self._clock() + min(max(_REST * (self._clock() - started_s), _LEAST_S), _MOST_S)
             return found

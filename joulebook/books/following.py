@@ -64,7 +64,7 @@ class _Proposal:
     def __init__(self, connection: Connection, settings: Settings) -> None:
         self.stored = read_basis(connection)
         self.basis = basis_of(settings, self.stored)
-        self._files = carbon_files(settings)
+        self._settings, self._files = settings, carbon_files(settings)
         self._packed = cache(lambda key: packed_series(self._files[key]))
         if self.stored is None and settings.site.timezone is None:
             self.basis = replace(self.basis, zone=sql.read_note(connection, ZONE_NOTE) or self.basis.zone)
@@ -75,7 +75,9 @@ class _Proposal:
 
     def needs(self, connection: Connection) -> tuple[list[tuple[int, Need]], str]:
         """The stored days that the difference bears on, and what it is that does."""
-        if self.stored is None or self.stored.is_like(self.basis):
+        if self.stored is None:
+            return _needs(connection, self._presumed_changes(connection))
+        if self.stored.is_like(self.basis):
             return [], ""
         new_series = self.new_series()
 
@@ -85,6 +87,13 @@ class _Proposal:
 
         found = list(changes(self.stored, self.basis, series, partial(outdated.has_books, connection)))
         return _needs(connection, found)
+
+    def _presumed_changes(self, connection: Connection) -> list[Change]:
+        if (zone := sql.read_note(connection, ZONE_NOTE)) is None:
+            return []
+        from joulebook.books.spot_check import spot_check
+
+        return [Change("the time zone")] if zone != self.basis.zone else spot_check(connection, Site(self._settings))
 
     def save(self, connection: Connection) -> None:
         if self.stored is None:
@@ -233,40 +242,34 @@ def site_settings(database: Database, settings: Settings) -> Settings:
     return with_books_of(settings, stored.settings()) if stored and says_nothing(settings, stored) else settings
 
 
-def require_current(database: Database, settings: Settings, *, warns: bool = True) -> None:
+def require_current(database: Database, settings: Settings) -> None:
     """Raises StaleError unless the books follow the settings. It changes no figure.
 
     A reader whose settings say nothing of the books is held to the site's file, if it can be read.
     """
     stored = database.fetch(read_basis)
     is_silent = says_nothing(settings, stored)
-    if stored is None and not is_silent:
-        # The first settings to meet a database of the first format are taken to be its own, until each day is checked.
-        with suppress(StoreError, SettingsError):
-            database.write(partial(_presume, settings=settings))
     wanted = _settings_of_site(stored) if stored and is_silent else settings
     with database.read() as connection:
-        needs, causes = _Proposal(connection, wanted).needs(connection) if stored else ([], "")
-        waiting = outdated.read_outdated(connection).values()
+        needs, causes = _Proposal(connection, wanted).needs(connection) if stored or not is_silent else ([], "")
+        waiting = outdated.count_stale_days(connection)
     command = _recompute_command(database, wanted)
-    if stored and needs:
+    if needs:
         count = show.count(len({day_s for day_s, _ in needs}), "day")
         other = ""
-        if wanted.file and stored.file not in (None, source_of(wanted)):
+        if stored and wanted.file and stored.file not in (None, source_of(wanted)):
             own = stored.file if os.access(stored.file or "", os.R_OK) else os.devnull
             other = f" They follow {stored.file}, and --config {own} reads them as they are."
         raise StaleError(
             f"the books are out of date: a change of {causes} bears on {count}.{other} "
             f"To work them out again with {wanted.file or 'these settings'}, run:\n  {command}"
         )
-    if count_days := sum(need.is_stale for need in waiting):
-        raise StaleError(f"{being_reworked(count_days)} Unless a watcher is at it, run:\n  {command}")
-    if warns and (unchecked := sum(need.charges for need in waiting)):
-        log.warning(
-            "%s from before the upgrade may rest on earlier settings. The watcher checks them, and so does: %s",
-            show.count(unchecked, "day"),
-            command,
-        )
+    if waiting:
+        raise StaleError(f"{being_reworked(waiting)} Unless a watcher is at it, run:\n  {command}")
+    if stored is None and not is_silent:
+        # Settings that books of the first format agree with are taken to be their own, until each day is checked.
+        with suppress(StoreError):
+            database.write(partial(_presume, settings=settings))
 
 
 def refuse_stray_settings(database: Database, settings: Settings, *, are_named: bool) -> None:
@@ -283,7 +286,7 @@ def refuse_stray_settings(database: Database, settings: Settings, *, are_named: 
             )
     elif are_named or settings.file is None or stored.file in (None, source_of(settings)):
         return
-    require_current(database, settings, warns=False)
+    require_current(database, settings)
 
 
 def refuse_while_reworking(connection: Connection) -> None:

@@ -55,7 +55,7 @@ def issue_statement(
 ) -> Issued:
     closed = database.fetch(stored.read_closed, since_s, until_s)
     try:
-        require_current(database, settings, warns=not close)
+        require_current(database, settings)
         if close and closed is None:
             _check_days(database, settings, since_s, until_s, now_s)
         site = Site(site_settings(database, settings))

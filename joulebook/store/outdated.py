@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, select, union
+from sqlalchemy import Connection, func, select, union
 
 from joulebook.analyzer.footprint import Footprint
 from joulebook.core.units import DAY_S, HOUR_S
@@ -15,7 +15,7 @@ from joulebook.store.dashboard import HOLDERS, Holder, footprints
 from joulebook.store.history import followed
 from joulebook.store.rollups import ZONE_NOTE
 from joulebook.store.schema.base import notes
-from joulebook.store.schema.jobs import OPEN_END_S, jobs, rollups, stale_days, stale_jobs, unsampled_idle_days
+from joulebook.store.schema.jobs import OPEN_END_S, job_days, jobs, rollups, stale_days, stale_jobs, unsampled_idle_days
 from joulebook.store.schema.ledger import CHARGES_EXPIRED, node_days, stale_node_days, stale_slots
 from joulebook.store.schema.samples import nodes
 
@@ -82,6 +82,26 @@ def stored_days(connection: Connection, since_s: int = -OPEN_END_S, until_s: int
         spans = ((max(first_s, since_s), min(last_s, until_s)) for first_s, last_s in followed(connection, None))
         found.update(day[0] for span in spans if span[0] < span[1] for day in days.split(*span) if day[0] >= since_s)
     return sorted(found) + [UNDATED_S] * undated
+
+
+def baselines_of_some_jobs(connection: Connection, most: int) -> dict[int, int | None]:
+    """By row, from the newest to the oldest of those that are worked out: what they paid of the idle power."""
+    last = sql.highest(connection, jobs.c.id) or 0
+    row = job_days.c.job_row
+    query = select(row, func.sum(job_days.c.unsampled_baseline_mj)).where(row.not_in(select(stale_jobs.c.job_row)))
+    found = sql.select_in(connection, query.group_by(row), row, range(last, 0, -(last // most + 1)))
+    return {row_id: None if paid_mj is None else int(paid_mj) for row_id, paid_mj in found}
+
+
+def idle_of_some_days(connection: Connection, most: int) -> dict[int, int]:
+    """The modelled idle energy of days with jobs that are worked out, from the first to the last."""
+    settled = select(rollups.c.day_s).where(rollups.c.day_s.not_in(select(stale_days.c.day_s)))
+    days_s = connection.scalars(settled.distinct().order_by(rollups.c.day_s)).all()
+    idle = select(func.coalesce(func.sum(unsampled_idle_days.c.energy_mj), 0))
+    return {
+        day_s: int(connection.scalar(idle.where(unsampled_idle_days.c.day_s == day_s)) or 0)
+        for day_s in days_s[:: len(days_s) // most + 1]
+    }
 
 
 def has_books(connection: Connection, cluster: str) -> bool:

@@ -30,6 +30,7 @@ from joulebook.core.zones import parse_period
 from joulebook.io.backoff import Seldom
 from joulebook.store.database import Database
 from joulebook.store.events import last_event_id
+from joulebook.store.outdated import count_stale_days
 from joulebook.watcher.feedback.outlook import Outlook, freshness, job_priorities, read_outlook
 from joulebook.watcher.following import tell_of_job_event
 from joulebook.watcher.ingest import Ingest
@@ -205,6 +206,7 @@ class _Priorities(NamedTuple):
     encoded: bytes
     digest: str
     until_s: float
+    is_reworking: bool
 
 
 _readings: WeakKeyDictionary[Books, _Priorities] = WeakKeyDictionary()
@@ -212,15 +214,15 @@ _readings: WeakKeyDictionary[Books, _Priorities] = WeakKeyDictionary()
 
 def current_reading(books: Books) -> _Priorities:
     with _working:
-        began_s = time.monotonic()
-        if books not in _readings or began_s >= _readings[books].until_s:
+        began_s, is_reworking = time.monotonic(), books.database.fetch(count_stale_days) > 0
+        if not (last := _readings.get(books)) or began_s >= last.until_s or is_reworking != last.is_reworking:
             with books.database.read() as connection:
                 outlook = read_outlook(connection, books.site, time.time())
                 jobs = job_priorities(connection, outlook)
             encoded, digest = encoded_jobs(jobs)
             ended_s = time.monotonic()
             kept_s = min(_KEPT_PER_WORK * (ended_s - began_s), books.site.settings.feedback.every_s)
-            _readings[books] = _Priorities(outlook, jobs, encoded, digest, ended_s + kept_s)
+            _readings[books] = _Priorities(outlook, jobs, encoded, digest, ended_s + kept_s, is_reworking)
         return _readings[books]
 
 

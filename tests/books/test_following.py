@@ -260,11 +260,11 @@ def of_the_first_format(books):
 
 
 @pytest.mark.parametrize("step", ["keep", "catch_up", "close"])
-def test_books_from_before_the_upgrade_answer_at_once_and_are_then_checked(database, caplog, monkeypatch, step):
-    monkeypatch.setattr(logging.getLogger("joulebook"), "propagate", True)
-    stored, own = of_the_first_format(listed(database(), settings())), settings(hardware=[HARDWARE | {"cores": 8}])
+def test_books_from_before_the_upgrade_answer_at_once_and_are_then_checked(database, step):
+    """Of the three days, the change bears on too few for a spot check to believe it."""
+    own = settings(hardware=[HARDWARE | {"nodes": "n1,n2", "since": date(2026, 3, 4)}, HARDWARE])
+    stored = of_the_first_format(listed(database(), settings()))
     require_current(stored, own)
-    assert "3 days from before the upgrade" in caplog.text
     books = books_on(stored, own)
     if step == "close":
         issue_statement(stored, own, MARCH_2, MARCH_2 + 3 * DAY, START_S + 9 * DAY, close=True)

@@ -11,6 +11,9 @@ from joulebook.store.schema import all_tables
 VERSION = "0002"
 SCRIPTS = Path(__file__).parent
 
+_NOT_WRITABLE = ("SQLITE_READONLY", "25006", "42501")  # The last two are PostgreSQL's.
+_WAY_ON = ". Any command upgrades it when someone runs it who may write to it. Or name a copy of your own with --db."
+
 _versions = Table("alembic_version", MetaData(), Column("version_num", String(32), primary_key=True))
 
 
@@ -59,7 +62,9 @@ def upgrade(connection: Connection, name: str) -> None:
         try:
             command.upgrade(config, VERSION)
         except Exception as error:
+            cause = getattr(error, "orig", error)
+            is_closed = (getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None)) in _NOT_WRITABLE
             raise JoulebookError(
                 f"{name} could not be upgraded from format version {version} to {VERSION}, and was left as it was: "
-                f"{getattr(error, 'orig', error)}"
+                f"{cause}{_WAY_ON * is_closed}"
             ) from error

@@ -28,10 +28,10 @@ async def list_shares(
     jobs: Annotated[bool, Query(description="Name the jobs behind each malus. A scheduler is never told.")] = False,
 ) -> Response:
     """The factor of each user in each account, the highest first, with the usage behind it."""
+    await asyncio.to_thread(context.books.database.fetch, refuse_while_reworking)
     latest = await latest_shares(context)
 
     def answer() -> Response:
-        context.books.database.fetch(refuse_while_reworking)
         found = visible_shares(latest, context, caller, user, account)
         if not jobs or caller.role not in JOB_READERS:
             found = replace(found, shares=[replace(one, jobs=()) for one in found.shares])

@@ -136,6 +136,7 @@ def site(books: TheBooks, caller: JobReader, since: Time = None) -> Response:
 def series(books: TheBooks, found: TheJob, node: _Node = None, since: Time = None, until: Time = None) -> Response:
     """Power by domain, and use against what was allocated, on one node: about 300 points at most, over 31 days."""
     window_s = period_s(books, since, until)
+    books.database.fetch(refuse_while_reworking)
     answer = books.database.fetch(job_series, books.site, found, node, *window_s)
     return json_response(answer)
 

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from msgspec.structs import asdict
 
 from joulebook.books.clusters import books_of, cluster_books
+from joulebook.books.following import refuse_while_reworking
 from joulebook.books.green_starts import savings
 from joulebook.core.feedback import DEFERRALS_PATH, PRIORITY_PATH, PriorityFeed, Savings, Why
 from joulebook.core.jobs import Job
@@ -78,6 +79,7 @@ async def explain_job(
             return find_job(connection, job_id, visibility(caller, connection), cluster)
 
     def explained(job: Job) -> Why:
+        books.database.fetch(refuse_while_reworking)
         own = books_of(books, job.cluster)
         return books.database.fetch(why, current_reading(own).outlook, job, own.site)
 

@@ -1,0 +1,78 @@
+"""Tells from a few of their figures whether books of the first format, which kept no settings, rest on these.
+
+It compares only what the release that wrote them worked out as this one does.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from math import isclose
+
+from sqlalchemy import Connection
+
+from joulebook.analyzer.analysis import job_report, settle
+from joulebook.analyzer.assumptions import Assumptions
+from joulebook.analyzer.job_days import split_by_day
+from joulebook.books.basis import Change
+from joulebook.books.idle import UnsampledIdle
+from joulebook.books.site import Site
+from joulebook.core.grouping import gathered
+from joulebook.core.results import JobReport
+from joulebook.store import history, outdated, summaries
+
+_JOBS, _DAYS = 500, 7
+
+
+def spot_check(connection: Connection, site: Site) -> list[Change]:
+    baselines_mj = outdated.baselines_of_some_jobs(connection, _JOBS)
+    found: dict[Change, None] = {}
+    votes = list(_idle_votes(connection, site))
+    facilities = site.facilities(connection, Assumptions())
+    currency_of = cache(lambda assumed_id: summaries.read_assumptions(connection, [assumed_id])[0].currency)
+    for row_id, report, assumed_id in summaries.reports_by_row(connection, baselines_mj):
+        if currency_of(assumed_id) != site.of(report.job.cluster).settings.cost.currency:
+            found[Change("the currency")] = None
+        if report.energy:
+            found |= dict.fromkeys(
+                _priced_otherwise(report, *facilities.of(report.job.cluster).of_job(report.job, report.energy))
+            )
+            if (baseline_mj := baselines_mj[row_id]) is not None and not report.job.sampled_share:
+                votes += _hardware_votes(connection, site.of(report.job.cluster), report, baseline_mj)
+    # A single figure can differ for a reason of its own, such as what has since been learned of its node.
+    if any(2 * sum(agree) < len(agree) for agree in gathered(votes).values()):
+        found[Change("the hardware", charges=True)] = None
+    return list(found)
+
+
+def _priced_otherwise(report: JobReport, facility_j: float, co2e_g: float, cost: float | None) -> Iterator[Change]:
+    stored_j = report.facility_energy_j or 0
+    if not _is_alike(stored_j, facility_j):
+        yield Change("the PUE")
+    if not _is_alike((report.co2e_g or 0) * facility_j, co2e_g * stored_j):
+        yield Change("the carbon data", carbon=True)
+    if not _is_alike((report.cost or 0) * facility_j, (cost or 0) * stored_j):
+        yield Change("the price")
+
+
+def _hardware_votes(
+    connection: Connection, site: Site, stored: JobReport, baseline_mj: int
+) -> Iterator[tuple[object, bool]]:
+    """By what was compared on which kind of node, whether it agrees."""
+    fleet, facility = site.fleet(connection), site.facility(connection, Assumptions())
+    (job,), (energy,) = settle([stored.job], {}, fleet)
+    report, kind = job_report(job, energy, fleet, facility), id(fleet.job_model(job))
+    days = split_by_day(report, site.days(connection), fleet, facility, unsampled_share=1.0, modelled_j=0)
+    yield (kind, "baseline"), _is_alike(baseline_mj, sum(day.unsampled_baseline_mj or 0 for day in days))
+    is_used_alike = (report.cpu_efficiency, job.gpu_utilization) == (stored.cpu_efficiency, stored.job.gpu_utilization)
+    if energy and stored.energy and is_used_alike and job.node_energy_j is None:
+        yield (kind, "energy"), _is_alike(stored.energy.total_j, energy.total_j)
+
+
+def _idle_votes(connection: Connection, site: Site) -> Iterator[tuple[object, bool]]:
+    clusters, days = [UnsampledIdle(connection, own) for own in site.clusters()], site.days(connection)
+    for day_s, stored_mj in outdated.idle_of_some_days(connection, _DAYS).items():
+        if not any(history.seen_off(connection, None, *days.around(day_s))):  # That release took every node as on.
+            yield "idle", _is_alike(stored_mj, sum(day.energy_mj for own in clusters for day in own.of_day(day_s)))
+
+
+def _is_alike(stored: float, now: float) -> bool:
+    return isclose(stored, now, rel_tol=1e-3)

@@ -67,7 +67,7 @@ def test_it_answers_at_once_and_its_closed_statement_outlasts_a_change_of_pue(si
     refused = joulebook("report", "--db", db, "--config", config)
     assert (refused.returncode, refused.stdout, closed()) == (1, "", ("closed", CLOSED))
     assert joulebook(*shlex.split(refused.stderr.splitlines()[-1])[1:]).returncode == 0
-    assert sum(job["facility_j"] for job in answer("report")[0]["jobs"]) == approx(1.5 * JOBS_KWH * 3.6e6)
+    assert sum(job["facility_energy_j"] for job in answer("report")[0]["jobs"]) == approx(1.5 * JOBS_KWH * 3.6e6)
     assert closed() == ("closed", CLOSED)
     assert joulebook("audit", "--db", db, "--config", config).returncode == 0
 

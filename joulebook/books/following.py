@@ -166,8 +166,8 @@ class Keeper:
                 log.info("after a change of %s, working out %s again", causes or "the time zone", count)
             if is_first and stored and not is_asked and stored.tables:
                 log.info("the books keep their settings, from %s", stored.file or "before")
-            for own in carbon_files(settings).values():
-                if not os.access(path := own.path(own.carbon.file or ""), os.R_OK):
+            for part in carbon_files(settings).values():
+                if not os.access(path := part.path(part.carbon.file or ""), os.R_OK):
                     log.warning("%s cannot be read, so the books keep the intensities that it last held", path)
             self._note = None
             self.take_stored()

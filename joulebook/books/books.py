@@ -10,10 +10,10 @@ from math import inf
 from sqlalchemy import Connection
 
 from joulebook.books.charging import charge_some
-from joulebook.books.following import Keeper, price_expired_days
+from joulebook.books.invalidation import Keeper
 from joulebook.books.job_totals import JOBS_AT_A_TIME, roll_up_days, sum_node_days, summarise_some
 from joulebook.books.ownerless import mend_copies
-from joulebook.books.recharging import thin_days, warn_of_final_days
+from joulebook.books.recharging import price_expired_days, thin_days, warn_of_final_days
 from joulebook.books.site import Site
 from joulebook.core.codec import encode_block
 from joulebook.core.errors import JoulebookError

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import msgspec
 import zstandard
@@ -9,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from joulebook.analyzer.assumptions import Assumptions
 from joulebook.analyzer.attribution.calibration import LoadTable
 from joulebook.analyzer.attribution.presence import Stay
 from joulebook.analyzer.attribution.slots import Slot
@@ -22,11 +24,12 @@ from joulebook.core.jobs import JobKey
 from joulebook.core.ledger import Charge, Entry, SlotBook, StepUse, Use
 from joulebook.core.parts import PartUse
 from joulebook.core.text import printable
-from joulebook.core.units import SLOT_MS
-from joulebook.store import expiry, ledger, nodes
+from joulebook.core.units import J_PER_KWH, SLOT_MS
+from joulebook.store import expiry, ledger, nodes, outdated, sql
 from joulebook.store.database import Database, StoreError
 from joulebook.store.ledger import Booking, StoredBook
 from joulebook.store.nodes import SampledNode
+from joulebook.store.schema.ledger import node_days
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +85,30 @@ def warn_of_final_days(connection: Connection, site: Site, since_s: int, until_s
             "samples expire without keeping a thinned copy. Their PUE, price and carbon data are today's.",
             *map(site.days(connection).date, (final_s[0], final_s[-1])),
         )
+
+
+def price_expired_days(connection: Connection, site: Site, since_s: int, until_s: int, *, carbon: bool) -> None:
+    """The idle and system energy of the days without charges that start in that time.
+
+    The PUE and the price change only at midnight. When in the day the energy was drawn is no longer known, so a day
+    keeps its mean intensity unless `carbon` says that the series has changed. Then the energy is taken as even.
+    """
+    if not (found := outdated.expired_node_days(connection, since_s, until_s)):
+        return
+    days, facilities = site.days(connection), site.facilities(connection, Assumptions())
+    is_exact = cache(lambda cluster: not site.of(cluster).intensity(connection, Assumptions()).varies)
+    of_a_kwh = cache(lambda cluster, day_s: facilities.of(cluster).footprint([(*days.around(day_s), J_PER_KWH)]))
+    for cluster, row in found:
+        unit = of_a_kwh(cluster or None, row["day_s"])
+        for holder in ("idle", "system"):
+            kwh, before_mj = row[f"{holder}_mj"] / 1000 / J_PER_KWH, row[f"{holder}_facility_mj"]
+            row[f"{holder}_facility_mj"] = after_mj = round(kwh * (unit.facility_energy_j or 0) * 1000)
+            row[f"{holder}_cost"] = unit.cost and kwh * unit.cost
+            if carbon or is_exact(cluster or None) or not before_mj:
+                row[f"{holder}_co2e_g"] = kwh * (unit.co2e_g or 0)
+            else:
+                row[f"{holder}_co2e_g"] = (row[f"{holder}_co2e_g"] or 0) * after_mj / before_mj
+    sql.upsert(connection, node_days, [row for _, row in found])
 
 
 def _thin_day(connection: Connection, site: Site, node: SampledNode, day_s: int) -> bytes:

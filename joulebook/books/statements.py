@@ -22,9 +22,9 @@ from joulebook.analyzer.statement import (
     summed,
 )
 from joulebook.books.books import Books
-from joulebook.books.following import refuse_while_reworking, require_current, site_settings
 from joulebook.books.footprints import Booked, StoredFootprints
 from joulebook.books.history import forgotten_sentences
+from joulebook.books.invalidation import refuse_while_reworking, require_current, site_settings
 from joulebook.books.meters import metered
 from joulebook.books.site import Site
 from joulebook.core import quantities as show

@@ -60,7 +60,7 @@ def open_database(arguments: Namespace, settings: Settings, *, create: bool = Fa
 def open_current(arguments: Namespace, settings: Settings) -> Iterator[tuple["Database", Settings]]:
     """For a command that shows stored figures: books that follow the settings, and the settings to read them with."""
     with open_database(arguments, settings) as database:
-        from joulebook.books.following import require_current, site_settings
+        from joulebook.books.invalidation import require_current, site_settings
 
         require_current(database, settings)
         yield database, site_settings(database, settings)

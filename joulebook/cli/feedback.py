@@ -92,7 +92,7 @@ def _round(arguments: Namespace, settings: Settings, mode: str) -> "Outcome":
         )
     with open_database(arguments, settings, create=mode != "undo" and has_manager) as database:
         from joulebook.books.books import Books
-        from joulebook.books.following import require_current
+        from joulebook.books.invalidation import require_current
         from joulebook.watcher.feedback.round import round_of_all
 
         if mode != "undo":

@@ -68,7 +68,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
 
 def _import(arguments: Namespace, settings: Settings) -> tuple[Listing, list[str], bool]:
     from joulebook.books.books import Books
-    from joulebook.books.following import refuse_stray_settings
+    from joulebook.books.invalidation import refuse_stray_settings
     from joulebook.books.reports import holder_sentences
     from joulebook.books.shifted_listing import in_stored_zone
 

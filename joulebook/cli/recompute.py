@@ -38,7 +38,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
     period_s = period_of(arguments, settings)
     with open_database(arguments, settings) as database, Progress("Working it out again"):
         from joulebook.books.books import Books
-        from joulebook.books.following import require_current
+        from joulebook.books.invalidation import require_current
         from joulebook.books.listed_jobs import mend_jobs
         from joulebook.books.recharging import warn_of_final_days
         from joulebook.store import outdated

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from joulebook.books.following import refuse_while_reworking
+from joulebook.books.invalidation import refuse_while_reworking
 from joulebook.books.site import Site
 from joulebook.client.protocol import Found, Holder, Period
 from joulebook.core.errors import JoulebookError, NotFoundError, UsageError

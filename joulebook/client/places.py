@@ -68,7 +68,7 @@ class Places(Struct, frozen=True):
                 yield RemoteClient(http, self.settings.web.url or self.watcher_url() or "", self.settings.zone)
         else:
             with self.open_database(create=create) as database:
-                from joulebook.books.following import require_current, site_settings
+                from joulebook.books.invalidation import require_current, site_settings
                 from joulebook.books.site import Site
                 from joulebook.client.local import LocalClient
 

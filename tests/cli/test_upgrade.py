@@ -12,7 +12,7 @@ import pytest
 from pytest import approx
 
 from joulebook.books.books import Books
-from joulebook.books.following import read_basis, require_current
+from joulebook.books.invalidation import read_basis, require_current
 from joulebook.core.errors import StaleError
 from joulebook.core.settings import load_settings
 from joulebook.store.database import Database

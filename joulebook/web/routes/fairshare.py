@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 
 from joulebook.books.fairshare import selected
-from joulebook.books.following import refuse_while_reworking
+from joulebook.books.invalidation import refuse_while_reworking
 from joulebook.core.accounts import FAIRSHARE_PATH, ShareList
 from joulebook.web.access import FACTOR_READERS, JOB_READERS, Caller, factor_visibility
 from joulebook.web.bodies import answers, polled_response

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from joulebook.analyzer.footprint import Totals
 from joulebook.books.clusters import books_of, cluster_books
-from joulebook.books.following import refuse_while_reworking
+from joulebook.books.invalidation import refuse_while_reworking
 from joulebook.books.reports import period_report, stored_advisor
 from joulebook.core.jobs import JobQuery, Skipped
 from joulebook.core.results import Explanation

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 
 from joulebook.books.books import Books
-from joulebook.books.following import being_reworked
+from joulebook.books.invalidation import being_reworked
 from joulebook.books.node_status import node_statuses
 from joulebook.core.power import State
 from joulebook.core.wire import NODES_PATH, NodeList

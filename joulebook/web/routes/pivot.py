@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from joulebook.analyzer.advice.judging import load_rulebook
-from joulebook.books.following import refuse_while_reworking
+from joulebook.books.invalidation import refuse_while_reworking
 from joulebook.books.site import known_subtree
 from joulebook.core.errors import LimitError
 from joulebook.core.settings import Settings

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from msgspec.structs import asdict
 
 from joulebook.books.clusters import books_of, cluster_books
-from joulebook.books.following import refuse_while_reworking
 from joulebook.books.green_starts import savings
+from joulebook.books.invalidation import refuse_while_reworking
 from joulebook.core.feedback import DEFERRALS_PATH, PRIORITY_PATH, PriorityFeed, Savings, Why
 from joulebook.core.jobs import Job
 from joulebook.core.units import DAY_S

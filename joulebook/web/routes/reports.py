@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Response
 from sqlalchemy import Connection
 
-from joulebook.books.following import refuse_while_reworking
+from joulebook.books.invalidation import refuse_while_reworking
 from joulebook.books.reports import build_report
 from joulebook.core.settings import Settings
 from joulebook.reports.mail.records import Period, UserReport, period_at, period_name

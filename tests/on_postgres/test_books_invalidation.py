@@ -1,4 +1,4 @@
-from tests.books.test_following import (  # noqa: F401
+from tests.books.test_invalidation import (  # noqa: F401
     database,
     test_days_are_cut_again_in_another_zone_and_back,
     test_days_without_charges_keep_their_sum_in_another_zone,

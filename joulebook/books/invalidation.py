@@ -1,4 +1,4 @@
-"""Holds the books to the settings.
+"""Invalidates the stored days that a change of settings bears on, and refuses their readers.
 
 The database keeps what its days are worked out with, and whoever writes figures uses that. A watcher that starts,
 `import` and `recompute` put their own settings in its place, and note the days that the change bears on.
@@ -35,7 +35,7 @@ from joulebook.books.site import Site
 from joulebook.core import quantities as show
 from joulebook.core.errors import SettingsError, StaleError
 from joulebook.core.settings import Settings, load_settings
-from joulebook.core.units import DAY_S, J_PER_KWH
+from joulebook.core.units import DAY_S
 from joulebook.core.zones import Days, site_zone
 from joulebook.io.secrets import is_postgresql, without_password
 from joulebook.store import outdated, sql
@@ -43,7 +43,6 @@ from joulebook.store.database import Database, StoreError
 from joulebook.store.outdated import BASIS_NOTE, SERIES_NOTE, UNDATED_S, Need
 from joulebook.store.rollups import ZONE_NOTE
 from joulebook.store.schema.jobs import OPEN_END_S
-from joulebook.store.schema.ledger import node_days
 
 log = logging.getLogger(__name__)
 
@@ -210,30 +209,6 @@ def _cut_days_again(connection: Connection, site: Site, zone: str) -> None:
     thin_beside_expired(connection, site)
     outdated.add_outdated(connection, [(day_s, Need()) for day_s in recut(connection, old, new, summed)])
     sql.write_note(connection, ZONE_NOTE, zone)
-
-
-def price_expired_days(connection: Connection, site: Site, since_s: int, until_s: int, *, carbon: bool) -> None:
-    """The idle and system energy of the days without charges that start in that time.
-
-    The PUE and the price change only at midnight. When in the day the energy was drawn is no longer known, so a day
-    keeps its mean intensity unless `carbon` says that the series has changed. Then the energy is taken as even.
-    """
-    if not (found := outdated.expired_node_days(connection, since_s, until_s)):
-        return
-    days, facilities = site.days(connection), site.facilities(connection, Assumptions())
-    is_exact = cache(lambda cluster: not site.of(cluster).intensity(connection, Assumptions()).varies)
-    of_a_kwh = cache(lambda cluster, day_s: facilities.of(cluster).footprint([(*days.around(day_s), J_PER_KWH)]))
-    for cluster, row in found:
-        unit = of_a_kwh(cluster or None, row["day_s"])
-        for holder in ("idle", "system"):
-            kwh, before_mj = row[f"{holder}_mj"] / 1000 / J_PER_KWH, row[f"{holder}_facility_mj"]
-            row[f"{holder}_facility_mj"] = after_mj = round(kwh * (unit.facility_energy_j or 0) * 1000)
-            row[f"{holder}_cost"] = unit.cost and kwh * unit.cost
-            if carbon or is_exact(cluster or None) or not before_mj:
-                row[f"{holder}_co2e_g"] = kwh * (unit.co2e_g or 0)
-            else:
-                row[f"{holder}_co2e_g"] = (row[f"{holder}_co2e_g"] or 0) * after_mj / before_mj
-    sql.upsert(connection, node_days, [row for _, row in found])
 
 
 def site_settings(database: Database, settings: Settings) -> Settings:

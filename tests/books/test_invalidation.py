@@ -11,8 +11,8 @@ from pytest import approx
 from joulebook.books import basis
 from joulebook.books.audit import audit_database
 from joulebook.books.books import Books
-from joulebook.books.following import require_current
 from joulebook.books.history import keep_followed
+from joulebook.books.invalidation import require_current
 from joulebook.books.statements import issue_statement
 from joulebook.core.errors import StaleError
 from joulebook.core.jobs import Job

@@ -465,3 +465,45 @@ def test_overlapping_listings_in_any_zone_give_the_truth(seed, run):
         run("import", name, "--db", "a.db", *["--timezone", zone] * bool(zone and (step or seed)))
     feed(dump("truth.txt", truth, cluster="b"))
     assert seen(run, "--db", "a.db", "--cluster", "b") == seen(run, "truth.txt")
+
+
+def timetable(count, period=H):
+    """The runs of a scrontab job, each submitted as the last one ends."""
+    ends = [JANUARY + at * period + 20 + at * at % 7 for at in range(-1, count)]
+    starts = [JANUARY + at * period for at in range(count)]
+    return [job(9, start, end - start, start - before) for start, before, end in zip(starts, ends, ends[1:])]
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("period", [H, DAY])
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "Atlantic/Azores"])
+def test_the_runs_of_a_timetable_count_once_when_their_listing_is_corrected(zone, period, run):
+    truth = timetable(12, period)
+    files = dump("local.txt", truth[2:10], zone), dump("sure.txt", truth)
+    assert stored(run, *files) == stored(run, *files[::-1]) == seen(run, "sure.txt")
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("zone", [None, "UTC"])
+@pytest.mark.parametrize("hours", [1, 6])
+def test_two_lone_runs_of_a_timetable_stay_apart(hours, zone, run):
+    """Without -D, each listing has only the last."""
+    runs = [job(9, JANUARY + at * H, 20, H - 20, TotalCPU=7 + at) for at in (0, hours)]
+    files = dump("a.txt", runs[:1], zone), dump("b.txt", runs[1:], zone)
+    assert len(seen(run, *files)) == len(stored(run, *files)) == 2
+
+
+@pytest.mark.slow
+def test_the_rest_of_a_corrected_listing_is_not_stored_twice_later(run):
+    truth = [*many(9), *(job(f"50_{task}") for task in range(3))]
+    local, part = dump("local.txt", truth, "Europe/Berlin"), dump("part.txt", truth[:2])
+    right = seen(run, dump("sure.txt", truth))
+    for again in (local, "sure.txt", f"{local} --timezone Europe/Berlin"):
+        assert stored(run, local, part, again) == right
+
+
+def test_a_runaway_job_does_not_crowd_the_node_that_it_has_left(run):
+    site(more="gpus = 4")
+    held = {"NodeList": "n1", "AllocTRES": "cpu=8,gres/gpu=4,node=1"}
+    lost = running(job(1, Timelimit=2 * DAY, **held), 200 * DAY)
+    assert len(stored(run, dump("a.txt", [lost, job(2, JANUARY + H, 9 * H, **held)]))) == 2

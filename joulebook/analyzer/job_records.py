@@ -171,9 +171,17 @@ def better_record(stored: Job, listed: Job) -> Job:
         stored, listed = _in_zone_of(surer, stored, listed, times)
     elif certainty_of(stored) == certainty_of(listed):
         surer = stored
+    elif not times and _are_two_runs(stored, listed):
+        return surer
     if stored.manager == "slurm" and is_cut(stored, listed):
         stored, listed = _uncut(stored, listed), _uncut(listed, stored)
     return replace(_later_record(stored, listed), zone=surer.zone, zone_is_stated=surer.zone_is_stated)
+
+
+def _are_two_runs(one: Job, other: Job) -> bool:
+    """A wrong zone can give one run of a timetable the submit time of another."""
+    have_ended = all(job.finished and LOST not in job.notes and job.cpu_time_s is not None for job in (one, other))
+    return have_ended and one.submit_s == other.submit_s and one.cpu_time_s != other.cpu_time_s
 
 
 def _in_zone_of(surer: Job, stored: Job, listed: Job, times: TimePairs) -> tuple[Job, Job]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from joulebook.analyzer.fleet import Fleet, node_names
-from joulebook.core.jobs import Job, period_span_s
+from joulebook.core.jobs import RUNAWAY, Job, period_span_s
 
 # One job's epilog can overlap the next one's start.
 _LEAST_S = 300
@@ -37,6 +37,8 @@ def overfull(node: str, jobs: Sequence[Job], fleet: Fleet) -> Iterator[Overfull]
     """`jobs` are in one cluster, and none is inside another."""
     stays: dict[tuple[str, float], list[_Stay]] = {}
     for job in jobs:
+        if RUNAWAY in job.notes:  # When it left is not known.
+            continue
         for period in job.held_periods():
             span_s, hosts = period_span_s(job, period), node_names(period.node_list)
             if span_s is None or node not in hosts:

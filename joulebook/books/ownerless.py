@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from joulebook.analyzer.attribution.aligning import clock_sentence, may_be_one, other_names, overlaps, spelled_alike
-from joulebook.analyzer.attribution.clocks import LEFT_ALONE_MS, Move, Outline, same_epoch
+from joulebook.analyzer.attribution.clocks import LEFT_ALONE_MS, Move, Outline, may_be_another_run, recurs, same_epoch
 from joulebook.analyzer.attribution.presence import (
     CLOCK_SLACK_MS,
     Stay,
@@ -24,7 +24,7 @@ from joulebook.analyzer.audit import JobFault
 from joulebook.books.clocks import Boot, Corrections, epochs_ms, settled_extents
 from joulebook.books.site import Site
 from joulebook.core.grouping import chunks, gathered, grouped
-from joulebook.core.jobs import Job
+from joulebook.core.jobs import Job, JobQuery
 from joulebook.core.text import printable
 from joulebook.core.units import SLOT_MS, SLOT_S
 from joulebook.store import boots, jobs, ledger, nodes, ownerless, samples
@@ -95,9 +95,9 @@ def ownerless_copies(connection: Connection, site: Site, since_s: int, until_s: 
         ]
         if copies and not ownerless.is_waiting(connection, node.id):
             mend = _Mend(connection, site, node, copies)
-            problems += ((_problem(node, copy), copy.job.start_s or 0) for copy in mend.mended)
+            problems += ((_problem(node.info.name, copy.job, copy.days), copy.job.start_s or 0) for copy in mend.mended)
             for copy in mend.refused:
-                yield JobFault(_problem(node, copy), _LISTING_IS_OFF)
+                yield JobFault(_problem(node.info.name, copy.job, copy.days), _LISTING_IS_OFF)
     for (cluster, name, boot_id), other in _boots_stored_twice(connection, site):
         first_s = (
             min(one.first_ms for one in settled_extents(connection, (cluster, name)) if one.boot_id == boot_id) / 1000
@@ -111,15 +111,50 @@ def ownerless_copies(connection: Connection, site: Site, since_s: int, until_s: 
         yield from (JobFault(problem, remedy) for problem, _ in problems)
 
 
+def hidden_tasks(connection: Connection, site: Site, since_s: int, until_s: int) -> Iterator[JobFault]:
+    """For an audit: array tasks that are listed without their raw ids, and were sampled by a wrong clock.
+
+    Another task can have the same user, node and length, so nothing is moved for them.
+    """
+    unlisted = ownerless.unlisted_jobs(connection, 0, OPEN_END_S)
+    numbers = {row_id: int(name) for row_id, name in unlisted.items() if name.isdecimal()}
+    if not numbers or not (arrays := ownerless.arrays_without_raw_ids(connection, set(numbers.values()))):
+        return
+    names = {node.id: node.info.name for node in nodes.sampled_nodes(connection)}
+    sampled = grouped(days_on_nodes(connection, numbers), lambda day: (day.node_id, day.job_row))
+    by_place = gathered(((names[node_id], days[0].tally.use.user), days) for (node_id, _), days in sampled.items())
+    for array_id in arrays:
+        tasks = jobs.jobs_by_row(connection, ownerless.array_rows(connection, array_id))
+        if not all(job.finished for _, job in tasks):
+            continue
+        tallies = days_on_nodes(connection, [row_id for row_id, _ in tasks])
+        seen = {day.job_row for day in tallies if day.tally.use.cpu_counter_ms is not None}
+        for job in (job for row_id, job in tasks if row_id not in seen and job.elapsed_s):
+            own = by_place.get((job.node_list or "", job.user), [])
+            for days in own:
+                first_ms, last_ms = _span_ms(days)
+                # Slurm numbers the tasks as it starts them. A later id may be of a job that is not listed yet.
+                is_task = 0 <= numbers[days[0].job_row] - int(array_id) < len(tasks)
+                if is_task and abs(last_ms - first_ms - (job.elapsed_s or 0) * 1000) <= LEFT_ALONE_MS:
+                    own.remove(days)
+                    if JobQuery(since_s=since_s, until_s=until_s).matches(job):
+                        yield JobFault(_problem(job.node_list or "", job, days), _NO_RAW_IDS)
+                    break
+
+
+_NO_RAW_IDS = (
+    "The node's clock or the listing's time zone was wrong. Export those jobs again with JobIDRaw and "
+    "SLURM_TIME_FORMAT=%s, and import that."
+)
 _LISTING_IS_OFF = (
     "The node's clock agreed with the watcher's, so the listing's times are wrong. Export it again with "
     "SLURM_TIME_FORMAT=%s, and import that."
 )
 
 
-def _problem(node: SampledNode, copy: _Copy) -> str:
-    energy_j = sum(day.tally.charge.energy_mj for day in copy.days) / 1000
-    return f"job {copy.job.id} has an ownerless copy on {node.info.name}, which holds {energy_j:,.0f} J of its energy"
+def _problem(node: str, job: Job, days: Sequence[DayOnNode]) -> str:
+    energy_j = sum(day.tally.charge.energy_mj for day in days) / 1000
+    return f"job {job.id} has an ownerless copy on {node}, which holds {energy_j:,.0f} J of its energy"
 
 
 def _spans_s(copy: _Copy) -> list[tuple[float, float]]:
@@ -177,12 +212,17 @@ def _copies(connection: Connection, site: Site, unlisted: dict[int, str]) -> dic
     for (node_id, row_id), days in on_nodes.items():
         node, name, (first_ms, last_ms) = known[node_id], unlisted[row_id], _span_ms(days)
         loose = nameless.get(node.info.name, []) if name.isdecimal() else by_node.get(node.info.name, [])
-        for stay in (*named.get((node.info.name, name), ()), *(stay for stay in loose if may_be_named(stay.job, name))):
+        namesakes = named.get((node.info.name, name), ())
+        is_recurring = recurs(namesakes)
+        for stay in (*namesakes, *(stay for stay in loose if may_be_named(stay.job, name))):
             job = stay.job
             end_ms = (job.end_s or stay.end_ms / 1000) * 1000 if job.finished else last_ms
             in_time = max((job.start_s or 0) * 1000 - first_ms, last_ms - end_ms) <= CLOCK_SLACK_MS
             if (
-                (in_time or name in names_of(job))
+                (
+                    in_time
+                    or (name in names_of(job) and not (is_recurring or may_be_another_run(stay, first_ms, last_ms)))
+                )
                 and same_user(job, next((day.tally.use.user for day in days if day.tally.use.user), None))
                 and may_be_one(node.info.cluster, job.cluster or node.info.cluster, site.whole.settings)
             ):
@@ -299,6 +339,8 @@ class _Mend:
 
     def _adopt_name(self, copy: _Copy, *, has_samples: bool) -> bool:
         job, (cluster, name) = copy.job, self._node.key
+        if copy.name not in (*names_of(job), job.array_id):
+            return False
         stays = self._stays(jobs.job_rows_on(self._connection, [name], *_spans_s(copy)[1]))
         own, others = [one for one in stays if self._is_own(one.job)], [one for one in stays if one.job.key == job.key]
         outlines = map(self._outline, grouped(self._holding(copy), lambda one: one.boot_id).values())

@@ -20,6 +20,7 @@ REQUEUED_STATES = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
 ZONE_STEP_S = 900
 # A job is submitted anew once its epilog is over, which is mostly at once.
 _AT_ONCE_S, _EPILOG_S = 5, 120
+_ROUND_PERIOD_S = 300
 # Of more records with one id than this, not every two are compared.
 _MOST_ATTEMPTS = 100
 _MOST_FOLLOWING = 4
@@ -82,8 +83,8 @@ def copies(records: Sequence[Attempt]) -> Iterator[tuple[int, int, TimePairs]]:
     ]
     # With no submit times, only their number tells the runs of a timetable from copies.
     bare = [(one, other) for one, other, _ in found if records[one].submit_s is None is records[other].submit_s]
-    is_timetable = len({records[at].start_s for pair in bare for at in pair}) > 2
-    return (copy for copy in found if not (is_timetable and is_shifted(copy[2])))
+    are_runs = len({records[at].start_s for pair in bare for at in pair}) > 2
+    return (copy for copy in found if not (are_runs and is_shifted(copy[2])))
 
 
 def paired_times(one: Attempt, other: Attempt) -> TimePairs:
@@ -114,6 +115,8 @@ def paired_times(one: Attempt, other: Attempt) -> TimePairs:
         longer_s = other.elapsed_s - one.elapsed_s
         is_derived = len(times) == 3 and longer_s == shifts_s[2] - shifts_s[1] and abs(longer_s) == HOUR_S
         is_whole &= not longer_s or (is_derived and (bool(shifts_s[0]) or _is_clock_change(one, other)))
+    if shifts_s[0] and both_ended and _differ(one.cpu_time_s, other.cpu_time_s) and is_on_timetable(one):
+        return []
     if is_whole:
         # Some exports, which name no nodes, give all the tasks of an array one id and one submit time.
         are_tasks = pairs[0] == times[0] and not shifts_s[0] and any(shifts_s) and not one.node_list
@@ -126,6 +129,19 @@ def paired_times(one: Attempt, other: Attempt) -> TimePairs:
 def follows(after: Attempt, before: Attempt) -> bool:
     """Whether the one was submitted as the other ended."""
     return bool(_following([before, after])[0])
+
+
+def is_timetable(records: Sequence[Attempt]) -> bool:
+    """Whether the records of one id are the runs of a job of scrontab's."""
+    return _recurs(records, _following(records))
+
+
+def is_on_timetable(record: Attempt) -> bool:
+    """Whether it mostly waited, and ended a round time after it was submitted, as one of those runs does."""
+    if record.submit_s is None or record.start_s is None or record.end_s is None:
+        return False
+    is_round = (record.end_s - record.submit_s + _AT_ONCE_S) % _ROUND_PERIOD_S <= 2 * _AT_ONCE_S
+    return is_round and record.start_s - record.submit_s > max(record.end_s - record.start_s, _EPILOG_S)
 
 
 def is_shifted(times: TimePairs) -> bool:

@@ -49,6 +49,20 @@ def listed_rows_named(connection: Connection, names: Iterable[str]) -> set[int]:
     }
 
 
+def arrays_without_raw_ids(connection: Connection, numbers: set[int]) -> list[str]:
+    """Those that have one of these numbers among the ids that follow their own, up to one for each task."""
+    tasks = select(jobs.c.array_id, func.count()).where(jobs.c.array_id.is_not(None), jobs.c.raw_id.is_(None))
+    return [
+        array_id
+        for array_id, count in connection.execute(tasks.group_by(jobs.c.array_id))
+        if array_id.isdecimal() and not numbers.isdisjoint(range(int(array_id), int(array_id) + count))
+    ]
+
+
+def array_rows(connection: Connection, array_id: str) -> list[int]:
+    return list(connection.scalars(select(jobs.c.id).where(jobs.c.array_id == array_id)))
+
+
 def is_waiting(connection: Connection, node_id: int) -> bool:
     """Whether any of the node's charges or sums are about to change."""
     return any(sql.has_rows(connection, table.c.node_id == node_id) for table in (stale_slots, stale_node_days))

@@ -78,12 +78,17 @@ def json_records(connection: Connection, table: Table, kind: type[Item], **key: 
 def select_in(connection: Connection, query: Query, column: Column[Any], values: Iterable[Any]) -> Iterator[Any]:
     """The query's rows in which the column has one of these values, however many they are."""
     for group in in_groups(values):
-        yield from connection.execute(query.where(column.in_(group))).all()
+        yield from connection.execute(query.where(_is_in(column, group))).all()
 
 
 def change_in(connection: Connection, change: Update | Delete, column: Column[Any], values: Iterable[Any]) -> int:
     """The same for a change. Returns how many rows it met."""
-    return sum(connection.execute(change.where(column.in_(group))).rowcount for group in in_groups(values))
+    return sum(connection.execute(change.where(_is_in(column, group))).rowcount for group in in_groups(values))
+
+
+def _is_in(column: Column[Any], values: list[Any]) -> ColumnElement[bool]:
+    """Given the list itself, SQLAlchemy would first check each value for being an expression."""
+    return column.in_(bindparam(None, values, column.type, expanding=True))
 
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:

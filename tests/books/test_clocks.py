@@ -323,3 +323,92 @@ def test_a_watcher_corrects_the_batches_by_the_clock_in_their_header(tmp_path):
     with Database(watcher.db) as database:
         (row,) = report_of(Books(database, FOUR_CORES)).jobs
     assert row.job.start_s == approx(JOB.start_s, abs=60)
+
+
+def again(work, later_s):
+    return Work(**vars(work) | {"start": work.start + later_s, "end": work.end + later_s})
+
+
+LATER = again(WORK, 2 * HOUR)
+# What a listing has of a job whose other run was recorded, by a clock that was right.
+OTHER_RUNS = {
+    "the earlier runs of a timetable": ([LATER], [JOB, Work("7", 4, 4, HOUR + 300, HOUR + 1510).listed()]),
+    "one run of a timetable": ([LATER], [WORK.listed(submit_s=START_S + WORK.end - HOUR)]),
+    "one run, of which several were recorded": ([LATER, again(WORK, 3 * HOUR)], [JOB]),
+    "an attempt that was requeued": ([LATER], [WORK.listed(state="REQUEUED")]),
+    "an attempt that was still running": ([LATER], [WORK.listed(state="RUNNING", end_s=None, elapsed_s=600)]),
+    "only the last attempt": ([LATER], [again(WORK, 5 * HOUR).listed(submit_s=START_S + LATER.end + 1)]),
+}
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("listed", OTHER_RUNS)
+def test_a_right_recording_is_not_moved_to_another_run_of_its_job(open_books, listed):
+    runs, jobs = OTHER_RUNS[listed]
+    times = every(60, runs[-1].end + 300, 2 * HOUR)
+    blocks = recorded(work=runs, times=times)
+    assert not [one for one in analyse(Listing(jobs), FOUR_CORES, blocks=blocks).assumptions if "clock" in one]
+    books = imported(open_books(now_s=START_S + DAY), blocks, jobs)
+    books.catch_up()
+    assert min(row.slot_s for row in rows_of(books, "books")) == START_S + 2 * HOUR
+    assert not audit_database(books.database, FOUR_CORES).job_faults
+
+
+@pytest.mark.slow
+def test_audit_does_not_blame_the_listing_for_a_run_that_it_does_not_have_yet(open_books):
+    books = open_books(now_s=START_S + DAY)
+    books.put_jobs([WORK.listed(submit_s=START_S + WORK.end - HOUR)])
+    for block in recorded(work=[LATER], times=every(60, 3 * HOUR, 2 * HOUR)):
+        send(books, block)
+    books.catch_up()
+    assert not audit_database(books.database, FOUR_CORES).job_faults
+
+
+TASKS = [Work(name, 2, 2, 305, end, reading={"user": "alice"}) for name, end in (("9", 1505), ("8", 905))]
+NAMED_TASKS = [work.listed(id=f"8_{at}", array_id="8", user="alice") for at, work in enumerate(TASKS)]
+NAMELESS_TASKS = [replace(job, raw_id=None) for job in NAMED_TASKS]
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("off", [HOUR, -YEAR])
+def test_audit_finds_array_tasks_that_a_wrong_clock_has_hidden_and_their_raw_ids_mend_it(open_books, off):
+    books = imported(open_books(), recorded(off, TASKS), NAMELESS_TASKS)
+    books.catch_up()
+    faults = audit_database(books.database, FOUR_CORES).job_faults
+    assert sorted(fault.problem[:7] for fault in faults) == ["job 8_0", "job 8_1"] and "JobIDRaw" in faults[0].remedy
+    books.put_jobs(NAMED_TASKS)
+    assert_clean(books, imported(open_books(), recorded(work=TASKS), NAMED_TASKS))
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize(("names", "waiting"), [(("31", "30"), False), (("10", "8"), True)])
+def test_like_tasks_that_are_not_listed_yet_are_no_fault(open_books, names, waiting):
+    rest = replace(NAMELESS_TASKS[0], id="8_[2-3]", state="PENDING", start_s=None, end_s=None, node_list=None)
+    later = [replace_id(work, name) for work, name in zip(TASKS, names)]
+    books = imported(open_books(), recorded(HOUR, later), NAMELESS_TASKS + [rest] * waiting)
+    books.catch_up()
+    assert not audit_database(books.database, FOUR_CORES).job_faults
+
+
+@pytest.mark.slow
+def test_another_clusters_array_task_does_not_make_two_nodes_of_one_name_one(open_books):
+    """The samples' own listing is missing, and the task has no raw id to tell it by."""
+    jobs, blocks = [replace(JOB, id="500_1", array_id="500", raw_id=None, cluster="south")], recorded(cluster="north")
+    books = imported(open_books(), blocks, jobs)
+    books.catch_up()
+    for report in (report_of(books), analyse(Listing(jobs), FOUR_CORES, blocks=blocks)):
+        assert sorted(row.job.cluster for row in report.jobs) == ["north", "south"]
+    assert not audit_database(books.database, FOUR_CORES).job_faults
+
+
+@pytest.mark.parametrize(
+    ("seen", "times"),
+    [
+        (Work("7", 4, 4, 300, 1920), every(30, 2400)),
+        (Work("7", 4, 0, 300, DAY), every(30, 3 * HOUR + 600, 3 * HOUR)),
+    ],
+    ids=["seven minutes to die", "an empty cgroup"],
+)
+def test_a_job_that_lingers_after_its_end_is_no_sign_of_a_wrong_clock(seen, times):
+    report = analyse(Listing([JOB]), FOUR_CORES, blocks=recorded(work=[seen], times=times))
+    assert not [sentence for sentence in report.assumptions if "clock" in sentence]

@@ -6,6 +6,7 @@ of one setting of the clock share it, so to correct their times is to move their
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import median_low
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from joulebook.analyzer.attribution.presence import CLOCK_SLACK_MS, Stay, may_be_named, names_of, same_user
+from joulebook.core.attempts import REQUEUED_STATES, is_on_timetable
 from joulebook.core.grouping import gathered
 from joulebook.core.samples import JOB, Block
 from joulebook.core.units import DAY_S, HOUR_S
@@ -27,7 +29,8 @@ _PROLOG_MS = 1_800_000
 _ROUNDING_MS = 1000
 # A wrong year, day or time zone is likelier than any other error that the samples allow.
 _ROUND_SHIFTS_MS = (365 * DAY_S * 1000, DAY_S * 1000, HOUR_S * 1000, 900_000)
-_RUN_AGAIN = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL"})
+# A job that is requeued is submitted anew this soon after its last sample.
+_REQUEUE_MS = 180_000
 
 
 def same_epoch(one_ms: int, other_ms: int) -> bool:
@@ -53,6 +56,22 @@ def moved_by_ms(moves: Sequence[Move], epoch_ms: int, _uptime_ms: int = 0) -> in
     return total_ms
 
 
+def recurs(namesakes: Iterable[Stay]) -> bool:
+    """Whether these stays, which have one id, are of a job that starts again whenever it is done."""
+    return len({one.job.key for one in namesakes if one.job.finished and one.job.state not in REQUEUED_STATES}) > 1
+
+
+def may_be_another_run(stay: Stay, first_ms: float, last_ms: float) -> bool:
+    """Whether samples of that time, which have the stay's id, can be of a run that is not listed, and be right."""
+    job = stay.job
+    if is_on_timetable(job):
+        return True
+    if first_ms > stay.start_ms:
+        return not job.finished or job.state in REQUEUED_STATES
+    has_waited = job.submit_s is not None and job.submit_s != job.start_s
+    return job.attempt > 0 or (has_waited and -_ROUNDING_MS <= (job.submit_s or 0) * 1000 - last_ms <= _REQUEUE_MS)
+
+
 class _Run(NamedTuple):
     """One life of a job's cgroup. Times are uptimes."""
 
@@ -72,6 +91,7 @@ class _Clue(NamedTuple):
     inside: tuple[float, float]  # It lies within the stay.
     edges: tuple[float, float]  # The stay lies between the samples on either side of it.
     stay: Stay
+    run: _Run
 
     def allows(self, epoch_ms: float, late_ms: int = CLOCK_SLACK_MS) -> bool:
         # On its other nodes, a job may have a cgroup only while a step runs there.
@@ -84,10 +104,9 @@ class _Clue(NamedTuple):
         return (low, high) if low <= high else (min(self.inside), max(self.inside))
 
     @property
-    def is_sure(self) -> bool:
-        """Another attempt has the same id, user and perhaps node, but hardly the same length."""
-        job = self.stay.job
-        return not (job.attempt or job.state in _RUN_AGAIN) or math.isfinite(self.edges[1] - self.edges[0])
+    def may_linger(self) -> bool:
+        """A cgroup can outlast its job, with nothing in it."""
+        return self.run.before_ms is None and self.run.first_cpu_ms == self.run.last_cpu_ms
 
 
 class Outline:
@@ -115,16 +134,15 @@ class Outline:
         if not times:
             return
         self._ends_ms += (uptimes[0], uptimes[-1])
-        steady = same_epoch(times[0] - uptimes[0], times[-1] - uptimes[-1])
-        for at in (0, -1) if steady else range(len(times)):
-            self._widen(times[at] - uptimes[at], uptimes[at], uptimes[at])
+        if same_epoch(epoch_ms := times[0] - uptimes[0], times[-1] - uptimes[-1]):
+            self._widen(epoch_ms, uptimes[0], uptimes[-1])
+        else:
+            for time_ms, uptime_ms in zip(times, uptimes):
+                self._widen(time_ms - uptime_ms, uptime_ms, uptime_ms)
         for series in block.series:
             if series.kind == JOB:
                 counts = series.columns.get("cpu_ms") or [0] * series.length
-                known = [(at, count) for at, count in enumerate(counts, series.first) if count is not None]
-                cuts = [at for at in range(1, len(known)) if known[at][1] < known[at - 1][1]]
-                for begin, stop in zip([0, *cuts], [*cuts, len(known)] if known else ()):
-                    (first, first_cpu_ms), (last, last_cpu_ms) = known[begin], known[stop - 1]
+                for first, last, first_cpu_ms, last_cpu_ms in _rises(counts, series.first):
                     before_ms = uptimes[first - 1] if first else None
                     after_ms = uptimes[last + 1] if last + 1 < len(uptimes) else None
                     seen = (uptimes[first], uptimes[last], first_cpu_ms, last_cpu_ms, series.labels.get("user"))
@@ -141,6 +159,8 @@ class Outline:
 
         The first of those is the node's own, where its samples have been moved before.
         """
+        if not stays:
+            return None
         own_ms = likely_ms[0] if likely_ms else epoch_ms
         by_name = gathered((name, stay) for stay in stays for name in names_of(stay.job))
         runs = [
@@ -156,9 +176,18 @@ class Outline:
         if not astray:
             return None
         known_ms = [*likely_ms, *(other for other in self.spans_ms if other != epoch_ms)]
-        sure = [clue for clues in astray[:: len(astray) // 20 + 1] for clue in clues if clue.is_sure]
+        seen = Counter(clues[0].run.name for clues in runs)
+        sure = [
+            clue
+            for clues in astray
+            if not recurs(clue.stay for clue in clues)
+            for clue in clues
+            if not clue.may_linger
+            and (seen[clue.run.name] <= len(clues) or clue.stay.nodes > 1)
+            and not may_be_another_run(clue.stay, epoch_ms + clue.run.first_ms, epoch_ms + clue.run.last_ms)
+        ]
         best_ms = max(
-            [*known_ms, *(_within(*clue.bounds, own_ms) for clue in sure)],
+            [*known_ms, *(_within(*clue.bounds, own_ms) for clue in sure[:: len(sure) // 20 + 1])],
             key=lambda ms: len(fitting(ms)),
             default=epoch_ms,
         )
@@ -173,17 +202,23 @@ class Outline:
         return Move(epoch_ms, best_ms - epoch_ms)
 
     def shows(self, own: Sequence[Stay], others: Sequence[Stay]) -> Iterator[Stay]:
-        """Those of the other stays that are jobs in the samples, for which its own stays do not account."""
+        """Those of the other stays that are jobs in the samples, for which its own stays do not account.
+
+        Only an id shows that, since a user can be on the like-named nodes of two clusters at once.
+        """
         for epoch_ms in self.spans_ms:
             for run in self._runs(epoch_ms):
                 if not any(_is_stay(run, stay, epoch_ms) for stay in own):
-                    yield from (stay for stay in others if _is_stay(run, stay, epoch_ms))
+                    named = (stay for stay in others if run.name in (*names_of(stay.job), stay.job.array_id))
+                    yield from (stay for stay in named if _is_stay(run, stay, epoch_ms))
 
     def _widen(self, epoch_ms: int, first_ms: int, last_ms: int) -> None:
-        epoch_ms = next((known for known in self.spans_ms if same_epoch(known, epoch_ms)), epoch_ms)
-        known_ms = self.spans_ms.get(epoch_ms, (first_ms, last_ms))
-        if epoch_ms in self.spans_ms or len(self.spans_ms) < MOST_EPOCHS:
-            self.spans_ms[epoch_ms] = min(known_ms[0], first_ms), max(known_ms[1], last_ms)
+        for known_ms, (since_ms, until_ms) in self.spans_ms.items():
+            if same_epoch(known_ms, epoch_ms):
+                self.spans_ms[known_ms] = min(since_ms, first_ms), max(until_ms, last_ms)
+                return
+        if len(self.spans_ms) < MOST_EPOCHS:
+            self.spans_ms[epoch_ms] = first_ms, last_ms
 
     def _runs(self, epoch_ms: int) -> list[_Run]:
         runs: list[_Run] = []
@@ -207,6 +242,19 @@ class Outline:
         )
 
 
+def _rises(counts: Sequence[int | None], first: int) -> list[list[int]]:
+    """Each stretch in which a counter does not fall: its first and last sample, and their counts."""
+    rises: list[list[int]] = []
+    rise = None
+    for at, count in enumerate(counts, first):
+        if count is None:
+            continue
+        if rise is None or count < rise[3]:
+            rises.append(rise := [at, at, count, count])
+        rise[1], rise[3] = at, count
+    return rises
+
+
 def _clue(run: _Run, stay: Stay) -> _Clue:
     # A job that was suspended or resized has several stays, and one cgroup.
     job = stay.job
@@ -217,7 +265,7 @@ def _clue(run: _Run, stay: Stay) -> _Clue:
         -math.inf if run.after_ms is None or job.periods else end_ms - run.after_ms,
         math.inf if run.before_ms is None or job.periods else start_ms + _ROUNDING_MS - run.before_ms,
     )
-    return _Clue(inside, edges, stay)
+    return _Clue(inside, edges, stay, run)
 
 
 def _is_stay(run: _Run, stay: Stay, epoch_ms: int) -> bool:

@@ -110,7 +110,7 @@ class Fleet:
         self, node: str | None, partition: str | None = None, at_s: float | None = None, gpu_type: str | None = None
     ) -> NodeModel:
         """One node at one time, which is the present where none is given."""
-        kind = self._kind(node, None, partition, self._era(at_s))
+        kind = self._kind(node, None, partition, self.era(at_s))
         index, info = self._kinds[kind]
         return self._model(kind, gpu_type, bool(gpu_type or info.gpus or self._entries[index].gpus), 0)
 
@@ -140,7 +140,7 @@ class Fleet:
             ceil(cpus) if nodes is None or cpus > nodes * TYPICAL_CORES else 0,
             job.cluster,
             job.partition,
-            self._era(period.start_s) if self._dates_matter else 0,
+            self.era(period.start_s) if self._dates_matter else 0,
             job.gpu_type,
             bool(period.gpus),
         )
@@ -148,7 +148,8 @@ class Fleet:
             self._latest = (job, found)
         return found
 
-    def _era(self, at_s: float | None) -> int:
+    def era(self, at_s: float | None) -> int:
+        """Equal for times at which every node has the same model."""
         return (len(self._era_starts_s) if at_s is None else bisect_right(self._era_starts_s, at_s)) - 1
 
     def _find_node_set(

@@ -23,6 +23,7 @@ from joulebook.store.sql import read_note
 
 # Where no job ends for longer than this, a file is taken to be two listings that were joined.
 _LONGEST_LULL_S = 14 * DAY_S
+_MOST_IDS_PER_JOB = 4
 
 
 def keep_nodes(connection: Connection, site: Site, cluster: str, listed: Sequence[NodeInfo], now_s: float) -> None:
@@ -84,6 +85,26 @@ def listed_spans(listed: Iterable[Job]) -> dict[str, list[Span]]:
         lulls = [(int(a), int(b)) for a, b in pairwise(own) if b - a > _LONGEST_LULL_S]
         found[cluster] = history.without([(int(own[0]), int(own[-1]))], lulls)
     return found
+
+
+def sole_user(listed: Sequence[Job], importer: str | None) -> str | None:
+    """Whose own listing this is, if it has one user's jobs of a shared cluster, as `sacct` gives without `-a`.
+
+    Someone else's is told by its ids, since the others' jobs took most of those between them.
+    """
+    user = listed[0].user if listed else None
+    if user is None or any(job.user != user for job in listed):
+        return None
+    ids = {int(id_) for job in listed if (id_ := job.raw_id or job.id).isdecimal()}
+    is_sparse = bool(ids) and max(ids) - min(ids) > _MOST_IDS_PER_JOB * len(listed)
+    return user if is_sparse or user == importer != "root" else None
+
+
+def keep_own_listing(connection: Connection, site: Site, user: str, listed: Iterable[Job]) -> None:
+    ran = [(job.start_s, listed_until_s(job)) for job in listed if job.start_s is not None]
+    if ran:
+        span = int(min(ran)[0]), int(max(end_s for _, end_s in ran)) + 1
+        mark_stale(connection, site, history.add_own_listing(connection, user, span))
 
 
 def has_lull(listed: Iterable[Job]) -> bool:

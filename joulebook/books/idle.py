@@ -1,6 +1,6 @@
 """The modelled energy of the nodes that no job held, in the time for which they have no books."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from sqlalchemy import Connection
@@ -24,6 +24,9 @@ class UnsampledIdle:
         self._connection, self._site, self._cluster = connection, site, site.cluster
         self._days, self._fleet = site.days(connection), site.fleet(connection)
         self._followed = history.followed(connection, site.cluster)
+        self._own_listings = history.own_listings(connection)
+        self._facility = cache(partial(site.facility, connection, Assumptions()))
+        self._idle_watts: dict[int, Callable[[str], float]] = {}  # by era, and then by node
         self._known_s = rollups.known_span_s(connection, site.cluster)
         self._listed = listed = nodes.listed_spans(connection, site.cluster)
         self._unlisted = cache(lambda hosts: [name for name in expand_hosts(hosts) if name not in listed])
@@ -33,7 +36,7 @@ class UnsampledIdle:
         connection, day = self._connection, self._days.around(day_s)
         paid_mj = rollups.unsampled_baseline_mj(connection, day_s, self._cluster)
         known = []
-        if self._known_s and (paid_mj is not None or _within(self._followed, day)):
+        if self._known_s and (_within(self._followed, day) or (paid_mj is not None and self._is_sites_listing(day))):
             known = _within([self._known_s], day)
         in_service = self._in_service(day)
         off = self._off(day, known, in_service)
@@ -42,18 +45,32 @@ class UnsampledIdle:
         on = _each_within(in_service, known[0]) if known else {}
         on |= {name: without(on[name], spans) for name, spans in off.items() if name in on}
         idle_mj = off_mj = 0.0
+        watts_at = cache(self._idle_watts_at)
         for name, at_s, unsampled_ms in self._unsampled_ms(day, on, off=False):
-            model = self._fleet.model(name, at_s=at_s)
-            idle_mj += model.idle_watts_with(model.gpus) * unsampled_ms
+            idle_mj += watts_at(at_s)(name) * unsampled_ms
         for name, at_s, unsampled_ms in self._unsampled_ms(day, off, off=True):
             off_mj += Expected(self._fleet.model(name, at_s=at_s), (), Assumptions()).off_watts() * unsampled_ms
         energy_mj = max(round(idle_mj) - (paid_mj or 0), 0) + round(off_mj)
         if not known and not energy_mj:
             return []
         span = known[0] if known else day
-        drawn = self._site.facility(connection, Assumptions()).footprint([(*span, energy_mj / 1000)])
+        drawn = self._facility().footprint([(*span, energy_mj / 1000)])
         facility_mj = round((drawn.facility_energy_j or 0) * 1000)
         return [IdleDay(day_s, self._cluster or "", *span, energy_mj, facility_mj, drawn.co2e_g or 0, drawn.cost)]
+
+    def _is_sites_listing(self, day: Span) -> bool:
+        """Of a day with jobs. One user's listing does not tell what the others ran."""
+        users = [user for user, spans in self._own_listings.items() if _within(spans, day)]
+        return not users or rollups.has_other_users(self._connection, day[0], self._cluster, users)
+
+    def _idle_watts_at(self, at_s: int) -> Callable[[str], float]:
+        fleet = self._fleet
+
+        def watts(name: str) -> float:
+            model = fleet.model(name, at_s=at_s)
+            return model.idle_watts_with(model.gpus)
+
+        return self._idle_watts.setdefault(fleet.era(at_s), cache(watts))
 
     def _in_service(self, day: Span) -> dict[str, list[Span]]:
         """With a span for each size that a node had. The settings speak for those that the manager has never listed."""
@@ -71,7 +88,7 @@ class UnsampledIdle:
         for name, span in (*said, *history.seen_off(self._connection, self._cluster, *day)):
             own = off.setdefault(name, [])
             own += without(_within(in_service.get(name, () if name in self._listed else [day]), span), own)
-        held = gathered(job_places.held_spans(self._connection, self._cluster, off))
+        held = gathered(job_places.held_spans(self._connection, self._cluster, off)) if off else {}
         return {name: left for name, spans in off.items() if (left := without(spans, held.get(name, ())))}
 
     def _unsampled_ms(self, day: Span, spans: dict[str, list[Span]], *, off: bool) -> Iterator[tuple[str, int, int]]:
@@ -84,7 +101,8 @@ class UnsampledIdle:
 
         sampled = [(name, span) for name, own in spans.items() if name in covered_ms for span in own]
         parts = [(one, part) for one in sampled for part in (without([day], one[1:]) if is_long(one[1]) else one[1:])]
-        slots = rollups.covered_slots(self._connection, self._cluster, [(one[0], part) for one, part in parts])
+        asked = [(one[0], part) for one, part in parts]
+        slots = rollups.covered_slots(self._connection, self._cluster, asked) if asked else ()
         gaps_ms = dict.fromkeys(sampled, 0)
         # Without its slots, a node's sampled time is taken to lie where it was known to be on.
         is_summed_only = bool(sampled) and not off and charges_have_expired(self._connection, day[0])

@@ -33,6 +33,7 @@ from joulebook.store.accounts import EVERYTHING, Visibility
 from joulebook.store.dashboard import jobs_waiting, read_overview
 from joulebook.store.database import Database
 from joulebook.store.families import family_rows, user_jobs
+from joulebook.store.history import own_listings
 from joulebook.store.nesting import links_above, nesting_below
 from joulebook.store.nodes import former_hardware, known_hardware
 from joulebook.store.summaries import StoredReport, report_batches, reports_by_row
@@ -133,7 +134,9 @@ def holder_sentences(
         sentences += forgotten_sentences(connection, days, *span)
     if knows_idle and (unknown := sum(day_s not in held.idle_days_s for day_s, _, _ in days.split(*span))):
         sentences.append(f"Idle energy is unknown for {show.count(unknown, 'day')} that no watcher or listing covers.")
-    if not knows_idle:
+    if not knows_idle and own_listings(connection):
+        sentences.append("Idle energy is unknown, because one user's listing does not tell what the others ran.")
+    elif not knows_idle:
         sentences.append("Idle energy is unknown, because the nodes are. List them under [[hardware]] with `nodes`.")
     return sentences
 

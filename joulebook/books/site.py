@@ -22,7 +22,13 @@ from joulebook.core.settings import Settings
 from joulebook.core.zones import Days, site_zone
 from joulebook.managers.lookup import manager_tree, saved_tree
 from joulebook.store import intensities, nodes
-from joulebook.store.accounts import account_tree, read_places, save_places
+from joulebook.store.accounts import (
+    account_tree,
+    note_managers_tree_in_use,
+    read_places,
+    save_places,
+    with_earlier_source,
+)
 from joulebook.store.database import Database
 from joulebook.store.outdated import SERIES_NOTE
 from joulebook.store.rollups import ZONE_NOTE
@@ -138,6 +144,9 @@ class Site:
     def keep_saved_tree(self, database: Database) -> None:
         """Notes what has changed in the file. One that cannot be read is refused where a tree is needed."""
         if self.settings.fairshare.tree is None:
+            if self._tree_file != "none":
+                database.write(note_managers_tree_in_use)
+                self._tree_file = "none"
             return
         with suppress(JoulebookError, OSError):
             status = self.settings.path(self.settings.fairshare.tree).stat()
@@ -183,13 +192,15 @@ def known_tree(connection: Connection, settings: Settings, cluster: str | None =
     """For filters, shares, budgets and feedback alike. `cluster` picks among the stored trees."""
     if listed := saved_tree(settings):
         places = read_places(connection, "file")
-        return KnownTree("file", listed, with_listing(places, listed, _file_date_s(settings, places)))
+        places = with_listing(places, listed, _file_date_s(settings, places))
+        return KnownTree("file", listed, with_earlier_source(connection, "file", places))
     places = read_places(connection, "manager", cluster)
     if listed := account_tree(connection, cluster):
-        return KnownTree("stored", listed, places)
+        return KnownTree("stored", listed, with_earlier_source(connection, "manager", places))
     # The trees of several clusters come as they are followed. Asking here would let one hold up the others.
     if not settings.clusters and (listed := manager_tree(settings)):
-        return KnownTree("manager", listed, with_listing(places, listed, int(time.time())))
+        places = with_listing(places, listed, int(time.time()))
+        return KnownTree("manager", listed, with_earlier_source(connection, "manager", places))
     return KnownTree("jobs", [], places)
 
 

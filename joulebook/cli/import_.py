@@ -24,6 +24,7 @@ from joulebook.core.jobs import Job, Listing, Skipped
 from joulebook.core.samples import Block
 from joulebook.core.settings import Settings
 from joulebook.core.text import printable
+from joulebook.io.caller import own_name
 from joulebook.io.inputs import head, input_name, open_input
 from joulebook.io.recording import is_recording
 from joulebook.managers.labels import believed_jobs
@@ -154,10 +155,14 @@ def _keep_site(books: "Books", listing: Listing, settings: Settings) -> None:
 
 def _keep_covered(books: "Books", listing: Listing, arguments: Namespace, progress: Progress) -> None:
     """What lies between two files is covered by neither. That matters only where a day may have had no job."""
-    from joulebook.books.history import has_lull, keep_followed, listed_spans
+    from joulebook.books.history import has_lull, keep_followed, keep_own_listing, listed_spans, sole_user
     from joulebook.store.cluster_names import naming_of, present_name
     from joulebook.store.history import without
 
+    if user := sole_user(listing.jobs, own_name()):
+        with books.locked():
+            books.database.write(partial(keep_own_listing, site=books.site, user=user, listed=listing.jobs))
+        return
     covered, settings = listed_spans(listing.jobs), books.site.settings
     if len(arguments.files) > 1 and has_lull(listing.jobs):
         between, options = dict(covered), read_options(arguments, settings, progress)

@@ -56,6 +56,16 @@ def with_listing(places: Iterable[Place], listed: Iterable[Association], at_s: i
     return sorted(found, key=lambda one: one.since_s)
 
 
+def continued(earlier: list[Place], own: list[Place]) -> list[Place]:
+    """Another source's places until the first of `own`, and these from then on. Both have the oldest first."""
+    if not own or not (past := [one for one in earlier if one.since_s < own[0].since_s]):
+        return own
+    firsts = {(one.cluster, one.account): one for one in reversed(own)}
+    listed = (Association(cluster=one.cluster, account=one.account, parent=one.parent) for one in firsts.values())
+    later = (one for one in own if one is not firsts[one.cluster, one.account])
+    return sorted([*with_listing(past, listed, own[0].since_s), *later], key=lambda one: one.since_s)
+
+
 class Subtree(Struct, frozen=True):
     """Some accounts, with all those below them. A job is in it if its account was when the job started."""
 

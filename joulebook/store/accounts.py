@@ -8,14 +8,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, FromClause, Table, and_, case, false, or_, select, true, union_all
 
-from joulebook.core.accounts import AccountTree, Association, Place, Subtree, with_listing
+from joulebook.core.accounts import AccountTree, Association, Place, Subtree, continued, with_listing
 from joulebook.core.grouping import gathered
 from joulebook.store.schema.history import account_places
 from joulebook.store.schema.jobs import job_days, jobs
 from joulebook.store.schema.site import associations, coordinators
-from joulebook.store.sql import equal_to, insert_new, select_in
+from joulebook.store.sql import equal_to, has_rows, insert_new, read_note, select_in, write_note
 
 PlaceSource = Literal["manager", "file"]
+_MANAGERS_TREE_NOTE = "managers_tree"
 
 
 def account_tree(connection: Connection, cluster: str | None = None) -> list[Association]:
@@ -42,6 +43,21 @@ def read_places(connection: Connection, source: PlaceSource, cluster: str | None
     query = select(own.since_s, own.cluster, own.account, own.parent).order_by(own.since_s)
     rows = connection.execute(query.where(*equal_to(account_places, source=source, cluster=cluster)))
     return [Place(since_s, name or None, account, parent) for since_s, name, account, parent in rows]
+
+
+def note_managers_tree_in_use(connection: Connection) -> None:
+    if not read_note(connection, _MANAGERS_TREE_NOTE) and not has_rows(connection, account_places.c.source == "file"):
+        write_note(connection, _MANAGERS_TREE_NOTE, "used")
+
+
+def with_earlier_source(connection: Connection, source: PlaceSource, own: list[Place]) -> list[Place]:
+    """A site that changes between a file and the manager's tree keeps the past that it had with the other.
+
+    The manager's is stored while a file is in use too, so it has to have been noted as in use.
+    """
+    if source == "file" and not read_note(connection, _MANAGERS_TREE_NOTE):
+        return own
+    return continued(read_places(connection, "manager" if source == "file" else "file"), own)
 
 
 def save_places(

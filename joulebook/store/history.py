@@ -1,10 +1,11 @@
 """When the manager was followed, and when nodes were off."""
 
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from itertools import pairwise
 
 import msgspec
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import Connection, Executable, bindparam, func, select
 
 from joulebook.core.grouping import gathered
 from joulebook.store import sql
@@ -16,6 +17,7 @@ Span = tuple[int, int]
 
 # The times whose changes to the tree and the nodes a restore has lost.
 FORGOTTEN_NOTE = "forgotten_spans"
+_OWN_LISTINGS_NOTE = "own_listings"
 
 
 def without(spans: Iterable[Span], holes: Iterable[Span]) -> list[Span]:
@@ -57,6 +59,20 @@ def add_forgotten(connection: Connection, span: Span) -> None:
     sql.write_note(connection, FORGOTTEN_NOTE, msgspec.json.encode(sorted(spans)).decode())
 
 
+def own_listings(connection: Connection) -> dict[str, list[Span]]:
+    """By user, the times for which a listing of their jobs alone was imported."""
+    return msgspec.json.decode(sql.read_note(connection, _OWN_LISTINGS_NOTE) or "{}", type=dict[str, list[Span]])
+
+
+def add_own_listing(connection: Connection, user: str, span: Span) -> list[Span]:
+    """Returns the parts that are new."""
+    known = own_listings(connection)
+    if new := without([span], known.get(user, ())):
+        known[user] = [*without(known.get(user, ()), [span]), span]
+        sql.write_note(connection, _OWN_LISTINGS_NOTE, msgspec.json.encode(known).decode())
+    return new
+
+
 def rename_spans(connection: Connection, former_names: Collection[str], cluster: str) -> None:
     for name in former_names:
         for span in followed(connection, name):
@@ -78,27 +94,34 @@ def note_off(connection: Connection, cluster: str, names: Collection[str], now_s
     return before != set(names)
 
 
+def was_ever_off(connection: Connection, cluster: str) -> bool:
+    return sql.has_rows(connection, off_spans.c.cluster == cluster)
+
+
 def said_off(connection: Connection, cluster: str | None, since_s: int, until_s: int) -> Iterator[tuple[str, Span]]:
     """Each node's name with a span in which the manager had it powered down, cut to that time."""
-    own = off_spans.c
-    query = select(own.name, own.since_s, own.until_s).where(own.until_s > since_s, own.since_s < until_s)
-    for name, first_s, last_s in connection.execute(query.where(*sql.equal_to(off_spans, cluster=cluster))):
-        yield name, (max(first_s, since_s), min(last_s, until_s))
+    return _cut(connection, _off_queries(cluster)[0], since_s, until_s)
 
 
 def seen_off(connection: Connection, cluster: str | None, since_s: int, until_s: int) -> Iterator[tuple[str, Span]]:
     """The same, from a last sample to the next boot."""
-    query = select(nodes.c.name, boot_spans.c.off_since_s, boot_spans.c.booted_s).join(
-        nodes, nodes.c.id == boot_spans.c.node_id
-    )
-    own = [] if cluster is None else [nodes.c.cluster.in_((cluster, ""))]
-    between = (
-        boot_spans.c.booted_s > since_s,
-        boot_spans.c.off_since_s < until_s,
-        boot_spans.c.off_since_s < boot_spans.c.booted_s,
-    )
-    for name, first_s, last_s in connection.execute(query.where(*own, *between)):
+    return _cut(connection, _off_queries(cluster)[1], since_s, until_s)
+
+
+def _cut(connection: Connection, query: Executable, since_s: int, until_s: int) -> Iterator[tuple[str, Span]]:
+    for name, first_s, last_s in connection.execute(query, {"since": since_s, "until": until_s}):
         yield name, (max(first_s, since_s), min(last_s, until_s))
+
+
+@cache
+def _off_queries(cluster: str | None) -> tuple[Executable, Executable]:
+    """Built once, since an import asks about many days."""
+    since_s, until_s, off, boot = bindparam("since"), bindparam("until"), off_spans.c, boot_spans.c
+    said = select(off.name, off.since_s, off.until_s).where(off.until_s > since_s, off.since_s < until_s)
+    seen = select(nodes.c.name, boot.off_since_s, boot.booted_s).join(nodes, nodes.c.id == boot.node_id)
+    own = [] if cluster is None else [(nodes.c.cluster == cluster) | (nodes.c.cluster == "")]
+    between = (boot.booted_s > since_s, boot.off_since_s < until_s, boot.off_since_s < boot.booted_s)
+    return said.where(*sql.equal_to(off_spans, cluster=cluster)), seen.where(*own, *between)
 
 
 def note_boots(connection: Connection, node_ids: Collection[int], since_s: int, until_s: int) -> list[Span]:

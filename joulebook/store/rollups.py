@@ -150,15 +150,27 @@ def _listed_span_s(connection: Connection, cluster: str | None) -> tuple[int, in
 
 def unsampled_baseline_mj(connection: Connection, day_s: int, cluster: str | None = None) -> int | None:
     """What that day's jobs paid of the idle power outside the books. None if no listed job ran in it."""
-    paid = select(func.sum(job_days.c.unsampled_baseline_mj)).where(job_days.c.day_s == day_s, *_of(cluster))
-    energy_mj = connection.scalar(paid)
+    energy_mj = connection.scalar(_day_queries(cluster)[0], {"day": day_s})
     return None if energy_mj is None else int(energy_mj)
 
 
 def covered_ms_by_node(connection: Connection, day_s: int, cluster: str | None = None) -> dict[str, int]:
+    return {name: int(ms) for name, ms in connection.execute(_day_queries(cluster)[1], {"day": day_s})}
+
+
+@cache
+def _day_queries(cluster: str | None) -> tuple[Executable, Executable]:
+    day_s = bindparam("day", type_=BigInteger)
+    paid = select(func.sum(job_days.c.unsampled_baseline_mj)).where(job_days.c.day_s == day_s, *_of(cluster))
     covered = select(nodes.c.name, func.sum(node_days.c.covered_ms)).join(nodes, nodes.c.id == node_days.c.node_id)
-    rows = connection.execute(covered.where(node_days.c.day_s == day_s, *_nodes_of(cluster)).group_by(nodes.c.name))
-    return {name: int(covered_ms) for name, covered_ms in rows}
+    return paid, covered.where(node_days.c.day_s == day_s, *_nodes_of(cluster)).group_by(nodes.c.name)
+
+
+def has_other_users(connection: Connection, day_s: int, cluster: str | None, users: Sequence[str]) -> bool:
+    """Whether a listed job of that day was not one of theirs."""
+    listed = (job_days.c.day_s == day_s, job_days.c.unsampled_baseline_mj.is_not(None))
+    query = select(jobs.c.id).join(job_days, jobs.c.id == job_days.c.job_row).where(*listed, jobs.c.user.not_in(users))
+    return connection.scalar(query.where(*equal_to(jobs, cluster=cluster)).limit(1)) is not None
 
 
 def covered_slots(

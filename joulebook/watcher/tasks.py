@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from math import inf
 from typing import cast
 
 from joulebook.books.books import Books
@@ -18,6 +19,7 @@ from joulebook.managers.protocol import Manager, PowerStates
 from joulebook.reports.mail.render import renderer
 from joulebook.store.database import Database
 from joulebook.store.events import expire_events
+from joulebook.store.history import was_ever_off
 from joulebook.store.tokens import expire_sessions
 from joulebook.watcher.alerts import Alerter, Webhook, cancelling_levers
 from joulebook.watcher.budget_warnings import warn_of_budgets
@@ -28,6 +30,7 @@ from joulebook.watcher.mail.delivery import Postman
 from joulebook.watcher.mail.edition import Schedule
 from joulebook.watcher.power.changes import announce
 from joulebook.watcher.power.meters import Meters
+from joulebook.watcher.power.signal import has_caps
 from joulebook.watcher.service import Task
 from joulebook.watcher.timeseries.archive import Archive
 from joulebook.watcher.timeseries.server import authorization
@@ -46,6 +49,7 @@ _REPORTS_DUE_EVERY_S = 60
 _STREAM_EVERY_S = 2
 _TRIM_EVERY_S = 5
 _POWER_AT_MOST_EVERY_S = 0.5
+_NEVER_OFF_EVERY_S = 600
 
 
 def all_tasks(books: Books) -> list[Task]:
@@ -172,11 +176,23 @@ def _power_tasks(books: Books) -> list[Task]:
         found.append(Task("power meters", every_s, partial(meters.read, books.database)))
     for own, manager in cluster_managers(books):
         if manager and hasattr(feed := manager.feed(), "powered_down"):
-            read = partial(_note_powered_down, books, cast(PowerStates, feed))
+            read = PowerStatesReader(books, cast(PowerStates, feed)).turn
             found.append(Task(task_name("power states", own), own.site.settings.manager.poll_s, read))
     return found
 
 
-def _note_powered_down(books: Books, feed: PowerStates, _: Callable[[], bool]) -> None:
-    cluster, names = feed.cluster(), feed.powered_down()
-    books.database.write(partial(keep_powered_down, site=books.site, cluster=cluster, names=names, now_s=time.time()))
+class PowerStatesReader:
+    """A manager that has never powered a node down is seldom asked, unless a cap depends on the answer."""
+
+    def __init__(self, books: Books, feed: PowerStates, clock: Callable[[], float] = time.time) -> None:
+        self._books, self._feed, self._clock = books, feed, clock
+        self._read_s = -inf
+
+    def turn(self, _: Callable[[], bool] = bool) -> None:
+        database, site, cluster = self._books.database, self._books.site, self._feed.cluster()
+        if 0 <= (now_s := self._clock()) - self._read_s < _NEVER_OFF_EVERY_S:
+            with database.read() as connection:
+                if not (was_ever_off(connection, cluster) or has_caps(connection, site, now_s)):
+                    return
+        names, self._read_s = self._feed.powered_down(), self._clock()
+        database.write(partial(keep_powered_down, site=site, cluster=cluster, names=names, now_s=self._read_s))

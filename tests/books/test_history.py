@@ -115,6 +115,23 @@ def test_the_former_parent_keeps_the_usage_in_fair_share(site, parents, stored):
     assert factors["arts-user"] > factors["physics-user"]
 
 
+@pytest.mark.parametrize(("first", "second"), [(told, edited), (edited, told)])
+def test_the_past_outlasts_a_change_between_the_file_and_the_managers_tree(tmp_path, first, second):
+    for source, parent, when, jobs in ((first, "physics", "2026-03-05", EARLY), (second, "arts", MOVE, LATE)):
+        with books_with(tmp_path, [], '[fairshare]\ntree = "tree.txt"\n' * (source is edited), tree=[]) as books:
+            source(books, tree(optics=parent), when)
+            add_jobs(books, *jobs)
+            assert used_kwh(books) == approx([84, 7 * (jobs is LATE)])
+
+
+def test_a_managers_tree_that_was_never_in_use_is_no_past_of_the_file(tmp_path):
+    with books_with(tmp_path, [], '[fairshare]\ntree = "tree.txt"\n', tree=[]) as books:
+        told(books, tree(optics="arts"), "2026-03-01")
+        edited(books, tree(optics="physics"), MOVE)
+        add_jobs(books, *EARLY)
+        assert used_kwh(books) == approx([84, 0])
+
+
 def test_an_old_copy_of_the_file_that_is_put_back_rewrites_no_past(tmp_path):
     with books_with(tmp_path, [], '[fairshare]\ntree = "tree.txt"\n', tree=[]) as books:
         edited(books, tree(optics="physics"), "2026-03-05")

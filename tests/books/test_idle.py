@@ -17,6 +17,7 @@ from joulebook.core.zones import utc_text
 from joulebook.store.dashboard import read_overview
 from joulebook.store.database import Database
 from joulebook.watcher.following import follow_once
+from joulebook.watcher.tasks import PowerStatesReader
 from tests.support.simulated_node import START_S, every, power, sampled
 
 HOUR, DAY = 3600, 86_400
@@ -171,3 +172,36 @@ def test_a_listing_covers_its_own_time_and_not_that_between_two(tmp_path, config
         books = Books(database, load_settings(config))
         assert drawn_wh(books) == approx(100 * ((14 + 3 * 24) + (2 * 24 + 11) - 4))
         assert not any("unknown" in one for one in database.fetch(holder_sentences, books.site, None, START_S + DAY))
+
+
+@pytest.mark.parametrize(("importer", "ids"), [("ana", (1, 2)), ("root", (100, 900))])
+def test_one_users_listing_does_not_cover_the_site(tmp_path, config, capsys, monkeypatch, importer, ids):
+    monkeypatch.setattr("joulebook.cli.import_.own_name", lambda: importer)
+    config.write_text(SETTINGS + 'nodes = "n1"\n')
+
+    def imported(*jobs):
+        times = [[utc_text(START_S + day * DAY + at_s) for at_s in (0, HOUR)] for *_, day in jobs]
+        rows = [f"{id_}|{user}|COMPLETED|{'|'.join(own)}|01:00:00|4|n1" for (id_, user, _), own in zip(jobs, times)]
+        (tmp_path / "jobs").write_text("\n".join(["JobID|User|State|Start|End|Elapsed|AllocCPUS|NodeList", *rows, ""]))
+        assert main(["import", str(tmp_path / "jobs"), "--db", str(tmp_path / "site.db"), "--config", str(config)]) == 0
+        with Database(tmp_path / "site.db") as database:
+            return drawn_wh(Books(database, load_settings(config)))
+
+    own = [(ids[0], "ana", 0), (ids[1], "ana", 2)]
+    assert imported(*own) == 0 and "one user's listing" in capsys.readouterr().out
+    assert imported(*own, (950, "ben", 1)) == imported(*own) == approx(100 * (49 - 3))
+
+
+def test_a_manager_that_never_powers_a_node_down_is_seldom_asked(manager):
+    times_s, asked_s = [], []
+
+    def powered_down():
+        asked_s.append(times_s[-1] - START_S)
+        return ["n1"] * (asked_s[-1] == 1200)
+
+    manager.powered_down = powered_down
+    reader = PowerStatesReader(manager.books, manager, lambda: times_s[-1])
+    for after_s in range(0, 1900, 200):
+        times_s.append(START_S + after_s)
+        reader.turn()
+    assert asked_s == [0, 600, 1200, 1400, 1600, 1800]

@@ -2,6 +2,7 @@
 
 # `X as X` tells type checkers that a name is meant to be imported from here.
 from joulebook.core.accounts import Association as Association
+from joulebook.core.accounts import Subtree as Subtree
 from joulebook.core.errors import InputError as InputError
 from joulebook.core.errors import JoulebookError as JoulebookError
 from joulebook.core.errors import LimitError as LimitError
@@ -11,6 +12,7 @@ from joulebook.core.feedback import DRAINED as DRAINED
 from joulebook.core.feedback import HELD as HELD
 from joulebook.core.feedback import HELD_AT_SUBMISSION as HELD_AT_SUBMISSION
 from joulebook.core.feedback import NO_JOBS as NO_JOBS
+from joulebook.core.feedback import Claim as Claim
 from joulebook.core.feedback import LeverName as LeverName
 from joulebook.core.feedback import Move as Move
 from joulebook.core.feedback import Position as Position
@@ -21,6 +23,7 @@ from joulebook.core.jobs import Job as Job
 from joulebook.core.jobs import JobKey as JobKey
 from joulebook.core.jobs import JobQuery as JobQuery
 from joulebook.core.jobs import Listing as Listing
+from joulebook.core.jobs import Paid as Paid
 from joulebook.core.jobs import Period as Period
 from joulebook.core.jobs import Request as Request
 from joulebook.core.jobs import Skipped as Skipped

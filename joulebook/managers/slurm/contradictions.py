@@ -1,33 +1,15 @@
 """Finds where a job's columns, or its row and its steps, contradict each other, and says which was believed."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from joulebook.core import quantities as show
 from joulebook.core.jobs import UNFINISHED_STATES, Job
 from joulebook.core.units import DAY_S, HOUR_S
+from joulebook.managers.slurm.rows import DISAGREE, SLACK_S, Row
 from joulebook.managers.slurm.values import is_mig
 
-if TYPE_CHECKING:
-    from joulebook.managers.slurm.rows import Row
 
-# A spreadsheet may have dropped the seconds of both times.
-SLACK_S = 60
-_DISAGREE = "Its record contradicts itself: "
-# sacct shortens a large count to two decimals of a K.
-_ROUNDING = 0.01
-
-
-def disagreement(*pairs: tuple[str, float | None, str, float | None, float]) -> tuple[str, ...]:
-    """Each pair is the column that counts with its value, another that should equal it, and by how much it may not."""
-    return tuple(
-        f"{_DISAGREE}{counts} and {other} differ, and {counts} was used."
-        for counts, value, other, other_value, slack in pairs
-        if value and other_value and abs(value - other_value) > max(slack, value * _ROUNDING)
-    )
-
-
-def check_elapsed(row: "Row", notes: list[str]) -> None:
+def check_elapsed(row: Row, notes: list[str]) -> None:
     """sacct works Elapsed out as End - Start - Suspended."""
     if not (row.start_s and row.end_s and row.elapsed_s is not None):
         return
@@ -37,16 +19,16 @@ def check_elapsed(row: "Row", notes: list[str]) -> None:
     if missing_s > 0 and (not row.elapsed_s or missing_s % DAY_S == 0 or span_s == 60 * row.elapsed_s):
         # A spreadsheet drops whole days from a time of day, and writes hours and minutes as Slurm does minutes.
         row.elapsed_s = span_s
-        notes.append(f"{_DISAGREE}Elapsed is shorter than from Start to End, and those were used.")
+        notes.append(f"{DISAGREE}Elapsed is shorter than from Start to End, and those were used.")
         return
     if abs(missing_s) == HOUR_S:
         cause = " The clocks may have changed: check timezone in [site]."
     else:
         cause = " It may have been suspended." if missing_s > 0 and row.suspended_s is None else ""
-    notes.append(f"{_DISAGREE}its elapsed time is not that from Start to End, and the elapsed time was used.{cause}")
+    notes.append(f"{DISAGREE}its elapsed time is not that from Start to End, and the elapsed time was used.{cause}")
 
 
-def fill_from_steps(job: "Row", steps: Sequence["Row"], notes: list[str]) -> None:
+def fill_from_steps(job: Row, steps: Sequence[Row], notes: list[str]) -> None:
     """A job held at least what its steps did. Slurm's row lacks that where slurmdbd missed the job's start."""
     if job.state == "PENDING":
         return
@@ -75,24 +57,24 @@ def fill_from_steps(job: "Row", steps: Sequence["Row"], notes: list[str]) -> Non
         job.node_list = whole.node_list
         filled.append("node list")
     if filled:
-        notes.append(f"{_DISAGREE}the job's row lacks the {', '.join(filled)} that its steps have, and theirs count.")
+        notes.append(f"{DISAGREE}the job's row lacks the {', '.join(filled)} that its steps have, and theirs count.")
 
 
-def check_against_steps(job: "Row", step: "Row", notes: list[str]) -> None:
+def check_against_steps(job: Row, step: Row, notes: list[str]) -> None:
     """For a step that is larger or longer than its job. A resize or a kill can leave it so, so the row stands."""
     if step.start_s and job.start_s and step.start_s < job.start_s - SLACK_S:
         return  # It began before a resize, or before the edge of a truncated listing.
     if job.cpus and (step.cpus or 0) > job.cpus and step.step in ("batch", "extern"):
-        notes.append(f"{_DISAGREE}a step has more CPUs than the job's row, and the row was used.")
+        notes.append(f"{DISAGREE}a step has more CPUs than the job's row, and the row was used.")
     if job.gpus and (step.gpus or 0) > job.gpus and not is_mig(job.gpu_type):
-        notes.append(f"{_DISAGREE}a step has more GPUs than the job's row, and the row was used.")
+        notes.append(f"{DISAGREE}a step has more GPUs than the job's row, and the row was used.")
     if job.elapsed_s and (step.elapsed_s or 0) > 2 * job.elapsed_s + HOUR_S / 4 and step.state not in UNFINISHED_STATES:
-        notes.append(f"{_DISAGREE}a step ran far longer than the job's row says, and the row was used.")
+        notes.append(f"{DISAGREE}a step ran far longer than the job's row says, and the row was used.")
 
 
 def summary(jobs: Sequence[Job]) -> list[str]:
     """For the listing, since `import` shows no job's notes."""
-    ids = [job.id for job in jobs if job.notes and any(note.startswith(_DISAGREE) for note in job.notes)]
+    ids = [job.id for job in jobs if job.notes and any(note.startswith(DISAGREE) for note in job.notes)]
     if not ids:
         return []
     return [

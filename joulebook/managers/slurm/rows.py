@@ -13,9 +13,14 @@ from joulebook.core.hostlist import count_hosts
 from joulebook.core.jobs import Request
 from joulebook.io.cells import DateOrderError, TimeReader
 from joulebook.managers.slurm import values
-from joulebook.managers.slurm.contradictions import SLACK_S, disagreement
 from joulebook.managers.slurm.submit_line import script_of, with_submit_line
 from joulebook.managers.slurm.values import CUT, Resources, Usage
+
+# A spreadsheet may have dropped the seconds of both times.
+SLACK_S = 60
+DISAGREE = "Its record contradicts itself: "
+# sacct shortens a large count to two decimals of a K.
+_ROUNDING = 0.01
 
 
 class Row(Struct, gc=False, array_like=True):
@@ -404,3 +409,12 @@ def _read_varied(reader: Callable[[str], Any], texts: Sequence[str]) -> list[Any
             earlier, above = above, text
         read.append(value)
     return read
+
+
+def disagreement(*pairs: tuple[str, float | None, str, float | None, float]) -> tuple[str, ...]:
+    """Each pair is the column that counts with its value, another that should equal it, and by how much it may not."""
+    return tuple(
+        f"{DISAGREE}{counts} and {other} differ, and {counts} was used."
+        for counts, value, other, other_value, slack in pairs
+        if value and other_value and abs(value - other_value) > max(slack, value * _ROUNDING)
+    )

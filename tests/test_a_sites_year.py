@@ -84,7 +84,7 @@ class Run(NamedTuple):
         return Job(cluster=cluster, **who, **times, **held, **use)
 
     def blocks(self, cluster, clock_error_s=0):
-        """From its start to its end, on a boot of its own."""
+        """From its start to its end."""
         start, end = self.start_s - START_S, self.end_s - START_S
         work = Work(self.id, 4, self.busy_cores, start=start, end=end + 1, reading={"user": self.user})
         meter = counter("node", lambda at: 1 + METERED_WATTS * (at - start), sensor="cray")
@@ -95,8 +95,7 @@ class Run(NamedTuple):
             [meter],
             [work],
             node=node,
-            boot=f"boot-{self.id}",
-            booted=start - 60,
+            booted=NEW_YEAR_S - START_S,
             clock=lambda at: at + clock_error_s,
         )
 
@@ -131,13 +130,12 @@ class Config:
     price: float = 0.2
     idle_watts: int = 100
     sampled_idle_watts: int = 100
-    look_back_days: int = 1
 
     def text(self):
         node = "cores = 4\nmemory_gb = 16\nmax_watts = 400\n"
         return (
             f'[site]\ntimezone = "{self.zone}"\ncluster = "{self.cluster}"\npue = {self.pue}\n'
-            f'[manager]\nkind = "none"\nlook_back_days = {self.look_back_days}\n'
+            f'[manager]\nkind = "none"\nlook_back_days = 1\n'
             f"[carbon]\nintensity = {self.g_per_kwh}\n"
             f'[cost]\ncurrency = "EUR"\nprice_per_kwh = {self.price}\n'
             f'[[hardware]]\nnodes = "n1"\n{node}idle_watts = {self.sampled_idle_watts}\n'
@@ -341,9 +339,6 @@ class Year:
         self.follow()
 
     def follow(self):
-        """Under a new name the manager is followed afresh, so it is asked for the whole year."""
-        self.config.look_back_days = (self.now_s - NEW_YEAR_S) // DAY_S + 1
-        self.site.save_settings()
         poll = Poll(self.now_s, self.parents, self.nodes)
         self.truth.listed |= self.site.follow(poll, self.runs)
         self.truth.polls.append(poll)
@@ -380,6 +375,7 @@ class Year:
     def restore(self):
         if not self.backups:
             self.back_up()
+        self.follow()  # as a watcher has, up to its stop
         path, truth = self.random.choice(self.backups)
         status, _, error = self.site.command("restore", path)
         assert status == 0, error
@@ -427,6 +423,6 @@ def test_the_books_equal_a_clean_import_of_the_same_truth(seed, tmp_path, databa
         assert status == 0, out + error
         totals = year.site.totals()
         assert {"jobs", "modelled idle"} <= {line for _, _, line, _ in totals}
-        clean = year.clean_totals(new_site("clean", replace(year.config, look_back_days=1)))
+        clean = year.clean_totals(new_site("clean", year.config))
         both = {key: (totals.get(key, 0), clean.get(key, 0)) for key in totals | clean}
         assert {key: pair for key, pair in both.items() if pair[0] != approx(pair[1])} == {}

@@ -24,6 +24,7 @@ from joulebook.managers.protocol import Feed
 from joulebook.store.backup import look_back_from_s
 from joulebook.store.cluster_names import PLACE_NOTE
 from joulebook.store.jobs import unfinished_jobs
+from joulebook.store.journal import notes_starting
 from joulebook.store.sql import read_note, write_note
 
 log = logging.getLogger(__name__)
@@ -190,9 +191,13 @@ class _Round:
         self._settings = books.site.settings.manager
         self._cluster = feed.cluster()
         self._note = PLACE_NOTE + self._cluster
-        saved = books.database.fetch(read_note, self._note)
+        if own := books.database.fetch(read_note, self._note):
+            saved = [own]
+        else:  # A site without [[clusters]] has one manager, so any other place is this one's under a former name.
+            saved = [] if books.site.whole.settings.clusters else books.database.fetch(notes_starting, PLACE_NOTE)
         if saved:
-            self._place = msgspec.json.decode(saved, type=Place)
+            places = (msgspec.json.decode(one, type=Place) for one in saved)
+            self._place = max(places, key=attrgetter("read_until_s"))
         else:
             since_s = books.database.fetch(look_back_from_s, now_s, self._settings.look_back_days * DAY_S)
             recent_s = [max(now_s - wait_s, since_s) for wait_s in self._waits_s()]

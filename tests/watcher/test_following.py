@@ -90,6 +90,14 @@ def test_the_first_round_looks_back_a_week_in_windows_of_at_most_a_day(feed):
     assert all(one[1] == after[0] for one, after in pairwise(feed.windows))
 
 
+def test_a_cluster_that_is_renamed_during_an_outage_loses_no_job(feed):
+    feed.follow(0)
+    feed.cluster = lambda: "hydra"
+    feed.accounted = [replace(job("1", "COMPLETED", 9, end_s=NOW + 9), cluster="hydra")]
+    feed.follow(30 * DAY)
+    assert [one.id for one in feed.stored()] == ["1"]
+
+
 def test_an_outage_loses_no_job_and_the_queue_is_kept_up_meanwhile(feed):
     feed.follow(0)
     feed.down, feed.queued, feed.accounted = True, [waiting("2")], [job("1", "COMPLETED", 9, end_s=NOW + 9)]

@@ -78,7 +78,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> None:
-    settings = for_reading(places_of(arguments, settings))
+    settings = whole = for_reading(places_of(arguments, settings))
     if settings.clusters:
         settings = settings.in_cluster(arguments.cluster)
         if settings.site.cluster is None:
@@ -95,7 +95,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         if arguments.files:
             history, intensity = from_files(arguments, settings, query, assumptions, progress)
         else:
-            history, intensity = _from_database(arguments, settings, query, assumptions)
+            history, intensity = _from_database(arguments, whole, settings, query, assumptions)
         progress.stage("Working out the jobs' power")
         comparison = compare(history, question, settings, intensity, assumptions, progress.stage)
     if arguments.schedule is not None:
@@ -179,9 +179,10 @@ def from_files(
 
 
 def _from_database(
-    arguments: Namespace, settings: Settings, query: JobQuery, assumptions: Assumptions
+    arguments: Namespace, whole: Settings, settings: Settings, query: JobQuery, assumptions: Assumptions
 ) -> tuple[History, Intensity]:
-    with open_current(arguments, settings) as (database, _), database.read() as connection:
+    """The books rest on the `whole` site's settings, and the replay on its cluster's."""
+    with open_current(arguments, whole) as (database, _), database.read() as connection:
         from joulebook.books.site import Site, with_known_subtrees
         from joulebook.store.admission import deferred_jobs
         from joulebook.store.schema.jobs import OPEN_END_S

@@ -141,7 +141,9 @@ class _Names:
         if old:
             _rename_sampled(connection, old, new)
             _rename_budgets(connection, old, new)
-            connection.execute(notes.delete().where(notes.c.name == PLACE_NOTE + old))
+            if (place := sql.read_note(connection, PLACE_NOTE + old)) is not None:
+                sql.insert_new(connection, notes, [{"name": PLACE_NOTE + new, "value": place}])
+                connection.execute(notes.delete().where(notes.c.name == PLACE_NOTE + old))
         if row_ids:
             merge_copies(connection, self._naming.entries, cluster=new)
             was = f"the cluster {printable(old)}" if old else "no cluster"

@@ -90,12 +90,16 @@ def test_the_first_round_looks_back_a_week_in_windows_of_at_most_a_day(feed):
     assert all(one[1] == after[0] for one, after in pairwise(feed.windows))
 
 
-def test_a_cluster_that_is_renamed_during_an_outage_loses_no_job(feed):
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_cluster_that_is_renamed_during_an_outage_loses_no_job(feed, is_imported):
+    feed.accounted = [earlier := job("0", "COMPLETED", 9, submit_s=NOW - 30, start_s=NOW - 20, end_s=NOW - 11)]
     feed.follow(0)
+    if is_imported:
+        feed.books.import_jobs([replace(earlier, cluster="hydra")])
     feed.cluster = lambda: "hydra"
     feed.accounted = [replace(job("1", "COMPLETED", 9, end_s=NOW + 9), cluster="hydra")]
     feed.follow(30 * DAY)
-    assert [one.id for one in feed.stored()] == ["1"]
+    assert [one.id for one in feed.stored()] == ["0", "1"]
 
 
 def test_an_outage_loses_no_job_and_the_queue_is_kept_up_meanwhile(feed):

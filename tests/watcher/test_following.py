@@ -95,7 +95,8 @@ def test_a_cluster_that_is_renamed_during_an_outage_loses_no_job(feed, is_import
     feed.accounted = [earlier := job("0", "COMPLETED", 9, submit_s=NOW - 30, start_s=NOW - 20, end_s=NOW - 11)]
     feed.follow(0)
     if is_imported:
-        feed.books.import_jobs([replace(earlier, cluster="hydra")])
+        renamed = Books(feed.books.database, settings_from({"site": {"cluster": "hydra"}}))
+        renamed.import_jobs([replace(earlier, cluster="hydra")])
     feed.cluster = lambda: "hydra"
     feed.accounted = [replace(job("1", "COMPLETED", 9, end_s=NOW + 9), cluster="hydra")]
     feed.follow(30 * DAY)

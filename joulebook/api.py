@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
 
+from joulebook.analyzer.footprint import query_span
 from joulebook.books.export import arrow_table
 from joulebook.client.jobs import find_jobs, job_batches
 from joulebook.client.places import Places
@@ -80,6 +81,7 @@ def read_jobs(
         since_s=since_s,
         until_s=until_s,
     )
+    span = query_span(query)
     if files:
         options = ReadOptions(
             zone=settings.zone,
@@ -90,9 +92,9 @@ def read_jobs(
         )
         report = find_jobs(places, query, options).report
         _log_small_print(report)
-        tables = [arrow_table(report.jobs)]
+        tables = [arrow_table(report.jobs, span)]
     else:
-        tables = [arrow_table(()), *map(arrow_table, job_batches(places, query))]
+        tables = [arrow_table((), span), *(arrow_table(jobs, span) for jobs in job_batches(places, query))]
     table = pyarrow.concat_tables(tables).sort_by("submit")
     # Whole numbers stay whole where some are missing.
     frame: DataFrame = table.to_pandas(types_mapper={pyarrow.int64(): pandas.Int64Dtype()}.get)

@@ -4,17 +4,25 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from datetime import datetime
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO, get_args
 
 import msgspec
 from msgspec.structs import asdict
 
-from joulebook.core.results import DOMAINS, JobReport, Report, Suggestion
+from joulebook.core.results import ALWAYS, DOMAINS, JobReport, Report, Span, Suggestion
 from joulebook.core.text import encodable
 from joulebook.core.zones import utc_text
-from joulebook.reports.json_csv import PART_COLUMNS, JobFields, job_fields, part_rows, write_csv
+from joulebook.reports.json_csv import (
+    PART_COLUMNS,
+    PERIOD_COLUMNS,
+    JobFields,
+    job_fields,
+    part_rows,
+    period_cells,
+    write_csv,
+)
 from joulebook.reports.view import View
 
 Batches = Iterable[Sequence[JobReport]]
@@ -23,50 +31,50 @@ _INDEXED = ("id", "user", "account", "start")
 _MAX_WHOLE = 2**63 - 1
 
 
-@cache
-def columns() -> dict[str, type]:
+@lru_cache(maxsize=4)
+def _columns(span: Span) -> dict[str, type]:
     """Each one's type: str, int, float or datetime."""
     declared = {field.name: field.type for field in msgspec.structs.fields(JobFields)}
     declared |= {f"suggested_{field.name}": field.type for field in msgspec.structs.fields(Suggestion)}
-    declared |= {f"{domain}_energy_j": float for domain in DOMAINS} | PART_COLUMNS
+    declared |= {f"{domain}_energy_j": float for domain in DOMAINS} | PART_COLUMNS | PERIOD_COLUMNS
     return {
         name: next(
             (kind for kind in (int, float, datetime) if kind in (declared[name], *get_args(declared[name]))), str
         )
-        for name in _csv_text(()).rstrip().split(",")
+        for name in _csv_text((), span).rstrip().split(",")
     }
 
 
-def write_csv_batches(batches: Batches, stream: TextIO) -> None:
-    stream.write(_csv_text(()))
+def write_csv_batches(batches: Batches, span: Span, stream: TextIO) -> None:
+    stream.write(_csv_text((), span))
     for jobs in batches:
-        stream.write(_csv_text(jobs).partition("\n")[2])
+        stream.write(_csv_text(jobs, span).partition("\n")[2])
 
 
-def write_parquet(batches: Batches, path: Path) -> None:
+def write_parquet(batches: Batches, span: Span, path: Path) -> None:
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetWriter(str(path), arrow_table(()).schema, compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(str(path), arrow_table((), span).schema, compression="zstd") as writer:
         for jobs in batches:
-            writer.write_table(arrow_table(jobs))
+            writer.write_table(arrow_table(jobs, span))
 
 
-def write_sqlite(batches: Batches, path: Path) -> None:
+def write_sqlite(batches: Batches, span: Span, path: Path) -> None:
     """One table, `jobs`. Times are text in UTC, which SQLite's date functions read."""
     import sqlite_utils
 
     with closing(sqlite_utils.Database(path)) as database:
         database.execute("PRAGMA journal_mode = OFF")  # A file that is left unfinished is thrown away.
         table = database.create_table(
-            "jobs", {name: str if kind is datetime else kind for name, kind in columns().items()}
+            "jobs", {name: str if kind is datetime else kind for name, kind in _columns(span).items()}
         )
         for jobs in batches:
-            table.insert_all(_with_times_as_text(jobs))
+            table.insert_all(_with_times_as_text(jobs, span))
         for name in _INDEXED:
             table.create_index([name])
 
 
-def arrow_table(jobs: Sequence[JobReport]) -> Any:
+def arrow_table(jobs: Sequence[JobReport], span: Span = ALWAYS) -> Any:
     import pyarrow
 
     kinds = {
@@ -75,36 +83,38 @@ def arrow_table(jobs: Sequence[JobReport]) -> Any:
         float: pyarrow.float64(),
         datetime: pyarrow.timestamp("ms", "UTC"),
     }
-    schema = pyarrow.schema([(name, kinds[kind]) for name, kind in columns().items()])
-    return pyarrow.Table.from_pylist(list(_rows(jobs)), schema)
+    schema = pyarrow.schema([(name, kinds[kind]) for name, kind in _columns(span).items()])
+    return pyarrow.Table.from_pylist(list(_rows(jobs, span)), schema)
 
 
-def _csv_text(jobs: Sequence[JobReport]) -> str:
+def _csv_text(jobs: Sequence[JobReport], span: Span) -> str:
     text = io.StringIO()
-    write_csv(Report(jobs=list(jobs)), View(), text)
+    write_csv(Report(jobs=list(jobs), span=span), View(), text)
     return text.getvalue()
 
 
-def _with_times_as_text(jobs: Sequence[JobReport]) -> Iterator[dict[str, Any]]:
-    times = [name for name, kind in columns().items() if kind is datetime]
-    for row in _rows(jobs):
+def _with_times_as_text(jobs: Sequence[JobReport], span: Span) -> Iterator[dict[str, Any]]:
+    times = [name for name, kind in _columns(span).items() if kind is datetime]
+    for row in _rows(jobs, span):
         yield row | {name: utc_text(row[name].timestamp()) for name in times if row[name]}
 
 
-def _rows(jobs: Sequence[JobReport]) -> Iterator[dict[str, Any]]:
+def _rows(jobs: Sequence[JobReport], span: Span) -> Iterator[dict[str, Any]]:
     for entry in jobs:
-        yield _row(entry)
+        yield _row(entry, span)
         for values in part_rows(entry):
-            yield {name: _typed(values.get(name), kind) for name, kind in columns().items()}
+            yield {name: _typed(values.get(name), kind) for name, kind in _columns(span).items()}
 
 
-def _row(entry: JobReport) -> dict[str, Any]:
-    fields = job_fields(entry)
+def _row(entry: JobReport, span: Span) -> dict[str, Any]:
+    fields = job_fields(entry, span)
     values = asdict(fields) | dict.fromkeys(PART_COLUMNS)
     values |= {f"{domain}_energy_j": joules for domain, joules in fields.domains_j.items()}
     values |= {f"suggested_{name}": value for name, value in asdict(fields.suggestion).items()}
     values |= {"findings": " ".join(finding.rule for finding in fields.findings), "notes": " ".join(fields.notes)}
-    return {name: _typed(values[name], kind) for name, kind in columns().items()}
+    if span != ALWAYS:
+        values |= zip(PERIOD_COLUMNS, period_cells(fields))
+    return {name: _typed(values[name], kind) for name, kind in _columns(span).items()}
 
 
 def _typed(value: Any, kind: type) -> Any:

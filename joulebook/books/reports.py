@@ -145,9 +145,11 @@ def stored_batches(database: Database, settings: Settings, query: JobQuery) -> I
     """All from one view of the database, however long the reader takes."""
     with database.read() as connection:
         warn_if_behind(connection)
-        advisor = stored_advisor(connection, settings)
+        advisor, span = stored_advisor(connection, settings), query_span(query)
+        footprints = StoredFootprints(connection, Site(settings))
         for batch in report_batches(connection, with_known_subtrees(connection, settings, query)):
-            yield stored_report(connection, map(without_steps, batch), advisor)
+            timed = footprints.with_stretches(map(without_steps, batch), edges_at(span))
+            yield replace(stored_report(connection, timed, advisor), span=span)
 
 
 def _with_inner_jobs(

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 
+from joulebook.analyzer.footprint import query_span
 from joulebook.books.export import Batches, write_csv_batches, write_parquet, write_sqlite
 from joulebook.cli.arguments import add_source_arguments, input_files, places_of
 from joulebook.cli.output import check_output, open_output, private_if_new
@@ -19,7 +20,7 @@ from joulebook.client.jobs import job_batches
 from joulebook.client.site_settings import for_reading
 from joulebook.core import quantities as show
 from joulebook.core.errors import JoulebookError, UsageError
-from joulebook.core.results import JobReport
+from joulebook.core.results import JobReport, Span
 from joulebook.core.settings import Settings
 from joulebook.io.databases import tables_in
 from joulebook.io.files import replacing
@@ -55,9 +56,9 @@ def run(arguments: Namespace, settings: Settings) -> None:
         batches = counted(chain(list(islice(source, 1)), source))
         if arguments.format == "csv":
             with open_output(arguments, is_private=True) as stream:
-                write_csv_batches(batches, stream)
+                write_csv_batches(batches, query_span(query), stream)
         else:
-            _write_file(batches, arguments.format, Path(os.path.realpath(arguments.output)))
+            _write_file(batches, query_span(query), arguments.format, Path(os.path.realpath(arguments.output)))
     if arguments.output or not written:
         say(f"exported {show.count(written, 'job')}")
 
@@ -78,11 +79,11 @@ def _format(arguments: Namespace) -> str:
     return form
 
 
-def _write_file(batches: Batches, form: str, path: Path) -> None:
+def _write_file(batches: Batches, span: Span, form: str, path: Path) -> None:
     """The file is replaced only once all of it has been written."""
     try:
         with replacing(path, mode=private_if_new(path)) as draft:
-            _FILE_WRITERS[form][0](batches, Path(draft.name))
+            _FILE_WRITERS[form][0](batches, span, Path(draft.name))
     except (OSError, sqlite3.Error) as error:
         raise JoulebookError(f"{path} cannot be written: {error}. Name another file with -o.") from None
 

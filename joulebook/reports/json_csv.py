@@ -49,8 +49,8 @@ _SUGGESTED = tuple(f"suggested_{name}" for name in ("cpus", "memory_bytes", "tim
 _BASIS = ("suggested_runs", "suggested_words", "suggested_note")
 _basis = attrgetter("runs", "words", "note")
 # Only in a report on a period. Its totals are the sums of these.
-_PERIOD_COLUMNS = ("crosses_period", *(f"period_{name}" for name in PERIOD_FIGURES))
-_period_cells = attrgetter(*PERIOD_FIGURES)
+PERIOD_COLUMNS: dict[str, type] = {"crosses_period": int} | {f"period_{name}": float for name in PERIOD_FIGURES}
+_whole_figures = attrgetter(*PERIOD_FIGURES)
 _NO_PART = (None,) * len(PART_COLUMNS)
 _job_cells = attrgetter(*_JOB_COLUMNS)
 _TEXT_COLUMNS = ("id", "cluster", "user", "account", "partition", "name", "state", "array_id", "node_list", "gpu_type")
@@ -244,7 +244,7 @@ def write_csv(report: Report, view: View, stream: TextIO) -> None:
         domains = (f"{domain}_energy_j" for domain in DOMAINS)
         writer = csv.writer(stream, lineterminator="\n")
         header = (*_JOB_COLUMNS, *domains, "sampled_share", *_SUGGESTED, *PART_COLUMNS, *_BASIS)
-        header += () if report.span == ALWAYS else _PERIOD_COLUMNS
+        header += () if report.span == ALWAYS else tuple(PERIOD_COLUMNS)
         writer.writerow(header)
         for entry in report.jobs:
             writer.writerow(_job_row(entry, report.span))
@@ -294,8 +294,12 @@ def _job_row(entry: JobReport, span: Span) -> list[object]:
     runs, words, note = _basis(fields.suggestion)
     row += (*_NO_PART, runs, words and _inert(words), note and _inert(note))
     if span != ALWAYS:
-        row += (1, *fields.in_period.values()) if fields.in_period else (0, *_period_cells(fields))
+        row += period_cells(fields)
     return row
+
+
+def period_cells(fields: JobFields) -> tuple[float | None, ...]:
+    return (1, *fields.in_period.values()) if fields.in_period else (0, *_whole_figures(fields))
 
 
 def _group_row(found: Group) -> tuple[object, ...]:

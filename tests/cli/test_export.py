@@ -3,7 +3,7 @@ import io
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import date
 
 import pandas
@@ -121,3 +121,30 @@ def test_the_api_filters_by_cluster(tmp_path):
     rows = [f"1|{cluster}|COMPLETED|01:00:00|4" for cluster in ("north", "south")]
     (listing := tmp_path / "jobs.txt").write_text("\n".join(["JobID|Cluster|State|Elapsed|AllocCPUS", *rows]) + "\n")
     assert list(joulebook.read_jobs(listing, config=CONFIG, cluster="south").cluster) == ["south"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["db", "file", "watcher"])
+def test_two_periods_that_meet_add_up_though_a_job_crosses_their_edge(db, run, tmp_path, source):
+    whole = joulebook.read_jobs(LISTING, config=CONFIG)
+    longest = whole.loc[whole.energy_j.idxmax()]
+    edge = (longest.start + (longest.end - longest.start) / 3).isoformat()
+    files, places = ([LISTING], {}) if source == "file" else ([], {"db": db})
+    with ExitStack() as stack:
+        if source == "watcher":
+            watcher = stack.enter_context(Watcher(tmp_path, '[manager]\nkind = "none"\n', db=db))
+            places = {"watcher": watcher.url, "token_file": watcher.token_file()}
+        parts = [joulebook.read_jobs(*files, config=CONFIG, **places, **{side: edge}) for side in ("until", "since")]
+    both = pandas.concat(parts)
+    assert both.energy_j.sum() > whole.energy_j.sum() + longest.energy_j / 2
+    for figure in ("energy_j", "co2e_g"):
+        assert both[f"period_{figure}"].sum() == pytest.approx(whole[figure].sum())
+    if source == "db":
+        exported = run("export", "--db", db, "--since", edge).out.splitlines()
+        assert sorted(exported) == sorted(
+            run("report", "--db", db, "--format", "csv", "--since", edge).out.splitlines()
+        )
+        run("export", "--db", db, "--since", edge, "-o", tmp_path / "late.sqlite")
+        with closing(sqlite3.connect(tmp_path / "late.sqlite")) as connection:
+            (late_j,) = connection.execute("SELECT sum(period_energy_j) FROM jobs").fetchone()
+        assert late_j == pytest.approx(parts[1].period_energy_j.sum())

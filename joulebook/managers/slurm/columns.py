@@ -19,8 +19,9 @@ WANTED = (
     *("MinCPU", "MaxDiskWrite", "TRESUsageInTot", "ConsumedEnergyRaw"),
 )
 EXPORT_COMMAND = (
-    "sacct -D -P --noconvert -S 2026-03-01 -o JobID,Cluster,User,Account,Partition,State,Submit,Start,End,Elapsed,"
-    "Timelimit,NodeList,NTasks,ReqCPUS,AllocTRES,TotalCPU,MinCPU,MaxRSS,TRESUsageInTot,ConsumedEnergyRaw,JobName"
+    "env SLURM_TIME_FORMAT=%s sacct -D -P --noconvert -S 2026-03-01 -o JobID,JobIDRaw,Cluster,User,Account,Partition,"
+    "State,Submit,Start,End,Elapsed,Suspended,Timelimit,NodeList,NTasks,ReqCPUS,AllocTRES,TotalCPU,MinCPU,MaxRSS,"
+    "TRESUsageInTot,ConsumedEnergyRaw,JobName"
 )
 
 _NO_VALUE = r"||(?i:unknown|none|invalid|unlimited|partition_limit|n/a)"

@@ -7,14 +7,13 @@ held more than it has. The jobs of Flux and HyperQueue may have run inside a job
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from joulebook.analyzer.accounting.model import Utilization, job_use
-from joulebook.analyzer.efficiency import allocated_cpu_s, allocated_gpu_s
+from joulebook.analyzer.efficiency import allocated_cpu_s, allocated_gpu_s, cpu_efficiency, job_threads_per_core
 from joulebook.analyzer.fleet import Fleet, node_names
 from joulebook.analyzer.node_model import NodeSet
 from joulebook.core.grouping import gathered
@@ -52,20 +51,19 @@ def paid_once(jobs: Sequence[Job], fleet: Fleet) -> dict[int, Job]:
     baseline_s: dict[int, float] = defaultdict(float)
     work_s: dict[int, float] = defaultdict(float)
     gpu_s: dict[int, float] = defaultdict(float)
-    use_at = cache(lambda position: job_use(jobs[position], fleet.job_model(jobs[position])))
+    use_at = cache(lambda position: _recorded_use(jobs[position], fleet))
     for is_gpus, holds in _pools(jobs, fleet):
-        if not (spared := _beyond_the_pool(holds)):
-            continue
-        for (_, _, _, position, count), spared_s in zip(holds, spared):
+        spared = _beyond_the_pool(holds)
+        for (_, _, _, position, count), spared_s in spared:
             (gpu_s if is_gpus else baseline_s)[position] += count * spared_s
         if not is_gpus:
-            for (_, _, _, position, count), spared_s in zip(holds, _spared_work_s(holds, spared, use_at)):
+            for (_, _, _, position, count), spared_s in _spared_work_s(spared, use_at):
                 work_s[position] += count * spared_s
     changed = {}
-    for position in {at for at, spared_s in (*baseline_s.items(), *gpu_s.items()) if spared_s}:
+    for position in {at for spared in (baseline_s, gpu_s) for at, spared_s in spared.items() if spared_s}:
         job = jobs[position]
         cpu_s = allocated_cpu_s(job) or 1
-        gpus = 1 - gpu_s[position] / (allocated_gpu_s(job) or 1)
+        gpus = 1 - gpu_s[position] / (allocated_gpu_s(job) or 1) if position in gpu_s else 1.0
         baseline = 1 - baseline_s[position] / cpu_s
         # OAR's GPUs come with its resources.
         paid = Paid(baseline, 1 - work_s[position] / cpu_s, baseline if job.shared_resources else gpus)
@@ -81,11 +79,11 @@ def _pools(jobs: Sequence[Job], fleet: Fleet) -> Iterator[_Pool]:
         if job.parent or job.manager == HYPERQUEUE:
             continue
         for period in job.periods or (job,):
-            span_s = period_span_s(job, period)
+            span_s, elapsed_s = period_span_s(job, period), period.elapsed_s
             # A suspended job makes room, and its record may not say when.
-            if not span_s or not period.elapsed_s or abs(span_s[1] - span_s[0] - period.elapsed_s) > 1:
+            if not span_s or not elapsed_s or not -1 <= span_s[1] - span_s[0] - elapsed_s <= 1:
                 continue
-            start_s, end_s = span_s[0], span_s[0] + period.elapsed_s
+            start_s, end_s = span_s[0], span_s[0] + elapsed_s
             if job.shared_resources:
                 hold = (start_s, end_s, 1.0, position, (period.cpus or 0) / len(job.shared_resources))
                 for name in job.shared_resources:
@@ -118,8 +116,8 @@ def _least_on_a_node(
     return found
 
 
-def _beyond_the_pool(holds: Sequence[_Hold]) -> list[float]:
-    """For how long each is spared paying, if all are cut alike while they exceed the pool. Empty if they never do."""
+def _beyond_the_pool(holds: Sequence[_Hold]) -> list[tuple[_Hold, float]]:
+    """Those that are spared paying, and for how long, if all are cut alike while they exceed the pool."""
     changes: dict[float, float] = defaultdict(float)
     for start_s, end_s, part, _, _ in holds:
         changes[start_s] += part
@@ -128,20 +126,30 @@ def _beyond_the_pool(holds: Sequence[_Hold]) -> list[float]:
     totals = list(accumulate(map(changes.__getitem__, edges_s)))
     if max(totals, default=0) <= _FULL:
         return []
-    spared_s = (
-        (end_s - start_s) * (1 - 1 / total) if total > _FULL else 0
-        for (start_s, end_s), total in zip(pairwise(edges_s), totals)
-    )
+    spared_s = [
+        (end_s - start_s) * (1 - 1 / total) if total > _FULL else 0.0
+        for start_s, end_s, total in zip(edges_s, edges_s[1:], totals)
+    ]
     so_far_s = dict(zip(edges_s, accumulate(spared_s, initial=0.0)))
-    return [so_far_s[end_s] - so_far_s[start_s] for start_s, end_s, _, _, _ in holds]
+    return [(hold, own_s) for hold in holds if (own_s := so_far_s[hold[1]] - so_far_s[hold[0]])]
 
 
-def _spared_work_s(holds: list[_Hold], spared_s: list[float], use_at: Callable[[int], Utilization]) -> list[float]:
+def _spared_work_s(
+    spared: list[tuple[_Hold, float]], use_at: Callable[[int], float | None]
+) -> list[tuple[_Hold, float]]:
     """Recorded CPU time is a job's own, as far as the pool can give it. A typical use is that of what it pays for."""
-    known = {at: use_at(hold[3]).cpu_efficiency for at, hold in enumerate(holds) if spared_s[at]}
-    used = {at: (*holds[at][:2], holds[at][2] * use, *holds[at][3:]) for at, use in known.items() if use is not None}
-    beyond_s = dict(zip(used, _beyond_the_pool(list(used.values()))))
-    return [beyond_s.get(at, 0.0) if at in used else own_s for at, own_s in enumerate(spared_s)]
+    typical, used = [], []
+    for hold, spared_s in spared:
+        start_s, end_s, part, position, count = hold
+        if (use := use_at(position)) is None:
+            typical.append((hold, spared_s))
+        else:
+            used.append((start_s, end_s, part * use, position, count))
+    return typical + _beyond_the_pool(used)
+
+
+def _recorded_use(job: Job, fleet: Fleet) -> float | None:
+    return cpu_efficiency(job, job_threads_per_core(job, fleet.job_model(job)))
 
 
 def outside_allocations(jobs: Sequence[Job]) -> Iterator[tuple[int, Job]]:

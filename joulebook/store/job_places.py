@@ -1,6 +1,7 @@
 """Where and when a job held nodes, and so which slots a change to its record bears on."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from sqlalchemy import Connection, bindparam, select
@@ -139,11 +140,20 @@ def neighbours_of(connection: Connection, given: Iterable[Job], besides: Collect
 
 def _edges_by_node(given: Iterable[Job]) -> dict[str, list[float]]:
     """The times at which these jobs begin and cease to hold each node, in turn."""
-    edges_s: dict[str, list[float]] = {}
-    for node, first_s, last_s in sorted(place for job in given for place in places_of(job)):
-        own = edges_s.setdefault(node, [])
-        if own and first_s <= own[-1]:
-            own[-1] = max(own[-1], last_s)
-        else:
-            own += (first_s, last_s)
+    spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for job in given:
+        first_s, last_s = job_span_s(job)
+        if first_s is not None and last_s is not None:
+            for node in held_nodes(job):
+                spans[node].append((first_s, last_s))
+    return {node: _edges_of(own) for node, own in spans.items()}
+
+
+def _edges_of(spans: list[tuple[int, int]]) -> list[float]:
+    edges_s: list[float] = []
+    for first_s, last_s in sorted(spans):
+        if not edges_s or first_s > edges_s[-1]:
+            edges_s += (first_s, last_s)
+        elif last_s > edges_s[-1]:
+            edges_s[-1] = last_s
     return edges_s

@@ -19,7 +19,7 @@ from joulebook.analyzer.attribution.calibration import LoadTable
 from joulebook.analyzer.attribution.ledger import NodeLedger, merged_node
 from joulebook.analyzer.attribution.presence import Stay, stays_by_node
 from joulebook.analyzer.attribution.thinning import basis_of
-from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS
+from joulebook.analyzer.attribution.timeline import MAX_SPAN_MS, SHORT_GAP_MS
 from joulebook.books.calibration import Calibrations, subjects_of
 from joulebook.books.clocks import Corrections
 from joulebook.books.node_samples import NodeSamples, SlotView, stays_near
@@ -102,7 +102,8 @@ class SlotInputs:
     def _read(self, nodes: dict[int, SampledNode], first_s: int, last_s: int) -> _Stretch:
         connection, first_day_s = self._connection, self.days.start_s(first_s)
         names = {node.info.name for node in nodes.values()}
-        row_ids = jobs.job_rows_on(connection, names, first_s - SLOT_S, last_s + 2 * SLOT_S)
+        # In a gap before a boot, a later job shows that the node was still on.
+        row_ids = jobs.job_rows_on(connection, names, first_s - SLOT_S, last_s + SLOT_S + MAX_SPAN_MS // 1000)
         listed = jobs.jobs_by_row(connection, sorted(row_ids))
         above = nesting.links_above(connection, [row_id for row_id, job in listed if job.parent])
         listed += jobs.jobs_by_row(connection, sorted(set(above.values()) - row_ids))
@@ -346,7 +347,7 @@ class _Round:
         day_s, loads = self._inputs.days.start_s(slot_s), view.ledger.load_table(view.slot)
         own, of_kind = self._inputs.calibrations_of(node, day_s)
         book = ledger.storable(view.ledger.book(view.slot, [own, loads, of_kind]))
-        basis = basis_of(book, view.ledger.model(view.slot), [own, of_kind], stays)
+        basis = basis_of(book, view.ledger, view.slot, [own, of_kind], stays)
         return Booking(node.id, slot_s, day_s, book, loads, view.reach_ms, basis=basis)
 
 

@@ -11,7 +11,7 @@ from joulebook.books.site import Site
 from joulebook.core.grouping import gathered
 from joulebook.core.hostlist import expand_hosts
 from joulebook.core.units import SLOT_S
-from joulebook.store import history, job_places, nodes, rollups
+from joulebook.store import boot_gaps, history, job_places, nodes, rollups
 from joulebook.store.history import Span, without
 from joulebook.store.rollups import IdleDay
 from joulebook.store.statements import charges_have_expired
@@ -85,7 +85,7 @@ class UnsampledIdle:
         """The manager's word holds for as far as it was followed. A node that ran a job was on, whatever was said."""
         said = [one for span in known for one in history.said_off(self._connection, self._cluster, *span)]
         off: dict[str, list[Span]] = {}
-        for name, span in (*said, *history.seen_off(self._connection, self._cluster, *day)):
+        for name, span in (*said, *boot_gaps.seen_off(self._connection, self._cluster, *day)):
             own = off.setdefault(name, [])
             own += without(_within(in_service.get(name, () if name in self._listed else [day]), span), own)
         held = gathered(job_places.held_spans(self._connection, self._cluster, off)) if off else {}

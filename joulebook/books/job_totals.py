@@ -31,6 +31,7 @@ from joulebook.core.text import printable
 from joulebook.core.units import SLOT_S
 from joulebook.core.zones import Days
 from joulebook.store import (
+    boot_gaps,
     families,
     history,
     job_places,
@@ -264,7 +265,9 @@ def sum_node_days(database: Database, site: Site, stale: Sequence[tuple[int, int
         node_days.save_node_days(connection, summed, now_s)
         revise_calibrations(connection, summed, days, kinds_before)
         span = min(day.day_s for day in summed), days.end_s(max(day.day_s for day in summed))
-        mark_stale(connection, site, history.note_boots(connection, list(known), *span))
+        gaps = history.note_boots(connection, list(known), *span)
+        mark_stale(connection, site, gaps)
+        boot_gaps.mark_new_gaps_stale(connection, gaps)
 
     database.write(save)
 

@@ -163,11 +163,11 @@ class NodeSamples:
         self._blocks = kept | read_blocks(self._connection, [extent for extent in extents if extent.key not in kept])
         return list(self._blocks.values())
 
-    def _ledger(self, extents: list[Extent], stays: list[Stay], fleet: Fleet) -> NodeLedger:
+    def _ledger(self, extents: list[Extent], near: list[Stay], stays: list[Stay], fleet: Fleet) -> NodeLedger:
         """The slots within one long block share a ledger."""
-        inputs = (extents, stays, fleet)
+        inputs = (extents, near, stays, fleet)
         if self._last is None or self._last[0] != inputs:
-            self._last = inputs, NodeLedger(self._read(extents), stays, fleet)
+            self._last = inputs, NodeLedger(self._read(extents), near, fleet, wider=stays)
         return self._last[1]
 
     def view(self, slot_ms: int, least_reach_ms: int, stays: list[Stay], fleet: Fleet) -> SlotView | None:
@@ -181,7 +181,7 @@ class NodeSamples:
                 window = self.extents.window(slot_ms, reach_ms)
             if not window.extents:
                 return None
-            ledger = self._ledger(window.extents, near, fleet)
+            ledger = self._ledger(window.extents, near, stays, fleet)
             place = bisect_left(ledger.slots, slot_ms, key=lambda slot: slot.start_ms)
             if place == len(ledger.slots) or (slot := ledger.slots[place]).start_ms != slot_ms:
                 return None

@@ -167,7 +167,7 @@ class ExpiredSlots:
         books, slot = self._ledger(thin, slot_s, stays, [*zip(stored.holders, stored.book.entries), *late])
         loads, (own, of_kind) = books.load_table(slot), calibrations
         book = ledger.storable(books.book(slot, [own, loads, of_kind]))
-        return whole._replace(book=book, loads=loads, basis=basis_of(book, books.model(slot), calibrations, stays))
+        return whole._replace(book=book, loads=loads, basis=basis_of(book, books, slot, calibrations, stays))
 
     def charged_again(
         self, slot_s: int, day_s: int, reach_ms: int, stays: list[Stay], calibrations: Sequence[LoadTable]
@@ -183,7 +183,7 @@ class ExpiredSlots:
             loads = original.loads  # All the samples sorted them into finer bins.
         own, of_kind = calibrations
         book = replace(books.book(slot, [own, loads, of_kind]), interpolated_ms=stored.book.interpolated_ms)
-        basis = basis_of(book, books.model(slot), calibrations, stays)
+        basis = basis_of(book, books, slot, calibrations, stays)
         if basis == original.basis and (restored := self._restored(book, original)):
             return Booking(node.id, slot_s, day_s, restored, original.loads, reach_ms, basis=basis)
         kept = _packed(original)
@@ -223,7 +223,7 @@ class ExpiredSlots:
             return _with_details(use, entry.use), list(entry.steps)
 
         near = stays_near(stays, slot_s * 1000, slot_s * 1000 + SLOT_MS)
-        books = ThinLedger(thin, self._node.info.cluster, near, self._fleet, recall)
+        books = ThinLedger(thin, self._node.info.cluster, near, stays, self._fleet, recall)
         return books, next(slot for slot in books.slots if slot.start_ms == slot_s * 1000)
 
     def _original(self, slot_s: int, stored: StoredBook) -> _Original:

@@ -17,7 +17,7 @@ from joulebook.books.idle import UnsampledIdle
 from joulebook.books.site import Site
 from joulebook.core.grouping import gathered
 from joulebook.core.results import JobReport
-from joulebook.store import history, outdated, summaries
+from joulebook.store import boot_gaps, outdated, summaries
 
 _JOBS, _DAYS = 500, 7
 
@@ -70,7 +70,7 @@ def _hardware_votes(
 def _idle_votes(connection: Connection, site: Site) -> Iterator[tuple[object, bool]]:
     clusters, days = [UnsampledIdle(connection, own) for own in site.clusters()], site.days(connection)
     for day_s, stored_mj in outdated.idle_of_some_days(connection, _DAYS).items():
-        if not any(history.seen_off(connection, None, *days.around(day_s))):  # That release took every node as on.
+        if not any(boot_gaps.seen_off(connection, None, *days.around(day_s))):  # That release took every node as on.
             yield "idle", _is_alike(stored_mj, sum(day.energy_mj for own in clusters for day in own.of_day(day_s)))
 
 

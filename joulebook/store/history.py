@@ -100,28 +100,16 @@ def was_ever_off(connection: Connection, cluster: str) -> bool:
 
 def said_off(connection: Connection, cluster: str | None, since_s: int, until_s: int) -> Iterator[tuple[str, Span]]:
     """Each node's name with a span in which the manager had it powered down, cut to that time."""
-    return _cut(connection, _off_queries(cluster)[0], since_s, until_s)
-
-
-def seen_off(connection: Connection, cluster: str | None, since_s: int, until_s: int) -> Iterator[tuple[str, Span]]:
-    """The same, from a last sample to the next boot."""
-    return _cut(connection, _off_queries(cluster)[1], since_s, until_s)
-
-
-def _cut(connection: Connection, query: Executable, since_s: int, until_s: int) -> Iterator[tuple[str, Span]]:
-    for name, first_s, last_s in connection.execute(query, {"since": since_s, "until": until_s}):
+    for name, first_s, last_s in connection.execute(_said_off(cluster), {"since": since_s, "until": until_s}):
         yield name, (max(first_s, since_s), min(last_s, until_s))
 
 
 @cache
-def _off_queries(cluster: str | None) -> tuple[Executable, Executable]:
+def _said_off(cluster: str | None) -> Executable:
     """Built once, since an import asks about many days."""
-    since_s, until_s, off, boot = bindparam("since"), bindparam("until"), off_spans.c, boot_spans.c
-    said = select(off.name, off.since_s, off.until_s).where(off.until_s > since_s, off.since_s < until_s)
-    seen = select(nodes.c.name, boot.off_since_s, boot.booted_s).join(nodes, nodes.c.id == boot.node_id)
-    own = [] if cluster is None else [(nodes.c.cluster == cluster) | (nodes.c.cluster == "")]
-    between = (boot.booted_s > since_s, boot.off_since_s < until_s, boot.off_since_s < boot.booted_s)
-    return said.where(*sql.equal_to(off_spans, cluster=cluster)), seen.where(*own, *between)
+    off = off_spans.c
+    said = select(off.name, off.since_s, off.until_s).where(*sql.equal_to(off_spans, cluster=cluster))
+    return said.where(off.until_s > bindparam("since"), off.since_s < bindparam("until"))
 
 
 def note_boots(connection: Connection, node_ids: Collection[int], since_s: int, until_s: int) -> list[Span]:

@@ -1,6 +1,6 @@
 """Keeps the manager's records of jobs, and notes what has to be worked out again when one changes.
 
-The functions that write are called under the lock on the books: use `watcher.books.Books.put_jobs`.
+The functions that write are called under the lock on the books: use `books.books.Books.put_jobs`.
 """
 
 import logging
@@ -23,6 +23,7 @@ from joulebook.core.records import recast
 from joulebook.core.text import printable
 from joulebook.core.units import HOUR_S
 from joulebook.store import sql
+from joulebook.store.boot_gaps import mark_gaps_stale
 from joulebook.store.events import add_events
 from joulebook.store.handing_over import hand_over_rows
 from joulebook.store.job_copies import Copies, read_copies
@@ -169,6 +170,7 @@ def _write(connection: Connection, changes: _Changes, first_new_id: int) -> Writ
         mark_slots_stale(
             connection, [r for row_id, job in after.items() for r in changed_slots(row_id, before[row_id], job)]
         )
+        mark_gaps_stale(connection, ((before[row_id], job) for row_id, job in after.items()))
     return Written(after, sql.raise_version(connection, _VERSION_NOTE))
 
 
@@ -226,6 +228,7 @@ def drop_jobs(connection: Connection, row_ids: Iterable[int]) -> None:
         mark_their_days_stale(connection, ids)
         sql.delete_rows(connection, job_nodes, placed)
         _wake_former_neighbours(connection, ((job, None) for _, job in dropped))
+        mark_gaps_stale(connection, ((job, None) for _, job in dropped))
         for table in (job_days, summaries, stale_jobs):
             connection.execute(table.delete().where(table.c.job_row.in_(ids)))
         mark_jobs_stale(connection, unlink_jobs(connection, ids))

@@ -4,6 +4,7 @@ from functools import partial
 from itertools import permutations
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 from joulebook.books.books import Books
@@ -16,9 +17,11 @@ from joulebook.core.settings import load_settings
 from joulebook.core.zones import utc_text
 from joulebook.store.dashboard import read_overview
 from joulebook.store.database import Database
+from joulebook.store.jobs import replace_records, stored_under_ids
 from joulebook.watcher.following import follow_once
 from joulebook.watcher.tasks import PowerStatesReader
 from tests.support.simulated_node import START_S, every, power, sampled
+from tests.support.stored import rows_of
 
 HOUR, DAY = 3600, 86_400
 SETTINGS = """
@@ -145,6 +148,77 @@ def test_the_time_between_boots_does_not_depend_on_the_order_of_recordings(manag
         manager.books.put_blocks(boot(index * 41, index * 41 + 1))
         manager.books.catch_up()
     assert drawn_wh(manager.books, "idle", "modelled idle") == approx(300 + 80 * 10)
+
+
+def held_n1(id_, since_h, until_h):
+    times = {"start_s": START_S + since_h * HOUR, "end_s": START_S + until_h * HOUR}
+    idle = {"elapsed_s": (until_h - since_h) * HOUR, "cpu_time_s": 0.0}
+    return Job(id=id_, cluster="lab", state="COMPLETED", node_list="n1", cpus=4, **times, **idle)
+
+
+@pytest.mark.slow(keep=4)
+@pytest.mark.parametrize("step_h", [0.5, 20])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (2, 3, 1, 0), (3, 0, 2, 1), (1, 0, 3, 2)])
+def test_a_node_whose_collector_died_was_on_until_its_last_job(manager, order, step_h):
+    books, booted_h = manager.books, 1 + 10 * step_h
+    jobs = [held_n1(str(at), 1 + at * step_h, 1.25 + at * step_h) for at in (2, 7)]
+    arrivals = [
+        *((books.put_blocks, boot(at, at + 1)) for at in (0, booted_h)),
+        *((books.put_jobs, [one]) for one in jobs),
+    ]
+    manager.follow(0)
+    manager.follow(booted_h + 1)
+    for put, what in map(arrivals.__getitem__, order):
+        put(what)
+        books.catch_up()
+    off_h = 3 * step_h - 0.25
+    assert drawn_wh(books, "jobs", "idle", "modelled idle") == approx(100 * (booted_h + 1 - off_h) + 10 * off_h)
+
+    # The last job turns out to have run elsewhere.
+    rows = books.database.fetch(stored_under_ids, {"7"})
+    books.database.write(partial(replace_records, records={id_: replace(job, node_list="x") for id_, job in rows["7"]}))
+    books.catch_up()
+    off_h += 5 * step_h
+    assert drawn_wh(books, "idle", "modelled idle") == approx(100 * (booted_h + 0.75 - off_h) + 10 * off_h)
+
+
+def test_a_job_that_comes_between_charging_and_summing_shows_that_the_node_was_on(manager):
+    books = manager.books
+    books.put_blocks([*boot(0, 1), *boot(5, 6)])
+    while books.charge():
+        pass
+    books.put_jobs([held_n1("1", 3, 4)])
+    books.catch_up()
+    assert drawn_wh(books, "jobs", "idle") == approx(5 * 100 + 10)
+
+
+@pytest.mark.parametrize("has_expired", [False, True])
+def test_a_job_of_the_next_day_shows_that_the_node_was_on(manager, config, has_expired):
+    books = Books(manager.books.database, load_settings(config), clock=lambda: START_S + DAY)
+    books.put_blocks([*boot(11, 12), *boot(17, 18)])
+    books.catch_up()
+    if has_expired:
+        books = Books(books.database, load_settings(config), clock=lambda: START_S + 41 * DAY)
+        books.keep()
+        assert not rows_of(books, "chunks") and not rows_of(books, "batches")
+    books.put_jobs([held_n1("1", 15.5, 16)])
+    for _ in range(2):
+        books.catch_up()
+        assert drawn_wh(books, "jobs", "idle") == approx(6 * 100 + 10)
+        books.mark_for_recomputing(START_S, START_S + HOUR, charges_too=True)
+
+
+@pytest.mark.parametrize("booted_h", [5, 50])
+@pytest.mark.parametrize(("before_h", "is_on"), [(0.25, False), (2, True)])
+def test_a_job_across_the_boot_shows_the_node_on_unless_it_was_powered_up_for_it(manager, booted_h, before_h, is_on):
+    books = manager.books
+    manager.follow(0)
+    books.put_blocks([*boot(0, 1), *boot(booted_h, booted_h + 1)])
+    manager.follow(booted_h + 1)
+    books.put_jobs([held_n1("1", booted_h - before_h, booted_h + 0.5)])
+    books.catch_up()
+    off_h = 0 if is_on else booted_h - 1 - before_h
+    assert drawn_wh(books, "jobs", "idle", "modelled idle") == approx(100 * (booted_h + 1 - off_h) + 10 * off_h)
 
 
 def test_a_node_that_ran_a_job_was_on(manager):

@@ -17,7 +17,7 @@ from joulebook.core.jobs import Job
 from joulebook.core.nodes import NodeInfo
 from joulebook.core.settings import load_settings
 from joulebook.core.zones import utc_text
-from joulebook.store import carrying, history
+from joulebook.store import boot_gaps, carrying
 from joulebook.store.accounts import overseen_accounts
 from joulebook.store.backup import back_up
 from joulebook.store.dashboard import read_overview
@@ -214,7 +214,7 @@ def test_a_node_whose_samples_are_lost_was_not_off_for_that(site):
     site.restore(1, 11)
     site.sample(10, 11, 12)
     with site.books() as books, books.database.read() as connection:
-        ((_, off),) = history.seen_off(connection, None, 0, 2**40)
+        ((_, off),) = boot_gaps.seen_off(connection, None, 0, 2**40)
     assert off == (START_S + 8 * HOUR, START_S + 10 * HOUR)
 
 

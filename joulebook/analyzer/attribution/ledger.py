@@ -25,7 +25,7 @@ from joulebook.analyzer.attribution.holdings import (
 )
 from joulebook.analyzer.attribution.inner import charged_parts, fold_inner, sampled_parts
 from joulebook.analyzer.attribution.meters import Energies, Metered, metered_total_mj, read_meters
-from joulebook.analyzer.attribution.presence import Stay, find_presence, stays_by_node
+from joulebook.analyzer.attribution.presence import POWERING_UP_MS, Stay, find_presence, stays_by_node
 from joulebook.analyzer.attribution.sharing import Claim, Sharing
 from joulebook.analyzer.attribution.slots import Slot, cut_into_slots
 from joulebook.analyzer.attribution.timeline import Timeline, counted
@@ -49,9 +49,20 @@ _NodeKey = tuple[str, str]
 class NodeLedger:
     """The books of the slots that a node's blocks cover. They depend on nothing but what is passed in."""
 
-    def __init__(self, blocks: Iterable[Block], stays: list[Stay], fleet: Fleet, first_sample: int = 0) -> None:
-        """The samples before `first_sample` only help to read those after it."""
+    def __init__(
+        self,
+        blocks: Iterable[Block],
+        stays: list[Stay],
+        fleet: Fleet,
+        first_sample: int = 0,
+        wider: Sequence[Stay] = (),
+    ) -> None:
+        """The samples before `first_sample` only help to read those after it.
+
+        Where `stays` are only those of some slots, `wider` has them and the later ones, up to the node's next boot.
+        """
         blocks = list(blocks)
+        self._stays = wider or stays
         self.timeline = timeline = self._read_samples(blocks)
         self.slots = cut_into_slots(timeline, first_sample)
         self._fleet = fleet.of(timeline.node.cluster)
@@ -147,16 +158,25 @@ class NodeLedger:
             entries=self._entries(slot, holdings, devices, charges, inner, threads, system_ms if busy_ms else None),
         )
 
+    def off_parts(self, slot: Slot) -> list[list[float]]:
+        """For each boot, the part of each piece that lies between the last sample or job before it and the boot."""
+        times_ms, parts = self.timeline.times_ms, []
+        for interval, uptime_ms in self.timeline.reboots.items():
+            if slot.touches(interval, interval + 1):
+                booted_ms = times_ms[interval + 1] - uptime_ms
+                ends_ms = (
+                    stay.end_ms
+                    for stay in self._stays
+                    if stay.end_ms <= booted_ms or stay.start_ms < booted_ms - POWERING_UP_MS
+                )
+                parts.append(slot.overlap(min(max([times_ms[interval], *ends_ms]), booted_ms), booted_ms))
+        return parts
+
     def _powered(self, slot: Slot, holdings: list[JobColumns]) -> Sequence[float] | None:
-        """The part of each piece for which the node was on: it is taken to be off from its last sample to its boot."""
-        timeline = self.timeline
-        reboots = [(at, uptime_ms) for at, uptime_ms in timeline.reboots.items() if slot.touches(at, at + 1)]
-        if not reboots:
+        """The part of each piece for which the node was on."""
+        if not (off_parts := self.off_parts(slot)):
             return None
-        powered = [1.0] * len(slot)
-        for interval, uptime_ms in reboots:
-            off = slot.overlap(timeline.times_ms[interval], timeline.times_ms[interval + 1] - uptime_ms)
-            powered = [max(part - off_part, 0.0) for part, off_part in zip(powered, off)]
+        powered = [max(1.0 - sum(off), 0.0) for off in zip(*off_parts)]
         return list(map(max, zip(powered, *(holding.present for holding in holdings))))
 
     def _entries(

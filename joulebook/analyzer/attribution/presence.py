@@ -19,6 +19,8 @@ from joulebook.core.samples import HOLD, JOB
 
 # How far a node's clock may be from the manager's before their records are taken to be of different jobs.
 CLOCK_SLACK_MS = 300_000
+# A manager may give a node to a job, and power it up only then.
+POWERING_UP_MS = 3_600_000
 
 
 class Stay(Struct, frozen=True, gc=False):

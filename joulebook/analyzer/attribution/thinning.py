@@ -7,6 +7,7 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
+from operator import mul
 from typing import Any
 
 import msgspec
@@ -21,7 +22,6 @@ from joulebook.analyzer.attribution.presence import Stay
 from joulebook.analyzer.attribution.slots import Slot
 from joulebook.analyzer.attribution.timeline import SHORT_GAP_MS, Timeline, Trace
 from joulebook.analyzer.fleet import Fleet
-from joulebook.analyzer.node_model import NodeModel
 from joulebook.core.jobs import JobKey
 from joulebook.core.ledger import SlotBook, StepUse, Use
 from joulebook.core.nodes import NodeInfo
@@ -67,11 +67,13 @@ class ThinSlot(Struct, array_like=True, gc=False):
 class ThinLedger(NodeLedger):
     """`recall` gives a job's use and steps as all the samples showed them, for its use as the thinned ones do."""
 
-    def __init__(self, thin: ThinSlot, cluster: str | None, stays: list[Stay], fleet: Fleet, recall: Recall) -> None:
+    def __init__(
+        self, thin: ThinSlot, cluster: str | None, stays: list[Stay], wider: list[Stay], fleet: Fleet, recall: Recall
+    ) -> None:
         self._thin, self._recall = thin, recall
         uptimes_ms = list(accumulate(thin.durations_ms, initial=0))
         block = Block(replace(thin.node, cluster=cluster), "", thin.times_ms(), uptimes_ms, thin.series)
-        super().__init__([block], stays, fleet)
+        super().__init__([block], stays, fleet, wider=wider)
 
     def _read_samples(self, blocks: list[Block]) -> Timeline:
         timeline = Timeline(blocks)
@@ -114,10 +116,11 @@ def thin_slot(ledger: NodeLedger, slot: Slot, samples: tuple[int, int] | None = 
     )
 
 
-def basis_of(book: SlotBook, model: NodeModel, tables: Sequence[LoadTable], stays: Sequence[Stay]) -> int:
+def basis_of(book: SlotBook, ledger: NodeLedger, slot: Slot, tables: Sequence[LoadTable], stays: Sequence[Stay]) -> int:
     """A checksum of all but the samples that the book's charges rest on."""
     watched = {one.holder: one.use.sampled_ms >= book.covered_ms for one in book.entries if one.use}
-    held = []
+    model = ledger.model(slot)
+    held: list[object] = [round(sum(map(mul, off, slot.durations_ms)), -3) for off in ledger.off_parts(slot)]
     for stay in stays:
         if (key := stay.charged_to or stay.job.key) in watched:
             sizes = (bool(stay.job.exclusive), stay.nodes, stay.cpus, stay.memory_bytes, stay.gpus)

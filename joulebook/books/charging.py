@@ -35,7 +35,7 @@ from joulebook.io.backoff import Seldom
 from joulebook.store import boots, expiry, jobs, ledger, nesting, node_days, nodes, samples
 from joulebook.store.database import Database, StoreError
 from joulebook.store.ledger import Booking
-from joulebook.store.nodes import SampledNode
+from joulebook.store.nodes import FormerSize, SampledNode
 from joulebook.store.samples import Extent, NodeKey, same_clock
 from joulebook.store.schema.ledger import CHARGES_EXPIRED, NOTHING_EXPIRED
 
@@ -212,6 +212,7 @@ class _Round:
         self.uncharged: set[str] = set()
         self._nodes: list[SampledNode] = []
         self._new_hardware = False
+        self._former: list[FormerSize] = []
         self._known = {node.key: node for node in nodes.sampled_nodes(connection, names={name for _, name in batches})}
         self._now_s = now_s
 
@@ -229,7 +230,9 @@ class _Round:
             else dict.fromkeys(stored[node.key].extents.changed_slots_ms(), 0) | self._stale.get(node.id, {})
             for node in self._nodes
         }
-        self._fleet = self._site.fleet_with(connection, [node.info for node in self._nodes], unsaved=self._new_hardware)
+        self._fleet = self._site.fleet_with(
+            connection, [node.info for node in self._nodes], unsaved=self._new_hardware, former=self._former
+        )
         self._inputs = SlotInputs(connection, self._site.days(connection), self._nodes, wanted)
         for node in self._nodes:
             if node.key in appended:
@@ -239,6 +242,7 @@ class _Round:
 
     def save(self, connection: Connection) -> None:
         nodes.save_sampled_nodes(connection, self._nodes, new_hardware=self._new_hardware)
+        nodes.save_former_sizes(connection, self._former)
         job_ids = self._inputs.job_ids
         unlisted: dict[JobKey, tuple[int, int]] = {}
         for booking in self._bookings:
@@ -284,10 +288,25 @@ class _Round:
             node = self._known.get(key)
             if node is None:
                 node, next_id, self._new_hardware = SampledNode(next_id, info, 0, 0, None), next_id + 1, True
+            if former := list(self._former_sizes(node, [extent for extent in own if extent.pending])):
+                self._former += former
+                self._new_hardware = True
             is_newer = newest[key].last_ms >= node.last_sample_ms
             info = merged_node(info, node.info) if is_newer else merged_node(node.info, info)
             self._new_hardware |= info != node.info
             yield _heard_from(replace(node, info=info), [extent for extent in own if extent.pending])
+
+    def _former_sizes(self, node: SampledNode, pending: list[Extent]) -> Iterator[FormerSize]:
+        """Hardware changes only between boots. Within one, the collector has merely come to see more of it."""
+        lasts = {extent.boot_id: extent for extent in sorted(pending, key=_newness)}.values()
+        if unread := [extent for extent in lasts if extent.key not in self._brief_blocks]:
+            self._brief_blocks |= samples.read_blocks(self._connection, unread, brief=True)
+        seen = [(one.last_ms, one.last_ms - one.last_uptime_ms, self._brief_blocks[one.key].node) for one in lasts]
+        if node.last_sample_ms:
+            seen.append((node.last_sample_ms, node.last_sample_ms, node.info))
+        for (last_ms, _, was), (_, booted_ms, now) in pairwise(sorted(seen, key=lambda one: one[0])):
+            if last_ms < booted_ms and was != now and merged_node(was, now).kind != merged_node(now, was).kind:
+                yield FormerSize(node.id, last_ms // 1000 + 1, merged_node(was, now))
 
     def _charge_appended(self, node: SampledNode, latest: list[Extent]) -> None:
         blocks = [self._brief_blocks[extent.key] for extent in latest]

@@ -122,13 +122,20 @@ class Site:
         }
         return [node for node in nodes_in(self.cluster, found.values()) if node.name not in absent]
 
-    def fleet_with(self, connection: Connection, sampled: Sequence[NodeInfo], *, unsaved: bool) -> Fleet:
+    def fleet_with(
+        self,
+        connection: Connection,
+        sampled: Sequence[NodeInfo],
+        *,
+        unsaved: bool,
+        former: Sequence[nodes.FormerSize] = (),
+    ) -> Fleet:
         """It knows at least these few nodes. While many are joining, reading all for each few would never end."""
         if not unsaved and self._hardware and self._hardware[0] == nodes.hardware_version(connection):
             return self._hardware[2]
         names = {node.name for node in sampled}
         known = nodes_in(self.cluster, merged_nodes(nodes.manager_nodes(connection, names), sampled))
-        return Fleet(self.settings, known, Assumptions(), nodes.former_hardware(connection, names))
+        return Fleet(self.settings, known, Assumptions(), nodes.former_hardware(connection, names, former))
 
     def fleet(self, connection: Connection) -> Fleet:
         version = nodes.hardware_version(connection)

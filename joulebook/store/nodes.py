@@ -14,7 +14,7 @@ from sqlalchemy import Connection, select
 from joulebook.analyzer.attribution.ledger import merged_node, merged_nodes
 from joulebook.core.nodes import NodeInfo
 from joulebook.store.history import Span, without
-from joulebook.store.schema.history import former_nodes
+from joulebook.store.schema.history import former_nodes, former_sizes
 from joulebook.store.schema.jobs import OPEN_END_S
 from joulebook.store.schema.samples import listed_nodes, nodes
 from joulebook.store.sql import (
@@ -63,6 +63,16 @@ def sampled_nodes(
 def next_node_id(connection: Connection) -> int:
     """Ids are given out under the lock on the books."""
     return (highest(connection, nodes.c.id) or 0) + 1
+
+
+class FormerSize(NamedTuple):
+    node_id: int
+    until_s: int
+    info: NodeInfo
+
+
+def save_former_sizes(connection: Connection, sizes: Iterable[FormerSize]) -> None:
+    insert_new(connection, former_sizes, [one._asdict() | {"info": msgspec.msgpack.encode(one.info)} for one in sizes])
 
 
 def save_sampled_nodes(connection: Connection, changed: Sequence[SampledNode], *, new_hardware: bool) -> None:
@@ -158,14 +168,16 @@ def listed_spans(connection: Connection, cluster: str | None) -> dict[str, list[
     return found
 
 
-def former_hardware(connection: Connection, few_names: Collection[str] | None = None) -> list[tuple[float, NodeInfo]]:
+def former_hardware(
+    connection: Connection, few_names: Collection[str] | None = None, unsaved: Iterable[FormerSize] = ()
+) -> list[tuple[float, NodeInfo]]:
     """What nodes were until each time, the oldest first. A retired node stays what it was last."""
     changed = [one for one in _versions(connection, few_names, with_present=False) if any(info for _, info in one[2])]
     names = {name for _, name, _ in changed}
     query = select(listed_nodes.c.cluster, listed_nodes.c.name)
     present = set(map(tuple, select_in(connection, query, listed_nodes.c.name, names)))
     sampled = {node.key: node.info for node in sampled_nodes(connection, names=names)}
-    found = []
+    found = [one for one in _former_sizes(connection, few_names, unsaved) if one[1].name not in names]
     for cluster, name, versions in changed:
         known: list[tuple[float, NodeInfo]] = [(until_s, _decode(info)) for until_s, info in versions if info]
         if (cluster, name) not in present:
@@ -176,6 +188,21 @@ def former_hardware(connection: Connection, few_names: Collection[str] | None = 
             if merged.cluster != (cluster or None):  # Its jobs may go by either name of a renamed cluster.
                 found.append((until_s, replace(merged, cluster=cluster or None)))
     return sorted(found, key=lambda one: one[0])
+
+
+def _former_sizes(
+    connection: Connection, few_names: Collection[str] | None, unsaved: Iterable[FormerSize]
+) -> list[tuple[float, NodeInfo]]:
+    """Of the nodes that the manager does not list."""
+    query = select(former_sizes.c.until_s, former_sizes.c.info, nodes.c.cluster).join(
+        nodes, nodes.c.id == former_sizes.c.node_id
+    )
+    rows = connection.execute(query if few_names is None else query.where(nodes.c.name.in_(few_names)))
+    found = [(until_s, replace(_decode(info), cluster=cluster or None)) for until_s, info, cluster in rows]
+    found += ((one.until_s, one.info) for one in unsaved)
+    listed = select_in(connection, select(listed_nodes.c.name), listed_nodes.c.name, {info.name for _, info in found})
+    names = {name for (name,) in listed}
+    return [one for one in found if one[1].name not in names]
 
 
 def _versions(

@@ -5,6 +5,7 @@ from datetime import UTC
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 from joulebook.books.books import Books
@@ -25,6 +26,7 @@ from joulebook.store.pivot import Measure, PivotQuery, read_pivot
 from joulebook.store.summaries import read_reports
 from joulebook.watcher.mail import edition
 from tests.support.budgets import add_jobs, at, books_with, budget, busy, standing
+from tests.support.simulated_node import NODE, Work, every, sampled
 
 MOVE = "2026-03-10T12:00"
 NOW = "2026-03-20"
@@ -234,3 +236,19 @@ def test_a_renamed_cluster_lists_its_nodes_once_and_keeps_their_past(sized, name
     assert [node.name for node in sized.database.fetch(manager_nodes)] == ["n1", "n2"]
     add_jobs(sized, on_n1(1, "2026-03-02"), on_n1(2, "2026-03-06"), on_n1(3, "2026-03-15", name or None))
     assert job_kwh(sized) == approx([0.5, 0.25, 0.25])
+
+
+@pytest.mark.parametrize("imports", [[(0,), (1,)], [(1,), (0,)], [(0, 1)]])
+def test_a_node_that_only_its_collector_describes_keeps_its_size_for_earlier_jobs(sized, imports):
+    def boot(day):
+        """An hour in which a job keeps one core busy, and no meter is read."""
+        since, node = day * 86_400, replace(NODE, cores=(4, 8)[day])
+        work = Work(str(day), 1, 1, start=since, end=since + 3601)
+        return sampled(every(300, since + 3600, since), work=[work], node=node, boot=str(day), booted=since - 60)
+
+    for days in imports:
+        sized.put_blocks([block for day in days for block in boot(day)])
+        sized.catch_up()
+    first = sorted(job_kwh(sized))
+    sized.mark_for_recomputing(at("2026-03-01"), at(NOW), charges_too=True)
+    assert first == sorted(job_kwh(sized)) == approx([0.25, 0.5])

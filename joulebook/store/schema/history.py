@@ -23,6 +23,9 @@ former_nodes = Table(
     optional("info", LargeBinary),  # NULL where it was not listed
 )
 
+# What a sampled node's collector said of it until that time, where it has come back from a boot as another kind.
+former_sizes = Table("former_sizes", metadata, key("node_id"), key("until_s"), required("info", LargeBinary))
+
 # The time of which all jobs are known, from a watcher or from a listing. One cluster's spans never touch.
 followed_spans = Table("followed_spans", metadata, key("cluster", String), key("since_s"), required("until_s"))
 

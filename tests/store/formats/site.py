@@ -127,6 +127,7 @@ def _levers(connection):
     history.add_followed(connection, "old", NOW_S - 60, NOW_S)
     nodes.save_manager_nodes(connection, "old", [replace(NODE, name="retired")], NOW_S - 60)
     nodes.save_manager_nodes(connection, "old", [], NOW_S)
+    nodes.save_former_sizes(connection, [nodes.FormerSize(1, 0, replace(NODE, cores=2))])
     power.save_offers(connection, {("", "n1"): (NOW_S * 1000, msgspec.json.encode(OFFER))})
     power.save_decision(connection, DECISION)
     journal.add_entries(connection, [ACTION], "intended", NOW_S)

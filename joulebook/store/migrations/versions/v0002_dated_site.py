@@ -82,6 +82,8 @@ def _keep_history() -> None:
     op.create_table("account_places", *place, sa.Column("parent", text))
     former = (*keys(text, "cluster", "name"), *keys(whole, "until_s"))
     op.create_table("former_nodes", *former, sa.Column("info", sa.LargeBinary))
+    sizes = keys(whole, "node_id", "until_s")
+    op.create_table("former_sizes", *sizes, sa.Column("info", sa.LargeBinary, nullable=False))
     op.create_table("followed_spans", *keys(text, "cluster"), *keys(whole, "since_s"), *times("until_s"))
     op.create_table("off_spans", *keys(text, "cluster", "name"), *keys(whole, "since_s"), *times("until_s"))
     op.create_index("ix_off_spans_until_s", "off_spans", ["until_s"])

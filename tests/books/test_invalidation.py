@@ -353,3 +353,12 @@ def test_a_day_that_was_worked_out_again_expires_no_later(database):
     books.catch_up()
     books.expire()
     assert not rows_of(books, "charges")
+
+
+def test_a_series_that_has_grown_is_no_change_for_books_from_before_the_upgrade(database, tmp_path):
+    """Its mean, which filled the gaps of the later jobs, has moved."""
+    own = settings(carbon=series(tmp_path / "grid.csv", *[100] * 24))
+    stored = of_the_first_format(listed(database(), own))
+    series(tmp_path / "grid.csv", *[100] * 24, 900)
+    require_current(stored, own)
+    assert waiting_days(books_on(stored, own)) == [0, 1, 2] and not stored.fetch(outdated.count_stale_days)

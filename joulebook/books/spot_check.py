@@ -27,14 +27,17 @@ def spot_check(connection: Connection, site: Site) -> list[Change]:
     found: dict[Change, None] = {}
     votes = list(_idle_votes(connection, site))
     facilities = site.facilities(connection, Assumptions())
+    intensity_of = cache(lambda cluster: site.of(cluster).intensity(connection, Assumptions()))
     currency_of = cache(lambda assumed_id: summaries.read_assumptions(connection, [assumed_id])[0].currency)
     for row_id, report, assumed_id in summaries.reports_by_row(connection, baselines_mj):
         if currency_of(assumed_id) != site.of(report.job.cluster).settings.cost.currency:
             found[Change("the currency")] = None
         if report.energy:
-            found |= dict.fromkeys(
-                _priced_otherwise(report, *facilities.of(report.job.cluster).of_job(report.job, report.energy))
-            )
+            job = report.job
+            priced = facilities.of(job.cluster).of_job(job, report.energy)
+            # A gap is filled with the series' mean, which moves as the series grows.
+            _, has_gap = intensity_of(job.cluster).over(job.start_s, job.end_s)
+            found |= {one: None for one in _priced_otherwise(report, *priced) if not (one.carbon and has_gap)}
             if (baseline_mj := baselines_mj[row_id]) is not None and not report.job.sampled_share:
                 votes += _hardware_votes(connection, site.of(report.job.cluster), report, baseline_mj)
     # A single figure can differ for a reason of its own, such as what has since been learned of its node.

@@ -42,7 +42,8 @@ off_watts = 10
 """
 GO_BACK = (
     "jobs job_nodes inner_jobs budgets budget_changes facility_readings",  # counted as lost
-    "nodes node_aliases boots batches chunks thinned_samples series_queue series_receipts series_figures",  # samples
+    "nodes node_aliases boots batches chunks thinned_samples former_sizes",  # samples
+    "series_queue series_receipts series_figures",
     # They follow from the jobs and the samples.
     "books charges node_days tallies lessons summaries grounds job_days rollups week_rollups finding_rollups",
     "unsampled_idle_days share_jobs share_totals stale_jobs stale_days stale_slots stale_node_days",

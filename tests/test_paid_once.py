@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from joulebook.analyzer.analysis import analyse
 from joulebook.analyzer.attribution.presence import stays_by_node
+from joulebook.books import job_totals, neighbours
 from joulebook.books.books import Books
 from joulebook.books.job_audit import job_faults
 from joulebook.core.jobs import Listing
@@ -100,6 +101,70 @@ def test_a_neighbour_that_turns_out_to_have_ended_earlier_leaves_the_node_to_the
     running = replace(slurm("1", 4, 0, elapsed_s=2 * HOUR), state="RUNNING", end_s=None)
     for found in stored([running, other, slurm("1", 4, 0)]):
         assert found == pytest.approx({"1": 100 * HOUR, "2": 100 * HOUR})
+
+
+def running(job_id, cpus, hours):
+    return replace(slurm(job_id, cpus, 0, elapsed_s=hours * HOUR), state="RUNNING", end_s=None)
+
+
+def ended(job_id, cpus, hour):
+    return slurm(job_id, cpus, 0, start_s=slurm("1").start_s + hour * HOUR)
+
+
+@pytest.fixture
+def books(tmp_path):
+    with Database(tmp_path / "live.db", create=True) as database:
+        yield Books(database, settings_of(SITE))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [running("1", 4, 1), ended("2", 4, 1), running("1", 4, 3), running("1", 4, 4)],
+        [running("1", 4, 3), ended("2", 4, 0), running("1", 4, 4), ended("3", 4, 4), running("1", 4, 6)],
+        [running("1", 2, 3), ended("2", 2, 0), running("1", 2, 4), running("1", 4, 5)],
+        [ended("2", 4, 0), replace(running("1", 4, 3), node_list="n02"), running("1", 4, 4)],
+        [running("1", 4, 1), running("2", 4, 3), running("1", 4, 2), running("1", 4, 4)],
+    ],
+)
+def test_a_running_job_has_the_figure_of_a_clean_import_after_each_listing(books, steps):
+    latest = {}
+    for one in steps:
+        latest[one.id] = one
+        books.put_jobs([one])
+        books.catch_up()
+        assert figures(report_of(books)) == pytest.approx(joules(list(latest.values())))
+
+
+@pytest.mark.parametrize("other", [ended("2", 4, 0), running("2", 4, 1)])
+def test_a_running_job_is_crowded_once_its_node_turns_out_smaller(books, other):
+    jobs = [running("1", 4, 3), other]
+    larger = Books(books.database, settings_of(SITE.replace("cores = 4", "cores = 8")))
+    larger.put_jobs(jobs)
+    larger.catch_up()
+    books.follow_settings()
+    books.catch_up()
+    assert figures(report_of(books)) == pytest.approx(joules(jobs))
+
+
+def test_a_changed_job_that_is_worked_out_as_a_neighbour_still_reaches_its_own(books, monkeypatch):
+    books.put_jobs([ended("3", 4, 2)])
+    books.catch_up()
+    monkeypatch.setattr(job_totals, "_UNSAMPLED_JOBS_AT_A_TIME", 1)
+    books.put_jobs([ended("1", 4, 0), slurm("2", 4, 0, elapsed_s=3 * HOUR)])
+    while job_totals.summarise_some(books.database, books.site):
+        pass
+    assert figures(report_of(books)) == pytest.approx({"1": 50 * HOUR, "2": 200 * HOUR, "3": 50 * HOUR})
+
+
+def test_a_job_that_runs_on_does_not_have_its_past_neighbours_read_again(books, monkeypatch):
+    books.put_jobs([running("1", 2, 3), *(ended(str(10 + hour), 2, hour) for hour in range(4))])
+    books.catch_up()
+    seen = set()
+    monkeypatch.setattr(neighbours, "paid_once", lambda jobs, fleet: seen.update(one.id for one in jobs) or {})
+    books.put_jobs([running("1", 2, 5)])
+    books.catch_up()
+    assert seen == {"1", "13"}
 
 
 @pytest.mark.parametrize(

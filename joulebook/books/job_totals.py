@@ -9,7 +9,6 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from joulebook.analyzer.accounting.crowding import paid_once
 from joulebook.analyzer.advice import Advisor
 from joulebook.analyzer.analysis import job_report, settle
 from joulebook.analyzer.assumptions import Assumptions
@@ -22,6 +21,7 @@ from joulebook.analyzer.needs import gpu_kind, readable_gpus, reads_zero
 from joulebook.books.calibration import revise_calibrations
 from joulebook.books.history import mark_stale, with_believed_user
 from joulebook.books.idle import UnsampledIdle
+from joulebook.books.neighbours import Crowd, inner_jobs, metered_neighbours
 from joulebook.books.site import Site
 from joulebook.core.grouping import chunks, gathered
 from joulebook.core.jobs import Job, JobKey
@@ -34,10 +34,8 @@ from joulebook.store import (
     boot_gaps,
     families,
     history,
-    job_places,
     jobs,
     ledger,
-    nesting,
     node_days,
     nodes,
     pivot,
@@ -93,7 +91,7 @@ def _summarise_or_narrow_down(database: Database, site: Site, stale: dict[int, J
 
 def _summarise_and_save(database: Database, site: Site, stale: dict[int, JobKey | Job]) -> None:
     with database.read() as connection:
-        inner = _inner_jobs(connection, stale)
+        inner = inner_jobs(connection, stale)
         charged = {row_id: job for row_id, job in stale.items() if row_id not in inner} if inner else stale
         done, assumed = _summarise(connection, site, charged)
         rejudged = _label_findings(connection, site, done)
@@ -104,6 +102,8 @@ def _summarise_and_save(database: Database, site: Site, stale: dict[int, JobKey 
 
     def save(connection: Connection) -> dict[int, JobKey | Job]:
         summaries.save_summaries(connection, done, assumed)
+        # A stale job that came in as a neighbour still needs its own turn, in which its other neighbours follow it.
+        summaries.forget_stale_jobs(connection, stale)
         pivot.save_findings(connection, rejudged)
         jobs.drop_jobs(connection, emptied)
         site.keep_days(connection)
@@ -133,12 +133,13 @@ def _summarise(
     # A node's reading is shared with the neighbours, so theirs changes too, and depends on their own neighbours.
     records = {row_id: job for row_id, job in stale.items() if isinstance(job, Job)}
     # So is the cost of hardware that several jobs held at once.
-    crowd = _Crowd(connection, site)
+    crowd = Crowd(connection, site)
     records |= {row_id: crowd.jobs[row_id] for row_id in crowd.around(records)}
-    records |= _metered_neighbours(connection, site, records, records)
+    records |= metered_neighbours(connection, site, records, records)
     wanted = set(records) | set(stale)
     shared = crowd.around(records)
-    records |= _metered_neighbours(connection, site, {id_: records[id_] for id_ in wanted - stale.keys()}, records)
+    has_all_shared = shared.keys() <= wanted
+    records |= metered_neighbours(connection, site, {id_: records[id_] for id_ in wanted - stale.keys()}, records)
 
     sampled = jobs.has_sampled_nodes(connection)
     tallies = node_days.read_tallies(connection, records.keys() | stale.keys()) if sampled else {}
@@ -163,55 +164,13 @@ def _summarise(
                 report, days, fleet, facility, unsampled_share=unsampled, modelled_j=_modelled_j(job, energy, tally)
             )
             _label_place(split, job, charged_mj.get(row_id))
-            done.append(Summary(row_id, records.get(row_id), report, split))
+            is_uncrowded = row_id not in shared and (row_id in stale or has_all_shared)
+            done.append(Summary(row_id, records.get(row_id), report, split, is_uncrowded))
     if site is not site.whole and site.cluster is None:
         for cluster in sorted({job.cluster or "" for job in settled}):
             assumptions.add(unlisted_cluster(cluster))
     sentences = tuple(map(site.about, assumptions.general_sentences()))
     return done, ReportAssumptions(sentences, site.about(intensity.source), site.settings.cost.currency)
-
-
-def _metered_neighbours(
-    connection: Connection, site: Site, of: dict[int, Job], known: dict[int, Job]
-) -> dict[int, Job]:
-    metered = [job for job in of.values() if job.node_energy_j is not None]
-    return _neighbours(connection, site, metered, known)
-
-
-class _Crowd:
-    """Some jobs and their neighbours."""
-
-    def __init__(self, connection: Connection, site: Site) -> None:
-        self.jobs: dict[int, Job] = {}
-        self._connection, self._site = connection, site
-        self._fleet = site.fleet(connection)
-        self._asked: set[int] = set()
-        self._shared: dict[int, Job] = {}
-
-    def around(self, records: dict[int, Job]) -> dict[int, Job]:
-        """Those among them and their neighbours that pay for less than they held. It is exact for the former."""
-        new = [job for row_id, job in records.items() if row_id not in self._asked]
-        self._asked.update(records)
-        self.jobs |= records
-        if new:
-            self.jobs |= _neighbours(self._connection, self._site, new, self.jobs)
-            row_ids = list(self.jobs)
-            self._shared = {row_ids[at]: job for at, job in paid_once(list(self.jobs.values()), self._fleet).items()}
-        return self._shared
-
-
-def _neighbours(connection: Connection, site: Site, of: list[Job], known: dict[int, Job]) -> dict[int, Job]:
-    found = jobs.jobs_by_row(connection, sorted(job_places.neighbours_of(connection, of, known)))
-    # They were found by their nodes' names, which another cluster may use too.
-    own = {row_id: job for row_id, job in found if site.of(job.cluster) is site}
-    for row_id in _inner_jobs(connection, own):
-        del own[row_id]
-    return own
-
-
-def _inner_jobs(connection: Connection, among: Mapping[int, JobKey | Job]) -> dict[int, Job]:
-    named = {row_id: job for row_id, job in among.items() if isinstance(job, Job) and job.parent}
-    return {row_id: named[row_id] for row_id in nesting.parent_rows(connection, named)}
 
 
 def _modelled_j(job: Job, energy: Energy | None, tally: Tally | None) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 from sqlalchemy import ColumnElement, Connection, exists, func, or_, select
 
 from joulebook.analyzer.job_days import JobDay
@@ -56,6 +56,17 @@ class Summary(Struct, frozen=True, gc=False):
     record: Job | None
     report: JobReport  # without advice, which depends on the job's neighbours in a report
     days: list[JobDay]
+    is_uncrowded: bool = False  # It pays for all that it held.
+
+
+class _RunningReport(JobReport, frozen=True, gc=False, kw_only=True, omit_defaults=True):
+    """What is stored of a running job that is not crowded. It reads as a plain report too."""
+
+    uncrowded: Job  # its record at the time, when it paid for all that it held
+
+
+class _Uncrowded(Struct, gc=False):
+    uncrowded: Job | None = None
 
 
 class StoredReport(NamedTuple):
@@ -102,7 +113,7 @@ def save_summaries(connection: Connection, done: Sequence[Summary], rest_on: Rep
     assumptions_id = connection.scalar(select(assumptions.c.id).where(assumptions.c.data == text))
     row_ids = [summary.row_id for summary in done]
     mark_their_days_stale(connection, row_ids)
-    for table in (job_days, summaries, stale_jobs):
+    for table in (job_days, summaries):
         for theirs in sql.among(table.c.job_row, row_ids):
             connection.execute(table.delete().where(theirs))
     rows = ((summary.row_id, assumptions_id, _encoded(summary)) for summary in done)
@@ -142,6 +153,13 @@ def reports_by_row(connection: Connection, row_ids: Iterable[int]) -> Iterator[S
         yield from read_reports(connection, JobQuery(), theirs)
 
 
+def uncrowded_records(connection: Connection, row_ids: Iterable[int]) -> dict[int, Job]:
+    """As they were when they were last worked out, of the jobs that then ran and paid for all that they held."""
+    decode = msgspec.msgpack.Decoder(_Uncrowded).decode
+    rows = sql.select_in(connection, select(summaries.c.job_row, summaries.c.data), summaries.c.job_row, row_ids)
+    return {row_id: record for row_id, data in rows if (record := decode(data).uncrowded)}
+
+
 def ran_during(since_s: int, until_s: int) -> ColumnElement[bool]:
     return (jobs.c.last_s >= since_s) & (jobs.c.first_s < until_s)
 
@@ -178,8 +196,12 @@ def _stored_time(time_s: float) -> int:
 
 
 def _encoded(summary: Summary) -> bytes:
-    report = summary.report
-    return _encode(replace(report, job=_AS_RECORDED) if report.job is summary.record else report)
+    report, record = summary.report, summary.record
+    if report.job is record:
+        report = replace(report, job=_AS_RECORDED)
+    if record and record.state == "RUNNING" and summary.is_uncrowded:
+        report = _RunningReport(**asdict(report), uncrowded=record)
+    return _encode(report)
 
 
 def latest_reports(

@@ -168,7 +168,7 @@ def test_a_clock_far_behind_does_not_bring_in_the_other_nodes_history(books, mon
 
 def test_the_slots_of_one_long_block_share_a_ledger(books, monkeypatch):
     built, ledger = [], node_samples.NodeLedger
-    monkeypatch.setattr(node_samples, "NodeLedger", lambda *inputs: built.append(1) or ledger(*inputs))
+    monkeypatch.setattr(node_samples, "NodeLedger", lambda *inputs, **more: built.append(1) or ledger(*inputs, **more))
     hours = [Sample(time_ms=(START_S + 3600 * hour) * 1000, uptime_ms=3_600_000 * hour) for hour in range(11)]
     receive(books, pack_samples(NODE, "boot", hours))
     books.charge()

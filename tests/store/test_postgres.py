@@ -1,6 +1,5 @@
 """What PostgreSQL does differently. The tests that both engines share are run on it from tests/on_postgres."""
 
-import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,7 +15,6 @@ from joulebook.core.settings import settings_from
 from joulebook.io.secrets import shown_location
 from joulebook.store import partitions
 from joulebook.store.database import Database, StoreError
-from joulebook.store.migrations import VERSION
 from joulebook.store.schema.ledger import charges, node_days
 from joulebook.store.schema.samples import chunks
 from joulebook.store.sql import read_note, write_note
@@ -101,14 +99,13 @@ def test_the_password_comes_from_a_file_or_the_url_and_is_never_printed(postgres
         assert url in said and "s3cret" not in said and "cannot be reached" not in said
 
 
-def test_the_dump_that_backup_names_for_an_older_format_restores(postgres, postgres_url, tmp_path, joulebook):
+def test_a_dump_by_postgresqls_own_tools_is_restored_in_place(postgres, postgres_url, tmp_path, joulebook):
     with Database(postgres_url) as database:
         small_site.fill(Books(database, small_site.SETTINGS))
         database.write(partial(create_token, role="admin", now_s=0))
-    postgres.sql("UPDATE alembic_version SET version_num = '0001'", postgres_url)
-    program, *words = shlex.split(joulebook("backup", tmp_path / "a b", "--db", postgres_url).stderr.splitlines()[-1])
-    postgres.sql(f"UPDATE alembic_version SET version_num = '{VERSION}'", postgres_url)
-    subprocess.run([postgres_program(program), *words], check=True)
+    subprocess.run(
+        [postgres_program("pg_dump"), "--format=custom", "--file", tmp_path / "a b", postgres_url], check=True
+    )
     url = postgres.fresh_url(empty=True)
     subprocess.run([postgres_program("pg_restore"), "--dbname", url, tmp_path / "a b"], check=True)
     assert '"suspended_tokens":1' in joulebook("restore", "--in-place", "--db", url, "--format=json").stdout

@@ -188,7 +188,8 @@ def test_a_late_batch_is_written_and_checked_before_its_chunk_leaves(lab):
     assert (lab.chunks_after_expiry(), lab.charts()) == (0, before)
 
 
-def test_a_batch_that_comes_after_its_day_has_left_is_streamed_and_not_charged(lab, caplog):
+def test_a_batch_that_comes_after_its_day_has_left_is_streamed_and_not_charged_twice(lab, caplog):
+    """The counters had bridged its minute already."""
     blocks = lab.blocks()
     lab.store(blocks[:5] + blocks[6:])
     lab.settle()
@@ -196,7 +197,7 @@ def test_a_batch_that_comes_after_its_day_has_left_is_streamed_and_not_charged(l
     charges = ledger_of(lab.books)
     lab.store([blocks[5]])
     Stream(lab.books).send()
-    assert (ledger_of(lab.books), "are not charged" in caplog.text) == (charges, True)
+    assert (ledger_of(lab.books), "are not charged" in caplog.text) == (charges, False)
     lab.wait_for_blocks([blocks[5]])
 
 

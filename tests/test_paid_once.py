@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from joulebook.analyzer.analysis import analyse
 from joulebook.analyzer.attribution.presence import stays_by_node
 from joulebook.books import job_totals, neighbours
+from joulebook.books.audit import job_faults
 from joulebook.books.books import Books
-from joulebook.books.job_audit import job_faults
 from joulebook.core.jobs import Listing
 from joulebook.managers.hyperqueue import manager as hyperqueue
 from joulebook.managers.kubernetes import pods

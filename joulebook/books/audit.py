@@ -2,10 +2,11 @@
 
 from sqlalchemy import Connection
 
-from joulebook.analyzer.audit import Audit, SlotKey
+from joulebook.analyzer.audit import Audit, JobFault, SlotKey
 from joulebook.analyzer.fleet import Fleet
-from joulebook.books.job_audit import job_faults
+from joulebook.books.listed_jobs import overfull_nodes, runaways, stored_twice
 from joulebook.books.node_samples import ChargedSamples
+from joulebook.books.ownerless import hidden_tasks, ownerless_copies
 from joulebook.books.site import Site
 from joulebook.core.ledger import SlotBook
 from joulebook.core.settings import Settings
@@ -30,6 +31,12 @@ def audit_database(database: Database, settings: Settings, since_s: int = 0, unt
             audit.check(*_node_books(connection, node, site.fleet(connection), site.days(connection), *period_s))
     audit.job_faults = database.fetch(job_faults, site, since_s, until_s)
     return audit
+
+
+def job_faults(connection: Connection, site: Site, since_s: int, until_s: int) -> list[JobFault]:
+    """Those that leave the charges balanced."""
+    checks = (ownerless_copies, hidden_tasks, stored_twice, runaways, overfull_nodes)
+    return [fault for check in checks for fault in check(connection, site, since_s, until_s)]
 
 
 def _node_books(

@@ -20,7 +20,7 @@ from joulebook.core.wire.power import LevelEntry
 from joulebook.core.zones import utc_moment
 from joulebook.store.database import StoreError
 from joulebook.store.events import Event, last_event_id, last_expired_id, read_events
-from joulebook.store.jobs import ENDED, STARTED, SUBMITTED, JobChange
+from joulebook.store.job_events import ENDED, STARTED, SUBMITTED, JobChange
 from joulebook.web.access import REVOCATION_DELAY_S, Caller, visibility
 from joulebook.web.bodies import schema_of
 from joulebook.web.context import Context, JobReader, TheContext
